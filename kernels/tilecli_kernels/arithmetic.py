@@ -1,0 +1,142 @@
+"""Real and complex arithmetic in the working precision."""
+
+import math
+from typing import NamedTuple
+
+from tilecli_kernels import dtypes, ir
+from tilecli_kernels.codecs import narrow_to_odd
+from tilecli_kernels.dtypes import DType
+from tilecli_kernels.ir import F32, F64, I64, Type, Value, at_least, at_most, routine, select
+
+
+class Complex(NamedTuple):
+    real: Value
+    imag: Value
+
+
+Number = Value | Complex
+
+
+def parts(x: Number) -> tuple[Value, ...]:
+    return tuple(x) if isinstance(x, Complex) else (x,)
+
+
+def from_parts(*values: Value) -> Number:
+    return values[0] if len(values) == 1 else Complex(*values)
+
+
+def as_complex(x: Number) -> Complex:
+    return x if isinstance(x, Complex) else Complex(x, x.lift(0.0))
+
+
+def _paired(a: Number, b: Number) -> list[tuple[Value, Value]]:
+    if isinstance(a, Value) and isinstance(b, Value):
+        return [(a, b)]
+    return list(zip(as_complex(a), as_complex(b), strict=True))
+
+
+def add(a: Number, b: Number) -> Number:
+    return from_parts(*(x + y for x, y in _paired(a, b)))
+
+
+def sub(a: Number, b: Number) -> Number:
+    return from_parts(*(x - y for x, y in _paired(a, b)))
+
+
+def where(condition: Value, a: Number, b: Number) -> Number:
+    return from_parts(*(select(condition, x, y) for x, y in _paired(a, b)))
+
+
+def mul(a: Number, b: Number) -> Number:
+    if isinstance(a, Complex) and isinstance(b, Complex):
+        return Complex(a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real)
+    return from_parts(*(x * y for x in parts(a) for y in parts(b)))
+
+
+def div(a: Number, b: Number) -> Number:
+    if isinstance(b, Complex):
+        return _complex_quotient(as_complex(a), b)
+    return from_parts(*(x / b for x in parts(a)))
+
+
+def fma(a: Number, b: Number, c: Number) -> Number:
+    if isinstance(a, Complex) and isinstance(b, Complex):
+        c = as_complex(c)
+        return Complex(
+            ir.fma(-a.imag, b.imag, ir.fma(a.real, b.real, c.real)),
+            ir.fma(a.imag, b.real, ir.fma(a.real, b.imag, c.imag)),
+        )
+    factors = [(x, y) for x in parts(a) for y in parts(b)]
+    addends = as_complex(c) if len(factors) == 2 else parts(c)
+    fused = [ir.fma(x, y, addend) for (x, y), addend in zip(factors, addends, strict=False)]
+    return from_parts(*fused, *addends[len(fused) :])
+
+
+def fma_for_narrowing(a: Value, b: Value, c: Value) -> Value:
+    """a*b + c such that rounding it to 16 or 8 bits rounds the exact value once; in f64 it is the plain fma."""
+    return fma_to_odd(a, b, c) if a.type == F32 else ir.fma(a, b, c)
+
+
+@routine
+def fma_to_odd(a: Value, b: Value, c: Value) -> Value:
+    """The product of two f32 is exact in f64, and Knuth's two-sum gives what the addition then lost."""
+    product, addend = a.to(F64) * b.to(F64), c.to(F64)
+    total = product + addend
+    addend_share = total - product
+    lost = (product - (total - addend_share)) + (addend - addend_share)
+    toward_zero = total.bits - ((lost * total) < 0.0).to(I64)
+    return narrow_to_odd((toward_zero | (abs(lost) > 0.0).to(I64)).as_float)
+
+
+@routine
+def minimum(a: Value, b: Value) -> Value:
+    """Passes NaN on, and orders -0 below +0: each operand wins a tie once, and their bits are merged."""
+    return (select(a < b, a, b).bits | select(b < a, b, a).bits).as_float
+
+
+@routine
+def maximum(a: Value, b: Value) -> Value:
+    return -minimum(-a, -b)
+
+
+def copy_sign(magnitude: Value, sign: Value) -> Value:
+    return (abs(magnitude).bits | (sign.bits & (1 << (sign.type.bits - 1)))).as_float
+
+
+def float_format(type: Type) -> DType:
+    return dtypes.F32 if type == F32 else dtypes.F64
+
+
+def power_of_two(exponent: Value) -> Value:
+    """2**exponent as the float of the integer's width; it must be a normal number."""
+    form = dtypes.F32 if exponent.type.bits == 32 else dtypes.F64
+    return ((exponent + form.bias) << form.fraction_bits).as_float
+
+
+def scale(x: Value, exponent: Value) -> Value:
+    """x * 2**exponent, for exponents of up to twice the normal range."""
+    half = exponent.shift_right_signed(1)
+    return x * power_of_two(half) * power_of_two(exponent - half)
+
+
+def normalised(z: Complex) -> tuple[Complex, Value]:
+    """z over a power of two that brings its larger part near 1, and that power's exponent."""
+    form = float_format(z.real.type)
+    field = at_least(abs(z.real).bits, abs(z.imag).bits) >> form.fraction_bits
+    exponent = at_most(at_least(field, 1), 2 * form.bias - 1) - form.bias
+    factor = power_of_two(-exponent)
+    return Complex(z.real * factor, z.imag * factor), exponent
+
+
+def _complex_quotient(a: Complex, b: Complex) -> Number:
+    """The textbook formula on normalised operands, so nothing overflows or underflows before the result does."""
+    top, top_exponent = normalised(a)
+    bottom, bottom_exponent = normalised(b)
+    infinite = [abs(part).equals(math.inf) for part in b]
+    unbounded = infinite[0] | infinite[1]
+    direction = Complex(*(copy_sign(flag.to(part.type), part) for flag, part in zip(infinite, b, strict=True)))
+    x, y = as_complex(where(unbounded, direction, bottom))
+    norm = select(unbounded, math.inf, ir.fma(x, x, y * y))
+    numerators = ir.fma(top.real, x, top.imag * y), ir.fma(top.imag, x, -(top.real * y))
+    quotient = Complex(*(scale(part / norm, top_exponent - bottom_exponent) for part in numerators))
+    return where(norm.equals(0.0), mul(a, norm.lift(math.inf)), quotient)

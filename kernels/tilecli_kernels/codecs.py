@@ -1,0 +1,138 @@
+"""From stored bits to the values that kernels compute with, and back."""
+
+from functools import partial
+
+from tilecli_kernels import dtypes
+from tilecli_kernels.dtypes import DType
+from tilecli_kernels.ir import BOOL, F32, F64, I16, I32, I64, Type, Value, at_least, at_most, call, routine, select
+
+
+def raw_type(dtype: DType) -> Type:
+    """The integer that carries one stored part, widened with zeros."""
+    return {8: I16, 16: I16, 32: I32, 64: I64}[dtype.part_bits]
+
+
+def carrier(dtype: DType) -> Type:
+    """The type of one decoded part."""
+    if dtype.is_inexact:
+        return F64 if dtype.is_wide else F32
+    if dtype == dtypes.BOOL:
+        return BOOL
+    return I64 if dtype.size == 8 or dtype == dtypes.U32 else I32
+
+
+def decode(raw: Value, dtype: DType, *, swapped: bool = False) -> Value:
+    if swapped and dtype.size > 1:
+        raw = swap_bytes(raw)
+    if dtype.is_narrow:
+        return call(f"decode_{dtype.name}", _NARROW_DECODERS[dtype], raw)
+    if dtype.is_inexact:
+        return raw.as_float
+    if dtype == dtypes.BOOL:
+        return raw.differs(0)
+    if dtype == dtypes.I8:
+        raw = (raw << 8).shift_right_signed(8)
+    return raw.to(carrier(dtype)) if dtype.kind == "int" else raw.to_unsigned(carrier(dtype))
+
+
+def encode(value: Value, dtype: DType) -> Value:
+    """The bits of a carrier value rounded to nearest even. Every NaN becomes the positive quiet one."""
+    if dtype == dtypes.BF16:
+        return call("encode_bf16", _encode_bf16, value)
+    if dtype.is_narrow:
+        return call(f"encode_{dtype.name}", partial(_encode_small_exponent, dtype=dtype), value)
+    if dtype.is_inexact:
+        return select(value.is_nan, quiet_nan(dtype), value.bits)
+    return value.to(raw_type(dtype))
+
+
+def to_carrier(value: Value, dtype: DType, *, saturate: bool = False) -> Value:
+    """A value as the type's carrier, such that encoding it rounds the original once."""
+    if dtype.is_wide:
+        value = value.to(carrier(dtype))
+    if saturate and dtype.is_inexact:
+        value = at_least(at_most(value, dtype.largest), -dtype.largest)
+    return narrow_to_odd(value) if dtype.is_narrow and value.type == F64 else value.to(carrier(dtype))
+
+
+def round_to(value: Value, dtype: DType, *, saturate: bool = False) -> Value:
+    """The nearest value of the type, as its carrier."""
+    value = to_carrier(value, dtype, saturate=saturate)
+    return decode(encode(value, dtype), dtype) if dtype.is_narrow else value
+
+
+def quiet_nan(dtype: DType) -> int:
+    set_bits = dtype.exponent_bits + 1 if dtype.has_infinity else dtype.part_bits - 1
+    return ((1 << set_bits) - 1) << (dtype.part_bits - 1 - set_bits)
+
+
+@routine
+def narrow_to_odd(x: Value) -> Value:
+    """f64 to f32, taking the odd neighbour when inexact.
+
+    A later rounding to at least two bits fewer is then the same as a direct one (Boldo and Melquiond, 2008).
+    """
+    nearest = x.to(F32)
+    back = nearest.to(F64)
+    toward_zero = nearest.bits - (abs(back) > abs(x)).to(I32)
+    return (toward_zero | back.differs(x).to(I32)).as_float
+
+
+@routine
+def swap_bytes(raw: Value) -> Value:
+    top = raw.type.bits - 8
+    swapped = raw >> top
+    for shift in range(0, top, 8):
+        swapped |= ((raw >> shift) & 0xFF) << (top - shift)
+    return swapped
+
+
+def _decode_bf16(raw: Value) -> Value:
+    return (raw.to_unsigned(I32) << 16).as_float
+
+
+def _decode_f16(raw: Value) -> Value:
+    bits = raw.to_unsigned(I32)
+    magnitude = bits & 0x7FFF
+    normal = (magnitude << 13) + select(magnitude >= 0x7C00, magnitude.lift(224 << 23), 112 << 23)
+    subnormal = (magnitude.to(F32) * 2.0**-24).bits
+    return (select(magnitude < 0x0400, subnormal, normal) | ((bits & 0x8000) << 16)).as_float
+
+
+def _decode_e5m2(raw: Value) -> Value:
+    return decode(raw << 8, dtypes.F16)
+
+
+def _decode_e4m3(raw: Value) -> Value:
+    """Its fields, placed in an f16, give the value over 256, subnormals included."""
+    moved = (raw << 8).shift_right_signed(1) & 0xBFFF
+    carry_if_nan = (moved + 0x0080) & 0x4000
+    return decode(moved | carry_if_nan, dtypes.F16) * 256.0
+
+
+_NARROW_DECODERS = {
+    dtypes.BF16: _decode_bf16,
+    dtypes.F16: _decode_f16,
+    dtypes.E5M2: _decode_e5m2,
+    dtypes.E4M3: _decode_e4m3,
+}
+
+
+def _encode_bf16(x: Value) -> Value:
+    rounded = (x.bits + 0x7FFF + ((x.bits >> 16) & 1)) >> 16
+    return select(x.is_nan, quiet_nan(dtypes.BF16), rounded).to(I16)
+
+
+def _encode_small_exponent(x: Value, dtype: DType) -> Value:
+    """Adding a power of two whose last place is the type's makes the adder round, and leaves the significand."""
+    dropped = 23 - dtype.fraction_bits
+    least_normal = (128 - dtype.bias) << 23
+    overflow = 2.0 ** (dtype.bias + 1) if dtype.has_infinity else 480.0
+    magnitude = at_most(x.bits & 0x7FFFFFFF, x.lift(overflow).attribute)
+    exponent = at_least(magnitude & 0x7F800000, least_normal)
+    rounder = exponent + (dropped << 23)
+    significand = (magnitude.as_float + rounder.as_float).bits - rounder
+    code = significand + ((exponent - least_normal) >> dropped)
+    sign = (x.bits >> 31) << (dtype.part_bits - 1)
+    is_nan = x.is_nan if dtype.has_infinity else code.equals(quiet_nan(dtype))
+    return select(is_nan, quiet_nan(dtype), code | sign).to(I16)

@@ -1,0 +1,95 @@
+"""What a backend plugin provides. docs/backends.md walks through writing one."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from tilecli.host import HostBuffer
+from tilecli.views import Shape, View
+from tilecli_kernels.dtypes import DType
+from tilecli_kernels.kernel import Kernel
+
+PROTOCOL_VERSION = 1
+
+
+class DeviceInfo(NamedTuple):
+    backend: str
+    number: int
+    name: str
+    is_gpu: bool
+    memory: int
+    # Why this device cannot keep tilecli's promises, if it cannot.
+    problem: str | None = None
+
+
+class Device(ABC):
+    """One device. Calls come from several threads at once; those of one thread take effect in order.
+
+    The defaults are those of a device that computes in host memory and finishes each call before it returns.
+    """
+
+    info: DeviceInfo
+    # How files stream through it: the threads that each carry one chunk, and the bytes of a chunk's operands together.
+    workers: int = 1
+    chunk_bytes: int = 1 << 22
+
+    @abstractmethod
+    def run(self, kernel: Kernel, views: Sequence[View], scalars: Sequence[float] = ()) -> None:
+        """Starts a kernel on one view for each of its ports. They have one shape, not empty, and lie on the device."""
+
+    def source(self, kernel: Kernel, views: Sequence[View]) -> str:
+        """The text that `run` would compile."""
+        return ""
+
+    def holds(self, memory: object) -> bool:
+        """Whether kernels reach this memory directly."""
+        return isinstance(memory, HostBuffer)
+
+    def allocate(self, nbytes: int) -> Any:
+        """Uninitialised memory, freed with its last reference. Raises `DeviceMemoryError` when there is no room."""
+        return HostBuffer.allocate(nbytes)
+
+    def capacity(self) -> int:
+        """The bytes that a job may allocate now; one buffer may take up to `largest_buffer` of them."""
+        return self.info.memory // 2
+
+    def largest_buffer(self) -> int:
+        return self.info.memory
+
+    def staging(self, nbytes: int) -> HostBuffer:
+        """Host memory that transfers at full speed."""
+        return HostBuffer.allocate(nbytes)
+
+    def upload(self, source: HostBuffer, target: Any, start: int, nbytes: int) -> None:
+        """Copies the first bytes of `source` to `target` from byte `start`, and waits for that."""
+        target.window(start, nbytes)[:] = source.window(0, nbytes)
+
+    def download(self, source: Any, start: int, nbytes: int, target: HostBuffer) -> None:
+        """The inverse of `upload`."""
+        target.window(0, nbytes)[:] = source.window(start, nbytes)
+
+    def wait(self) -> None:  # noqa: B027
+        """Returns when all that this thread started has finished."""
+
+    def time(self, work: Callable[[], object]) -> float:
+        """The seconds that the device spends on what `work` starts."""
+        began = time.perf_counter()
+        work()
+        self.wait()
+        return time.perf_counter() - began
+
+    def empty(self, dtype: DType, shape: Shape) -> View:
+        view = View.dense(None, dtype, shape)
+        view.memory = self.allocate(view.nbytes)
+        return view
+
+
+class Backend(Protocol):
+    """The module that a `tilecli.backends` entry point names. Its functions raise `DeviceError` with a hint."""
+
+    PROTOCOL_VERSION: int
+
+    def devices(self) -> list[DeviceInfo]: ...
+
+    def open_device(self, info: DeviceInfo) -> Device: ...

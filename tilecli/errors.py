@@ -1,0 +1,47 @@
+"""What can go wrong, by exit code. Each error gives the cause and, where it can, the place and a hint."""
+
+from collections.abc import Iterable
+
+
+class TileError(Exception):
+    exit_code = 3
+
+    def __init__(self, message: str, hint: str | None = None, place: str | None = None) -> None:
+        super().__init__(message, hint, place)
+        self.message, self.hint, self.place = message, hint, place
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.message}" if self.place else self.message
+
+
+class CheckError(TileError):
+    """A check, a comparison or a baseline failed."""
+
+    exit_code = 1
+
+
+class InputError(TileError, ValueError):
+    """Bad usage or bad input."""
+
+    exit_code = 2
+
+
+class DeviceError(TileError):
+    """A backend or its device cannot do the work."""
+
+
+class DeviceMemoryError(DeviceError):
+    """The device has no room for a buffer."""
+
+
+class DiskError(TileError):
+    """Reading or writing failed although the request was sound."""
+
+
+def suggestion(wrong: str, valid: Iterable[str]) -> str:
+    """A hint for a misspelt name: the nearest valid one, or all of them."""
+    import difflib
+
+    names = list(valid)
+    nearest = difflib.get_close_matches(wrong, names, n=1)
+    return f"did you mean `{nearest[0]}`?" if nearest else f"choose from {', '.join(names)}"

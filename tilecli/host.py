@@ -1,0 +1,123 @@
+"""Host memory, and the bridge to NumPy, which is imported on first use: it would double a command's start-up."""
+
+import contextlib
+import ctypes
+import mmap
+from typing import TYPE_CHECKING, Any
+
+from tilecli.errors import DeviceMemoryError, InputError
+from tilecli.views import View
+from tilecli_kernels import dtypes
+from tilecli_kernels.dtypes import DType
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+_MAPPED_FROM = 1 << 16
+_HUGE_PAGES_FROM = 1 << 22
+
+
+class HostBuffer:
+    """Bytes at an address, kept alive by `owner`."""
+
+    __slots__ = ("address", "nbytes", "owner")
+
+    def __init__(self, address: int, nbytes: int, owner: object) -> None:
+        self.address, self.nbytes, self.owner = address, nbytes, owner
+
+    @classmethod
+    def allocate(cls, nbytes: int) -> "HostBuffer":
+        if nbytes < _MAPPED_FROM:
+            small = bytearray(nbytes or 1)
+            return cls(ctypes.addressof(ctypes.c_char.from_buffer(small)), nbytes, small)
+        try:
+            pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+        except OSError as error:
+            raise DeviceMemoryError(f"no room for {nbytes:,} bytes in host memory", "set --memory lower") from error
+        if nbytes >= _HUGE_PAGES_FROM:
+            with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and may have them off
+                pages.madvise(mmap.MADV_HUGEPAGE)
+        return cls(ctypes.addressof(ctypes.c_char.from_buffer(pages)), nbytes, pages)
+
+    def window(self, start: int, nbytes: int) -> memoryview:
+        """Some of its bytes. The buffer must outlive the view."""
+        return memoryview(_Everything.from_address(self.address + start)).cast("B")[:nbytes]
+
+    def read(self, view: View, into: memoryview) -> None:
+        _copy(view.packed(_borrowed(into)), view)
+
+    def write(self, view: View, data: memoryview) -> None:
+        _copy(view, view.packed(_borrowed(data)))
+
+
+# ctypes makes a class for each array length, so one of the largest length serves every window.
+_Everything = ctypes.c_char * (1 << 56)
+
+
+def _borrowed(data: memoryview) -> HostBuffer:
+    import numpy as np
+
+    return HostBuffer(np.frombuffer(data, np.uint8).ctypes.data, data.nbytes, data)
+
+
+def _copy(target: View, source: View) -> None:
+    distinct = tuple(source.storage_order)
+    element = {16: "c16"}.get(source.dtype.size, f"u{source.dtype.size}")
+    _untyped(target.rearranged(distinct), element)[...] = _untyped(source.rearranged(distinct), element)
+
+
+class _ArrayInterface:
+    def __init__(self, view: View, typestr: str) -> None:
+        self.memory = view.memory
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": typestr,
+            "shape": view.shape,
+            "strides": tuple(stride * view.dtype.size for stride in view.strides),
+            "data": (view.memory.address + view.offset * view.dtype.size, False),
+        }
+
+
+def _untyped(view: View, element: str) -> "NDArray[Any]":
+    import numpy as np
+
+    return np.asarray(_ArrayInterface(view, np.dtype(element).str))
+
+
+def numpy_dtype(dtype: DType) -> "np.dtype[Any]":
+    import numpy as np
+
+    if dtype.is_narrow and dtype != dtypes.F16:
+        import ml_dtypes  # noqa: F401  (it registers these names with NumPy)
+    return np.dtype(dtype.numpy_name)
+
+
+def element_type(numpy_type: "np.dtype[Any]") -> DType:
+    """The type of a NumPy or CuPy array, including the spellings that `np.load` gives narrow types."""
+    if numpy_type.names and len(numpy_type.names) == 1:
+        name = numpy_type.names[0]
+    else:
+        name = "bfloat16" if numpy_type.name == "void16" and not numpy_type.names else numpy_type.name
+    dtype = dtypes.BY_NAME.get(name)
+    if dtype is None or dtype.size != numpy_type.itemsize:
+        raise InputError(f"arrays of type {numpy_type} are not supported", "use a float, complex, integer or bool type")
+    return dtype
+
+
+def as_numpy(view: View) -> "NDArray[Any]":
+    """A view of host memory as an array, without a copy unless its bytes are swapped."""
+    array = _untyped(view, f"V{view.dtype.size}")
+    if view.swapped:
+        element = f"c{view.dtype.size}" if view.dtype.is_complex else f"u{view.dtype.size}"
+        array = array.view(element).byteswap()
+    return array.view(numpy_dtype(view.dtype))
+
+
+def from_numpy(array: "NDArray[Any]") -> View:
+    dtype = element_type(array.dtype)
+    if any(stride % dtype.size for stride in array.strides):
+        array = array.copy()
+    memory = HostBuffer(array.ctypes.data, array.nbytes, array)
+    strides = tuple(stride // dtype.size for stride in array.strides)
+    return View(memory, dtype, array.shape, strides, 0, not array.dtype.isnative)
