@@ -1,0 +1,8 @@
+"""Arrays on disk: operands as people spell and save them, and results that appear whole or not at all."""
+
+from tilecli.files.atomic import same_file, write_file
+from tilecli.files.destination import Destination
+from tilecli.files.operands import open_array
+from tilecli.files.storage import FileStorage, scratch
+
+__all__ = ["Destination", "FileStorage", "open_array", "same_file", "scratch", "write_file"]

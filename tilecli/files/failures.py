@@ -1,0 +1,31 @@
+"""The system's errors as tilecli's."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tilecli.errors import DiskError
+
+_HINTS = {
+    errno.ENOSPC: "free some space, or write to another disk",
+    errno.EDQUOT: "free some of your quota, or write to another disk",
+    errno.EFBIG: "raise the limit on file size (`ulimit -f`), or use a file system without one",
+    errno.EACCES: "check the permissions of the file and of its folder",
+    errno.EPERM: "check the owner and permissions of the file and of its folder",
+    errno.EROFS: "write to another disk",
+    errno.EPIPE: "the program at the other end of the pipe stopped reading",
+    errno.EMFILE: "raise the limit on open files (`ulimit -n`)",
+}
+
+
+@contextmanager
+def disk_errors(action: str, place: str, hint: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        hint = hint or _HINTS.get(error.errno or 0, "check the disk, then run again")
+        raise DiskError(f"cannot {action}: {error.strerror or error}", hint, place) from error
+
+
+def changed(place: str) -> DiskError:
+    return DiskError("the file changed while it was in use", "run again when nothing else is writing to it", place)

@@ -1,0 +1,107 @@
+"""The .npy header. NumPy's own reader takes 100 ms to import, and rejects the fp8 files that ml_dtypes writes."""
+
+import ast
+import re
+from collections.abc import Callable
+
+from tilecli.errors import InputError
+from tilecli.files.layout import DAMAGED, Layout, brief, checked_shape
+from tilecli.views import Shape
+from tilecli_kernels import dtypes
+from tilecli_kernels.dtypes import DType
+
+MAGIC = b"\x93NUMPY"
+MAX_HEADER = 1 << 20
+_ALIGNMENT = 64
+_KIND_CODES = {"float": "f", "complex": "c", "int": "i", "uint": "u", "bool": "b"}
+_BY_CODE = {
+    **{f"{_KIND_CODES[dtype.kind]}{dtype.size}": dtype for dtype in dtypes.ALL},
+    **{"f1": dtypes.E5M2, "f2": dtypes.F16, "V2": dtypes.BF16},
+    # C's letters, where their size is the same on every platform.
+    **{"e": dtypes.F16, "f": dtypes.F32, "d": dtypes.F64, "F": dtypes.C64, "D": dtypes.C128, "?": dtypes.BOOL},
+    **{"b": dtypes.I8, "h": dtypes.I16, "i": dtypes.I32, "q": dtypes.I64},
+    **{"B": dtypes.U8, "H": dtypes.U16, "I": dtypes.U32, "Q": dtypes.U64},
+}
+_UNTYPED_WIDTHS = {f"V{width}": width for width in (1, 4, 8, 16)}
+_CONVERT = "convert it with `.astype(float)` and save it again"
+_NOT_SUPPORTED = {
+    "O": ("Python objects (a pickle), which tilecli never loads", "save a plain array of numbers"),
+    "U": ("text, not numbers", _CONVERT),
+    "S": ("text, not numbers", _CONVERT),
+    "M": ("dates, not numbers", "save `.astype('int64')` of it"),
+    "m": ("time spans, not numbers", "save `.astype('int64')` of it"),
+}
+
+
+def read_header(read: Callable[[int], bytes]) -> tuple[Layout, int]:
+    """The layout and the header's length, from a stream at its start."""
+
+    def exactly(count: int) -> bytes:
+        data = read(count)
+        if len(data) < count:
+            raise InputError("it is cut short inside its header", "check that it was written or copied to the end")
+        return data
+
+    magic = exactly(len(MAGIC) + 2)
+    major, minor = magic[-2:]
+    if not magic.startswith(MAGIC):
+        raise InputError("it is not a .npy array", "save it with `numpy.save`")
+    if major not in (1, 2, 3) or minor:
+        raise InputError(f"its format version is {major}.{minor}", "tilecli reads versions 1.0, 2.0 and 3.0")
+    length_bytes = 2 if major == 1 else 4
+    length = int.from_bytes(exactly(length_bytes), "little")
+    if length > MAX_HEADER:
+        raise InputError(f"its header claims {length:,} bytes, and the limit is 1 MiB", DAMAGED)
+    text = exactly(length).decode("utf-8" if major == 3 else "latin-1", "replace")
+    return _parse(text), len(magic) + length_bytes + length
+
+
+def _parse(text: str) -> Layout:
+    # Python 2 wrote sizes as `2L`. Escapes occur only in the field names of records, and a bad one prints a warning.
+    text = re.sub(r"(?<=\d)L(?=\s*[,)])", "", text).replace("\\", "/")
+    try:
+        fields = ast.literal_eval(text.strip(" \t\r\n\0"))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, OverflowError):
+        fields = None
+    if not isinstance(fields, dict) or fields.keys() != {"descr", "fortran_order", "shape"}:
+        raise InputError("its header is not a dictionary of `descr`, `fortran_order` and `shape`", DAMAGED)
+    if not isinstance(fields["fortran_order"], bool):
+        raise InputError("its `fortran_order` is neither True nor False", DAMAGED)
+    element = _element(fields["descr"])
+    return element._replace(shape=checked_shape(fields["shape"], element.width), fortran=fields["fortran_order"])
+
+
+def _element(descr: object) -> Layout:
+    match descr:
+        case str():
+            return _plain_element(descr)
+        case [(str(name), str(inner))] if name in dtypes.BY_NAME:
+            named, element = dtypes.BY_NAME[name], _plain_element(inner)
+            if element.width == named.size and (element.dtype == named or inner.lstrip("<>|=")[0] in "Vu"):
+                return element._replace(dtype=named, spelling=name)
+    if isinstance(descr, list):
+        raise InputError("it holds records, not plain numbers", "save one field: `numpy.save(path, array['name'])`")
+    raise InputError("its `descr` does not name a type", DAMAGED)
+
+
+def _plain_element(descr: str) -> Layout:
+    code = descr[1:] if descr.startswith(("<", ">", "|", "=")) else descr
+    dtype = _BY_CODE.get(code) or dtypes.BY_NAME.get(code)
+    width = dtype.size if dtype else _UNTYPED_WIDTHS.get(code)
+    if width is None:
+        unknown = (f"elements of type `{brief(descr)}`, which tilecli does not support", _CONVERT)
+        what, hint = _NOT_SUPPORTED.get(code[:1], unknown)
+        raise InputError(f"it holds {what}", hint)
+    return Layout(dtype, width, (), swapped=descr.startswith(">") and width > 1, spelling=code)
+
+
+def header(dtype: DType, shape: Shape) -> bytes:
+    """For little-endian data in C order."""
+    if dtype in (dtypes.E4M3, dtypes.E5M2):
+        descr = f"[('{dtype.numpy_name}', '|V1')]"
+    else:
+        code = "V" if dtype == dtypes.BF16 else _KIND_CODES[dtype.kind]
+        descr = f"'{'|' if dtype.size == 1 else '<'}{code}{dtype.size}'"
+    text = f"{{'descr': {descr}, 'fortran_order': False, 'shape': {tuple(map(int, shape))}, }}"
+    text += " " * (-(len(MAGIC) + 4 + len(text) + 1) % _ALIGNMENT) + "\n"
+    return MAGIC + b"\1\0" + len(text).to_bytes(2, "little") + text.encode()

@@ -1,0 +1,47 @@
+"""Views of an array in a file."""
+
+from tilecli.files import runs
+from tilecli.files.failures import changed, disk_errors
+from tilecli.files.sources import Scratch, Source, reserve
+from tilecli.views import Shape, View
+from tilecli_kernels.dtypes import DType
+
+
+class FileStorage:
+    """A `views.Storage` whose element 0 is at byte `start` of a source."""
+
+    def __init__(self, source: Source, start: int = 0, irreplaceable: str | None = None) -> None:
+        self.source, self.start = source, start
+        # What this is, if it is not a floating-point .npy file.
+        self.irreplaceable = irreplaceable
+
+    @property
+    def path(self) -> str:
+        return self.source.path
+
+    def read(self, view: View, into: memoryview) -> None:
+        if into.nbytes:
+            pattern = runs.Runs.of(view, self.start)
+            with disk_errors("read it", self.path):
+                try:
+                    runs.gather(self.source.descriptor(pattern.stop), pattern, into.cast("B"))
+                except EOFError:
+                    raise changed(self.path) from None
+
+    def write(self, view: View, data: memoryview) -> None:
+        if data.nbytes:
+            with disk_errors("write it", self.path, self.source.hint):
+                runs.scatter(self.source.descriptor(), runs.Runs.of(view, self.start), data.cast("B"))
+
+    def verify_unchanged(self) -> None:
+        """Raises unless every read so far saw the same, whole file."""
+        self.source.verify()
+
+
+def scratch(dtype: DType, shape: Shape) -> View:
+    """Zeros in a temporary file with no name, freed with the last view of it."""
+    source = Scratch("a temporary file")
+    view = View.dense(FileStorage(source, irreplaceable="a temporary array"), dtype, shape)
+    with disk_errors("write it", source.path, source.hint):
+        reserve(source.descriptor(), view.nbytes)
+    return view
