@@ -7,12 +7,12 @@ import stat
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import NamedTuple
 
 from tilecli.errors import DiskError, InputError
 from tilecli.files.failures import disk_errors
-from tilecli.files.sources import Scratch, Source, write_at
+from tilecli.files.sources import PIECE, Scratch, Source, Stamp, write_at
 
-_PIECE = 1 << 20
 _STANDARD_STREAMS = {"-": 1, "/dev/stdout": 1, "/dev/stderr": 2}
 
 
@@ -27,17 +27,29 @@ def same_file(a: str, b: str) -> bool:
 
 
 def inherited_descriptor(path: str) -> int | None:
-    """The open descriptor that a path stands for. Even if that is a regular file, whoever opened it must see the data."""
+    """The open descriptor that a path stands for. Even a regular file is written through it, not replaced."""
     numbered = path.startswith(("/dev/fd/", "/proc/self/fd/")) and re.fullmatch(r".*/fd/([0-9]{1,9})", path)
     return int(numbered[1]) if numbered else _STANDARD_STREAMS.get(path)
+
+
+class Draft(NamedTuple):
+    source: Source
+    durable: bool
+
+    def settle(self) -> None:
+        """Waits for the writes, and raises if any has failed since. It is called after the last of them."""
+        with disk_errors("write it", self.source.path, self.source.hint):
+            if self.durable:
+                os.fsync(self.source.descriptor())
+            os.close(os.dup(self.source.descriptor()))  # a network file system reports failed writes on a close
 
 
 class Target:
     """A path that may be written, as it is now. Making one raises every refusal that needs no writing."""
 
     def __init__(self, path: str) -> None:
-        self.path = path
         self.inherited = inherited_descriptor(path)
+        self.path = path = "standard output" if path == "-" else path
         if not path or "\0" in path:
             raise InputError(f"{path!r} cannot be the name of a file", "name the file to write")
         with disk_errors("write it", path):
@@ -67,12 +79,17 @@ class Target:
                 raise InputError(f"cannot write it: {error.strerror}", "check the path", self.path) from error
             raise
 
-    def draft(self, durable: bool = False) -> AbstractContextManager[Source]:
+    def has_changed(self) -> bool:
+        with disk_errors("write it", self.path):
+            now = self._status()
+        return not self.is_stream and (now and Stamp.of(now)) != (self.old and Stamp.of(self.old))
+
+    def draft(self, durable: bool = False) -> AbstractContextManager[Draft]:
         """An empty file, which a clean exit delivers. If `durable`, it is on the disk before the old file goes."""
         return self._sent() if self.is_stream else self._renamed(durable)
 
     @contextmanager
-    def _renamed(self, durable: bool) -> Iterator[Source]:
+    def _renamed(self, durable: bool) -> Iterator[Draft]:
         temporary = os.path.join(self.folder, f".tilecli-{os.urandom(8).hex()}.tmp")
         try:
             with disk_errors("write it", self.path):
@@ -80,13 +97,10 @@ class Target:
                 nameless = _open_nameless(self.folder, mode)
                 flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
                 source = Source(self.path, os.open(temporary, flags, mode) if nameless is None else nameless)
-            yield source
-            with disk_errors("write it", self.path):
                 if self.old:
                     _keep_permissions(source.descriptor(), self.real_path, self.old)
-                if durable:
-                    os.fsync(source.descriptor())
-                os.close(os.dup(source.descriptor()))  # a network file system reports its failed writes on a close
+            yield Draft(source, durable)
+            with disk_errors("write it", self.path):
                 if nameless is not None:
                     os.link(f"/proc/self/fd/{nameless}", temporary, src_dir_fd=nameless)
                 if os.path.dirname(self.real_path) != self.folder:
@@ -98,9 +112,9 @@ class Target:
             raise
 
     @contextmanager
-    def _sent(self) -> Iterator[Source]:
+    def _sent(self) -> Iterator[Draft]:
         source = Scratch(self.path)
-        yield source
+        yield Draft(source, False)
         with disk_errors("write it", self.path):
             if self.inherited == 1:
                 sys.stdout.flush()
@@ -137,7 +151,7 @@ def _keep_permissions(descriptor: int, old_path: str, old: os.stat_result) -> No
 
 def _send(descriptor: int, sink: int) -> None:
     position = 0
-    while piece := memoryview(os.pread(descriptor, _PIECE, position)):
+    while piece := memoryview(os.pread(descriptor, PIECE, position)):
         position += len(piece)
         while piece:
             try:
@@ -149,5 +163,6 @@ def _send(descriptor: int, sink: int) -> None:
 
 
 def write_file(path: str, data: bytes) -> None:
-    with Target(path).draft() as source, disk_errors("write it", path, source.hint):
-        write_at(source.descriptor(), memoryview(data), 0)
+    with Target(path).draft() as draft, disk_errors("write it", path, draft.source.hint):
+        write_at(draft.source.descriptor(), memoryview(data), 0)
+        draft.settle()

@@ -1,50 +1,117 @@
-"""Where a result goes."""
+"""Where a result goes, and what it may replace."""
 
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from tilecli.errors import InputError
-from tilecli.files import npy
-from tilecli.files.atomic import Target, inherited_descriptor, same_file
-from tilecli.files.failures import disk_errors
-from tilecli.files.sources import reserve, write_at
+from tilecli.files import formats, npy
+from tilecli.files.atomic import Target, inherited_descriptor
+from tilecli.files.failures import disk_errors, placed
+from tilecli.files.layout import MAX_AXES, listing
+from tilecli.files.sources import DiskFile, reserve, write_at
+from tilecli.files.spelling import split_output
 from tilecli.files.storage import FileStorage
 from tilecli.views import Shape, View
 from tilecli_kernels.dtypes import DType
 
+_DEFAULT_MEMBER = "result"
+
 
 class Destination:
-    def __init__(self, path: str, member: str | None = None) -> None:
-        self.path, self.member = path, member
+    def __init__(self, path: str, form: formats.Format = "npy", member: str = _DEFAULT_MEMBER) -> None:
+        self.path, self.form, self.member = path, form, member
 
     @classmethod
     def parse(cls, spelling: str, folder: str = "") -> "Destination":
-        return cls(spelling if spelling == "-" else os.path.join(folder, spelling))
+        path, member = split_output(spelling, folder)
+        if member is not None and not (member and member.isprintable()):
+            raise InputError(f"{member!r} cannot be the name of a member", f"write it as in `{path}:weights`", path)
+        name = path.lower()
+        form: formats.Format = "npz" if name.endswith(".npz") else "npy"
+        return cls(path, "safetensors" if name.endswith(".safetensors") else form, member or _DEFAULT_MEMBER)
 
     @classmethod
     def replacing(cls, view: View) -> "Destination":
-        memory = view.memory
-        if not isinstance(memory, FileStorage) or memory.irreplaceable:
-            raise InputError("--in-place needs a floating-point .npy file", "use -o")
-        return cls(memory.path)
+        """The file of an operand, for `--in-place`."""
+        storage = view.memory if isinstance(view.memory, FileStorage) else None
+        if storage is None or storage.irreplaceable:
+            raise InputError(
+                f"--in-place replaces a floating-point .npy file, not {storage.irreplaceable if storage else 'this'}",
+                "write the result to a new file with -o",
+                storage.path if storage else None,
+            )
+        return cls(storage.path)
 
     @property
     def is_stdout(self) -> bool:
         return inherited_descriptor(self.path) == 1
 
     def validate(self, dtype: DType, shape: Shape) -> None:
-        Target(self.path)
+        """Raises every refusal that needs no writing."""
+        self._prepare(dtype, shape)
 
     @contextmanager
     def create(self, dtype: DType, shape: Shape, inputs: Sequence[View] = ()) -> Iterator[View]:
+        """A dense view to fill. It reaches the destination on a clean exit, if the inputs are still unchanged."""
+        target, header = self._prepare(dtype, shape)
         files = [view.memory for view in inputs if isinstance(view.memory, FileStorage)]
-        header = npy.header(dtype, shape)
-        with Target(self.path).draft(any(same_file(file.path, self.path) for file in files)) as source:
-            view = View.dense(FileStorage(source, len(header)), dtype, shape)
-            with disk_errors("write it", self.path, source.hint):
-                reserve(source.descriptor(), len(header) + view.nbytes)
-                write_at(source.descriptor(), memoryview(header), 0)
+        replaces_input = target.old is not None and any(file.source.comes_from(target.old) for file in files)
+        with target.draft(durable=replaces_input) as draft:
+            view = View.dense(FileStorage(draft.source, len(header), "a result"), dtype, shape)
+            with disk_errors("write it", target.path, draft.source.hint):
+                reserve(draft.source.descriptor(), len(header) + view.nbytes)
+                write_at(draft.source.descriptor(), memoryview(header), 0)
             yield view
+            if self.form == "npz":
+                from tilecli.files import npz
+
+                with disk_errors("write it", target.path, draft.source.hint):
+                    npz.seal(draft.source, self.member)
+            draft.settle()
+            # These come last, to leave another writer the least time to slip in.
             for file in files:
                 file.verify_unchanged()
+            if target.has_changed():
+                self._prepare(dtype, shape)
+
+    def _prepare(self, dtype: DType, shape: Shape) -> tuple[Target, bytes]:
+        target = Target(self.path)
+        with placed(target.path):
+            if target.inherited is not None and os.isatty(target.inherited):
+                raise InputError("it is a terminal, and a result is binary", "redirect it, or leave -o out to preview")
+            if len(shape) > MAX_AXES:
+                raise InputError(f"the result has {len(shape)} axes, and the limit is {MAX_AXES}", "merge some axes")
+            metadata = self._require_replaceable() if target.old and not target.is_stream else None
+            if self.form == "npy":
+                return target, npy.header(dtype, shape)
+            if self.form == "npz":
+                from tilecli.files import npz
+
+                return target, npz.header(self.member, dtype, shape)
+            from tilecli.files import safetensors
+
+            return target, safetensors.header(self.member, dtype, shape, metadata)
+
+    def _require_replaceable(self) -> object:
+        """An archive, whatever its name, gives way only if it holds just this member. Returns its metadata."""
+        with disk_errors("see what it holds", self.path):
+            source = DiskFile(self.path, os.open(self.path, os.O_RDONLY))
+        form = formats.sniff(source)
+        if form is None or form == "npy":
+            return None
+        from tilecli.files import archives
+
+        try:
+            index = archives.read_index(source, form)
+        except InputError as error:
+            message = f"it may hold other members, so it is not replaced: {error.message}"
+            raise InputError(message, "remove it, or write to another file") from None
+        others = [name for name in index.names if name != self.member or form != self.form]
+        if others:
+            sole = form == self.form and len(index.names) == 1
+            hint = "write to another file" + (
+                f", or replace that member with `{self.path}:{others[0]}`" if sole else ""
+            )
+            raise InputError(f"replacing it would lose what it holds: {listing(others)}", hint)
+        return index.metadata

@@ -4,7 +4,7 @@ import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tilecli.errors import DiskError
+from tilecli.errors import DiskError, InputError
 
 _HINTS = {
     errno.ENOSPC: "free some space, or write to another disk",
@@ -25,6 +25,17 @@ def disk_errors(action: str, place: str, hint: str | None = None) -> Iterator[No
     except OSError as error:
         hint = hint or _HINTS.get(error.errno or 0, "check the disk, then run again")
         raise DiskError(f"cannot {action}: {error.strerror or error}", hint, place) from error
+
+
+@contextmanager
+def placed(place: str) -> Iterator[None]:
+    """Gives a place to the parsers' refusals, which have none."""
+    try:
+        yield
+    except InputError as error:
+        if error.place:
+            raise
+        raise InputError(error.message, error.hint, place) from None
 
 
 def changed(place: str) -> DiskError:

@@ -27,6 +27,10 @@ class Layout(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.width
 
+    @property
+    def is_untyped(self) -> bool:
+        return self.spelling.startswith("V")
+
 
 def checked_shape(shape: object, width: int) -> Shape:
     if not isinstance(shape, tuple | list) or any(type(extent) is not int or extent < 0 for extent in shape):
@@ -41,10 +45,10 @@ def checked_shape(shape: object, width: int) -> Shape:
 def require_size(needed: int, found: int) -> None:
     """A header and the data behind it must agree."""
     if found < needed:
-        message = f"it is cut short: its shape and type take {needed:,} bytes of data, and it has {found:,}"
+        message = f"it is cut short: it should have {needed:,} bytes of data, and has {found:,}"
         raise InputError(message, "check that it was written or copied to the end")
     if found > needed:
-        message = f"it has more data than the {needed:,} bytes that its shape and type take"
+        message = f"it has more data than the {needed:,} bytes that it should have"
         raise InputError(message, "if several arrays were saved into it, save each to its own file or to an .npz")
 
 

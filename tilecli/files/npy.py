@@ -14,14 +14,11 @@ MAGIC = b"\x93NUMPY"
 MAX_HEADER = 1 << 20
 _ALIGNMENT = 64
 _KIND_CODES = {"float": "f", "complex": "c", "int": "i", "uint": "u", "bool": "b"}
-_BY_CODE = {
-    **{f"{_KIND_CODES[dtype.kind]}{dtype.size}": dtype for dtype in dtypes.ALL},
-    **{"f1": dtypes.E5M2, "f2": dtypes.F16, "V2": dtypes.BF16},
-    # C's letters, where their size is the same on every platform.
-    **{"e": dtypes.F16, "f": dtypes.F32, "d": dtypes.F64, "F": dtypes.C64, "D": dtypes.C128, "?": dtypes.BOOL},
-    **{"b": dtypes.I8, "h": dtypes.I16, "i": dtypes.I32, "q": dtypes.I64},
-    **{"B": dtypes.U8, "H": dtypes.U16, "I": dtypes.U32, "Q": dtypes.U64},
-}
+_BY_CODE = {f"{_KIND_CODES[dtype.kind]}{dtype.size}": dtype for dtype in dtypes.ALL}
+_BY_CODE |= {"f1": dtypes.E5M2, "f2": dtypes.F16, "V2": dtypes.BF16}
+# C's letters, where their size is the same on every platform.
+_LETTERS = zip("efdFD?bhiqBHIQ", "f2 f4 f8 c8 c16 b1 i1 i2 i4 i8 u1 u2 u4 u8".split(), strict=True)  # noqa: SIM905
+_BY_CODE |= {letter: _BY_CODE[code] for letter, code in _LETTERS}
 _UNTYPED_WIDTHS = {f"V{width}": width for width in (1, 4, 8, 16)}
 _CONVERT = "convert it with `.astype(float)` and save it again"
 _NOT_SUPPORTED = {

@@ -38,7 +38,8 @@ class Runs(NamedTuple):
 
 def gather(descriptor: int, runs: Runs, into: memoryview) -> None:
     for index, position in enumerate(runs.positions()):
-        read_at(descriptor, into[index * runs.length : (index + 1) * runs.length], position)
+        if read_at(descriptor, into[index * runs.length : (index + 1) * runs.length], position) < runs.length:
+            raise EOFError
 
 
 def scatter(descriptor: int, runs: Runs, data: memoryview) -> None:

@@ -1,14 +1,21 @@
 """Bytes that can be reached at any position, whether they began as a file, a pipe or a compressed stream."""
 
+import errno
+import io
+import math
 import os
 import threading
-from collections.abc import Generator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
-from tilecli.errors import TileError
+from tilecli.errors import DiskError, TileError
 from tilecli.files.failures import changed, disk_errors
+from tilecli.files.layout import require_size
 
-SCRATCH_HINT = "point TMPDIR at a writable folder with enough free space"
+PIECE = 1 << 20
+_SCRATCH_HINT = "point TMPDIR at a writable folder with enough free space"
+# This much of a pipe is awaited when it is opened, so that a small broken stream is refused before any work starts.
+_READ_AHEAD = 1 << 22
 
 
 class Stamp(NamedTuple):
@@ -33,13 +40,29 @@ class Source:
         self.path, self._descriptor = path, descriptor
         self._lock = threading.Lock()
 
-    def __del__(self, close: object = os.close) -> None:
-        if self._descriptor >= 0 and callable(close):
-            close(self._descriptor)
+    def close(self, close: Callable[[int], None] = os.close) -> None:  # bound now: `os` may be gone at exit
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            close(descriptor)
 
-    def descriptor(self, stop: int = 0) -> int:
-        """A descriptor in which the bytes before `stop` are ready."""
+    __del__ = close
+
+    def descriptor(self, stop: float = 0) -> int:
+        """A descriptor in which the bytes before `stop` are ready, as far as there are any."""
         return self._descriptor
+
+    def size(self) -> int:
+        return os.fstat(self.descriptor(math.inf)).st_size
+
+    def expect(self, start: int, nbytes: int) -> None:
+        """Requires it to end just that many bytes after `start`."""
+        require_size(nbytes, self.size() - start)
+
+    def comes_from(self, status: os.stat_result) -> bool:
+        return False
+
+    def rest(self) -> None:
+        """Lets go of what it can open again."""
 
     def verify(self) -> None:
         """Raises unless all that was read belongs to one whole, unchanged file."""
@@ -48,39 +71,48 @@ class Source:
 class Scratch(Source):
     """A temporary file with no name, which not even a kill leaves behind."""
 
-    hint = SCRATCH_HINT
+    hint = _SCRATCH_HINT
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
-        self._descriptor = _unnamed_file(path)
+        self._descriptor = _nameless_file(path)
 
 
-def _unnamed_file(place: str) -> int:
+def _nameless_file(place: str) -> int:
     import tempfile
 
-    with disk_errors("make a temporary file", place, SCRATCH_HINT), tempfile.TemporaryFile(buffering=0) as file:
+    with disk_errors("make a temporary file", place, _SCRATCH_HINT), tempfile.TemporaryFile(buffering=0) as file:
         return os.dup(file.fileno())
 
 
 class DiskFile(Source):
-    """Opened at its first read: a batch checks more files at once than a process may have open."""
+    """A regular file. One with a name rests until it is read: a batch checks more files than may be open at once."""
 
-    def __init__(self, path: str, stamp: Stamp, descriptor: int = -1) -> None:
+    def __init__(self, path: str, descriptor: int, is_named: bool = True) -> None:
         super().__init__(path, descriptor)
-        self.stamp = stamp
-        self._location = os.path.join(os.getcwd(), path) if descriptor < 0 and not os.path.isabs(path) else path
-        self._is_named = descriptor < 0
+        self.stamp = Stamp.of(os.fstat(descriptor))
+        self.location = (path if os.path.isabs(path) else os.path.join(os.getcwd(), path)) if is_named else None
 
-    def descriptor(self, stop: int = 0) -> int:
+    def descriptor(self, stop: float = 0) -> int:
         with self._lock:
-            if self._descriptor < 0:
+            if self._descriptor < 0 and self.location:
                 self.verify()
-                self._descriptor = os.open(self._location, os.O_RDONLY)
+                self._descriptor = os.open(self.location, os.O_RDONLY)
             return self._descriptor
+
+    def size(self) -> int:
+        return self.stamp.size
+
+    def comes_from(self, status: os.stat_result) -> bool:
+        return self.stamp[:2] == Stamp.of(status)[:2]
+
+    def rest(self) -> None:
+        if self.location:
+            self.close()
 
     def verify(self) -> None:
         try:
-            now = Stamp.of(os.stat(self._location if self._is_named else self._descriptor))
+            now = Stamp.of(os.stat(self.location or self._descriptor))
         except OSError as error:
             raise changed(self.path) from error
         if now != self.stamp:
@@ -90,35 +122,93 @@ class DiskFile(Source):
 class Spool(Source):
     """A stream, copied to a scratch file only as far as it is needed, so that work overlaps its arrival."""
 
-    hint = SCRATCH_HINT
-
-    def __init__(self, path: str, pieces: Generator[bytes, None, None]) -> None:
+    def __init__(self, path: str, pieces: Iterator[bytes], origin: Source | None = None) -> None:
         super().__init__(path)
-        self._pieces = pieces
+        self._pieces, self._origin = pieces, origin
+        self._copied = 0
+        self._has_ended = False
+        self._expected: tuple[int, int] | None = None
         self._failure: TileError | None = None
-        self.size = 0
 
     def descriptor(self, stop: float = 0) -> int:
-        if self._descriptor >= 0 and stop <= self.size:
+        if self._descriptor >= 0 and stop <= self._copied:
             return self._descriptor
         with self._lock:
             if self._failure:
                 raise self._failure
-            if self._descriptor < 0:
-                self._descriptor = _unnamed_file(self.path)
             try:
-                while self.size < stop and (piece := next(self._pieces, None)) is not None:
-                    with disk_errors("copy it to a temporary file", self.path, SCRATCH_HINT):
-                        write_at(self._descriptor, memoryview(piece), self.size)
-                    self.size += len(piece)
+                self._copy(stop)
             except TileError as error:
-                error.place = error.place or self.path
-                self._failure = error  # for the other threads that wait on this stream
-                raise
+                self._failure = type(error)(error.message, error.hint, error.place or self.path)
+                raise self._failure from None
             return self._descriptor
 
+    def _copy(self, stop: float) -> None:
+        if self._descriptor < 0:
+            self._descriptor = _nameless_file(self.path)
+        while True:
+            if self._expected and (self._has_ended or self._copied > sum(self._expected)):
+                require_size(self._expected[1], self._copied - self._expected[0])
+            if self._has_ended or self._copied >= stop:
+                return
+            with disk_errors("read it", self.path):
+                piece = next(self._pieces, b"")
+            with disk_errors("copy it to a temporary file", self.path, _SCRATCH_HINT):
+                write_at(self._descriptor, memoryview(piece), self._copied)
+            self._copied += len(piece)
+            self._has_ended = not piece
+
+    def expect(self, start: int, nbytes: int) -> None:
+        self._expected = (start, nbytes)
+        self.descriptor(max(_READ_AHEAD, self._copied + 1))
+
+    def comes_from(self, status: os.stat_result) -> bool:
+        return self._origin is not None and self._origin.comes_from(status)
+
     def verify(self) -> None:
-        self.descriptor(float("inf"))
+        if self._origin:
+            self._origin.verify()
+        self.descriptor(math.inf)
+
+
+class Cursor(io.RawIOBase):
+    """A source as a file object with a position of its own. A read is short only at the end."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self._position = source, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (self._source.size() if whence == os.SEEK_END else self._position if whence else 0)
+        if not 0 <= position < 1 << 62:
+            raise OSError(errno.EINVAL, "no such position")
+        self._position = position
+        return position
+
+    def read(self, size: int = -1) -> bytes:
+        return super().read(size) or b""
+
+    def readinto(self, buffer: Any) -> int:
+        into = memoryview(buffer)
+        try:
+            done = read_at(self._source.descriptor(self._position + into.nbytes), into, self._position)
+        except OSError as error:  # as a DiskError, so that no parser takes it for a damaged file
+            raise DiskError(f"cannot read it: {error.strerror}", "check the disk", self._source.path) from error
+        self._position += done
+        return done
+
+
+def read_at(descriptor: int, into: memoryview, position: int) -> int:
+    """The bytes read: all, unless the file ends first, where a memory map would raise SIGBUS."""
+    total = 0
+    while total < len(into) and (done := os.preadv(descriptor, (into[total:],), position + total)):
+        total += done
+    return total
 
 
 def write_at(descriptor: int, data: memoryview, position: int) -> None:
@@ -127,23 +217,20 @@ def write_at(descriptor: int, data: memoryview, position: int) -> None:
         data, position = data[done:], position + done
 
 
-def read_at(descriptor: int, into: memoryview, position: int) -> None:
-    """Raises EOFError where the file ends first. A memory map would raise SIGBUS."""
-    while into:
-        done = os.preadv(descriptor, (into,), position)
-        if not done:
-            raise EOFError
-        into, position = into[done:], position + done
-
-
 def reserve(descriptor: int, nbytes: int) -> None:
-    """Finds a full disk before any work is done, and speeds up the writes."""
-    if nbytes >= 1 << 20 and hasattr(os, "posix_fallocate"):
-        import errno
-
+    """Sizes a new file. That finds a full disk before any work is done, and speeds up the writes."""
+    if nbytes >= 1 << 63:
+        raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
+    if nbytes >= PIECE:
+        # An allocation that cannot succeed would first fill the disk, for every program that uses it.
+        disk = os.fstatvfs(descriptor)
+        if disk.f_blocks and nbytes > disk.f_bfree * disk.f_frsize:
+            free = disk.f_bavail * disk.f_frsize
+            raise OSError(errno.ENOSPC, f"it takes {nbytes:,} bytes, and the disk has space for {free:,}")
+    if nbytes and hasattr(os, "posix_fallocate"):
         try:
-            os.posix_fallocate(descriptor, 0, nbytes)
+            return os.posix_fallocate(descriptor, 0, nbytes)
         except OSError as error:
             if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL, errno.ENOSYS):
                 raise
-    os.ftruncate(descriptor, nbytes)
+    return os.ftruncate(descriptor, nbytes)

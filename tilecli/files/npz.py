@@ -1,0 +1,183 @@
+"""Zip archives of .npy members. A stored member is read and written where it lies, at the speed of a plain file."""
+
+import lzma
+import struct
+import threading
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from zlib_ng import zlib_ng
+
+from tilecli.errors import InputError, TileError
+from tilecli.files import npy
+from tilecli.files.failures import changed, disk_errors
+from tilecli.files.layout import DAMAGED, Layout, require_size
+from tilecli.files.runs import Runs
+from tilecli.files.sources import PIECE, Cursor, Source, Spool, read_at, write_at
+from tilecli.files.storage import FileStorage
+from tilecli.views import Shape, View
+from tilecli_kernels.dtypes import DType
+
+# The records of PKWARE's APPNOTE, sections 4.3 and 4.5.3.
+_LOCAL = struct.Struct("<4s5H3L2H")
+_CENTRAL = struct.Struct("<4s6H3L5H2L")
+_ZIP64_SIZES = struct.Struct("<2H2Q")
+_ZIP64_END = struct.Struct("<4sQ2H2L4Q")
+_ZIP64_LOCATOR = struct.Struct("<4sLQL")
+_END = struct.Struct("<4s4H2LH")
+_SEE_ZIP64 = 0xFFFFFFFF
+_ZIP64_VERSION = 45
+_UTF8_NAME = 0x800
+_ENCRYPTED = 0x1
+_FIRST_DAY = 0x21  # 1980-01-01: the same result is always the same bytes
+_MAX_NAME = 0xFFFF
+
+
+@contextmanager
+def _zip_errors(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except TileError:
+        raise
+    except NotImplementedError as error:
+        raise InputError(f"it cannot be unpacked: {error}", "write it with `numpy.savez`") from None
+    except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error, OSError, EOFError, ValueError) as error:
+        source.verify()
+        raise InputError(f"the archive is cut short or damaged ({str(error) or 'it ends early'})", DAMAGED) from None
+
+
+class Index:
+    """The members of an archive."""
+
+    metadata = None
+
+    def __init__(self, source: Source) -> None:
+        with _zip_errors(source), zipfile.ZipFile(Cursor(source)) as archive:
+            # macOS adds a folder of attributes to what it zips.
+            files = [file for file in archive.infolist() if file.filename[-1:] not in ("", "/")]
+            files = [file for file in files if not file.filename.startswith("__MACOSX/")]
+        self.names = [file.filename.removesuffix(".npy") for file in files]
+        self._files = dict(zip(self.names, files, strict=True))
+        self._counts = Counter(self.names)
+
+    def open(self, source: Source, name: str) -> tuple[Layout, FileStorage]:
+        file = self._files[name]
+        if self._counts[name] > 1:
+            raise InputError("the archive has several members of this name", "write it again with distinct names")
+        if file.flag_bits & _ENCRYPTED:
+            raise InputError("it is encrypted", "unzip it first")
+        with _zip_errors(source), _unpacking(source, file) as (start, member):
+            layout, header_size = npy.read_header(member.read)
+        require_size(layout.nbytes, file.file_size - header_size)
+        if file.compress_type != zipfile.ZIP_STORED:
+            return layout, FileStorage(Spool(f"{source.path}:{name}", _inflated(source, file), source), header_size)
+        require_size(layout.nbytes, min(file.compress_size, source.size() - start) - header_size)
+        checksum = Checksum(start, start + file.file_size)
+        checksum.add_from(source, start + header_size)
+        return layout, _StoredMember(source, start + header_size, checksum, file.CRC)
+
+
+@contextmanager
+def _unpacking(source: Source, file: zipfile.ZipInfo) -> Iterator[tuple[int, zipfile.ZipExtFile]]:
+    """Where a member's bytes start, and a reader of them. `ZipFile.open` would parse the directory again."""
+    cursor = Cursor(source)
+    cursor.seek(file.header_offset)
+    signature, *_, name_size, extra_size = _LOCAL.unpack(cursor.read(_LOCAL.size))
+    if signature != b"PK\3\4":
+        raise zipfile.BadZipFile("a member is not where the directory says")
+    start = cursor.seek(name_size + extra_size, 1)
+    with zipfile.ZipExtFile(cursor, "r", file) as member:
+        yield start, member
+
+
+def _inflated(source: Source, file: zipfile.ZipInfo) -> Iterator[bytes]:
+    with _zip_errors(source), _unpacking(source, file) as (_, member):
+        while piece := member.read(PIECE):
+            yield piece
+        if member.tell() != file.file_size:
+            raise EOFError
+
+
+class Checksum:
+    """The CRC of a range of a file, joined from chunks as they pass, in any order, while they are in the cache."""
+
+    def __init__(self, start: int, stop: int) -> None:
+        self.value, self.reached, self.stop = 0, start, stop
+        self._ahead: dict[int, tuple[int, int]] = {}
+        self._lock = threading.Lock()
+
+    def add(self, position: int, data: memoryview) -> None:
+        if position >= self.reached:
+            value = zlib_ng.crc32(data)
+            with self._lock:
+                self._ahead[position] = (value, data.nbytes)
+                while self.reached in self._ahead:
+                    value, nbytes = self._ahead.pop(self.reached)
+                    self.value = zlib_ng.crc32_combine(self.value, value, nbytes)
+                    self.reached += nbytes
+
+    def add_from(self, source: Source, stop: int) -> int:
+        """Reads whatever has not passed before `stop`, and gives the value so far."""
+        buffer = memoryview(bytearray(min(PIECE, stop - min(self.reached, stop))))
+        while (position := self.reached) < stop:
+            piece = buffer[: stop - position]
+            with disk_errors("read it", source.path):
+                if read_at(source.descriptor(), piece, position) < len(piece):
+                    raise changed(source.path)
+            self.add(position, piece)
+        return self.value
+
+
+class _StoredMember(FileStorage):
+    def __init__(self, source: Source, start: int, checksum: Checksum, expected: int) -> None:
+        super().__init__(source, start)
+        self._checksum, self._expected = checksum, expected
+
+    def read(self, view: View, into: memoryview) -> None:
+        super().read(view, into)
+        runs = Runs.of(view, self.start)
+        if into.nbytes and not runs.loops:
+            self._checksum.add(runs.start, into)
+            if self._checksum.reached == self._checksum.stop:
+                self.verify_unchanged()
+
+    def verify_unchanged(self) -> None:
+        super().verify_unchanged()
+        if self._checksum.add_from(self.source, self._checksum.stop) != self._expected:
+            raise InputError("a member's data does not match its checksum", DAMAGED, self.path)
+
+
+def header(name: str, dtype: DType, shape: Shape) -> bytes:
+    """For an archive of one member, which `seal` completes."""
+    if len(name.encode()) + len(".npy") > _MAX_NAME:
+        raise InputError("the member's name is too long for an archive", "choose a shorter name")
+    return _local_record(name, 0, 0) + npy.header(dtype, shape)
+
+
+def _local_record(name: str, size: int, crc: int) -> bytes:
+    return _record(_LOCAL, (b"PK\3\4",), name, size, crc, ())
+
+
+def _record(form: struct.Struct, head: tuple[object, ...], name: str, size: int, crc: int, tail: Shape) -> bytes:
+    spelt, sizes = f"{name}.npy".encode(), _ZIP64_SIZES.pack(1, 16, size, size)
+    shared = (_ZIP64_VERSION, _UTF8_NAME, zipfile.ZIP_STORED, 0, _FIRST_DAY, crc, _SEE_ZIP64, _SEE_ZIP64)
+    return form.pack(*head, *shared, len(spelt), len(sizes), *tail) + spelt + sizes
+
+
+def seal(source: Source, name: str) -> None:
+    """Adds the checksum and the directory, once the data is written."""
+    start, stop = len(_local_record(name, 0, 0)), source.size()
+    crc = Checksum(start, stop).add_from(source, stop)
+    made_on_unix, readable_file = 3 << 8 | _ZIP64_VERSION, 0o100644 << 16
+    directory = _record(_CENTRAL, (b"PK\1\2", made_on_unix), name, stop - start, crc, (0, 0, 0, readable_file, 0))
+    versions = (_ZIP64_VERSION, _ZIP64_VERSION)
+    end = (
+        _ZIP64_END.pack(b"PK\6\6", _ZIP64_END.size - 12, *versions, 0, 0, 1, 1, len(directory), stop)
+        + _ZIP64_LOCATOR.pack(b"PK\6\7", 0, stop + len(directory), 1)
+        + _END.pack(b"PK\5\6", 0, 0, 1, 1, len(directory), min(stop, _SEE_ZIP64), 0)
+    )
+    write_at(source.descriptor(), memoryview(_local_record(name, stop - start, crc)), 0)
+    write_at(source.descriptor(), memoryview(directory + end), stop)

@@ -1,0 +1,81 @@
+"""Splits `PATH[:MEMBER][@TYPE[:SHAPE]]`. Each part may hold `:` and `@`, so what exists decides where the path ends."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tilecli.errors import InputError, suggestion
+from tilecli.files.layout import brief, checked_shape
+from tilecli.views import Shape
+from tilecli_kernels import dtypes
+from tilecli_kernels.dtypes import DType
+
+_LONGEST_PATH = 4096
+_TYPE = re.compile(r"@(\w+)(?::([^@/]*))?\Z")
+_ARCHIVE_AND_NAME = re.compile(r"(.*?\.(?:npz|safetensors)):(.*)", re.IGNORECASE | re.DOTALL)
+
+
+class Retyping(NamedTuple):
+    dtype: DType
+    # A shape makes the file a raw dump.
+    shape: Shape | None
+
+
+def located(path: str, folder: str) -> str:
+    return path if path == "-" or not path else os.path.join(folder, path)
+
+
+def _cuts(spelling: str, marks: str) -> Iterator[int]:
+    return (at for at in range(min(len(spelling) - 1, _LONGEST_PATH), 0, -1) if spelling[at] in marks)
+
+
+def split_operand(spelling: str, folder: str = "") -> tuple[str, str]:
+    """The file's path, and the rest, which is empty or starts with `:` or `@`."""
+    whole = located(spelling, folder)
+    if os.path.lexists(whole):
+        return whole, ""
+    for at in _cuts(spelling, ":@"):
+        path = located(spelling[:at], folder)
+        if path == "-" or (os.path.lexists(path) and not os.path.isdir(path)):
+            return path, spelling[at:]
+    # No such file yet, but an earlier job of a batch may write it, and a message should name the right thing.
+    retyped = _TYPE.search(spelling)
+    path = spelling[: retyped.start()] if retyped and retyped[1].lower() in dtypes.BY_NAME else spelling
+    if named := _ARCHIVE_AND_NAME.match(path):
+        path = named[1]
+    return located(path, folder), spelling[len(path) :]
+
+
+def split_output(spelling: str, folder: str = "") -> tuple[str, str | None]:
+    """The file's path, and the member's name if one is given."""
+    whole = located(spelling, folder)
+    named = _ARCHIVE_AND_NAME.match(spelling)
+    if not named or os.path.lexists(whole) or ("/" in named[2] and os.path.isdir(os.path.dirname(whole))):
+        return whole, None
+    return located(named[1], folder), named[2]
+
+
+def split_type(rest: str) -> tuple[str | None, Retyping | None]:
+    """The member's name and the `@` part of what follows a path."""
+    found = _TYPE.search(rest)
+    if not found:
+        if rest.startswith("@"):
+            raise InputError(f"`{brief(rest)}` is not a type", "write `@e4m3`, or `@f32:128x256` for a raw dump")
+        return rest[1:] or None, None
+    member, name = rest[: found.start()], found[1].lower()
+    if name not in dtypes.BY_NAME and member.startswith(":"):
+        return rest[1:], None
+    if name not in dtypes.BY_NAME:
+        raise InputError(f"there is no type `{brief(name)}`", suggestion(name[:50], (t.name for t in dtypes.ALL)))
+    if member.startswith("@"):
+        raise InputError(f"`{brief(rest)}` gives more than one type", "give one")
+    dtype = dtypes.BY_NAME[name]
+    return member[1:] or None, Retyping(dtype, None if found[2] is None else _shape(found[2], dtype))
+
+
+def _shape(text: str, dtype: DType) -> Shape:
+    extents = re.split("[xX,\N{MULTIPLICATION SIGN}]", text.strip("()[] ").removesuffix(","))
+    if not all(re.fullmatch("[0-9]{1,30}", extent.strip()) for extent in extents):
+        raise InputError(f"`{brief(text)}` is not a shape", f"write it as in `@{dtype.name}:128x256`")
+    return checked_shape([int(extent) for extent in extents], dtype.size)
