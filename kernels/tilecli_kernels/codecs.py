@@ -1,7 +1,5 @@
 """From stored bits to the values that kernels compute with, and back."""
 
-from functools import partial
-
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.ir import BOOL, F32, F64, I16, I32, I64, Type, Value, at_least, at_most, call, routine, select
@@ -37,10 +35,8 @@ def decode(raw: Value, dtype: DType, *, swapped: bool = False) -> Value:
 
 def encode(value: Value, dtype: DType) -> Value:
     """The bits of a carrier value rounded to nearest even. Every NaN becomes the positive quiet one."""
-    if dtype == dtypes.BF16:
-        return call("encode_bf16", _encode_bf16, value)
     if dtype.is_narrow:
-        return call(f"encode_{dtype.name}", partial(_encode_small_exponent, dtype=dtype), value)
+        return call(f"encode_{dtype.name}", _NARROW_ENCODERS[dtype], value)
     if dtype.is_inexact:
         return select(value.is_nan, quiet_nan(dtype), value.bits)
     return value.to(raw_type(dtype))
@@ -51,7 +47,7 @@ def to_carrier(value: Value, dtype: DType, *, saturate: bool = False) -> Value:
     if dtype.is_wide:
         value = value.to(carrier(dtype))
     if saturate and dtype.is_inexact:
-        value = at_least(at_most(value, dtype.largest), -dtype.largest)
+        value = clamp(value, value.lift(dtype.largest))
     return narrow_to_odd(value) if dtype.is_narrow and value.type == F64 else value.to(carrier(dtype))
 
 
@@ -64,6 +60,11 @@ def round_to(value: Value, dtype: DType, *, saturate: bool = False) -> Value:
 def quiet_nan(dtype: DType) -> int:
     set_bits = dtype.exponent_bits + 1 if dtype.has_infinity else dtype.part_bits - 1
     return ((1 << set_bits) - 1) << (dtype.part_bits - 1 - set_bits)
+
+
+@routine
+def clamp(x: Value, limit: Value) -> Value:
+    return at_least(at_most(x, limit), -limit)
 
 
 @routine
@@ -110,29 +111,51 @@ def _decode_e4m3(raw: Value) -> Value:
     return decode(moved | carry_if_nan, dtypes.F16) * 256.0
 
 
+def _round_off(bits: Value, dropped: int) -> Value:
+    return (bits + ((1 << (dropped - 1)) - 1) + ((bits >> dropped) & 1)) >> dropped
+
+
+def _encode_bf16(x: Value) -> Value:
+    return select(x.is_nan, quiet_nan(dtypes.BF16), _round_off(x.bits, 16)).to(I16)
+
+
+def _encode_f16(x: Value) -> Value:
+    """Adding a power of two whose last place is the f16's makes the adder round, and leaves the significand."""
+    least_normal = x.lift(2.0**-14).attribute
+    magnitude = at_most(abs(x), 2.0**16)
+    exponent = at_least(magnitude.bits & 0x7F800000, least_normal)
+    rounder = exponent + (13 << 23)
+    significand = (magnitude + rounder.as_float).bits - rounder
+    code = (significand + ((exponent - least_normal) >> 13)) | ((x.bits >> 16) & 0x8000)
+    return select(x.is_nan, quiet_nan(dtypes.F16), code).to(I16)
+
+
+def _seven_bits_to_odd(x: Value) -> Value:
+    """Few enough bits to pass through f16 unharmed, and enough for fp8 to round as if directly."""
+    dropped = (1 << 17) - 1
+    return ((x.bits | ((x.bits & dropped) + dropped)) & ~dropped).as_float
+
+
+def _encode_e5m2(x: Value) -> Value:
+    return _round_off(encode(_seven_bits_to_odd(x), dtypes.F16), 8)
+
+
+def _encode_e4m3(x: Value) -> Value:
+    half = encode(_seven_bits_to_odd(x) * 2.0**-8, dtypes.F16)
+    code = _round_off(half & 0x7FFF, 7)
+    return select(code >= quiet_nan(dtypes.E4M3), quiet_nan(dtypes.E4M3), code | ((half >> 8) & 0x80))
+
+
+# The fp8 codecs go through f16's, which most targets replace with an instruction.
 _NARROW_DECODERS = {
     dtypes.BF16: _decode_bf16,
     dtypes.F16: _decode_f16,
     dtypes.E5M2: _decode_e5m2,
     dtypes.E4M3: _decode_e4m3,
 }
-
-
-def _encode_bf16(x: Value) -> Value:
-    rounded = (x.bits + 0x7FFF + ((x.bits >> 16) & 1)) >> 16
-    return select(x.is_nan, quiet_nan(dtypes.BF16), rounded).to(I16)
-
-
-def _encode_small_exponent(x: Value, dtype: DType) -> Value:
-    """Adding a power of two whose last place is the type's makes the adder round, and leaves the significand."""
-    dropped = 23 - dtype.fraction_bits
-    least_normal = (128 - dtype.bias) << 23
-    overflow = 2.0 ** (dtype.bias + 1) if dtype.has_infinity else 480.0
-    magnitude = at_most(x.bits & 0x7FFFFFFF, x.lift(overflow).attribute)
-    exponent = at_least(magnitude & 0x7F800000, least_normal)
-    rounder = exponent + (dropped << 23)
-    significand = (magnitude.as_float + rounder.as_float).bits - rounder
-    code = significand + ((exponent - least_normal) >> dropped)
-    sign = (x.bits >> 31) << (dtype.part_bits - 1)
-    is_nan = x.is_nan if dtype.has_infinity else code.equals(quiet_nan(dtype))
-    return select(is_nan, quiet_nan(dtype), code | sign).to(I16)
+_NARROW_ENCODERS = {
+    dtypes.BF16: _encode_bf16,
+    dtypes.F16: _encode_f16,
+    dtypes.E5M2: _encode_e5m2,
+    dtypes.E4M3: _encode_e4m3,
+}

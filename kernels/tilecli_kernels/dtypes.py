@@ -93,8 +93,15 @@ ALL = (*FLOATS, BOOL, I8, U8, I16, U16, I32, U32, I64, U64)
 BY_NAME = {
     **{dtype.name: dtype for dtype in ALL},
     **{dtype.numpy_name: dtype for dtype in ALL},
-    **{"fp16": F16, "fp32": F32, "fp64": F64, "half": F16, "single": F32, "double": F64},
-    **{"e4m3fn": E4M3, "fp8_e4m3": E4M3, "fp8_e5m2": E5M2},
+    "fp16": F16,
+    "fp32": F32,
+    "fp64": F64,
+    "half": F16,
+    "single": F32,
+    "double": F64,
+    "e4m3fn": E4M3,
+    "fp8_e4m3": E4M3,
+    "fp8_e5m2": E5M2,
 }
 
 

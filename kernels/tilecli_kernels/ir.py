@@ -147,10 +147,15 @@ class Routine(NamedTuple):
     result: Value
 
 
+@cache
+def _traced(name: str, function: Callable[..., Value], types: tuple[Type, ...]) -> Routine:
+    parameters = tuple(node("parameter", type, (), index) for index, type in enumerate(types))
+    return Routine(name, parameters, function(*parameters))
+
+
 def call(name: str, function: Callable[..., Value], *args: Value) -> Value:
-    parameters = tuple(node("parameter", arg.type, (), index) for index, arg in enumerate(args))
-    result = function(*parameters)
-    return node("call", result.type, args, Routine(name, parameters, result))
+    called = _traced(name, function, tuple(arg.type for arg in args))
+    return node("call", called.result.type, args, called)
 
 
 def routine(function: Callable[..., Value]) -> Callable[..., Value]:

@@ -1,0 +1,84 @@
+"""The index space of a launch, reduced to as few axes as its operands allow."""
+
+import math
+import struct
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from tilecli_kernels.ir import Type
+from tilecli_kernels.kernel import Kernel
+
+Strides = tuple[int, ...]
+
+# Below this extent on either side, a transposing tile is mostly empty and plain gathers are faster.
+_LEAST_TILED_EXTENT = 16
+
+
+class Geometry(NamedTuple):
+    """A shape, and each port's strides in elements."""
+
+    shape: tuple[int, ...]
+    strides: tuple[Strides, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def reordered(self, axes: Sequence[int]) -> "Geometry":
+        return Geometry(tuple(self.shape[a] for a in axes), tuple(tuple(s[a] for a in axes) for s in self.strides))
+
+    def merged(self) -> "Geometry":
+        """Without axes of extent 1, and with neighbours joined where every port runs on from one to the next."""
+        shape: list[int] = []
+        steps: list[Strides] = []
+        for extent, step in zip(self.shape, zip(*self.strides, strict=True), strict=True):
+            if extent == 1:
+                continue
+            if shape and steps[-1] == tuple(stride * extent for stride in step):
+                shape[-1], steps[-1] = shape[-1] * extent, step
+            else:
+                shape.append(extent)
+                steps.append(step)
+        if not shape:
+            return Geometry((1,), ((1,),) * len(self.strides))
+        return Geometry(tuple(shape), tuple(zip(*steps, strict=True)))
+
+    def inner_step(self, port: int) -> int | None:
+        """A port's stride along the last axis, where it is worth compiling for."""
+        step = self.strides[port][-1]
+        return step if step in (0, 1) else None
+
+    def is_dense(self, port: int) -> bool:
+        """Whether an element's offset is its index in C order."""
+        return self.strides[port] == tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
+
+    @property
+    def fits_32_bits(self) -> bool:
+        """With room for a launch's last group to run past the end."""
+        spans = (sum(abs(s) * n for s, n in zip(strides, self.shape, strict=True)) for strides in self.strides)
+        return max(self.size, *spans) < (1 << 31) - (1 << 20)
+
+
+def map_geometry(kernel: Kernel, given: Geometry) -> tuple[Geometry, tuple[int, ...]]:
+    """A map's axes in the order of its first output, and the inputs that are contiguous along the last axis but one."""
+    in_memory = [index for index, port in enumerate(kernel.ports) if port.role == "memory"]
+    lead = next((index for index in in_memory if index >= len(kernel.inputs)), in_memory[0] if in_memory else 0)
+    order = sorted(range(len(given.shape)), key=lambda axis: -abs(given.strides[lead][axis]))
+    geometry = given.reordered(order).merged()
+    *outer, last = range(len(geometry.shape))
+    scattered = [index for index in in_memory if index < len(kernel.inputs) and geometry.inner_step(index) is None]
+    for axis in outer:
+        across = tuple(index for index in scattered if geometry.strides[index][axis] == 1)
+        if across and min(geometry.shape[axis], geometry.shape[last]) >= _LEAST_TILED_EXTENT:
+            return geometry.reordered([*(other for other in outer if other != axis), axis, last]), across
+    return geometry, ()
+
+
+def argument_format(ports: int, scalars: Iterable[Type]) -> struct.Struct:
+    """What changes between launches of one geometry, in words of 8 bytes: where each port starts, then the scalars."""
+    codes = {"f32": "f4x", "f64": "d", "i32": "i4x", "i64": "q"}
+    return struct.Struct(f"<{ports}q" + "".join(codes[type.name] for type in scalars))
+
+
+def pack_words(words: Iterable[int]) -> bytes:
+    return b"".join((word % (1 << 64)).to_bytes(8, "little") for word in words)

@@ -1,0 +1,14 @@
+"""Chooses the skeleton for a kernel and a geometry."""
+
+from functools import lru_cache
+
+from tilecli_kernels.geometry import Geometry, map_geometry
+from tilecli_kernels.kernel import Kernel
+from tilecli_kernels.llvm import maps
+from tilecli_kernels.llvm.builder import Processor
+from tilecli_kernels.llvm.frame import Launch
+
+
+@lru_cache(maxsize=4096)
+def plan_launch(kernel: Kernel, given: Geometry, processor: Processor) -> Launch:
+    return maps.plan(kernel, *map_geometry(kernel, given), processor)
