@@ -1,3 +1,14 @@
-"""Exact, fast tile arithmetic on arrays and files."""
+"""Exact, fast tile arithmetic and triangular BLAS on arrays and files."""
+
+from importlib import import_module
+from importlib.machinery import PathFinder
 
 __version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> object:
+    """The Python API, which `__init__.pyi` spells out. It loads on first use, so the command does not pay for it."""
+    if PathFinder.find_spec(name, __path__):  # `from tilecli import submodule` asks here first
+        return import_module(f"tilecli.{name}")
+    globals()[name] = found = import_module("tilecli.api").public(name)
+    return found

@@ -1,5 +1,6 @@
 """What can go wrong, by exit code. Each error gives the cause and, where it can, the place and a hint."""
 
+import os
 from collections.abc import Iterable
 
 
@@ -36,6 +37,18 @@ class DeviceMemoryError(DeviceError):
 
 class DiskError(TileError):
     """Reading or writing failed although the request was sound."""
+
+
+def as_tile_error(error: Exception) -> TileError:
+    """Any failure, in a form that can be shown without a traceback. TILECLI_DEBUG lets an unforeseen one through."""
+    if isinstance(error, TileError):
+        return error
+    if isinstance(error, MemoryError):
+        return DeviceMemoryError("the host is out of memory", "set --memory lower")
+    if os.environ.get("TILECLI_DEBUG"):
+        raise error
+    hint = "this is a fault in tilecli or a plugin; TILECLI_DEBUG=1 shows where"
+    return TileError(f"unexpected {type(error).__name__}: {error}", hint)
 
 
 def suggestion(wrong: str, valid: Iterable[str]) -> str:

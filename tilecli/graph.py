@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from tilecli.errors import InputError
-from tilecli.views import Axes, Shape, View, describe_shape
+from tilecli.views import Axes, Shape, View
 from tilecli_kernels import dtypes, ir
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.operators import OPERATORS
@@ -45,7 +45,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Position:
-    """Each element is `start` plus its indices times `steps`. As a condition, it is true where not negative."""
+    """Each element is `start` plus its indices times `steps`. As a bool, it is true where that is not negative."""
 
     steps: Shape
     start: int = 0
@@ -77,6 +77,11 @@ def position(shape: Shape, steps: Shape, start: int = 0) -> Node:
     return Node("position", (), dtypes.F64, shape, Position(steps, start), weak=True)
 
 
+def half_plane(shape: Shape, steps: Shape, start: int) -> Node:
+    """True where that position is not negative."""
+    return Node("position", (), dtypes.BOOL, shape, Position(steps, start))
+
+
 def rearranged(x: Node, axes: Axes, shape: Shape | None = None) -> Node:
     """As `View.rearranged`."""
     if shape is None:
@@ -88,6 +93,11 @@ def typed(x: Node, dtype: DType, shape: Shape | None = None) -> Node:
     """x as if it had been combined with an array of this type and shape. A real value stays real."""
     dtype = dtype if x.dtype.is_complex else dtype.real
     return Node("typed", (x,), dtype, x.shape if shape is None else shape)
+
+
+def like(x: Node, *others: Node) -> Node:
+    """x with the type and shape that combining it with the others would give. Their values take no part."""
+    return Node("typed", (x,), common_type(x, *others), broadcast(x.shape, *(other.shape for other in others)))
 
 
 def cast(x: Node, dtype: DType) -> Node:
@@ -134,14 +144,14 @@ def broadcast(*shapes: Shape) -> Shape:
         extents = [set(column) - {1} or {1} for column in columns]
         if any(len(extent) > 1 for extent in extents):
             hint = "trailing axes must be equal or 1; use --per-row for one value to a row"
-            raise InputError(f"shapes {' and '.join(map(describe_shape, arrays))} do not broadcast", hint)
+            raise InputError(f"shapes {' and '.join(map(str, arrays))} do not broadcast", hint)
         return tuple(extent.pop() for extent in extents)
 
     result = joined(arrays)
     given = [joined([shape for shape in arrays if len(shape) == rank]), *arrays]
     if math.prod(result) > max(map(math.prod, given)):
         raise InputError(
-            f"shapes {' and '.join(map(describe_shape, arrays))} would broadcast to {describe_shape(result)}",
+            f"shapes {' and '.join(map(str, arrays))} would broadcast to {result}",
             "save them with the same number of axes if that is meant, or use --per-row or --per-col",
         )
     return result

@@ -28,6 +28,7 @@ class HostBuffer:
 
     @classmethod
     def allocate(cls, nbytes: int) -> "HostBuffer":
+        """Zeroed memory."""
         if nbytes < _MAPPED_FROM:
             small = bytearray(nbytes or 1)
             return cls(ctypes.addressof(ctypes.c_char.from_buffer(small)), nbytes, small)

@@ -21,10 +21,6 @@ def c_strides(shape: Sequence[int]) -> Shape:
     return tuple(reversed(strides))
 
 
-def describe_shape(shape: Sequence[int]) -> str:
-    return str(tuple(shape))
-
-
 @dataclass(slots=True, eq=False)
 class View:
     """Strides and the offset count elements. Without memory, each element's value is its own offset."""

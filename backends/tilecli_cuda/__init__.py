@@ -1,0 +1,52 @@
+"""The CUDA backend: kernels compiled by NVRTC, with CuPy's memory, streams and launches."""
+
+import ctypes
+import sys
+import threading
+from types import ModuleType
+
+from tilecli.backend.protocol import Device, DeviceInfo
+from tilecli.errors import DeviceError
+
+PROTOCOL_VERSION = 1
+
+_INSTALL = 'in the tilecli checkout, run `pip install ".[cuda]"` for CUDA 12 or `pip install ".[cuda13]"` for CUDA 13'
+
+
+def _start_driver(driver: ctypes.CDLL) -> None:
+    """Any failure here comes again, with its message, from CuPy's first call."""
+    count, context = ctypes.c_int(), ctypes.c_void_p()
+    if driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value == 1:
+        driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+
+
+def _cupy() -> ModuleType:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        raise DeviceError("no NVIDIA driver was found", "install the driver, or use --backend cpu") from error
+    if "cupy" not in sys.modules:
+        # Starting the driver takes about as long as importing CuPy, so the two go side by side.
+        threading.Thread(target=_start_driver, args=(driver,)).start()
+    try:
+        import cupy
+    except ImportError as error:
+        raise DeviceError(f"CuPy cannot be imported: {error}", _INSTALL) from error
+    module: ModuleType = cupy
+    return module
+
+
+def devices() -> list[DeviceInfo]:
+    runtime = _cupy().cuda.runtime
+    try:
+        found = [runtime.getDeviceProperties(number) for number in range(runtime.getDeviceCount())]
+    except runtime.CUDARuntimeError as error:
+        hint = "check `nvidia-smi` and CUDA_VISIBLE_DEVICES, and that CuPy's CUDA version is no newer than the driver's"
+        raise DeviceError(f"CUDA cannot start: {error}", hint) from error
+    return [DeviceInfo("cuda", n, each["name"].decode(), True, each["totalGlobalMem"]) for n, each in enumerate(found)]
+
+
+def open_device(info: DeviceInfo) -> Device:
+    from tilecli_cuda.device import CudaDevice
+
+    return CudaDevice(info)

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from tilecli import host
 from tilecli.host import HostBuffer
 from tilecli.views import Shape, View
 from tilecli_kernels.dtypes import DType
@@ -78,6 +79,14 @@ class Device(ABC):
         work()
         self.wait()
         return time.perf_counter() - began
+
+    def adopt(self, array: Any) -> View:
+        """One of the backend library's own arrays as a view, without a copy."""
+        return host.from_numpy(array)
+
+    def export(self, view: View) -> Any:
+        """The inverse of `adopt`."""
+        return host.as_numpy(view)
 
     def empty(self, dtype: DType, shape: Shape) -> View:
         view = View.dense(None, dtype, shape)

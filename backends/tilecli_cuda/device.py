@@ -1,0 +1,143 @@
+"""One NVIDIA GPU. Kernels go on CuPy's current stream; each thread transfers on a stream of its own."""
+
+import threading
+from collections.abc import Callable, Sequence
+from types import TracebackType
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import driver, runtime
+
+from tilecli import clock, host
+from tilecli.backend.gpu import GpuDevice
+from tilecli.backend.protocol import DeviceInfo
+from tilecli.errors import DeviceError, DeviceMemoryError
+from tilecli.host import HostBuffer
+from tilecli.threads import core_count
+from tilecli.views import View
+from tilecli_cuda.compiler import compile_source
+from tilecli_kernels.gpu import dialects
+from tilecli_kernels.gpu.frame import Target
+from tilecli_kernels.gpu.unit import Source
+
+
+class CudaBuffer:
+    """Device memory from a `cupy.cuda.MemoryPointer` on."""
+
+    __slots__ = ("address", "nbytes", "pointer")
+
+    def __init__(self, pointer: Any, nbytes: int) -> None:
+        self.address: int = pointer.ptr
+        self.pointer, self.nbytes = pointer, nbytes
+
+
+class Selected:
+    """A block in which this GPU is the current one, and CUDA's errors become tilecli's."""
+
+    def __init__(self, info: DeviceInfo) -> None:
+        self._info, self._device = info, cupy.cuda.Device(info.number)
+
+    def __enter__(self) -> None:
+        self._device.__enter__()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._device.__exit__(None, None, None)
+        if isinstance(error, runtime.CUDARuntimeError | driver.CUDADriverError | MemoryError):
+            if isinstance(error, MemoryError) or "out of memory" in str(error):
+                hint = "set --memory lower, free the GPU, or use --backend cpu"
+                raise DeviceMemoryError(f"{self._info.name} is out of memory: {error}", hint) from error
+            raise DeviceError(
+                f"{self._info.name} failed: {error}", "check `nvidia-smi`, or use --backend cpu"
+            ) from error
+
+
+class CudaDevice(GpuDevice):
+    # Pinning costs half a second a GiB, so a few small buffers are reused.
+    chunk_bytes = 12 << 20
+
+    def __init__(self, info: DeviceInfo) -> None:
+        self.info = info
+        self.workers = min(core_count() + 1, 8)
+        self.selected = Selected(info)
+        with self.selected:
+            runtime.free(0)  # creates the context
+            self.capability = int(cupy.cuda.Device(info.number).compute_capability)
+        self.target = Target(dialects.with_ptx(dialects.CUDA, self.capability))
+        self._functions: dict[Source, Any] = {}
+        self._compiling = threading.Lock()
+        self._thread = threading.local()
+
+    def holds(self, memory: object) -> bool:
+        return isinstance(memory, CudaBuffer) and memory.pointer.device_id == self.info.number
+
+    def allocate(self, nbytes: int) -> CudaBuffer:
+        with self.selected:
+            return CudaBuffer(cupy.cuda.alloc(nbytes or 1), nbytes)
+
+    def capacity(self) -> int:
+        with self.selected:
+            free: int = runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes()
+        return free * 9 // 10
+
+    def staging(self, nbytes: int) -> HostBuffer:
+        with self.selected:
+            pinned = cupy.cuda.alloc_pinned_memory(nbytes or 1)
+        return HostBuffer(pinned.ptr, nbytes, pinned)
+
+    def upload(self, source: HostBuffer, target: CudaBuffer, start: int, nbytes: int) -> None:
+        self._transfer(target.address + start, source.address, nbytes, runtime.memcpyHostToDevice)
+
+    def download(self, source: CudaBuffer, start: int, nbytes: int, target: HostBuffer) -> None:
+        self._transfer(target.address, source.address + start, nbytes, runtime.memcpyDeviceToHost)
+
+    def _transfer(self, target: int, source: int, nbytes: int, direction: int) -> None:
+        self.wait()
+        with self.selected:
+            if not hasattr(self._thread, "stream"):
+                self._thread.stream = cupy.cuda.Stream(non_blocking=True)
+            runtime.memcpyAsync(target, source, nbytes, direction, self._thread.stream.ptr)
+            self._thread.stream.synchronize()
+
+    def function(self, source: Source) -> Any:
+        """The source's kernel, as a `cupy.cuda.Function`."""
+        if source not in self._functions:
+            with clock.stage("compile"), self._compiling, self.selected:
+                if source not in self._functions:
+                    module = cupy.cuda.Module()
+                    module.load(compile_source(source.text, "90a" if self.capability == 90 else str(self.capability)))
+                    function = module.get_function(source.name)
+                    if source.dynamic_shared:
+                        limit = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                        driver.funcSetAttribute(function.ptr, limit, source.dynamic_shared)
+                    self._functions[source] = function
+        return self._functions[source]
+
+    def launch(self, source: Source, groups: int, buffers: Sequence[CudaBuffer], words: bytes) -> None:
+        function = self.function(source)
+        arguments = (*[buffer.pointer for buffer in buffers], np.frombuffer(words, f"V{len(words)}"))
+        with self.selected:
+            function((groups,), (source.threads,), arguments, source.dynamic_shared)
+
+    def wait(self) -> None:
+        with self.selected:
+            cupy.cuda.get_current_stream().synchronize()
+
+    def time(self, work: Callable[[], object]) -> float:
+        with self.selected:
+            began, ended = cupy.cuda.Event(), cupy.cuda.Event()
+            began.record()
+            work()
+            ended.record()
+            ended.synchronize()
+            return float(cupy.cuda.get_elapsed_time(began, ended)) / 1e3
+
+    def adopt(self, array: Any) -> View:
+        dtype = host.element_type(array.dtype)
+        strides = tuple([stride // dtype.size for stride in array.strides])
+        return View(CudaBuffer(array.data, array.nbytes), dtype, array.shape, strides)
+
+    def export(self, view: View) -> Any:
+        size = view.dtype.size
+        pointer = view.memory.pointer + view.offset * size
+        return cupy.ndarray(view.shape, host.numpy_dtype(view.dtype), pointer, tuple([s * size for s in view.strides]))

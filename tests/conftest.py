@@ -1,0 +1,75 @@
+import os
+from functools import cache
+
+import hypothesis
+import numpy as np
+import pytest
+
+from support import Cli
+from tilecli.backend import registry
+from tilecli.errors import DeviceError
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
+hypothesis.settings.load_profile("seeded")
+
+BACKENDS = ("cpu", "cuda", "opencl")
+os.environ["TILECLI_DEBUG"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require", default="", help="backends that fail the run, rather than skip, if they cannot start")
+    parser.addoption("--backends", default=",".join(BACKENDS), help="the backends to test")
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        metafunc.parametrize("backend", metafunc.config.getoption("--backends").split(","), indirect=True)
+
+
+@cache
+def _problem(name):
+    try:
+        registry.choose(name)
+    except DeviceError as error:
+        return str(error)
+    return None
+
+
+@pytest.fixture(scope="session")
+def needs(request):
+    """`needs("cuda")` gives that backend's device, or skips the test with the reason."""
+
+    def device_of(name):
+        problem = _problem(name) if name in registry.plugins() else f"backend {name} is not installed"
+        if problem:
+            (pytest.fail if name in request.config.getoption("--require").split(",") else pytest.skip)(problem)
+        return registry.choose(name).device
+
+    return device_of
+
+
+@pytest.fixture(scope="session")
+def backend(request, needs):
+    """The name of each backend in turn."""
+    needs(request.param)
+    return request.param
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def _quiet_numpy():
+    with np.errstate(all="ignore"):
+        yield
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """The command, run in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    for name in ("TILECLI_BACKEND", "TILECLI_DEVICE"):
+        monkeypatch.delenv(name, raising=False)
+    return Cli(capsys)

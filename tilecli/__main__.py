@@ -1,0 +1,3 @@
+from tilecli.cli.main import console
+
+console()

@@ -1,0 +1,40 @@
+"""What the CUDA and OpenCL devices share: everything above compiling and launching C source."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from tilecli.backend.protocol import Device
+from tilecli.views import View
+from tilecli_kernels.geometry import Geometry
+from tilecli_kernels.gpu.frame import Launch, Target
+from tilecli_kernels.gpu.launches import plan_launch
+from tilecli_kernels.gpu.unit import VECTOR_BYTES, Source
+from tilecli_kernels.kernel import Kernel
+
+
+class GpuDevice(Device):
+    """Its buffers have an `address`; where that is hidden, any multiple of 16 will do."""
+
+    target: Target
+
+    @abstractmethod
+    def launch(self, source: Source, groups: int, buffers: Sequence[Any], words: bytes) -> None:
+        """Compiles the source if it is new, and starts it on the buffers and a struct of these bytes."""
+
+    def _plan(self, kernel: Kernel, views: Sequence[View]) -> tuple[Launch, list[int]]:
+        starts = [view.offset * (1 if view.memory is None else view.dtype.size) for view in views]
+        misalignments = [
+            0 if view.memory is None else (view.memory.address + start) % VECTOR_BYTES
+            for view, start in zip(views, starts, strict=True)
+        ]
+        geometry = Geometry(views[0].shape, tuple([view.strides for view in views]))
+        return plan_launch(kernel, geometry, tuple(misalignments), self.target), starts
+
+    def source(self, kernel: Kernel, views: Sequence[View]) -> str:
+        return self._plan(kernel, views)[0].source.text
+
+    def run(self, kernel: Kernel, views: Sequence[View], scalars: Sequence[float] = ()) -> None:
+        launch, starts = self._plan(kernel, views)
+        buffers = [view.memory for view in views if view.memory is not None]
+        self.launch(launch.source, launch.groups, buffers, launch.varying.pack(*starts, *scalars) + launch.fixed)

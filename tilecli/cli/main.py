@@ -1,0 +1,37 @@
+"""The `tilecli` command: from words to an exit code."""
+
+import gc
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+INTERRUPTED = 130
+
+
+def console() -> None:
+    """The installed script. Collecting during imports and tearing modules down would be a fifth of a small job."""
+    gc.set_threshold(100_000)
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) == signal.SIG_DFL:
+            signal.signal(ending, signal.default_int_handler)
+    code = main(sys.argv[1:])
+    gc.freeze()
+    sys.exit(code)
+
+
+def main(words: Sequence[str]) -> int:
+    try:
+        from tilecli.cli.dispatch import dispatch
+
+        code = dispatch(words)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return INTERRUPTED
+    except OSError as error:
+        # Standard output is closed or full. It is pointed elsewhere so that Python's last flush does not fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        print(f"error: cannot write to standard output: {error.strerror}", file=sys.stderr)
+        return 3
+    return code

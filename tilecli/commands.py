@@ -1,0 +1,27 @@
+"""Every command, and where it is declared. A module is imported only when one of its commands is used."""
+
+from functools import cache
+from importlib import import_module
+
+from tilecli.declaration import Command
+from tilecli.errors import InputError, suggestion
+
+_DECLARED_AT = {
+    **{name: f"operations.arithmetic:{name}" for name in ("add", "sub", "mul", "div")},
+    "min": "operations.arithmetic:minimum",
+    "max": "operations.arithmetic:maximum",
+    **{name: f"operations.arithmetic:{name}" for name in ("axpby", "fma", "cast")},
+    **{name: f"operations.layout:{name}" for name in ("tril", "triu", "transpose")},
+    "backends": "tools.backends:backends",
+}
+
+NAMES = tuple(_DECLARED_AT)
+
+
+@cache
+def find(name: str) -> Command:
+    if name not in _DECLARED_AT:
+        raise InputError(f"there is no command `{name}`", suggestion(name, NAMES))
+    module, _, attribute = _DECLARED_AT[name].partition(":")
+    function = getattr(import_module(f"tilecli.{module}"), attribute)
+    return Command(name, function, **function.declared)

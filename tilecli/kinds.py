@@ -1,0 +1,141 @@
+"""The kinds of value that parameters take. Each parses text as typed, or the Python value itself."""
+
+import math
+import numbers
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from tilecli.errors import InputError, suggestion
+from tilecli.views import Shape
+from tilecli_kernels import dtypes
+from tilecli_kernels.dtypes import DType
+
+MOST_AXES = 32
+
+
+class Kind(NamedTuple):
+    metavar: str
+    parse: Callable[[Any], Any]
+    # What a batch file may hold for it, as JSON Schema.
+    schema: Mapping[str, Any]
+    is_operand: bool = False
+
+
+class Named(NamedTuple):
+    """An operand that an expression refers to by name."""
+
+    name: str
+    operand: Any
+
+
+_REAL = r"(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[+-]?[0-9]+)?|inf(?:inity)?|nan)"
+_NUMBER = re.compile(rf"(?P<real>[+-]?{_REAL})|(?P<both>[+-]?{_REAL}(?=[+-]))?(?P<imag>[+-]?{_REAL})j", re.IGNORECASE)
+
+
+def _real(text: str) -> float:
+    value = float(text)
+    digits = text.lower().partition("e")[0]
+    if (math.isinf(value) or value == 0) and re.search("[1-9]", digits):
+        raise InputError(f"the scalar {text} would become {value!r}, even in f64")
+    return value
+
+
+def _number(given: Any) -> complex | None:
+    if isinstance(given, numbers.Number) and not isinstance(given, numbers.Complex):
+        given = str(given)  # a Decimal
+    if isinstance(given, numbers.Integral):
+        return _real(str(int(given)))
+    if isinstance(given, numbers.Complex):
+        return float(given) if isinstance(given, numbers.Real) else complex(given)
+    match = isinstance(given, str) and _NUMBER.fullmatch(re.sub(r"^\((.*j)\)$", r"\1", given))
+    if not match:
+        return None
+    return _real(match["real"]) if match["real"] else complex(_real(match["both"] or "0"), _real(match["imag"]))
+
+
+def parse_scalar(given: Any) -> complex:
+    number = _number(given)
+    if number is None:
+        raise InputError(f"`{given}` is not a number", "write it like 2, -1.5, 1e-3, -inf or 1+2j")
+    return number
+
+
+def parse_real(given: Any) -> float:
+    number = parse_scalar(given)
+    if isinstance(number, complex):
+        raise InputError(f"`{given}` is not a real number")
+    return number
+
+
+def parse_operand(given: Any) -> Any:
+    """A number, or else the array or its spelling as given."""
+    number = _number(given)
+    return given if number is None else number
+
+
+def parse_integer(given: Any) -> int:
+    if not re.fullmatch(r"[+-]?[0-9]{1,30}", str(given)):
+        raise InputError(f"`{given}` is not a whole number")
+    return int(given)
+
+
+def parse_shape(given: Any) -> Shape:
+    extents = given if isinstance(given, list | tuple) else re.split(r"\s*[xX\N{MULTIPLICATION SIGN}]\s*", str(given))
+    if len(extents) > MOST_AXES or not all(re.fullmatch("[0-9]{1,18}", str(extent)) for extent in extents):
+        raise InputError(f"`{given}` is not a shape", f"write up to {MOST_AXES} extents like 512x512")
+    return tuple(map(int, extents))
+
+
+def parse_size(given: Any) -> int:
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?(?:([KMGT])i?)?B?", str(given), re.IGNORECASE)
+    if not match or not float(match[1]):
+        raise InputError(f"`{given}` is not a size", "write it like 512M or 8G")
+    return math.ceil(float(match[1]) * 1024.0 ** " KMGT".index((match[2] or " ").upper()))
+
+
+def parse_dtype(given: Any) -> DType:
+    name = str(getattr(given, "name", getattr(given, "__name__", given))).lower()
+    dtype = dtypes.BY_NAME.get(name)
+    if dtype not in dtypes.FLOATS:
+        raise InputError(f"`{name}` is not a result type", f"choose from {', '.join(t.name for t in dtypes.FLOATS)}")
+    return dtype
+
+
+def parse_flag(given: Any) -> bool:
+    spellings = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+    if str(given).lower() not in spellings:
+        raise InputError(f"`{given}` is neither true nor false")
+    return spellings[str(given).lower()]
+
+
+def parse_text(given: Any) -> str:
+    if isinstance(given, list | dict) or given == "":
+        raise InputError("it takes one piece of text, which is not empty")
+    return str(given)
+
+
+def choice(*names: str, **aliases: str) -> Kind:
+    """One of these names, in any letter case, or an alias of one."""
+    spellings = {name: name for name in names} | aliases
+
+    def parse(given: Any) -> str:
+        spelling = str(given).lower().replace("_", "-")
+        if spelling not in spellings:
+            raise InputError(f"`{given}` is not one of {', '.join(names)}", suggestion(spelling, names))
+        return spellings[spelling]
+
+    return Kind("|".join(names), parse, {"type": "string", "examples": list(names)})
+
+
+_NUMERIC = {"type": ["number", "string"]}
+OPERAND = Kind("FILE", parse_operand, _NUMERIC, is_operand=True)
+SCALAR = Kind("NUMBER", parse_scalar, _NUMERIC)
+REAL = Kind("NUMBER", parse_real, _NUMERIC)
+INTEGER = Kind("N", parse_integer, {"type": ["integer", "string"]})
+SHAPE = Kind("SHAPE", parse_shape, {"type": ["integer", "string", "array"]})
+SIZE = Kind("SIZE", parse_size, {"type": ["integer", "string"]})
+DTYPE = Kind("TYPE", parse_dtype, {"type": "string", "examples": [dtype.name for dtype in dtypes.FLOATS]})
+FLAG = Kind("", parse_flag, {"type": "boolean"})
+TEXT = Kind("TEXT", parse_text, {"type": ["string", "integer"]})
+PATH = Kind("PATH", parse_text, {"type": "string"})

@@ -1,0 +1,1 @@
+"""Turns a graph into steps, each one fused kernel or one routine, and runs them."""

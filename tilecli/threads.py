@@ -1,0 +1,71 @@
+"""Runs one function on several threads."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+from tilecli import clock
+from tilecli.errors import InputError
+
+Item = TypeVar("Item")
+
+_state = threading.local()
+
+
+def core_count() -> int:
+    """The cores that this process may use, or `TILECLI_THREADS`."""
+    if chosen := os.environ.get("TILECLI_THREADS"):
+        if not chosen.isdecimal() or int(chosen) < 1:
+            raise InputError(f"TILECLI_THREADS is `{chosen}`", "set it to a positive whole number, or unset it")
+        return int(chosen)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def in_team() -> bool:
+    """Whether this thread is one of several sharing work, so that it should not start more."""
+    return getattr(_state, "in_team", False)
+
+
+def share(items: Iterable[Item], worker: Callable[[Iterator[Item]], None], count: int) -> None:
+    """Runs `count` workers, this thread among them, which draw from the items until none is left or one fails."""
+    if count <= 1 or in_team():
+        worker(iter(items))
+        return
+    source, lock, failures, job_clock = iter(items), threading.Lock(), list[BaseException](), clock.current()
+
+    def draw() -> Iterator[Item]:
+        while not failures:
+            with lock:
+                try:
+                    item = next(source)
+                except StopIteration:
+                    return
+            yield item
+
+    def work() -> None:
+        _state.in_team = True
+        try:
+            with clock.Clock().running() as own:
+                worker(draw())
+            if job_clock:
+                job_clock.absorb(own, count)
+        except BaseException as failure:
+            failures.append(failure)
+        finally:
+            _state.in_team = False
+
+    others = [threading.Thread(target=work, daemon=True) for _ in range(count - 1)]
+    try:
+        for thread in others:
+            thread.start()
+        work()
+        for thread in others:
+            thread.join()
+    except BaseException as interruption:
+        # The others still use the caller's buffers and files, so they stop before it goes on.
+        failures.insert(0, interruption)
+        for thread in filter(threading.Thread.is_alive, others):
+            thread.join()
+    if failures:
+        raise failures[0]
