@@ -73,3 +73,13 @@ def cli(tmp_path, monkeypatch, capsys):
     for name in ("TILECLI_BACKEND", "TILECLI_DEVICE"):
         monkeypatch.delenv(name, raising=False)
     return Cli(capsys)
+
+
+@pytest.fixture(scope="session")
+def nvrtc(request):
+    """`compile_source` of the CUDA backend, which needs CuPy but no GPU. `--require nvrtc` insists on it."""
+    if "nvrtc" not in request.config.getoption("--require").split(","):
+        pytest.importorskip("cupy", reason="CuPy is not installed")
+    from tilecli_cuda.compiler import compile_source
+
+    return compile_source
