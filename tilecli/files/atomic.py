@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import NamedTuple
 
 from tilecli.errors import DiskError, InputError
-from tilecli.files.failures import disk_errors
+from tilecli.files.failures import disk_errors, require_file_name
 from tilecli.files.sources import PIECE, Scratch, Source, Stamp, write_at
 
 _STANDARD_STREAMS = {"-": 1, "/dev/stdout": 1, "/dev/stderr": 2}
@@ -50,8 +50,7 @@ class Target:
     def __init__(self, path: str) -> None:
         self.inherited = inherited_descriptor(path)
         self.path = path = "standard output" if path == "-" else path
-        if not path or "\0" in path:
-            raise InputError(f"{path!r} cannot be the name of a file", "name the file to write")
+        require_file_name(path)
         with disk_errors("write it", path):
             self.old = self._status()
         if os.path.basename(path) in ("", ".", "..") or (self.old and stat.S_ISDIR(self.old.st_mode)):

@@ -1,6 +1,7 @@
 """The system's errors as tilecli's."""
 
 import errno
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -36,6 +37,15 @@ def placed(place: str) -> Iterator[None]:
         if error.place:
             raise
         raise InputError(error.message, error.hint, place) from None
+
+
+def require_file_name(path: str) -> None:
+    try:
+        is_name = path and b"\0" not in os.fsencode(path)
+    except UnicodeEncodeError:
+        is_name = False
+    if not is_name:
+        raise InputError(f"{path!r} cannot be the name of a file", "check the path")
 
 
 def changed(place: str) -> DiskError:

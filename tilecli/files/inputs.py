@@ -8,6 +8,7 @@ from itertools import islice
 from weakref import WeakValueDictionary
 
 from tilecli.errors import InputError
+from tilecli.files.failures import require_file_name
 from tilecli.files.sources import PIECE, DiskFile, Source, Spool
 
 STANDARD_INPUT = "standard input"
@@ -16,6 +17,7 @@ _pipes: WeakValueDictionary[tuple[int, int], Spool] = WeakValueDictionary()
 
 
 def open_source(path: str) -> Source:
+    require_file_name(path)
     is_stdin = path == "-"
     name = STANDARD_INPUT if is_stdin else path
     try:
@@ -30,8 +32,6 @@ def open_source(path: str) -> Source:
         raise InputError("no such file", _missing_hint(path), name) from None
     except OSError as error:
         raise InputError(f"cannot open it: {error.strerror}", "check the path and its permissions", name) from None
-    except ValueError:
-        raise InputError(f"{path!r} cannot be the name of a file", "name a .npy file") from None
     if stat.S_ISREG(status.st_mode) and not (is_stdin and os.lseek(descriptor, 0, os.SEEK_CUR)):
         return DiskFile(name, descriptor, is_named=not is_stdin)
     pipe = Source(name, descriptor)

@@ -83,7 +83,8 @@ def _element(descr: object) -> Layout:
 
 def _plain_element(descr: str) -> Layout:
     code = descr[1:] if descr.startswith(("<", ">", "|", "=")) else descr
-    dtype = _BY_CODE.get(code) or dtypes.BY_NAME.get(code)
+    # NumPy counts bytes, so its `f16` is a long double.
+    dtype = None if code == "f16" else _BY_CODE.get(code) or dtypes.BY_NAME.get(code)
     width = dtype.size if dtype else _UNTYPED_WIDTHS.get(code)
     if width is None:
         unknown = (f"elements of type `{brief(descr)}`, which tilecli does not support", _CONVERT)

@@ -1,11 +1,17 @@
 """Moves a strided view between a file and packed memory, as runs of adjacent bytes."""
 
-from collections.abc import Iterator
+import ctypes
+import math
+from collections.abc import Callable
 from itertools import product
 from typing import NamedTuple
 
 from tilecli.files.sources import read_at, write_at
-from tilecli.views import View
+from tilecli.views import View, c_strides
+
+# Runs go one by one through Python until there have been enough of them to repay the compiling of a loop.
+_COMPILED_AFTER = 2048
+_runs_so_far = 0
 
 
 class Runs(NamedTuple):
@@ -15,7 +21,7 @@ class Runs(NamedTuple):
     loops: tuple[tuple[int, int], ...]
 
     @classmethod
-    def of(cls, view: View, start: int) -> "Runs":
+    def of(cls, view: View, start: int = 0) -> "Runs":
         width = length = view.dtype.size
         loops: list[tuple[int, int]] = []
         for axis in reversed(view.storage_order):
@@ -32,16 +38,45 @@ class Runs(NamedTuple):
     def stop(self) -> int:
         return self.start + self.length + sum((count - 1) * max(step, 0) for count, step in self.loops)
 
-    def positions(self) -> Iterator[int]:
-        return (self.start + sum(shifts) for shifts in product(*(range(0, n * step, step) for n, step in self.loops)))
-
 
 def gather(descriptor: int, runs: Runs, into: memoryview) -> None:
-    for index, position in enumerate(runs.positions()):
-        if read_at(descriptor, into[index * runs.length : (index + 1) * runs.length], position) < runs.length:
-            raise EOFError
+    """Raises EOFError if the file ends first."""
+    _move(descriptor, runs, into, "pread", _read_all)
 
 
 def scatter(descriptor: int, runs: Runs, data: memoryview) -> None:
-    for index, position in enumerate(runs.positions()):
-        write_at(descriptor, data[index * runs.length : (index + 1) * runs.length], position)
+    _move(descriptor, runs, data, "pwrite", write_at)
+
+
+def _read_all(descriptor: int, into: memoryview, position: int) -> None:
+    if read_at(descriptor, into, position) < len(into):
+        raise EOFError
+
+
+def _move(
+    descriptor: int, runs: Runs, packed: memoryview, call: str, move_one: Callable[[int, memoryview, int], None]
+) -> None:
+    global _runs_so_far
+    if not runs.loops:
+        move_one(descriptor, packed, runs.start)
+        return
+    counts = [count for count, _ in runs.loops]
+    if len(packed) != math.prod(counts) * runs.length:
+        raise ValueError("the memory and the view differ in size")
+    _runs_so_far += math.prod(counts)
+    loops = [(*loop, stride * runs.length) for loop, stride in zip(runs.loops, c_strides(counts), strict=True)]
+    count, file_step, packed_step = loops.pop(counts.index(max(counts)))
+    compiled = None
+    if _runs_so_far > _COMPILED_AFTER and not packed.readonly:
+        from tilecli.files import native
+
+        compiled, address = native.repeated(call), ctypes.addressof(ctypes.c_char.from_buffer(packed))
+    for indices in product(*(range(loop[0]) for loop in loops)):
+        position = runs.start + sum(index * loop[1] for index, loop in zip(indices, loops, strict=True))
+        at = sum(index * loop[2] for index, loop in zip(indices, loops, strict=True))
+        done = (
+            compiled(descriptor, address + at, runs.length, position, count, packed_step, file_step) if compiled else 0
+        )
+        for index in range(done, count):  # after a failure in the compiled loop, this raises with its cause
+            begin = at + index * packed_step
+            move_one(descriptor, packed[begin : begin + runs.length], position + index * file_step)
