@@ -1,0 +1,91 @@
+"""Every way of walking the operands gives the same elements: ragged, misaligned, broadcast and transposed."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tilecli
+from support import REALS, TYPES, assert_same, normal
+from tilecli import host
+from tilecli.streaming import Machine
+from tilecli.views import View
+from tilecli_kernels import dtypes
+
+
+def difference(a, b):
+    wide = np.result_type(a.dtype if a.itemsize > 2 else "f4")
+    return (a.astype(wide) - b.astype(wide)).astype(a.dtype)
+
+
+@pytest.mark.parametrize("name", ["e4m3", "f32", "c128"])
+def test_sizes_around_a_vector_and_a_group(backend, rng, name):
+    for count in (0, 1, 2, 15, 16, 17, 1023, 1024, 1025, 4095, 4096, 4097, 8193, 40_001):
+        a, b = normal(rng, (2, count), name)
+        assert_same(tilecli.sub(a, b, backend=backend), difference(a, b))
+
+
+@pytest.mark.parametrize("shape", [(2, 70, 128), (2, 131, 67), (5000, 3)], ids=str)
+@pytest.mark.parametrize("name", ["bf16", "f32"])
+def test_rows_and_columns(backend, rng, name, shape):
+    x, rows, columns = normal(rng, shape, name), normal(rng, shape[:-1], name), normal(rng, shape[-1], name)
+    assert_same(tilecli.sub(x, per_row=rows, backend=backend), difference(x, rows[..., None]))
+    assert_same(tilecli.sub(x, per_row=rows[..., None], backend=backend), difference(x, rows[..., None]))
+    assert_same(tilecli.sub(x, per_col=columns, backend=backend), difference(x, columns))
+
+
+@pytest.mark.parametrize("shape", [(2, 144, 208), (2, 131, 67)], ids=str)
+@pytest.mark.parametrize("name", ["e5m2", "f16", "f32", "c128"])
+def test_transposes_and_triangles(backend, rng, name, shape):
+    x = normal(rng, shape, name)
+    assert_same(tilecli.transpose(x, backend=backend), x.swapaxes(1, 2))
+    assert_same(tilecli.triu(x, k=-3, backend=backend), np.triu(x, -3))
+    causal = np.where(np.tri(*shape[1:], 2, dtype=bool), x, x.dtype.type(-np.inf))
+    assert_same(tilecli.tril(x, k=2, fill=-np.inf, backend=backend), causal)
+
+
+def test_a_diagonal_far_outside_the_matrix(rng):
+    x = normal(rng, (4, 6), "f32")
+    for k in (-(10**20), -5, -4, -3, 5, 6, 7, 10**20):
+        near = max(-9, min(k, 9))
+        assert_same(tilecli.tril(x, k=k), np.tril(x, near))
+        assert_same(tilecli.triu(x, k=k), np.triu(x, near))
+
+
+def test_views_on_the_device_that_start_and_step_anywhere(backend, needs, rng):
+    machine = Machine(needs(backend))
+    x = normal(rng, (90, 160), "f16")
+    source, target = machine.fetch(host.from_numpy(x)), machine.fetch(host.from_numpy(np.zeros((90, 160), "f4")))
+    for box in [np.s_[1:, 3:150], np.s_[2:80, 16:144]]:
+        machine.copy(source[box], target[box])
+    want = np.zeros((90, 160), "f4")
+    want[1:, 3:150] = x[1:, 3:150]
+    assert_same(host.as_numpy(machine.to_host(target)), want)
+
+
+def test_offsets_past_32_bits(backend, needs):
+    machine = Machine(needs(backend))
+    offsets = View(None, dtypes.I64, (67, 131), (1 << 33, 3), 5)
+    result = machine.device.empty(dtypes.F64, offsets.shape)
+    machine.copy(offsets, result)
+    assert_same(host.as_numpy(machine.to_host(result)), 5.0 + np.arange(67)[:, None] * 2.0**33 + np.arange(131) * 3)
+
+
+@st.composite
+def layouts(draw, shape):
+    """How to store an operand: which axes are broadcast, their order, and the step along each."""
+    extents = [draw(st.sampled_from([extent, extent, 1])) for extent in shape]
+    steps = [draw(st.sampled_from([1, 1, 2, -1])) for _ in shape]
+    return extents, draw(st.permutations(range(len(shape)))), steps
+
+
+@given(st.data(), st.lists(st.sampled_from([1, 2, 3, 16, 17, 40]), max_size=3), st.sampled_from([*REALS, "c64"]))
+def test_any_layout(data, shape, name):
+    rng, operands = np.random.default_rng(0), []
+    for _ in range(2):
+        extents, order, steps = data.draw(layouts(shape))
+        stored = normal(rng, [extents[axis] * abs(steps[axis]) for axis in order], name)
+        operands.append(stored.transpose(np.argsort(order).astype(int))[(*(np.s_[::step] for step in steps), ...)])
+    want = np.asarray(difference(*operands), TYPES[name])
+    assert_same(tilecli.sub(*operands), want)
+    assert_same(tilecli.sub(*operands, memory=4096), want)
