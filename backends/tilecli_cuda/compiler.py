@@ -20,7 +20,8 @@ def compile_source(text: str, architecture: str, options: Sequence[str] = ()) ->
         program = nvrtc.createProgram(text, "kernel.cu", [], [])
         try:
             nvrtc.compileProgram(program, flags)
-            return bytes(nvrtc.getCUBIN(program) if native else nvrtc.getPTX(program))
+            # CuPy takes the last byte, a zero, for a string's terminator and drops it.
+            return bytes(nvrtc.getCUBIN(program) if native else nvrtc.getPTX(program)) + b"\0"
         except nvrtc.NVRTCError as error:
             raise DeviceError(f"NVRTC cannot compile a kernel: {nvrtc.getProgramLog(program) or error}") from error
         finally:

@@ -33,7 +33,9 @@ def plan(
     ports = kernel.ports
     held = sum(ports[n].dtype.parts * -(-codecs.carrier(ports[n].dtype).bits // 8) for n in across)
     room = min(MOST_SHARED_BYTES, target.shared_bytes)
-    side = next((side for side in (64, 32, 16) if side * (side + 1) * held <= room), None)
+    side = next(
+        (side for side in (64, 32, 16) if side * (side + 1) * held <= room and side <= target.max_threads), None
+    )
     if side is None:
         return None
     steps = tuple(geometry.inner_step(n) for n in range(len(ports)))
@@ -73,16 +75,18 @@ def _source(kernel: Kernel, variant: Variant, dialect: Dialect) -> Source:
     row, column = variant.rank - 2, variant.rank - 1
     turns = side * side // (lanes * variant.threads)
 
-    def each_vector(along: int, body: list[str]) -> str:
+    def each_vector(along: int, *passes: list[str]) -> list[str]:
         """Visits the tile with neighbouring threads side by side along an axis. `u` runs along it, `v` across."""
         place = {along: "u", row + column - along: "v"}
         head = [
-            f"const int u = (THREAD + n * {variant.threads}) * {lanes} % {side};",
-            f"const int v = (THREAD + n * {variant.threads}) * {lanes} / {side};",
+            f"const int v = THREAD / {side // lanes} + n * {side // turns};",
             f"c[{row}] = top + {place[row]}; c[{column}] = left + {place[column]};",
         ]
         inside = f"if (c[{row}] < (Index)p.shape[{row}] && c[{column}] < (Index)p.shape[{column}])"
-        return unrolled("n", turns, [*head, block(inside, body)])
+        return [
+            block("if (whole)", [unrolled("n", turns, [*head, *body]) for body in passes]),
+            block("else", [unrolled("n", turns, [*head, block(inside, body)]) for body in passes]),
+        ]
 
     def each_part(port: int, assignment: str) -> str:
         value = f"({frame.lane(port)})[part]"
@@ -109,9 +113,10 @@ def _source(kernel: Kernel, variant: Variant, dialect: Dialect) -> Source:
         *declarations,
         *frame.coordinates("(Index)GROUP"),
         f"const Index top = c[{row}] * {side}, left = c[{column}] * {side};",
-        each_vector(row, loads),
-        each_vector(row, fills),
+        f"const bool whole = top + {side} <= p.shape[{row}] && left + {side} <= p.shape[{column}];",
+        f"const int u = THREAD % {side // lanes} * {lanes};",
+        *each_vector(row, loads, fills),
         "BARRIER();",
-        each_vector(column, [*reads, *frame.compute(lanes), *writes]),
+        *each_vector(column, [*reads, *frame.compute(lanes), *writes]),
     ]
     return frame.finish("tiled_map", variant.threads, body)
