@@ -12,6 +12,7 @@ _DECLARED_AT = {
     "max": "operations.arithmetic:maximum",
     **{name: f"operations.arithmetic:{name}" for name in ("axpby", "fma", "cast")},
     **{name: f"operations.layout:{name}" for name in ("tril", "triu", "transpose")},
+    "gen": "operations.generate:gen",
     "backends": "tools.backends:backends",
 }
 
