@@ -1,6 +1,7 @@
 """Runs kernels in host memory."""
 
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from tilecli import threads
 from tilecli.backend.protocol import Device, DeviceInfo
@@ -10,6 +11,9 @@ from tilecli_kernels.geometry import Geometry
 from tilecli_kernels.kernel import Kernel
 from tilecli_kernels.llvm.frame import Launch
 from tilecli_kernels.llvm.launches import plan_launch
+
+if TYPE_CHECKING:
+    from tilecli.matrix.engine import Engine
 
 # A thread takes about 100 µs to start, in which one core gets through this many elements.
 _ELEMENTS_FOR_A_THREAD = 1 << 19
@@ -24,6 +28,11 @@ class CpuDevice(Device):
         self.info = info
         self.workers = threads.core_count()
         self._jit = jit or Jit()
+
+    def matrix_engine(self) -> "Engine":
+        from tilecli_cpu.blas import BlasEngine
+
+        return BlasEngine(self)
 
     def _plan(self, kernel: Kernel, views: Sequence[View]) -> Launch:
         return plan_launch(

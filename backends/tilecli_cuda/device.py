@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cupy
 import numpy as np
@@ -20,6 +20,9 @@ from tilecli_cuda.compiler import compile_source
 from tilecli_kernels.gpu import dialects
 from tilecli_kernels.gpu.frame import Target
 from tilecli_kernels.gpu.unit import Source
+
+if TYPE_CHECKING:
+    from tilecli.matrix.engine import Engine
 
 
 class CudaBuffer:
@@ -67,6 +70,11 @@ class CudaDevice(GpuDevice):
         self._functions: dict[Source, Any] = {}
         self._compiling = threading.Lock()
         self._thread = threading.local()
+
+    def matrix_engine(self) -> "Engine":
+        from tilecli_cuda.matrix.engine import CudaEngine
+
+        return CudaEngine(self)
 
     def holds(self, memory: object) -> bool:
         return isinstance(memory, CudaBuffer) and memory.pointer.device_id == self.info.number

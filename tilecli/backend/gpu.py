@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilecli.backend.protocol import Device
 from tilecli.views import View
@@ -11,6 +11,9 @@ from tilecli_kernels.gpu.frame import Launch, Target
 from tilecli_kernels.gpu.launches import plan_launch
 from tilecli_kernels.gpu.unit import VECTOR_BYTES, Source
 from tilecli_kernels.kernel import Kernel
+
+if TYPE_CHECKING:
+    from tilecli.matrix.engine import Engine
 
 
 class GpuDevice(Device):
@@ -21,6 +24,11 @@ class GpuDevice(Device):
     @abstractmethod
     def launch(self, source: Source, groups: int, buffers: Sequence[Any], words: bytes) -> None:
         """Compiles the source if it is new, and starts it on the buffers and a struct of these bytes."""
+
+    def matrix_engine(self) -> "Engine":
+        from tilecli.matrix.tiled import TiledEngine
+
+        return TiledEngine(self)
 
     def _plan(self, kernel: Kernel, views: Sequence[View]) -> tuple[Launch, list[int]]:
         starts = [view.offset * (1 if view.memory is None else view.dtype.size) for view in views]

@@ -3,13 +3,16 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from tilecli import host
 from tilecli.host import HostBuffer
 from tilecli.views import Shape, View
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.kernel import Kernel
+
+if TYPE_CHECKING:
+    from tilecli.matrix.engine import Engine
 
 PROTOCOL_VERSION = 1
 
@@ -42,6 +45,12 @@ class Device(ABC):
     def source(self, kernel: Kernel, views: Sequence[View]) -> str:
         """The text that `run` would compile."""
         return ""
+
+    def matrix_engine(self) -> "Engine":
+        """A new engine for one matrix routine. The default works through `run`, slowly."""
+        from tilecli.matrix.engine import Engine
+
+        return Engine(self)
 
     def holds(self, memory: object) -> bool:
         """Whether kernels reach this memory directly."""

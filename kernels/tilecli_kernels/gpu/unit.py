@@ -93,8 +93,10 @@ class Unit:
 
     def source(self, name: str, threads: int, parameters: Iterable[str], body: Iterable[str]) -> Source:
         kernel = block(f"KERNEL({threads}) void {name}({', '.join(parameters)})", body)
-        text = "\n\n".join([self.dialect.prelude + _TYPEDEFS, *self._definitions.values(), kernel])
-        return Source(name, text + "\n", threads)
+        return Source(name, self.text(kernel), threads)
+
+    def text(self, *rest: str) -> str:
+        return "\n\n".join([self.dialect.prelude + _TYPEDEFS, *self._definitions.values(), *rest]) + "\n"
 
     def statements(self, roots: Sequence[Value], known: Mapping[Value, str]) -> tuple[list[str], list[str]]:
         """One named temporary for each node that is not known, and the names of the roots."""

@@ -1,0 +1,163 @@
+"""The matrix engine of the CPU: SciPy's BLAS, called through its C pointers so that blocks need no copy."""
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+
+from tilecli import clock
+from tilecli.matrix import column_major, elements
+from tilecli.matrix.column_major import Stored
+from tilecli.matrix.engine import Engine
+from tilecli.matrix.problems import Factor, Product, Solve, diagonal_of, is_same
+from tilecli.views import View
+from tilecli_kernels import ir
+from tilecli_kernels.arithmetic import Number, parts
+from tilecli_kernels.dtypes import DType
+from tilecli_kernels.ir import Value
+
+# Up to this many terms a sum, and this many products a matrix, a sweep over the whole batch beats a call for each.
+_SWEPT_DEPTH = 8
+_SWEPT_PRODUCTS = 512
+# A triangle of the result up to this order is computed as a square.
+_SQUARED_ORDER = 128
+
+
+@cache
+def _routine(name: str) -> Callable[..., None]:
+    with clock.stage("startup"):
+        from scipy.linalg import cython_blas
+
+    capsule = ctypes.py_object(cython_blas.__pyx_capi__[name])
+    signature = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    return ctypes.CFUNCTYPE(None)(pointer(capsule, signature(capsule)))
+
+
+def _call(name: str, dtype: DType, *arguments: str | int | complex | Stored) -> None:
+    """Once for each matrix of the batch. A matrix stands for its address and its leading dimension."""
+    pair = (ctypes.c_double if dtype.is_wide else ctypes.c_float) * 2
+    passed: list[object] = []
+    moving: list[tuple[ctypes.c_void_p, int, int]] = []
+    for argument in arguments:
+        if isinstance(argument, Stored):
+            batch = argument.view.shape[0]
+            moving.append((ctypes.c_void_p(), argument.address, argument.view.strides[0] * dtype.size))
+            passed += [moving[-1][0], ctypes.byref(ctypes.c_int(argument.leading))]
+        elif isinstance(argument, str):
+            passed.append(argument.encode())
+        else:
+            passed.append(
+                ctypes.byref(ctypes.c_int(argument))
+                if isinstance(argument, int)
+                else pair(argument.real, argument.imag)
+            )
+    routine = _routine(column_major.PREFIXES[dtype] + name)
+    for index in range(batch):
+        for pointer, first, step in moving:
+            pointer.value = first + index * step
+        routine(*passed)
+
+
+def _uplo(matrix: Stored) -> str:
+    return "L" if matrix.lower else "U"
+
+
+def _placed(out: Stored) -> tuple[str, int, int]:
+    """The side of the square factor, and the result's extents, as BLAS sees them."""
+    rows, columns = out.view.shape[1:]
+    return ("L", rows, columns) if out.trans == "N" else ("R", columns, rows)
+
+
+def _is_extreme(pivot: Number, least: Value) -> list[Value]:
+    size = ir.at_least(abs(parts(pivot)[0]), abs(parts(pivot)[-1])).to(least.type)
+    return [~((size >= least) & (size * least <= 1.0))]
+
+
+def _is_tiny(extents: tuple[int, int, int]) -> bool:
+    return extents[2] <= _SWEPT_DEPTH and extents[0] * extents[1] * extents[2] <= _SWEPT_PRODUCTS
+
+
+class BlasEngine(Engine):
+    """With care, only GEMM is trusted: the triangular routines multiply by zeros and by reciprocals."""
+
+    def factor_type(self, product: Product) -> DType | None:
+        return None if _is_tiny(product.extents) else product.working
+
+    def take_product(self, product: Product) -> bool:
+        found = column_major.oriented(product) if product.is_bare and not _is_tiny(product.extents) else None
+        if found is None:
+            return False
+        first, second, out = found
+        a, b = (first, second) if out.trans == "N" else (second, first)
+        if a.form == "triangular":
+            taken = not self.careful and self._trmm(product, a, out)
+        elif a.form != "general":
+            taken = self._symm(product, a, b, out)
+        else:
+            taken = self._syrk(product) or self._gemm(product, first, second, out)
+        self.unchecked |= taken
+        return taken
+
+    def _gemm(self, product: Product, first: Factor, second: Factor, out: Stored) -> bool:
+        if product.upper == "unused" and product.extents[0] > _SQUARED_ORDER:
+            return False
+        a, b = (column_major.stored(self.device, factor, product.working) for factor in (first, second))
+        alpha, beta = complex(product.alpha), complex(product.beta)
+        _call("gemm", product.working, a.trans, b.trans, *_placed(out)[1:], product.extents[2], alpha, a, b, beta, out)
+        return True
+
+    def _syrk(self, product: Product) -> bool:
+        found = column_major.rank_update(self.device, product)
+        if found:
+            (name, a, out), alpha, beta = found, complex(product.alpha), complex(product.beta)
+            _call(name, product.working, _uplo(out), a.trans, *product.extents[1:], alpha, a, beta, out)
+        return found is not None
+
+    def _symm(self, product: Product, square: Factor, other: Factor, out: Stored) -> bool:
+        a, b = (column_major.stored(self.device, factor, product.working) for factor in (square, other))
+        hermitian = square.form == "hermitian"
+        if b.trans != "N" or a.trans == ("T" if hermitian else "C"):
+            return False
+        (side, *extents), alpha, beta = _placed(out), complex(product.alpha), complex(product.beta)
+        _call("hemm" if hermitian else "symm", product.working, side, _uplo(a), *extents, alpha, a, b, beta, out)
+        return True
+
+    def _trmm(self, product: Product, a: Factor, out: Stored) -> bool:
+        b, total, order = product.b.view, product.out, product.extents[0]
+        if a.diagonal == "zero":
+            # Without its diagonal it is a triangle of one row fewer, moved by one.
+            early, late = slice(0, order - 1), slice(1, order)
+            rows, depth = (late, early) if product.a.lower else (early, late)
+            elements.clear(self.device, total[slice(0, 1) if product.a.lower else slice(order - 1, order), :])
+            smaller = product.a._replace(view=product.a.view[rows, depth], diagonal="non-unit")
+            a, b, total = smaller if out.trans == "N" else smaller.transposed, b[depth, :], total[rows, :]
+        if total.size:
+            self._in_place("trmm", a, b, out._replace(view=total), product.alpha)
+        return True
+
+    def take_solve(self, problem: Solve) -> bool:
+        a, b, x, working, alpha, _ = problem
+        found = column_major.oriented(Product(a, Factor(b), x, working))
+        if self.careful or found is None or _is_tiny(problem.extents):
+            return False
+        if a.diagonal == "non-unit":
+            least = 2.0 ** (4 - working.bias)
+            flag = self.alarm.arm()
+            elements.detect(
+                self.device, _is_extreme, [diagonal_of(a.view)], flag, [least], elements.precision_of(working)
+            )
+            if flag.memory.window(0, 1)[0]:
+                return True  # the alarm stands, and brings the careful path
+        out = found[2]
+        self._in_place("trsm", a if out.trans == "N" else a.transposed, b, out, alpha)
+        self.unchecked = True
+        return True
+
+    def _in_place(self, name: str, triangle: Factor, b: View, out: Stored, alpha: complex) -> None:
+        if not is_same(b, out.view):
+            elements.copy(self.device, b, out.view)
+        a, (side, *extents) = column_major.stored(self.device, triangle, out.view.dtype), _placed(out)
+        unit = "U" if triangle.diagonal == "unit" else "N"
+        _call(name, out.view.dtype, side, _uplo(a), a.trans, unit, *extents, complex(alpha), a, out)

@@ -1,0 +1,153 @@
+"""Launches products on Hopper's tensor cores: 16-bit factors as they lie, and f32 or c64 ones split into f16 halves."""
+
+import ctypes
+import struct
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+from tilecli import host
+from tilecli.errors import DeviceError
+from tilecli.matrix import elements
+from tilecli.matrix.problems import Factor, Product, with_factors
+from tilecli.matrix.tiled import TiledEngine, factor_words, finish_words, matrix_words
+from tilecli.views import View
+from tilecli_cuda.device import CudaDevice
+from tilecli_cuda.matrix.schedule import Tiling, schedule
+from tilecli_kernels import dtypes
+from tilecli_kernels.dtypes import DType
+from tilecli_kernels.matrix.tensor_cores import BOX, GROUP_ROWS, LARGEST_TILE, Variant, product_source, split_source
+
+_ALIGNMENT = 16
+_UINT16, _SWIZZLE_128B, _L2_256B = 1, 3, 3
+
+
+class Operand(NamedTuple):
+    """(planes, lines, depth) of 16-bit elements; a line is a row of a or a column of b."""
+
+    view: View
+    batched: bool
+    # For a split one, (batch, lines, 2) words: each line's peak and its count of lost elements.
+    facts: View | None = None
+
+    @property
+    def along_depth(self) -> bool:
+        return _is_loadable(self.view)
+
+
+def _rounded_up(count: int, step: int) -> int:
+    return -(-count // step) * step
+
+
+def _is_loadable(view: View) -> bool:
+    """Whether the copy engine can read its rows."""
+    between, down, across = view.strides
+    aligned = (view.memory.address + 2 * view.offset | 2 * between | 2 * down) % _ALIGNMENT == 0
+    return aligned and across == 1 and down >= view.shape[2] and between >= 0 and not view.swapped
+
+
+@cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+@lru_cache(maxsize=256)
+def encode_tensor_map(address: int, extents: tuple[int, int, int], strides: tuple[int, int]) -> bytes:
+    """The copy engine's description of 16-bit elements: extents from the innermost, and strides in bytes."""
+    room = ctypes.create_string_buffer(192)
+    start = -ctypes.addressof(room) % 64
+    status = _driver().cuTensorMapEncodeTiled(
+        *(ctypes.byref(room, start), _UINT16, 3, ctypes.c_void_p(address)),
+        *((ctypes.c_uint64 * 3)(*extents), (ctypes.c_uint64 * 2)(*strides)),
+        *((ctypes.c_uint32 * 3)(BOX, BOX, 1), (ctypes.c_uint32 * 3)(1, 1, 1), 0, _SWIZZLE_128B, _L2_256B, 0),
+    )
+    if status:
+        raise DeviceError(f"cuTensorMapEncodeTiled failed with status {status}", "use --backend cpu")
+    return room.raw[start : start + 128]
+
+
+def _tensor_map(view: View) -> bytes:
+    (planes, rows, columns), (between, down, _) = view.shape, view.strides
+    extents = columns, rows, planes if between else 1
+    return encode_tensor_map(view.memory.address + 2 * view.offset, extents, (2 * down, 2 * (between or down)))
+
+
+@lru_cache(maxsize=64)
+def _tiles_on(device: CudaDevice, tiling: Tiling, clusters: int) -> View:
+    table = host.from_numpy(schedule(tiling, clusters))
+    tiles = device.empty(dtypes.I32, table.shape)
+    device.upload(table.memory, tiles.memory, 0, table.nbytes)
+    return tiles
+
+
+class TensorCores:
+    def __init__(self, engine: TiledEngine, device: CudaDevice, processors: int) -> None:
+        self._engine, self._device, self._processors = engine, device, processors
+
+    def variant(self, product: Product, factors: DType, *, split: bool) -> Variant:
+        """The largest tile that still gives every multiprocessor work."""
+        batch, rows, columns = product.out.shape
+        columns *= product.working.parts
+        groups = batch * -(-rows // GROUP_ROWS) // (1 if product.upper == "product" else 2)
+        widths = (128, 64) if split else (256, 128, 64)
+        width = next(
+            (w for w in widths if columns > w // 2 and groups * -(-columns // w) >= self._processors * 3 // 4), 64
+        )
+        return Variant(factors, split, width, 2 if width == widths[0] and rows >= 4 * LARGEST_TILE else 1)
+
+    def multiply_narrow(self, product: Product, dtype: DType) -> None:
+        def loadable(factor: Factor) -> Factor:
+            if factor.view.dtype == dtype and (_is_loadable(factor.view) or _is_loadable(factor.view.transposed)):
+                return factor
+            return elements.converted(self._device, factor, dtype, alignment=BOX)
+
+        product = with_factors(product, loadable)
+        a, b = (Operand(view, view.strides[0] != 0) for view in (product.a.view, product.b.view.transposed))
+        self._launch(product, a, b, self.variant(product, dtype, split=False))
+
+    def multiply_split(self, product: Product) -> None:
+        product = product.as_lower()
+        working = product.working
+        a = self.split(product.a, working, doubled=False)
+        shared = product.is_rank_update and not working.is_complex
+        b = a if shared else self.split(product.b.transposed, working, doubled=working.is_complex)
+        self._launch(product, a, b, self.variant(product, dtypes.F16, split=True))
+
+    def split(self, factor: Factor, working: DType, *, doubled: bool) -> Operand:
+        view = factor.view
+        batch, rows, depth = view.shape if view.strides[0] else (1, *view.shape[1:])
+        lines, line = _rounded_up(rows, LARGEST_TILE), _rounded_up(depth * working.parts, BOX)
+        facts = self._engine.zeros((batch, lines, 2))
+        planes = self._device.empty(dtypes.F16, (2 * batch, rows * (1 + doubled), line))
+        source = split_source(self._device.target.dialect, working, view.port)
+        groups, words = batch * -(-rows // BOX) * line // BOX, factor_words(factor)
+        for second_pass in (False, True):
+            rest = struct.pack("3q2i", line, planes.strides[0], lines, second_pass, doubled)
+            self._device.launch(source, groups, [view.memory, planes.memory, facts.memory], words + rest)
+        return Operand(planes, batch > 1, facts)
+
+    def _launch(self, product: Product, a: Operand, b: Operand, variant: Variant) -> None:
+        device, out, c, parts = self._device, product.out, product.c or product.out, product.working.parts
+        (rows, columns, depth), batch = product.extents, out.shape[0]
+        variant = variant._replace(a_along_depth=a.along_depth, b_along_depth=b.along_depth)
+        side = 0 if product.a.form == "general" else 1 if product.a.lower else -1
+        tiling = Tiling(
+            rows, columns * parts, depth * parts, variant.rows, variant.columns, parts, side, product.upper != "product"
+        )
+        clusters = self._processors // variant.cluster
+        tiles = _tiles_on(device, tiling, clusters)
+        # A dense product of narrow factors has no term that it should not have.
+        checked = variant.split or side != 0
+        with device.selected:
+            words = _tensor_map(a.view if variant.a_along_depth else a.view.transposed)
+            words += _tensor_map(b.view if variant.b_along_depth else b.view.transposed)
+        words += matrix_words(c) + matrix_words(out) + finish_words(product)
+        words += struct.pack(
+            "2q8i",
+            *((operand.facts.shape[1] if operand.facts else 0) for operand in (a, b)),
+            *(a.batched, b.batched, tiles.shape[0], batch, side),
+            *(0 if product.a.diagonal == "non-unit" else -1, product.a.diagonal == "unit", checked),
+        )
+        views = c, out, tiles, a.facts or out, b.facts or out, self._engine.alarm.arm() if checked else out
+        source = product_source(device.target.dialect, product.working, variant, c.port, out.dtype, product.saturate)
+        groups = min(clusters, tiles.shape[0] * batch) * variant.cluster
+        device.launch(source, groups, [view.memory for view in views], words.ljust(_rounded_up(len(words), 64), b"\0"))

@@ -1,0 +1,252 @@
+"""The matrix routines beside cuBLAS, PyTorch, SciPy and a CuPy script. Errors are relative, in the Frobenius norm."""
+
+import ctypes
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import tilecli
+from measure import cuda_seconds, has_backend, heading, host_seconds, installed, process, python, report, run_sections
+
+TYPES = {"f32": "f4", "f64": "f8", "c64": "c8", "c128": "c16"}
+PREFIXES = {"f32": "s", "f64": "d", "c64": "c", "c128": "z"}
+ROUTINES = ("trmm", "trsm", "symm", "syrk")
+# The columns of a result, or rows of a rank update's, that are compared with a reference in f64.
+SAMPLE = 64
+
+
+def operands(xp, routine, name, order, columns, batch=(), positive=False):
+    """A is dense, so every routine has to ignore a triangle. A solve's is well conditioned."""
+    rng = xp.random.default_rng(0)
+    draw = rng.random if positive else rng.standard_normal
+
+    def matrix(*shape):
+        values = draw((*batch, *shape), dtype="f4" if name in ("f32", "c64") else "f8")
+        return values + 1j * draw(values.shape, dtype=values.dtype) if name[0] == "c" else values
+
+    a, b = matrix(order, 1 if routine == "syrk" else order), matrix(order, columns)
+    if routine == "trsm":
+        a = a / order + 2 * xp.eye(order, dtype=a.dtype)
+    return a.astype(TYPES[name], copy=False), b.astype(TYPES[name], copy=False)
+
+
+def ours(routine, a, b, **options):
+    if routine == "syrk":
+        return partial(tilecli.syrk, b, uplo="lower", **options)
+    return partial(getattr(tilecli, routine), a, b, **options, **({} if routine == "gemm" else {"uplo": "lower"}))
+
+
+def error(xp, routine, a, b, result):
+    """For a solve, of its residual."""
+    wide = "c16" if b.dtype.kind == "c" else "f8"
+    got, a, sample = result[..., :SAMPLE].astype(wide), a.astype(wide), b[..., :SAMPLE].astype(wide)
+    if routine == "syrk":
+        got, want = xp.tril(got), xp.tril(b.astype(wide) @ b[..., :SAMPLE, :].astype(wide).swapaxes(-1, -2))
+    elif routine == "trsm":
+        got, want = xp.tril(a) @ got, sample
+    else:
+        meant = {"gemm": a, "trmm": xp.tril(a), "symm": xp.tril(a) + xp.tril(a, -1).swapaxes(-1, -2)}[routine]
+        want = meant @ sample
+    return float(xp.linalg.norm((got - want).ravel()) / xp.linalg.norm(want.ravel()))
+
+
+def with_cublas(routine, name, a, b):
+    """cuBLAS's own routine on the same arrays, which it sees transposed. Its solve is in place, so B is copied."""
+    import cupy
+
+    from tilecli.backend import registry
+    from tilecli_cuda.matrix.cublas import cublas_of
+
+    call = partial(cublas_of(registry.choose("cuda").device).call)
+    order, columns = b.shape[-2:]
+    out = cupy.zeros((order, order), b.dtype) if routine == "syrk" else b.copy()
+    scalars = np.array([1, 0], b.dtype)
+    one, zero = (ctypes.c_void_p(scalars.ctypes.data + n * b.itemsize) for n in range(2))
+    at_a, at_b, at_out = (ctypes.c_void_p(array.data.ptr) for array in (a, b, out))
+    right = upper = transposed = 1
+    factors, result = (one, at_a, order, at_b, columns), (at_out, out.shape[-1])
+    arguments = {
+        "gemm": (0, 0, columns, order, order, one, at_b, columns, at_a, order, zero, *result),
+        "trmm": (right, upper, 0, 0, columns, order, *factors, *result),
+        "trsm": (right, upper, 0, 0, columns, order, one, at_a, order, *result),
+        "symm": (right, upper, columns, order, *factors, zero, *result),
+        "syrk": (upper, transposed, order, columns, one, at_b, columns, zero, *result),
+    }[routine]
+    lists = [cupy.arange(len(x), dtype="u8") * x.strides[0] + x.data.ptr for x in (a, out)]
+    if b.ndim == 3:
+        at_a, at_out = (ctypes.c_void_p(addresses.data.ptr) for addresses in lists)
+        arguments = (right, upper, 0, 0, columns, order, one, at_a, order, at_out, columns, len(b))
+
+    def work(alive=(scalars, lists)):
+        if routine == "trsm":
+            out.data.copy_from_device_async(b.data, b.nbytes)
+        call(f"{PREFIXES[name].upper()}{routine}{'Batched' if b.ndim == 3 else '_v2'}", *arguments)
+        return out
+
+    return work
+
+
+def beside_cublas(routine, name, order, columns, target, batch=(), positive=False):
+    import cupy
+
+    a, b = operands(cupy, routine, name, order, columns, batch, positive)
+    works = ours(routine, a, b), with_cublas(routine, name, a, b)
+    errors = "errors {:.1e} and {:.1e}".format(*(error(cupy, routine, a, b, work()) for work in works))
+    mine, theirs = (cuda_seconds(work, 5 if b.size * order > 1 << 38 else 15) for work in works)
+    case = f"{routine} {name} {'x'.join(map(str, (*batch, order, columns)))}{' positive' * positive}"
+    report(case, mine, "cuBLAS", theirs, target, errors)
+    return mine
+
+
+def single():
+    heading("f32 and c64 on CUDA")
+    for name, orders in {"f32": (2048, 4096, 4099, 8192, 12000), "c64": (4096, 8192)}.items():
+        for order in orders:
+            for routine in (*ROUTINES, "gemm")[: 5 if order == 4096 else 4]:
+                beside_cublas(routine, name, order, order, 2 if order >= 4096 and routine != "gemm" else None)
+    for routine in ("trmm", "gemm"):
+        beside_cublas(routine, "f32", 4096, 4096, None, positive=True)
+
+
+def double():
+    import cupy
+
+    heading("f64 and c128 on CUDA")
+    for name, order in (("f64", 4096), ("f64", 4099), ("f64", 8192), ("c128", 4096)):
+        a, b = operands(cupy, "gemm", name, order, order)
+        for routine in (*ROUTINES, "gemm"):
+            solve_target = {4096: 2, 8192: 1.6}.get(order) if name == "f64" else None
+            mine = beside_cublas(routine, name, order, order, (routine == "trsm" and solve_target) or 0.95)
+            if routine in ("trmm", "symm", "syrk"):
+                useful = cuda_seconds(with_cublas("gemm", name, a, b), 5) / (1 if routine == "symm" else 2)
+                report(f"{routine} {name} {order}x{order}", mine, "GEMM's rate", useful, 0.9)
+
+
+def thin():
+    heading("Tall, wide and batched on CUDA")
+    for name in ("f32", "f64"):
+        for order, columns in ((8192, 1), (8192, 64), (8192, 512), (1000, 1000), (256, 262144)):
+            for routine in ROUTINES:
+                beside_cublas(routine, name, order, columns, 3 if routine == "trsm" and columns == 64 else 0.95)
+        for batch, order in ((4096, 64), (65536, 16), (256, 200)):
+            beside_cublas("trsm", name, order, order, 3, (batch,))
+
+
+def beside_torch(routine, name, order, columns, target, batch=()):
+    import cupy
+    import torch
+
+    dtype = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}[name]
+    theirs = [torch.as_tensor(x).to(dtype) for x in operands(cupy, routine, "f32", order, columns, batch)]
+    exact = [cupy.asarray(x.float()) for x in theirs]
+    a, b = theirs
+    peer = {
+        "trmm": lambda: torch.tril(a) @ b,
+        "syrk": lambda: torch.tril(b @ b.mT),
+        "gemm": lambda: a @ b,
+        "trsm": lambda: torch.linalg.solve_triangular(a, b, upper=False),
+    }[routine]
+    work = ours(routine, *(tilecli.cast(x, dtype=name) for x in exact))
+    results = tilecli.cast(work(), dtype="f32"), cupy.asarray(peer().float())
+    errors = "errors {:.1e} and {:.1e}".format(*(error(cupy, routine, *exact, result) for result in results))
+    case = f"{routine} {name} {'x'.join(map(str, (*batch, order, columns)))}"
+    report(case, cuda_seconds(work), "PyTorch", cuda_seconds(peer), target, errors)
+
+
+def pytorch():
+    heading("16-bit types and batches on CUDA, beside a dense product with its mask")
+    for name, order in (
+        ("bf16", 4096),
+        ("bf16", 4099),
+        ("bf16", 8192),
+        ("f16", 8192),
+        ("bf16", 12000),
+        ("bf16", 16384),
+    ):
+        for routine in ("trmm", "syrk"):
+            beside_torch(routine, name, order, order, 2 if order >= 8192 else None)
+    beside_torch("gemm", "bf16", 8192, 8192, None)
+    for batch, order in ((4096, 64), (65536, 16), (256, 200)):
+        for routine, name in (("trmm", "f32"), ("trsm", "f32"), ("trmm", "bf16")):
+            beside_torch(routine, name, order, order, 2, (batch,))
+
+
+def cpu(order=2048):
+    from scipy.linalg import blas
+
+    heading("On the CPU, in memory")
+    for name in ("f32", "f64", "c64"):
+        for routine in (*ROUTINES, "gemm"):
+            a, b = operands(np, routine, name, order, order)
+            function = getattr(blas, PREFIXES[name] + routine)
+            # Transposed views are in Fortran order, which spares SciPy a copy.
+            given = {"gemm": (b.T, a.T), "syrk": (b.T,)}.get(routine, (a.T, b.T))
+            peer = partial(function, 1, *given, **{"gemm": {}, "syrk": {"trans": 1}}.get(routine, {"side": 1}))
+            work = ours(routine, a, b, backend="cpu")
+            errors = f"errors {error(np, routine, a, b, work()):.1e} and {error(np, routine, a, b, peer().T):.1e}"
+            mine = host_seconds(work, 5)
+            report(f"{routine} {name} {order}x{order}", mine, "SciPy", host_seconds(peer, 5), 0.95, errors)
+            if name == "f32":
+                narrow = ours(routine, *(tilecli.cast(x, dtype="bf16") for x in (a, b)), backend="cpu")
+                report(f"{routine} bf16 {order}x{order}", host_seconds(narrow, 5), "our f32", mine, 0.85)
+
+
+_CUPY_SCRIPT = """
+import cupy, numpy
+from cupyx.scipy.linalg import solve_triangular
+a, b = (cupy.asarray(numpy.load(name)) for name in ("a.npy", "b.npy"))
+numpy.save("theirs.npy", ({}).get())
+"""
+_CUPY_FORMULAS = {"trsm": "solve_triangular(a, b, lower=True)", "trmm": "cupy.tril(a) @ b"}
+
+
+def _from_files(routine, name, order, *peers):
+    """The seconds of the whole command on CUDA, then of each peer: another backend, or a script."""
+    import cupy
+
+    with tempfile.TemporaryDirectory() as folder:
+        for file, array in zip(("a.npy", "b.npy"), operands(cupy, routine, name, order, order), strict=True):
+            np.save(Path(folder, file), array.get())
+        command = [
+            sys.executable,
+            "-m",
+            "tilecli",
+            routine,
+            "a.npy",
+            "b.npy",
+            "--uplo",
+            "L",
+            "-o",
+            "x.npy",
+            "--backend",
+        ]
+        commands = [[*command, peer] if peer.isalpha() else python(peer) for peer in ("cuda", *peers)]
+
+        def remove_results():
+            for file in ("x.npy", "theirs.npy"):
+                Path(folder, file).unlink(missing_ok=True)
+
+        return [process(words, folder, 1, remove_results)[0] for words in commands]
+
+
+def files(order=16384):
+    heading("From file to file on CUDA, whole process")
+    for routine, name in (("trsm", "f64"), ("trmm", "f32")):
+        mine, theirs = _from_files(routine, name, order, _CUPY_SCRIPT.format(_CUPY_FORMULAS[routine]))
+        report(f"{routine} {name} {order}x{order}", mine, "a CuPy script", theirs, 2.5)
+
+
+def crossover():
+    heading("Where CUDA repays its start-up, from file to file")
+    for name, order in (("f32", 6144), ("f32", 10240), ("f64", 6144)):
+        mine, theirs = _from_files("trmm", name, order, "cpu")
+        report(f"trmm {name} {order}x{order}, {order**3:.1e} flops", mine, "--backend cpu", theirs)
+
+
+if __name__ == "__main__":
+    on_cuda = {"single": single, "double": double, "thin": thin, "files": files, "crossover": crossover}
+    on_cuda |= {"pytorch": pytorch} if installed("torch") else {}
+    run_sections(__doc__, cpu=cpu, **(on_cuda if has_backend("cuda") else {}))

@@ -1,0 +1,73 @@
+// Real and complex numbers of the working precision, and the rule that turns a sum into a result.
+
+#if PARTS == 2
+DEVICE Number real_number(Real x) { return number(x, 0); }
+DEVICE Real real_part(Number x) { return x.re; }
+DEVICE Real magnitude(Number x) { return fabs(x.re) + fabs(x.im); }
+DEVICE Number negated(Number x) { return number(-x.re, -x.im); }
+DEVICE Number conjugated(Number x, int really) { return number(x.re, really ? -x.im : x.im); }
+DEVICE Number plus(Number x, Number y) { return number(x.re + y.re, x.im + y.im); }
+DEVICE Number times(Number x, Number y) { return number(fma(x.re, y.re, -x.im * y.im), fma(x.re, y.im, x.im * y.re)); }
+DEVICE Number fused(Number x, Number y, Number z) {
+    return number(fma(-x.im, y.im, fma(x.re, y.re, z.re)), fma(x.im, y.re, fma(x.re, y.im, z.im)));
+}
+// A real factor scales each part, so an infinite part does not spoil the other.
+DEVICE Number scaled(Number by, Number x) { return by.im == 0 ? number(by.re * x.re, by.re * x.im) : times(by, x); }
+#else
+DEVICE Number real_number(Real x) { return x; }
+DEVICE Real real_part(Number x) { return x; }
+DEVICE Real magnitude(Number x) { return fabs(x); }
+DEVICE Number negated(Number x) { return -x; }
+DEVICE Number conjugated(Number x, int really) { return x; }
+DEVICE Number plus(Number x, Number y) { return x + y; }
+DEVICE Number times(Number x, Number y) { return x * y; }
+DEVICE Number fused(Number x, Number y, Number z) { return fma(x, y, z); }
+DEVICE Number scaled(Number by, Number x) { return by * x; }
+#endif
+
+DEVICE bool is_finite(Real x) { return x - x == 0; }
+
+// Strides count elements. An element is stored if its column is at most `reach` past its row; one that is not counts
+// as 1 on a `unit` diagonal and as 0 elsewhere.
+typedef struct {
+    i64 start, batch, row, column;
+    i32 rows, columns, reach, unit, conjugated, unused;
+} Matrix;
+
+// What lies above the result's diagonal.
+enum { PRODUCT, UNUSED, ZEROS, ADDEND, MIRRORED };
+
+typedef struct {
+    i32 upper, hermitian, adds, unused;
+    Real alpha[2], beta[2];
+} Finish;
+
+DEVICE Matrix in_batch(Matrix m, i64 index) {
+    m.start += index * m.batch;
+    return m;
+}
+
+DEVICE i64 place(Matrix m, int row, int column) { return m.start + row * m.row + column * m.column; }
+
+DEVICE bool runs_by_rows(Matrix m) {
+    return m.columns > 1 && (m.column < 0 ? -m.column : m.column) <= (m.row < 0 ? -m.row : m.row);
+}
+
+DEVICE Number finished(Finish f, Number sum, Number c, bool on_diagonal) {
+    Number value = scaled(number(f.alpha[0], f.alpha[1]), sum);
+    if (f.adds) value = plus(value, scaled(number(f.beta[0], f.beta[1]), c));
+    return f.hermitian && on_diagonal ? real_number(real_part(value)) : value;
+}
+
+// The elements of a tile that one thread moves: it starts at (row, column) and steps by (down, across), so that
+// neighbouring threads touch neighbouring addresses.
+typedef struct { int row, column, down, across; } Walk;
+
+DEVICE Walk walk(bool by_rows, int height, int width, int thread, int threads) {
+    Walk w;
+    w.row = by_rows ? thread / width : thread % height;
+    w.column = by_rows ? thread % width : thread / height;
+    w.down = by_rows ? threads / width : 0;
+    w.across = by_rows ? 0 : threads / height;
+    return w;
+}

@@ -1,0 +1,123 @@
+// a x = alpha b for a lower triangular a, by substitution: no block is inverted, so it is backward stable.
+//
+// A group takes a strip of columns through all the rows. CHAINED, it takes one block of rows, and waits for the groups
+// above it as it needs their results. It draws its block from a counter, so those groups have already started.
+
+typedef struct { Matrix a, b, x; Finish finish; i64 chains; } Arguments;
+
+#ifdef __OPENCL_VERSION__
+#define GLOBAL_BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
+#define FENCE() mem_fence(CLK_GLOBAL_MEM_FENCE)
+#else
+#define GLOBAL_BARRIER() __syncthreads()
+#define FENCE() __threadfence()
+#define atomic_inc(counter) atomicAdd(counter, 1)
+#endif
+
+// NaN where it would be too small to hold full precision.
+DEVICE Number reciprocal(Number pivot) {
+    return magnitude(pivot) < LARGEST_PIVOT ? quotient(real_number(1), pivot) : real_number(as_float(0x7fc00000u));
+}
+
+// One column of a DEPTH x DEPTH triangle, in place. A quotient is a product with the reciprocal, corrected once
+// (Markstein, 1990). Anything not finite spreads to the last row, and sends the column to the loop that divides.
+DEVICE void substitute(LOCAL const Number* a, LOCAL const Number* reciprocals, LOCAL Number* column, GLOBAL u8* alarm) {
+    Number x[DEPTH];
+    UNROLL for (int i = 0; i < DEPTH; i++) {
+        Number rest = column[i * B_LINE];
+        UNROLL for (int k = 0; k < i; k++) rest = fused(negated(a[i * A_LINE + k]), x[k], rest);
+        const Number guess = times(rest, reciprocals[i]);
+        x[i] = fused(fused(negated(a[i * A_LINE + i]), guess, rest), reciprocals[i], guess);
+    }
+    if (is_finite(magnitude(x[DEPTH - 1]))) {
+        UNROLL for (int i = 0; i < DEPTH; i++) column[i * B_LINE] = x[i];
+        return;
+    }
+    _Pragma("unroll 1") for (int i = 0; i < DEPTH; i++) {
+        Number rest = column[i * B_LINE];
+        _Pragma("unroll 1") for (int k = 0; k < i; k++) rest = fused(negated(a[i * A_LINE + k]), column[k * B_LINE], rest);
+        if (magnitude(a[i * A_LINE + i]) == 0) *alarm = 1;
+        column[i * B_LINE] = quotient(rest, a[i * A_LINE + i]);
+    }
+}
+
+DEVICE void write_solved(LOCAL const Number* solved, GLOBAL u8* base, Matrix x, int top, int left) {
+    const Walk w = tile_walk(x, DEPTH, COLUMNS);
+    const i64 step = w.down * x.row + w.across * x.column;
+    i64 at = place(x, top + w.row, left + w.column);
+    UNROLL for (int n = 0; n < B_HELD; n++, at += step) {
+        const int i = w.row + n * w.down, j = w.column + n * w.across;
+        if (top + i < x.rows && left + j < x.columns) put(base, at, solved[i * B_LINE + j]);
+    }
+}
+
+// `counters` starts as zeros: the groups that have started, then each chain's finished rows.
+KERNEL(THREADS) void solve_tiles(
+    GLOBAL const u8* a_base, GLOBAL const u8* b_base, GLOBAL u8* x_base, GLOBAL u8* alarm, GLOBAL u8* counters, const Arguments p
+) {
+    SHARED Number a_tile[A_SIZE] __attribute__((aligned(16)));
+    SHARED Number x_tile[B_SIZE] __attribute__((aligned(16)));
+    SHARED Number reciprocals[DEPTH] __attribute__((aligned(16)));
+    const int order = p.x.rows;
+#if CHAINED
+    SHARED u32 ticket;
+    if (THREAD == 0) ticket = atomic_inc((GLOBAL u32*)counters);
+    BARRIER();
+    const u32 chain = ticket % (u32)p.chains;
+    const int begin = ticket / (u32)p.chains * ROWS, end = begin + 1;
+    volatile GLOBAL i32* const finished_rows = (volatile GLOBAL i32*)counters + 1 + chain;
+    int known_rows = 0;
+#else
+    const u32 chain = GROUP;
+    const int begin = 0, end = order;
+#endif
+    const u32 strips = (p.x.columns + COLUMNS - 1) / COLUMNS;
+    const int left = chain % strips * COLUMNS;
+    const Matrix a = in_batch(p.a, chain / strips), b = in_batch(p.b, chain / strips), x = in_batch(p.x, chain / strips);
+    const Number alpha = number(p.finish.alpha[0], p.finish.alpha[1]);
+
+    for (int top = begin; top < end; top += ROWS) {
+        const int bottom = min(top + ROWS, order);
+        Number sums[TALL * WIDE], a_held[A_HELD], x_held[B_HELD];
+        EACH_SUM sums[i * WIDE + j] = real_number(0);
+        // Each turn fetches the next turn's tiles; the first does nothing else.
+        for (int k = -DEPTH; k < bottom; k += DEPTH) {
+            const int next = k + DEPTH;
+            if (k >= 0) {
+                stash(a_held, ROWS, DEPTH, a, a_tile, A_LINE);
+                stash(x_held, DEPTH, COLUMNS, k < top ? x : b, x_tile, B_LINE);
+            }
+            if (next < bottom) fetch(a_held, ROWS, DEPTH, PORT_A, a_base, a, top, next);
+#if CHAINED
+            if (THREAD == 0 && next < top && next >= known_rows) {
+                do known_rows = *finished_rows; while (next >= known_rows);
+                FENCE();
+            }
+#endif
+            BARRIER();
+            if (next < top) fetch(x_held, DEPTH, COLUMNS, PORT_SOLVED, x_base, x, next, left);
+            else if (next < bottom) fetch(x_held, DEPTH, COLUMNS, PORT_B, b_base, b, next, left);
+            const int own = top - k + OWN_ROW;
+            if (k >= top) {
+                LOCAL Number* const triangle = a_tile + (k - top) * A_LINE;
+                if (own >= 0 && own < DEPTH) EACH_SUM {
+                    LOCAL Number* const rest = x_tile + (own + i) * B_LINE + OWN_COLUMN + j;
+                    *rest = plus(scaled(alpha, *rest), negated(sums[i * WIDE + j]));
+                }
+                if (THREAD < DEPTH) reciprocals[THREAD] = reciprocal(triangle[THREAD * A_LINE + THREAD]);
+                BARRIER();
+                if (THREAD < COLUMNS) substitute(triangle, reciprocals, x_tile + THREAD, alarm);
+                BARRIER();
+                write_solved(x_tile, x_base, x, k, left);
+            }
+            if (k >= 0 && own >= DEPTH) add_terms(sums, a_tile, x_tile);
+            GLOBAL_BARRIER();
+        }
+    }
+#if CHAINED
+    if (THREAD == 0) {
+        FENCE();
+        *finished_rows = begin + ROWS;
+    }
+#endif
+}

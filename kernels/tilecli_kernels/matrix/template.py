@@ -1,0 +1,80 @@
+"""Puts before a matrix kernel's C what depends on the types: numbers, and loads and stores that convert."""
+
+import struct
+from collections.abc import Mapping
+from functools import cache
+from importlib import resources
+
+from tilecli_kernels import arithmetic, codecs, ir
+from tilecli_kernels.arithmetic import Number, from_parts, parts
+from tilecli_kernels.dtypes import DType
+from tilecli_kernels.gpu.dialects import Dialect
+from tilecli_kernels.gpu.unit import Source, Unit, value_type
+from tilecli_kernels.kernel import Port, stored_parts
+
+# `Matrix` and, by whether the working type is wide, `Finish` of numbers.cu.
+MATRIX = struct.Struct("4q5i4x")
+FINISH = {False: struct.Struct("3i4x4f"), True: struct.Struct("3i4x4d")}
+UPPERS = {name: code for code, name in enumerate(["product", "unused", "zeros", "addend", "mirrored"])}
+# The `reach` of a general matrix.
+EVERYWHERE = 1 << 30
+
+
+@cache
+def _text(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text()
+
+
+class Template(Unit):
+    """Its C sees `Real`, `Number`, `number(re, im)` and `quotient(a, b)`, and whatever the methods add."""
+
+    def __init__(self, dialect: Dialect, working: DType, **constants: object) -> None:
+        super().__init__(dialect)
+        self.working, self.precision = working, codecs.carrier(working)
+        macros = {"PARTS": working.parts, **constants}
+        lines = (f"#define {name} {int(value) if isinstance(value, bool) else value}" for name, value in macros.items())
+        self.define("constants", "\n".join(lines))
+        pair = f"struct __attribute__((aligned({working.size}))) {{ Real re, im; }}"
+        self.define("Real", f"typedef {self.precision.name} Real;")
+        self.define("Number", f"typedef {pair if working.is_complex else 'Real'} Number;")
+        built = ["const Number z = {re, im};", "return z;"] if working.is_complex else ["return re;"]
+        self.function("Number", "number", ["Real re", "Real im"], built)
+        (a, a_names), (b, b_names) = self._parameter("a"), self._parameter("b")
+        lines_of_quotient, quotient = self.statements(parts(arithmetic.div(a, b)), a_names | b_names)
+        self.function("Number", "quotient", ["Number a", "Number b"], [*lines_of_quotient, self._returned(quotient)])
+
+    def _parameter(self, name: str) -> tuple[Number, dict[ir.Value, str]]:
+        spelt = [f"{name}.re", f"{name}.im"] if self.working.is_complex else [name]
+        names = {ir.node("parameter", self.precision, (), text): text for text in spelt}
+        return from_parts(*names), names
+
+    @staticmethod
+    def _returned(given: list[str]) -> str:
+        return f"return number({given[0]}, {given[1] if len(given) == 2 else 0});"
+
+    def reads(self, ports: Mapping[str, Port | None]) -> None:
+        """`Number get(PORT_NAME, base, element offset)`. A port of None is of the working type, and never cached."""
+        cases = []
+        for name, port in ports.items():
+            dtype = self.working if port is None else port.dtype
+            if port is None:
+                lines = [f"volatile GLOBAL const Real* v = (volatile GLOBAL const Real*)base + at * {dtype.parts};"]
+            else:
+                lines = [f"{value_type(dtype)} v[{dtype.parts}];", self.read(port, 1, "base", "at", "v")]
+            value = self._returned([f"v[{part}]" for part in range(dtype.parts)])
+            cases.append(
+                f"{f'if (port == PORT_{name}) ' * (len(cases) < len(ports) - 1)}{{ {' '.join(lines)} {value} }}"
+            )
+        self.define("ports", f"enum {{ {', '.join(f'PORT_{name}' for name in ports)} }};")
+        self.function("Number", "get", ["int port", "GLOBAL const u8* base", "i64 at"], cases)
+
+    def writes(self, dtype: DType, *, saturate: bool = False) -> None:
+        """`void put(base, element offset, Number)`, which rounds once."""
+        value, names = self._parameter("value")
+        lines, stored = self.statements(stored_parts(value, dtype, saturate=saturate), names)
+        lines += [f"const {value_type(dtype)} v[] = {{{', '.join(stored)}}};", f"{self.store(dtype, 1)}(base, at, v);"]
+        self.function("void", "put", ["GLOBAL u8* base", "i64 at", "Number value"], lines)
+
+    def completed(self, name: str, threads: int, *files: str) -> Source:
+        """With numbers.cu and these files, the last of which holds the kernel."""
+        return Source(name, self.text(*map(_text, ("numbers.cu", *files))), threads)

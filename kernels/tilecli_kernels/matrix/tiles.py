@@ -1,0 +1,62 @@
+"""The portable product and solve: register tiles over any strides and types, with the triangle skipped exactly."""
+
+from functools import cache
+from typing import NamedTuple
+
+from tilecli_kernels.dtypes import DType
+from tilecli_kernels.gpu.dialects import Dialect
+from tilecli_kernels.gpu.unit import Source
+from tilecli_kernels.kernel import Port
+from tilecli_kernels.matrix.template import Template
+
+_TALL = 4
+
+
+class Tile(NamedTuple):
+    """A group's results, the terms that it adds at a time, and the columns of one thread's four rows."""
+
+    rows: int
+    columns: int
+    depth: int
+    wide: int
+
+    @property
+    def threads(self) -> int:
+        return self.rows // _TALL * self.columns // self.wide
+
+    def template(self, dialect: Dialect, working: DType, **constants: object) -> Template:
+        sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": self.depth, "TALL": _TALL, "WIDE": self.wide}
+        return Template(dialect, working, THREADS=self.threads, **sizes, **constants)
+
+
+def choose_tile(working: DType, rows: int, columns: int, max_threads: int) -> Tile:
+    """The largest that the matrix fills. Each fits in the 32 KiB of shared memory that OpenCL promises."""
+    if rows <= 16 or max_threads < 128:
+        return Tile(16, 16, 16, 2)
+    if rows <= 32 or max_threads < 256 or working.size == 16:
+        return Tile(32, 32, 16, 2)
+    if columns <= 16:
+        return Tile(64, 16, 32, 1)
+    return Tile(64, 32, 32, 2) if columns <= 32 or working.size == 8 else Tile(64, 64, 32, 4)
+
+
+@cache
+def multiply_source(
+    dialect: Dialect, working: DType, tile: Tile, ports: tuple[Port, Port, Port], out: DType, saturate: bool
+) -> Source:
+    """Takes the buffers of a, b, c and out, then their four `MATRIX` and a `FINISH`."""
+    template = tile.template(dialect, working)
+    template.reads(dict(zip("ABC", ports, strict=True)))
+    template.writes(out, saturate=saturate)
+    return template.completed("multiply_tiles", tile.threads, "tiles.cu", "sums.cu", "multiply.cu")
+
+
+@cache
+def solve_source(dialect: Dialect, working: DType, tile: Tile, a: Port, b: Port, chained: bool) -> Source:
+    """Takes the buffers of a, b, x, the alarm and the counters, then three `MATRIX`, a `FINISH` and the chains."""
+    template = tile.template(
+        dialect, working, CHAINED=chained, LARGEST_PIVOT="0x1p1000" if working.is_wide else "0x1p110f"
+    )
+    template.reads({"A": a, "B": b, "SOLVED": None})
+    template.writes(working)
+    return template.completed("solve_tiles", tile.threads, "tiles.cu", "sums.cu", "solve.cu")

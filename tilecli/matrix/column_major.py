@@ -1,0 +1,70 @@
+"""Says a problem in the terms of a column-major BLAS, which reads a C-order matrix as its transpose."""
+
+from typing import NamedTuple
+
+from tilecli.backend.protocol import Device
+from tilecli.matrix import elements
+from tilecli.matrix.problems import Factor, Product
+from tilecli.views import View
+from tilecli_kernels import dtypes
+from tilecli_kernels.dtypes import DType
+
+PREFIXES = {dtypes.F32: "s", dtypes.F64: "d", dtypes.C64: "c", dtypes.C128: "z"}
+
+
+class Stored(NamedTuple):
+    """A factor as op(S), for a column-major S. `lower` is S's triangle."""
+
+    view: View
+    trans: str
+    leading: int
+    lower: bool
+
+    @property
+    def address(self) -> int:
+        return int(self.view.memory.address) + self.view.offset * self.view.dtype.size
+
+
+def leading_dimension(view: View) -> int | None:
+    """None unless the view is column-major."""
+    (rows, columns), (down, across) = view.shape[-2:], view.strides[-2:]
+    leading = across if columns > 1 else rows
+    return leading if (down == 1 or rows == 1) and rows <= leading < 1 << 31 and view.strides[0] >= 0 else None
+
+
+def _as_it_lies(factor: Factor) -> Stored | None:
+    if not factor.conjugated and (leading := leading_dimension(factor.view)):
+        return Stored(factor.view, "N", leading, factor.lower)
+    if leading := leading_dimension(factor.view.transposed):
+        return Stored(factor.view, "C" if factor.conjugated else "T", leading, not factor.lower)
+    return None
+
+
+def stored(device: Device, factor: Factor, dtype: DType) -> Stored:
+    """Copies only what BLAS cannot read where it lies."""
+    view = factor.view
+    aligned = view.memory.address % (dtype.part_bits // 8) == 0
+    found = _as_it_lies(factor) if view.dtype == dtype and aligned and not view.swapped else None
+    found = found or _as_it_lies(elements.converted(device, factor, dtype))
+    assert found, "a fresh copy is dense"
+    return found
+
+
+def oriented(product: Product) -> tuple[Factor, Factor, Stored] | None:
+    """The factors and the result, exchanged and transposed if that makes the result column-major."""
+    out = _as_it_lies(Factor(product.out))
+    if out is None:
+        return None
+    return (product.a, product.b, out) if out.trans == "N" else (product.b.transposed, product.a.transposed, out)
+
+
+def rank_update(device: Device, product: Product) -> tuple[str, Stored, Stored] | None:
+    """The name of the routine that computes a bare product's lower triangle from one matrix, that matrix, and out."""
+    found = oriented(product) if product.is_rank_update else None
+    if found is None:
+        return None
+    a, b, out = found
+    matrix = stored(device, a, product.working)
+    name = "syrk" if a.conjugated == b.conjugated else "herk"
+    refused = matrix.trans == "C" if name == "syrk" else matrix.trans == "T" or product.alpha.imag
+    return None if refused else (name, matrix, out)

@@ -1,0 +1,87 @@
+"""What a backend supplies for matrix work: a GEMM, triangular leaves, and whatever it would rather take whole."""
+
+from tilecli.backend.protocol import Device
+from tilecli.host import HostBuffer
+from tilecli.matrix import elements, sweeps
+from tilecli.matrix.problems import Product, Solve
+from tilecli.views import View
+from tilecli_kernels import dtypes
+from tilecli_kernels.dtypes import DType
+
+
+class Alarm:
+    """A flag on the device that kernels may set."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._flag: View | None = None
+
+    def arm(self) -> View:
+        """The flag, for a kernel that is about to start."""
+        if self._flag is None:
+            self._flag = self._device.empty(dtypes.BOOL, ())
+            self._device.upload(HostBuffer.allocate(1), self._flag.memory, 0, 1)
+        return self._flag
+
+    def rang(self) -> bool:
+        """Whether it was set since the last call. This waits for the device only if it was armed."""
+        flag, self._flag = self._flag, None
+        if flag is None:
+            return False
+        answer = HostBuffer.allocate(1)
+        self._device.download(flag.memory, 0, 1, answer)
+        return bool(answer.window(0, 1)[0])
+
+
+class Engine:
+    """Serves one routine on one thread. The defaults are slow, but need only `Device.run`.
+
+    Every view lies on the device and is (batch, rows, columns), none of them 0 or over 2**30. An operand's strides may
+    be anything, 0 included, and its type any of the eight.
+
+    A fast path may get rare input wrong if that is noticed: it sets `alarm`, or, where the fault shows as a NaN in a
+    product, says so with `unchecked`. The work is then done again with `careful` set. From then on a NaN or an infinity
+    must reach only the results that depend on it, and a solve must divide by its diagonal.
+    """
+
+    # The order at which the recursion over a triangle stops.
+    leaf = 16
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.alarm = Alarm(device)
+        self.careful = False
+        # Set by a path that may leave NaNs where none belong, or spell them its own way.
+        self.unchecked = False
+
+    def take_product(self, product: Product) -> bool:
+        """Computes the product and returns True, or leaves it. Each simpler form and each block is offered in turn."""
+        return False
+
+    def take_solve(self, problem: Solve) -> bool:
+        """Likewise; x has the working type. Whoever solves must leave a NaN or set the alarm at a zero pivot."""
+        return False
+
+    def factor_type(self, product: Product) -> DType | None:
+        """The type to which both factors are converted, once, before the recursion; None to leave them."""
+        return None
+
+    def gemm(self, product: Product) -> None:
+        """A bare product of general factors. If `upper` is "unused", it may skip that triangle."""
+        sweeps.multiply(self.device, product)
+
+    def multiply_leaf(self, product: Product) -> None:
+        """A bare product with a triangular `a` of at most `leaf` rows."""
+        sweeps.multiply(self.device, product)
+
+    def solve_leaf(self, problem: Solve) -> None:
+        """A solve of at most `leaf` rows, in place and with alpha 1."""
+        sweeps.solve(self.device, problem)
+        self.unchecked = True
+
+    def went_wrong(self, result: View) -> bool:
+        """Whether the work just started, which fills `result`, has to be done again with care."""
+        if self.unchecked:
+            self.unchecked = False
+            elements.detect(self.device, elements.has_nan, [result], self.alarm.arm())
+        return self.alarm.rang()

@@ -1,0 +1,211 @@
+"""Brings a problem to the device in pieces that fit: whole, a few matrices of a batch at a time, or by panels."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from tilecli import chunks
+from tilecli.errors import DeviceMemoryError
+from tilecli.matrix import blocks, elements, resident, structure
+from tilecli.matrix.engine import Engine
+from tilecli.matrix.problems import ALL, LONGEST, Factor, Problem, Product, Solve, is_same, with_factors
+from tilecli.streaming import Machine
+from tilecli.views import View
+
+Extents = tuple[int, int, int]
+
+# Of each matrix, at most: the operand itself, and two more as it is converted, filled out, split or summed.
+_COPIES = 3
+# Smaller pieces would spend all their time in Python.
+_LEAST_BUDGET = 1 << 16
+
+
+def multiply(machine: Machine, product: Product, *, paired: bool = False) -> None:
+    """`paired` adds `product.opposite()`."""
+    whole = partial(resident.multiply, paired=paired)
+    _fit(machine, product, whole, partial(_multiply_by_panels, paired=paired))
+
+
+def solve(machine: Machine, problem: Solve) -> None:
+    _fit(machine, problem, resident.solve, _solve_by_panels)
+
+
+def _fit(
+    machine: Machine,
+    problem: Problem,
+    whole: Callable[[Engine, Problem], None],
+    by_panels: Callable[[Machine, Problem, int], None],
+) -> None:
+    """A device that turns out to have less room than it said gets smaller pieces."""
+    views, budget = problem.views, None
+    unlimited = machine.memory is None and all(machine.holds(view) for view in views)
+    while True:
+        try:
+            if budget is None and unlimited and max(*problem.extents, math.prod(views[0].shape[:-2])) <= LONGEST:
+                return whole(machine.device.matrix_engine(), problem)
+            budget = budget or max(machine.budget, _LEAST_BUDGET)
+            return _in_pieces(machine, problem, budget, whole, by_panels)
+        except DeviceMemoryError:
+            budget = min(budget or machine.budget, _footprint(problem, problem.extents) * views[2].size) // 2
+            if budget < _LEAST_BUDGET:
+                raise
+
+
+def _footprint(problem: Problem, extents: Extents) -> int:
+    rows, columns, depth = extents
+    return _COPIES * problem.working.size * (rows * depth + depth * columns + rows * columns)
+
+
+def _how_many(machine: Machine, problem: Problem, extents: Extents, budget: int) -> int:
+    """The pieces of these extents that fit at once."""
+    rows, columns, depth = extents
+    largest = 2 * problem.working.size * max(rows * depth, depth * columns, rows * columns)
+    room = min(budget // _footprint(problem, extents), machine.device.largest_buffer() // largest, LONGEST)
+    return room if max(extents) <= LONGEST else 0
+
+
+def _in_pieces(
+    machine: Machine,
+    problem: Problem,
+    budget: int,
+    whole: Callable[[Engine, Problem], None],
+    by_panels: Callable[[Machine, Problem, int], None],
+) -> None:
+    device, views = machine.device, problem.views
+    batch, room = views[0].shape[:-2], _how_many(machine, problem, problem.extents, budget)
+    moved = [view for view in views if not machine.holds(view)]
+    small = _footprint(problem, problem.extents) <= _COPIES * device.chunk_bytes and room >= device.workers
+    if small and math.prod(batch) > 1 and len(moved) == len(views):
+        _stream(replace(machine, memory=budget // _COPIES), problem, whole)
+        return
+    extents = [1] * len(batch)
+    for axis in reversed(range(len(batch))):
+        extents[axis] = max(min(batch[axis], room // math.prod(extents)), 1)
+    count = chunks.box_count(batch, tuple(extents))
+    for done, box in enumerate(chunks.boxes(batch, tuple(extents))):
+        parts = [view[(*box, ALL, ALL)] for view in views]
+        progress = machine.progress and partial(_report, machine.progress, done, count)
+        if room:
+            _whole(machine, problem.over(*parts), whole)
+        else:
+            single = (part.laid_out((1, *part.shape[-2:]), (0, *part.strides[-2:])) for part in parts)
+            by_panels(replace(machine, progress=progress), problem.over(*single), budget)
+        if progress:
+            progress(1)
+
+
+def _report(progress: Callable[[float], None], done: int, count: int, share: float) -> None:
+    progress((done + share) / count)
+
+
+def _stream(machine: Machine, problem: Problem, whole: Callable[[Engine, Problem], None]) -> None:
+    """Small matrices flow through like elements, with reading, arithmetic and writing overlapped."""
+    a, b, out, *c = problem.views
+    once = is_same(b, a.transposed)
+
+    def work(local: list[View]) -> None:
+        a, *others, out = local
+        b, *c = [a.transposed, *others] if once else others
+        whole(machine.device.matrix_engine(), problem.over(a, b, out, *c))
+
+    machine.stream([a, *c] if once else [a, b, *c], [out], work, whole_axes=2)
+
+
+def _whole(machine: Machine, problem: Problem, whole: Callable[[Engine, Problem], None]) -> None:
+    a, b, out, *c = problem.views
+    local_a, local_out = machine.fetch(a), _room_for(machine, out)
+    local_b = local_a.transposed if is_same(b, a.transposed) else machine.fetch(b)
+    whole(machine.device.matrix_engine(), problem.over(local_a, local_b, local_out, *map(machine.fetch, c)))
+    _deliver(machine, local_out, out)
+
+
+def _room_for(machine: Machine, target: View) -> View:
+    return target if machine.holds(target) else target.packed(machine.device.allocate(target.nbytes))
+
+
+def _deliver(machine: Machine, local: View, target: View) -> None:
+    if local is not target:
+        machine.store(local, target)
+
+
+def _panel_extents(machine: Machine, problem: Problem, budget: int, tied: tuple[int, ...]) -> list[int]:
+    """Halves the longest extent until a panel fits. Blocks must be square where they meet a diagonal."""
+    extents = list(problem.extents)
+    while not _how_many(machine, problem, (extents[0], extents[1], extents[2]), budget):
+        longest = extents.index(max(extents))
+        half = 1 << (extents[longest] - 1).bit_length() - 1
+        for axis in tied if longest in tied else (longest,):
+            extents[axis] = half
+    return extents
+
+
+def _spans(extent: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, extent)) for start in range(0, extent, step or 1)]
+
+
+def _before(a: Factor, spans: list[slice], rows: slice) -> list[slice]:
+    """The blocks that a triangular matrix stores in these rows, the diagonal one aside."""
+    return [span for span in spans if span != rows and (span.start < rows.start) == a.lower]
+
+
+def _counted(machine: Machine, tiles: list[tuple[slice, slice]]) -> Iterator[tuple[slice, slice]]:
+    for done, tile in enumerate(tiles):
+        if machine.progress:
+            machine.progress(done / len(tiles))
+        yield tile
+
+
+def _multiply_by_panels(machine: Machine, product: Product, budget: int, paired: bool) -> None:
+    tied = (0, 1) if product.upper != "product" else (0, 2) if product.a.form != "general" else ()
+    row_spans, column_spans, depths = map(_spans, product.extents, _panel_extents(machine, product, budget, tied))
+    engine, c = machine.device.matrix_engine(), product.c
+
+    def terms(rows: slice, columns: slice) -> Iterator[Product]:
+        spans = [rows, *_before(product.a, depths, rows)] if product.a.form == "triangular" else depths
+        for depth in spans:
+            for term in (product, product.opposite()) if paired else (product,):
+                yield with_factors(term.part(rows, columns, depth), lambda far: far.over(machine.fetch(far.view)))
+
+    def compute(rows: slice, columns: slice) -> None:
+        far = product._replace(a=Factor(product.a.view)).part(rows, columns, ALL)
+        addend = far.c if far.beta != 0 or far.upper == "kept" else None
+        tile = far._replace(out=_room_for(machine, far.out), c=addend and machine.fetch(addend))
+        resident.guarded(engine, lambda: resident.sum_terms(engine, tile, terms(rows, columns)), tile.out)
+        _deliver(machine, tile.out, far.out)
+        if product.upper != far.upper:
+            target = product.out[columns, rows]
+            above, kept = _room_for(machine, target), c and product.upper == "kept" and machine.fetch(c[columns, rows])
+            blocks.fill_above(engine, product, above, tile.out, kept or None)
+            _deliver(machine, above, target)
+
+    tiles = [(r, s) for r in row_spans for s in column_spans if product.upper == "product" or s.start <= r.start]
+    for rows, columns in _counted(machine, tiles):
+        compute(rows, columns)
+
+
+def _solve_by_panels(machine: Machine, problem: Solve, budget: int) -> None:
+    a, b, x, working, alpha, saturate = problem
+    if structure.has_zero_pivot(machine, a):
+        raise resident.ZeroPivotError
+    height, width, _ = _panel_extents(machine, problem, budget * 3 // 4, (0, 2))
+    engine, order = machine.device.matrix_engine(), x.shape[-2]
+    row_spans = _spans(order, height)[:: 1 if a.lower else -1]
+    # Later rows need the earlier ones unrounded.
+    solved = replace(machine, memory=budget).temporary(working, (1, order if height < order else 0, width))
+
+    def solve_tile(tile: View, rows: slice, columns: slice) -> None:
+        elements.copy(machine.device, machine.fetch(b[rows, columns]), tile, alpha)
+        for span in _before(a, row_spans, rows):
+            known = machine.fetch(solved[span, slice(tile.shape[-1])])
+            blocks.eliminate(engine, Factor(machine.fetch(a.view[rows, span]), a.conjugated), known, tile)
+        blocks.solve(engine, Solve(a.over(machine.fetch(a.view[rows, rows])), tile, tile, working))
+
+    for rows, columns in _counted(machine, [(r, s) for s in _spans(x.shape[-1], width) for r in row_spans]):
+        tile = machine.device.empty(working, x[rows, columns].shape)
+        resident.guarded(engine, partial(solve_tile, tile, rows, columns), tile)
+        for target, clamp in ((x[rows, columns], saturate), (solved[rows, slice(tile.shape[-1])], False)):
+            if target.size:
+                local = _room_for(machine, target)
+                elements.copy(machine.device, tile, local, saturate=clamp)
+                _deliver(machine, local, target)

@@ -1,0 +1,181 @@
+"""The two problems that every routine becomes: a product, and a solve from the left."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple, TypeVar
+
+from tilecli.views import View
+from tilecli_kernels.dtypes import DType
+
+Diagonal = Literal["non-unit", "unit", "zero"]
+ALL = slice(None)
+# No extent that an engine sees is larger, so its kernels and libraries may count rows in 32 bits.
+LONGEST = 1 << 30
+
+
+def reversed_along(view: View, *axes: int) -> View:
+    strides, shift = list(view.strides), 0
+    for axis in axes:
+        shift += (view.shape[axis] - 1) * strides[axis]
+        strides[axis] = -strides[axis]
+    return view.laid_out(view.shape, tuple(strides), shift)
+
+
+def diagonal_of(view: View) -> View:
+    return view.laid_out(view.shape[:-1], (*view.strides[:-2], view.strides[-2] + view.strides[-1]))
+
+
+def is_same(a: View | None, b: View) -> bool:
+    """Whether they are the same elements in the same places."""
+    return a is not None and a.memory is b.memory and (a.offset, a.shape, a.strides) == (b.offset, b.shape, b.strides)
+
+
+def runs_by_rows(view: View) -> bool:
+    """Whether neighbours in memory share a row."""
+    rows, columns = view.shape[-2:]
+    return columns > 1 and (rows == 1 or abs(view.strides[-1]) <= abs(view.strides[-2]))
+
+
+class Factor(NamedTuple):
+    """The matrix that a view stands for. Unless it is general, only the triangle that `lower` names may be read."""
+
+    view: View
+    conjugated: bool = False
+    form: Literal["general", "triangular", "symmetric", "hermitian"] = "general"
+    lower: bool = True
+    diagonal: Diagonal = "non-unit"
+
+    @property
+    def transposed(self) -> "Factor":
+        return Factor(self.view.transposed, self.conjugated, self.form, not self.lower, self.diagonal)
+
+    @property
+    def conjugate(self) -> "Factor":
+        return self._replace(conjugated=not self.conjugated) if self.view.dtype.is_complex else self
+
+    def over(self, view: View) -> "Factor":
+        return Factor(view, self.conjugated, self.form, self.lower, self.diagonal)
+
+    def block(self, rows: slice, columns: slice) -> "Factor":
+        """A block on the diagonal or clear of it; not one in a triangular matrix's empty half."""
+        if self.form == "general" or rows == columns:
+            return self.over(self.view[rows, columns])
+        if (rows.start > columns.start) == self.lower:
+            return Factor(self.view[rows, columns], self.conjugated)
+        mirrored = Factor(self.view[columns, rows].transposed, self.conjugated)
+        return mirrored.conjugate if self.form == "hermitian" else mirrored
+
+
+class Product(NamedTuple):
+    """out = alpha a b + beta c, summed in `working` and rounded once. Only `a` may be other than general.
+
+    `upper` says what lies above out's diagonal: the product too; anything at all; c's elements, or zeros without a c;
+    or the mirror image of the lower triangle. A `hermitian` result has a real diagonal and a conjugated mirror image.
+    c may be out itself. With a zero beta its values take no part in the sum. A triangular `a` comes with no c.
+    """
+
+    a: Factor
+    b: Factor
+    out: View
+    working: DType
+    alpha: complex = 1
+    beta: complex = 0
+    c: View | None = None
+    upper: Literal["product", "unused", "kept", "mirrored"] = "product"
+    hermitian: bool = False
+    saturate: bool = False
+
+    @property
+    def extents(self) -> tuple[int, int, int]:
+        """Rows, columns, and the depth of each sum."""
+        return self.out.shape[-2], self.out.shape[-1], self.a.view.shape[-1]
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether it only sets or adds to an `out` of the working type, as BLAS does."""
+        adds = self.beta == 0 or (self.beta == 1 and is_same(self.c, self.out))
+        finishes = self.upper in ("kept", "mirrored") or self.hermitian or self.saturate
+        return adds and not finishes and self.out.dtype == self.working and not self.out.swapped
+
+    @property
+    def is_rank_update(self) -> bool:
+        """Whether both factors are read from one matrix, as in syrk and herk."""
+        return self.upper != "product" and is_same(self.a.view, self.b.view.transposed)
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        return self.a.view, self.b.view, self.out, *(() if self.c is None else (self.c,))
+
+    def over(self, a: View, b: View, out: View, c: View | None = None) -> "Product":
+        return Product(self.a.over(a), self.b.over(b), out, self.working, self.alpha, self.beta, c, *self[7:])
+
+    def part(self, rows: slice, columns: slice, depth: slice) -> "Product":
+        """A block of the result, from a stretch of each sum. A triangle has no block above the diagonal."""
+        on_diagonal = rows == columns
+        return self._replace(
+            a=self.a.block(rows, depth),
+            b=self.b.block(depth, columns),
+            out=self.out[rows, columns],
+            c=None if self.c is None else self.c[rows, columns],
+            upper=self.upper if on_diagonal else "product",
+            hermitian=self.hermitian and on_diagonal,
+        )
+
+    def bare(self, out: View, *, adding: bool = False) -> "Product":
+        """alpha a b alone, set or added to a matrix of the working type."""
+        upper: Literal["product", "unused"] = "product" if self.upper == "product" else "unused"
+        return Product(self.a, self.b, out, self.working, self.alpha, int(adding), out if adding else None, upper)
+
+    def opposite(self) -> "Product":
+        """With alpha a b transposed, and conjugated if `hermitian`: the other term of syr2k and her2k."""
+        a, b = self.b.transposed, self.a.transposed
+        if self.hermitian:
+            return self._replace(a=a.conjugate, b=b.conjugate, alpha=self.alpha.conjugate())
+        return self._replace(a=a, b=b)
+
+    def as_lower(self) -> "Product":
+        """An upper triangular system is a lower one with its rows and columns numbered backwards."""
+        if self.a.form != "triangular" or self.a.lower:
+            return self
+        a, *others = self.views
+        flipped = self.over(reversed_along(a, -2, -1), *(reversed_along(view, -2) for view in others))
+        return flipped._replace(a=flipped.a._replace(lower=True))
+
+
+class Solve(NamedTuple):
+    """a x = alpha b for a triangular a. b may be x itself."""
+
+    a: Factor
+    b: View
+    x: View
+    working: DType
+    alpha: complex = 1
+    saturate: bool = False
+
+    @property
+    def extents(self) -> tuple[int, int, int]:
+        return self.x.shape[-2], self.x.shape[-1], self.x.shape[-2]
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        return self.a.view, self.b, self.x
+
+    def over(self, a: View, b: View, x: View) -> "Solve":
+        return Solve(self.a.over(a), b, x, self.working, self.alpha, self.saturate)
+
+    def as_lower(self) -> "Solve":
+        """As `Product.as_lower`."""
+        if self.a.lower:
+            return self
+        a = self.a._replace(view=reversed_along(self.a.view, -2, -1), lower=True)
+        return self._replace(a=a, b=reversed_along(self.b, -2), x=reversed_along(self.x, -2))
+
+
+Problem = TypeVar("Problem", Product, Solve)
+
+
+def with_factors(product: Product, change: Callable[[Factor], Factor]) -> Product:
+    """Changes both factors' storage, and a matrix that serves as both only once."""
+    if not product.is_rank_update:
+        return product._replace(a=change(product.a), b=change(product.b))
+    stored = change(Factor(product.a.view)).view
+    return product._replace(a=product.a.over(stored), b=product.b.over(stored.transposed))

@@ -1,0 +1,115 @@
+"""Whole problems whose operands lie on the device: any number of batch axes, and a second try when a guard asks."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+
+from tilecli.matrix import blocks, elements
+from tilecli.matrix.engine import Engine
+from tilecli.matrix.problems import LONGEST, Factor, Problem, Product, Solve, diagonal_of
+from tilecli.views import View
+
+
+class ZeroPivotError(Exception):
+    """Somewhere; only the caller knows the index in the user's array."""
+
+
+def guarded(engine: Engine, work: Callable[[], None], result: View, pivots: Factor | None = None) -> None:
+    """`work` fills `result`, and changes nothing that it reads."""
+    work()
+    if not engine.went_wrong(result):
+        return
+    if pivots and pivots.diagonal == "non-unit":
+        elements.detect(engine.device, elements.is_zero, [diagonal_of(pivots.view)], engine.alarm.arm())
+        if engine.alarm.rang():
+            raise ZeroPivotError
+    if not engine.careful:
+        engine.careful = True
+        work()
+        engine.alarm.rang()
+    elements.copy(engine.device, result, result)  # spells each NaN as every other operation does
+
+
+def sum_terms(engine: Engine, product: Product, terms: Iterable[Product]) -> None:
+    """Makes the product's result from the terms' alpha a b, in place of its own."""
+    total, adding = blocks.accumulator(engine, product), False
+    for term in terms:
+        blocks.multiply(engine, term.bare(total, adding=adding))
+        adding = True
+    if not adding:
+        elements.clear(engine.device, total)
+    blocks.finish(engine, product, total)
+
+
+def multiply(engine: Engine, product: Product, paired: bool) -> None:
+    """`paired` adds the opposite term."""
+
+    def work() -> None:
+        for each in _flattened(product):
+            if not each.extents[2]:
+                sum_terms(engine, each, [])
+            elif paired:
+                sum_terms(engine, each, [each, each.opposite()])
+            else:
+                blocks.multiply(engine, each)
+
+    guarded(engine, work, product.out)
+
+
+def solve(engine: Engine, problem: Solve) -> None:
+    def work() -> None:
+        for each in _flattened(problem):
+            blocks.solve(engine, each)
+
+    guarded(engine, work, problem.x, problem.a)
+
+
+def _flattened(problem: Problem) -> Iterator[Problem]:
+    """The same work with one batch axis: the longest that the strides allow, with a loop over the rest."""
+    views = problem.views
+    axes: list[tuple[int, list[int]]] = []
+    for axis, extent in enumerate(views[0].shape[:-2]):
+        steps = [view.strides[axis] for view in views]
+        if axes and axes[-1][1] == [step * extent for step in steps]:
+            axes[-1] = axes[-1][0] * extent, steps
+        elif extent > 1:
+            axes.append((extent, steps))
+    if not axes:
+        yield problem if len(views[0].shape) == 3 else problem.over(*[_batched(view, 1, 0, 0) for view in views])
+        return
+    *outer, (count, steps) = sorted(axes)
+    for index in itertools.product(*(range(extent) for extent, _ in outer)):
+        shifts = (sum(i * each[n] for i, (_, each) in zip(index, outer, strict=True)) for n in range(len(views)))
+        batched = [_batched(view, count, step, shift) for view, step, shift in zip(views, steps, shifts, strict=True)]
+        yield _unbatched(problem.over(*batched))
+
+
+def _batched(view: View, count: int, step: int, shift: int) -> View:
+    return view.laid_out((count, *view.shape[-2:]), (step, *view.strides[-2:]), shift)
+
+
+def _unbatched(problem: Problem) -> Problem:
+    """A batch that shares one factor is a single wide or tall problem, if its other matrices lie end to end."""
+    a, b, *results = problem.views
+    if isinstance(problem, Product) and problem.upper != "product":
+        return problem
+    if not a.strides[0]:
+        shared, others, axis = 0, [b, *results], 2
+    elif not b.strides[0] and problem.a.form == "general":
+        shared, others, axis = 1, [a, *results], 1
+    else:
+        return problem
+    joined = [view for view in (_end_to_end(other, axis) for other in others) if view]
+    if len(joined) < len(others):
+        return problem
+    joined.insert(shared, _batched(problem.views[shared], 1, 0, 0))
+    return problem.over(*joined)
+
+
+def _end_to_end(view: View, axis: int) -> View | None:
+    shape, strides = list(view.shape), list(view.strides)
+    if shape[axis] == 1:
+        strides[axis] = strides[0]
+    if strides[0] != shape[axis] * strides[axis] or shape[0] * shape[axis] > LONGEST:
+        return None
+    shape[0], shape[axis] = 1, shape[0] * shape[axis]
+    return view.laid_out(tuple(shape), tuple(strides))

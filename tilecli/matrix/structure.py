@@ -1,0 +1,107 @@
+"""Checks that a matrix is what the operation takes it for: triangular, symmetric, or not singular."""
+
+import math
+from functools import cache
+from typing import NoReturn
+
+from tilecli.errors import InputError
+from tilecli.matrix.elements import Function, conjugated, depths, is_zero, precision_of
+from tilecli.matrix.problems import ALL, Factor, diagonal_of
+from tilecli.streaming import Machine
+from tilecli.views import View
+from tilecli_kernels import dtypes, ir
+from tilecli_kernels.arithmetic import Number, parts
+from tilecli_kernels.ir import Value
+
+
+def path_of(view: View) -> str | None:
+    return getattr(view.memory, "path", None)
+
+
+def _occupied(depth: Value, x: Number) -> list[Value]:
+    nonzero = ~is_zero(x)[0]
+    return [nonzero & (depth < 0), nonzero & (depth > 0)]
+
+
+def is_lower(machine: Machine, a: View, place: str | None) -> bool:
+    """Which triangle a matrix that is triangular in fact occupies."""
+    above, below = machine.map(_occupied, [depths(a.shape), a], [], alarms=2)
+    if above and below:
+        hint = "name the triangle that counts with --uplo lower or --uplo upper"
+        raise InputError("A is not triangular: it has values on both sides of the diagonal", hint, place)
+    return not above
+
+
+def _size(x: Number) -> Value:
+    """Of the larger part; 0 if that is not finite."""
+    size = ir.at_least(abs(parts(x)[0]), abs(parts(x)[-1]))
+    return ir.select(size < math.inf, size, 0.0)
+
+
+def _larger(x: Number, y: Number) -> list[Value]:
+    return [ir.at_least(_size(x), _size(y))]
+
+
+@cache
+def _differing(hermitian: bool, scaled: bool) -> Function:
+    def differs(x: Number, image: Number, depth: Value, *rest: Value) -> list[Value]:
+        allowed = rest[-2] * _larger(x, image)[0]
+        if scaled:
+            allowed += rest[-1] * ir.sqrt(rest[0]) * ir.sqrt(rest[1])
+        pairs = zip(parts(x), parts(conjugated(image, hermitian)), strict=True)
+        close = [p.equals(q) | (abs(p - q) <= allowed) | (p.is_nan & q.is_nan) for p, q in pairs]
+        return [~(close[0] & close[-1]) & depth.differs(0)]
+
+    return differs
+
+
+def _column_peaks(machine: Machine, a: View) -> View:
+    """Each element's column's largest size, by folding the rows in half until one is left."""
+    rows = a.shape[-2]
+    peaks = machine.temporary(dtypes.F64 if a.dtype.is_wide else dtypes.F32, a[: (rows + 1) // 2, ALL].shape)
+    source = a
+    while rows > 1:
+        half = (rows + 1) // 2
+        machine.map(_larger, [source[:half, ALL], source[rows - half : rows, ALL]], [peaks[:half, ALL]])
+        source, rows = peaks, half
+    return peaks[:1, ALL].broadcast(a.shape)
+
+
+def require_symmetric(machine: Machine, a: View, hermitian: bool, name: str, place: str | None) -> None:
+    """Opposite elements may differ by a rounding of their own, plus a sum's error at their lines' scale."""
+    precision = precision_of(a.dtype)
+    sum_error = max(16, 2 * math.sqrt(a.shape[-1])) * (dtypes.F64 if a.dtype.is_wide else dtypes.F32).eps
+    scalars, inputs = [(precision, a.dtype.eps), (precision, sum_error)], [a, a.transposed, depths(a.shape)]
+    if not machine.map(_differing(hermitian, False), inputs, [], scalars, alarms=1)[0]:
+        return
+    peaks = _column_peaks(machine, a)
+    if machine.map(_differing(hermitian, True), [*inputs, peaks, peaks.transposed], [], scalars, alarms=1)[0]:
+        hint = "name the triangle that counts with --uplo lower or --uplo upper"
+        raise InputError(
+            f"{name} is not {'Hermitian' if hermitian and a.dtype.is_complex else 'symmetric'}", hint, place
+        )
+
+
+def _has_zero(machine: Machine, view: View) -> bool:
+    return machine.map(is_zero, [view], [], alarms=1)[0]
+
+
+def has_zero_pivot(machine: Machine, a: Factor) -> bool:
+    return a.diagonal == "non-unit" and _has_zero(machine, diagonal_of(a.view))
+
+
+def refuse_singular(machine: Machine, a: View, place: str | None) -> NoReturn:
+    """Finds the first zero on the diagonal by bisection, an axis at a time."""
+    diagonal = diagonal_of(a)
+    box = [slice(0, extent) for extent in diagonal.shape]
+    for axis, extent in enumerate(diagonal.shape):
+        low, high = 0, extent
+        while high - low > 1:
+            middle = (low + high) // 2
+            box[axis] = slice(low, middle)
+            low, high = (low, middle) if _has_zero(machine, diagonal[tuple(box)]) else (middle, high)
+        box[axis] = slice(low, high)
+    *batch, index = (span.start for span in box)
+    element = ", ".join(map(str, [*batch, index, index]))
+    hint = "if the diagonal is meant to be all ones, use --diag unit"
+    raise InputError(f"A is singular: its diagonal is zero at index {index} (A[{element}])", hint, place)

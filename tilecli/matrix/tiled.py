@@ -1,0 +1,102 @@
+"""The engine of any GPU: the portable product and solve, which keep every rule without a guard."""
+
+import struct
+
+from tilecli.backend.gpu import GpuDevice
+from tilecli.matrix import elements
+from tilecli.matrix.engine import Engine
+from tilecli.matrix.problems import Factor, Product, Solve
+from tilecli.views import Shape, View
+from tilecli_kernels import dtypes
+from tilecli_kernels.dtypes import DType
+from tilecli_kernels.matrix import tiles
+from tilecli_kernels.matrix.template import EVERYWHERE, FINISH, MATRIX, UPPERS
+
+
+def matrix_words(view: View) -> bytes:
+    """The kernels' `Matrix`, for a general one."""
+    return MATRIX.pack(view.offset, *view.strides, *view.shape[1:], EVERYWHERE, 0, 0)
+
+
+def factor_words(factor: Factor) -> bytes:
+    """The kernels' `Matrix`, for a general or lower triangular factor."""
+    view = factor.view
+    reach = EVERYWHERE if factor.form == "general" else 0 if factor.diagonal == "non-unit" else -1
+    return MATRIX.pack(view.offset, *view.strides, *view.shape[1:], reach, factor.diagonal == "unit", factor.conjugated)
+
+
+def finish_words(product: Product) -> bytes:
+    """The kernels' `Finish`."""
+    upper = product.upper if product.upper != "kept" else "zeros" if product.c is None else "addend"
+    alpha, beta = product.alpha, product.beta
+    scalars = alpha.real, alpha.imag, beta.real, beta.imag
+    return FINISH[product.working.is_wide].pack(UPPERS[upper], product.hermitian, beta != 0, *scalars)
+
+
+class TiledEngine(Engine):
+    """A backend with a faster GEMM overrides `take_product` and `gemm`, and falls back on `multiply_tiles`."""
+
+    device: GpuDevice
+    leaf = 256
+
+    def take_product(self, product: Product) -> bool:
+        if product.a.form in ("symmetric", "hermitian"):
+            return False
+        self.multiply_tiles(product)
+        return True
+
+    def gemm(self, product: Product) -> None:
+        self.multiply_tiles(product)
+
+    def multiply_leaf(self, product: Product) -> None:
+        self.multiply_tiles(product)
+
+    def take_solve(self, problem: Solve) -> bool:
+        if problem.extents[0] > self.leaf:
+            return False
+        self.solve_tiles(problem)
+        return True
+
+    def tile(self, working: DType, rows: int, columns: int) -> tiles.Tile:
+        return tiles.choose_tile(working, rows, columns, self.device.target.max_threads)
+
+    def multiply_tiles(self, product: Product) -> None:
+        """Any product whose `a` is general or triangular, in one launch."""
+        product = product.as_lower()
+        a, b, out, c = product.a, product.b, product.out, product.c or product.out
+        batch, rows, columns = out.shape
+        tile, ports = self.tile(product.working, rows, columns), (a.view.port, b.view.port, c.port)
+        source = tiles.multiply_source(
+            self.device.target.dialect, product.working, tile, ports, out.dtype, product.saturate
+        )
+        words = factor_words(a) + factor_words(b) + matrix_words(c) + matrix_words(out) + finish_words(product)
+        groups = batch * -(-rows // tile.rows) * -(-columns // tile.columns)
+        self.device.launch(source, groups, [a.view.memory, b.view.memory, c.memory, out.memory], words)
+
+    def solve_tiles(self, problem: Solve, *, chained: bool = False) -> None:
+        """A solve of any order in one launch.
+
+        `chained`, each block of rows has a group of its own, which suits few columns. It needs a device whose groups
+        see each other's writes while they run, as NVIDIA's do.
+        """
+        a, b, x, working, alpha, _ = problem.as_lower()
+        batch, rows, columns = x.shape
+        tile = self.tile(working, rows, min(columns, 32) if rows > 64 else columns)
+        groups = chains = batch * -(-columns // tile.columns)
+        counters = alarm = self.alarm.arm()
+        if chained:
+            groups *= -(-rows // tile.rows)
+            counters = self.zeros((1 + chains,))
+        source = tiles.solve_source(self.device.target.dialect, working, tile, a.view.port, b.port, chained)
+        # Rows past the end get a pivot of 1 too.
+        reach = 0 if a.diagonal == "non-unit" else -1
+        words = MATRIX.pack(a.view.offset, *a.view.strides, rows, rows, reach, 1, a.conjugated)
+        words += matrix_words(b) + matrix_words(x) + FINISH[working.is_wide].pack(0, 0, 0, alpha.real, alpha.imag, 0, 0)
+        buffers = [a.view.memory, b.memory, x.memory, alarm.memory, counters.memory]
+        self.device.launch(source, groups, buffers, words + struct.pack("q", chains))
+
+    def zeros(self, shape: Shape) -> View:
+        """Of 32 bits each."""
+        view = self.device.empty(dtypes.F32, shape)
+        elements.clear(self.device, view)
+        return view
