@@ -42,8 +42,10 @@ class HostBuffer:
         return cls(ctypes.addressof(ctypes.c_char.from_buffer(pages)), nbytes, pages)
 
     def window(self, start: int, nbytes: int) -> memoryview:
-        """Some of its bytes. The buffer must outlive the view."""
-        return memoryview(_Everything.from_address(self.address + start)).cast("B")[:nbytes]
+        """Some of its bytes, which keep it alive."""
+        everything = _Everything.from_address(self.address + start)
+        vars(everything)["buffer"] = self
+        return memoryview(everything).cast("B")[:nbytes]
 
     def read(self, view: View, into: memoryview) -> None:
         _copy(view.packed(_borrowed(into)), view)

@@ -89,3 +89,8 @@ def test_any_layout(data, shape, name):
     want = np.asarray(difference(*operands), TYPES[name])
     assert_same(tilecli.sub(*operands), want)
     assert_same(tilecli.sub(*operands, memory=4096), want)
+
+
+def test_a_window_keeps_its_buffer_alive():
+    window = host.HostBuffer.allocate(1 << 20).window(5, 100)
+    assert bytes(window) == bytes(100)
