@@ -10,8 +10,8 @@ from tilecli_kernels.gpu.unit import Source, block, unrolled
 from tilecli_kernels.kernel import Kernel
 
 THREADS = 256
-# Loads that each thread has in flight before it computes; fewer leave an H100's memory idle.
-BYTES_IN_FLIGHT = 32
+# Loads that each thread has in flight before it computes. An H100 needs twice as many to hide ragged rows' gathers.
+BYTES_IN_FLIGHT = 16
 MOST_VECTORS = 8
 
 
@@ -56,13 +56,14 @@ def plan(kernel: Kernel, geometry: Geometry, misalignments: tuple[int, ...], tar
     ):
         lanes //= 2
     loaded = lanes * sum(ports[n].dtype.size for n in full if n < len(kernel.inputs))
+    ragged = len(geometry.shape) > 1 and geometry.shape[-1] % lanes != 0
     variant = Variant(
         rank=len(geometry.shape),
         narrow_index=geometry.fits_32_bits,
         threads=min(THREADS, target.max_threads),
         lanes=lanes,
-        vectors=min(-(-BYTES_IN_FLIGHT // (loaded or BYTES_IN_FLIGHT)), MOST_VECTORS),
-        ragged=len(geometry.shape) > 1 and geometry.shape[-1] % lanes != 0,
+        vectors=min(-(-BYTES_IN_FLIGHT * (1 + ragged) // (loaded or BYTES_IN_FLIGHT)), MOST_VECTORS),
+        ragged=ragged,
         accesses=tuple(access(n, lanes) for n in range(len(ports))),
     )
     groups = -(-geometry.size // (variant.threads * variant.vectors * lanes))
