@@ -1,11 +1,16 @@
 """Carries arrays between files, the host and a device in chunks, with the stages of different chunks overlapped."""
 
+import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from tilecli import chunks, clock, files, threads
+from tilecli import clock, files
 from tilecli.backend.protocol import Device
+from tilecli.carrying import Carrier, Pass, Transfer
+from tilecli.carrying import Progress as Progress
+from tilecli.errors import DeviceMemoryError
 from tilecli.host import HostBuffer
 from tilecli.views import Shape, View
 from tilecli_kernels import dtypes, ir
@@ -13,10 +18,8 @@ from tilecli_kernels.arithmetic import Number
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.kernel import Kernel, Port, trace
 
-# Told the share of a pass that is done, from any thread.
-Progress = Callable[[float], None]
-
 ALARM = Port(dtypes.BOOL, role="alarm")
+_LEAST_ROOM = 1 << 16
 
 
 @dataclass
@@ -26,11 +29,18 @@ class Machine:
     device: Device
     memory: int | None = None
     progress: Progress | None = None
+    # The bytes of `memory` that temporaries have taken.
+    kept: int = 0
+
+    @property
+    def room(self) -> int:
+        """What is left of `memory`."""
+        return max(self.memory - self.kept, self.memory // 2, 1) if self.memory else 1 << 62
 
     @property
     def budget(self) -> int:
         """The bytes that buffers may take."""
-        return min(self.memory or 1 << 62, self.device.capacity())
+        return min(self.room, self.device.capacity())
 
     def holds(self, view: View) -> bool:
         return view.memory is None or self.device.holds(view.memory)
@@ -38,8 +48,12 @@ class Machine:
     def temporary(self, dtype: DType, shape: Shape) -> View:
         """Room for an intermediate result: on the device if it is a small part of the budget, else on disk."""
         nbytes = math.prod(shape) * dtype.size
-        if nbytes <= 1 << 16 or nbytes <= min(self.budget // 4, self.device.largest_buffer()):
-            return self.device.empty(dtype, shape)
+        fits = not self.memory or self.kept + nbytes <= self.memory // 2
+        if nbytes <= _LEAST_ROOM or (fits and nbytes <= min(self.budget // 4, self.device.largest_buffer())):
+            with contextlib.suppress(DeviceMemoryError):
+                view = self.device.empty(dtype, shape)
+                self.kept += nbytes
+                return view
         return files.scratch(dtype, shape)
 
     def stream(
@@ -51,41 +65,26 @@ class Machine:
         """
         views = [*inputs, *outputs]
         shape = views[0].shape[: len(views[0].shape) - whole_axes]
-        moved = [view for view in views if not self.holds(view)]
         if 0 in shape:
             return
-        if not moved:
+        if all(map(self.holds, views)):
             self._timed(work, views)
-            return
-        workers = self.device.workers
-        extents = chunks.box_extents(shape, moved, min(self.device.chunk_bytes, (self.memory or 1 << 62) // workers))
-        count, done = chunks.box_count(shape, extents), 0
-        whole = (slice(None),) * whole_axes
-        first = (*next(chunks.boxes(shape, extents)), *whole)
+        else:
+            self._prepare(views, len(inputs), shape).run(partial(self._timed, work), self.progress)
 
-        def worker(boxes: Iterator[chunks.Box]) -> None:
-            nonlocal done
-            carriers: list[_Carrier | None] = []
-            for box in boxes:
-                carriers = carriers or [
-                    None if self.holds(v) else _Carrier(self.device, v[first].nbytes) for v in views
-                ]
-                parts = [view[(*box, *whole)] for view in views]
-                local = [
-                    part if carrier is None else carrier.bring(part) if index < len(inputs) else carrier.room_for(part)
-                    for index, (part, carrier) in enumerate(zip(parts, carriers, strict=True))
-                ]
-                self._timed(work, local)
-                for part, carrier in zip(parts[len(inputs) :], carriers[len(inputs) :], strict=True):
-                    if carrier:
-                        carrier.deliver(part)
-                done += 1
-                if self.progress:
-                    self.progress(done / count)
-            self.device.wait()
-
-        self.device.wait()
-        threads.share(chunks.boxes(shape, extents), worker, min(workers, count))
+    def _prepare(self, views: Sequence[View], inputs: int, shape: Shape) -> Pass:
+        """A device that has less room than it said gets smaller chunks."""
+        room = self.room
+        while True:
+            attempt = Pass(self.device, views, inputs, shape, room)
+            try:
+                attempt.allocate()
+            except DeviceMemoryError:
+                room = min(room // 2, attempt.nbytes)
+                if room < _LEAST_ROOM:
+                    raise
+            else:
+                return attempt
 
     def _timed(self, work: Callable[[list[View]], None], views: list[View]) -> None:
         if clock.current() is None:
@@ -139,12 +138,12 @@ class Machine:
         if self.holds(view):
             return view
         local = view.packed(self.device.allocate(view.nbytes))
-        self._move(view, local, _Carrier.fetch)
+        self._move(view, local, Carrier.fetch)
         return local
 
     def store(self, local: View, target: View) -> None:
         """The inverse of `fetch`: `local` is on the device, laid out as `target.packed`."""
-        self._move(target, local, _Carrier.store)
+        self._move(target, local, Carrier.store)
 
     def to_host(self, view: View) -> View:
         """The view, or a copy of its bytes in host memory."""
@@ -161,66 +160,10 @@ class Machine:
             self.copy(view, copy)
         return copy
 
-    def _move(self, far: View, local: View, step: "Callable[[_Carrier, View, View], None]") -> None:
-        if not far.size:
-            return
-        order = tuple(far.storage_order)
-        far, local = far.rearranged(order), local.rearranged(order)
-        budget = min(self.device.chunk_bytes, (self.memory or 1 << 62) // self.device.workers)
-        extents = chunks.box_extents(far.shape, [far], budget)
-
-        def worker(boxes: Iterator[chunks.Box]) -> None:
-            carrier = _Carrier(self.device, math.prod(extents) * far.dtype.size, on_device=False)
-            for box in boxes:
-                step(carrier, far[box], local[box])
-
-        self.device.wait()
-        threads.share(
-            chunks.boxes(far.shape, extents), worker, min(self.device.workers, chunks.box_count(far.shape, extents))
-        )
+    def _move(self, far: View, local: View, step: Callable[[Carrier, View, View], None]) -> None:
+        if far.size:
+            Transfer(self.device, far, self.room // 2).run(far, local, step)
 
 
 def _unchanged(x: Number) -> list[Number]:
     return [x]
-
-
-class _Carrier:
-    """One thread's buffers for one view's boxes."""
-
-    def __init__(self, device: Device, nbytes: int, *, on_device: bool = True) -> None:
-        self._device = device
-        self._staging = device.staging(nbytes)
-        self._shares_memory = device.holds(self._staging)
-        self._buffer = device.allocate(nbytes) if on_device and not self._shares_memory else self._staging
-        self._holding: tuple[int, Shape] | None = None
-
-    def room_for(self, part: View) -> View:
-        return part.packed(self._buffer)
-
-    def bring(self, part: View) -> View:
-        local = self.room_for(part)
-        if self._holding != (part.offset, part.shape):  # a broadcast operand is the same for many boxes
-            self.fetch(part, local)
-            self._holding = part.offset, part.shape
-        return local
-
-    def deliver(self, part: View) -> None:
-        self.store(part, self.room_for(part))
-
-    def fetch(self, far: View, local: View) -> None:
-        with clock.stage("read"):
-            far.memory.read(far, self._window(local))
-        if not self._shares_memory:
-            with clock.stage("upload"):
-                self._device.upload(self._staging, local.memory, local.offset * local.dtype.size, local.nbytes)
-
-    def store(self, far: View, local: View) -> None:
-        if not self._shares_memory:
-            with clock.stage("download"):
-                self._device.download(local.memory, local.offset * local.dtype.size, local.nbytes, self._staging)
-        with clock.stage("write"):
-            far.memory.write(far, self._window(local))
-
-    def _window(self, local: View) -> memoryview:
-        buffer: HostBuffer = local.memory if self._shares_memory else self._staging
-        return buffer.window(local.offset * local.dtype.size if self._shares_memory else 0, local.nbytes)

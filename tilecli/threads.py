@@ -1,5 +1,6 @@
 """Runs one function on several threads."""
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -27,6 +28,16 @@ def in_team() -> bool:
     return getattr(_state, "in_team", False)
 
 
+def stop_if_abandoned() -> None:
+    """For long waits: raises once another thread of this one's team has failed or been interrupted."""
+    if in_team() and _state.failures:
+        raise _AbandonedError
+
+
+class _AbandonedError(Exception):
+    """It follows the failure that caused it, so no caller sees it."""
+
+
 def share(items: Iterable[Item], worker: Callable[[Iterator[Item]], None], count: int) -> None:
     """Runs `count` workers, this thread among them, which draw from the items until none is left or one fails."""
     if count <= 1 or in_team():
@@ -44,7 +55,7 @@ def share(items: Iterable[Item], worker: Callable[[Iterator[Item]], None], count
             yield item
 
     def work() -> None:
-        _state.in_team = True
+        _state.in_team, _state.failures = True, failures
         try:
             with clock.Clock().running() as own:
                 worker(draw())
@@ -57,10 +68,11 @@ def share(items: Iterable[Item], worker: Callable[[Iterator[Item]], None], count
 
     others = [threading.Thread(target=work, daemon=True) for _ in range(count - 1)]
     try:
-        for thread in others:
-            thread.start()
+        with contextlib.suppress(RuntimeError):  # at a limit on threads or memory, those that started do it all
+            for thread in others:
+                thread.start()
         work()
-        for thread in others:
+        for thread in filter(threading.Thread.is_alive, others):
             thread.join()
     except BaseException as interruption:
         # The others still use the caller's buffers and files, so they stop before it goes on.

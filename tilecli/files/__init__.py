@@ -3,6 +3,15 @@
 from tilecli.files.atomic import same_file, write_file
 from tilecli.files.destination import Destination
 from tilecli.files.operands import open_array, operand_path
-from tilecli.files.storage import FileStorage, scratch
+from tilecli.files.storage import FileStorage, scratch, verify_unchanged
 
-__all__ = ["Destination", "FileStorage", "open_array", "operand_path", "same_file", "scratch", "write_file"]
+__all__ = [
+    "Destination",
+    "FileStorage",
+    "open_array",
+    "operand_path",
+    "same_file",
+    "scratch",
+    "verify_unchanged",
+    "write_file",
+]

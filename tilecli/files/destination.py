@@ -11,7 +11,7 @@ from tilecli.files.failures import disk_errors, placed
 from tilecli.files.layout import MAX_AXES, listing
 from tilecli.files.sources import DiskFile, reserve, write_at
 from tilecli.files.spelling import split_output
-from tilecli.files.storage import FileStorage
+from tilecli.files.storage import FileStorage, verify_unchanged
 from tilecli.views import Shape, View
 from tilecli_kernels.dtypes import DType
 
@@ -70,8 +70,7 @@ class Destination:
                     npz.seal(draft.source, self.member)
             draft.settle()
             # These come last, to leave another writer the least time to slip in.
-            for file in files:
-                file.verify_unchanged()
+            verify_unchanged(inputs)
             if target.has_changed():
                 self._prepare(dtype, shape)
 

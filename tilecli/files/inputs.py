@@ -11,7 +11,7 @@ from tilecli.errors import InputError
 from tilecli.files.failures import require_file_name
 from tilecli.files.sources import PIECE, DiskFile, Source, Spool
 
-STANDARD_INPUT = "standard input"
+_PATIENCE_MS = 100
 # A pipe can be read once, so operands that name the same one share it.
 _pipes: WeakValueDictionary[tuple[int, int], Spool] = WeakValueDictionary()
 
@@ -19,7 +19,7 @@ _pipes: WeakValueDictionary[tuple[int, int], Spool] = WeakValueDictionary()
 def open_source(path: str) -> Source:
     require_file_name(path)
     is_stdin = path == "-"
-    name = STANDARD_INPUT if is_stdin else path
+    name = "standard input" if is_stdin else path
     try:
         status = os.stat(0 if is_stdin else path)
         if stat.S_ISDIR(status.st_mode):
@@ -42,16 +42,21 @@ def open_source(path: str) -> Source:
 
 
 def _pieces(pipe: Source) -> Iterator[bytes]:
+    """An empty piece means that nothing has come yet: a thread that waits must be able to give up."""
     import fcntl
     import select
 
     with suppress(OSError, AttributeError):  # Linux can enlarge a pipe, which spares both ends most of their waits
         fcntl.fcntl(pipe.descriptor(), fcntl.F_SETPIPE_SZ, PIECE)
+    waiting = select.poll()
+    waiting.register(pipe.descriptor(), select.POLLIN)
     while True:
-        try:
-            yield os.read(pipe.descriptor(), PIECE)
-        except BlockingIOError:  # a parent may leave its pipe non-blocking
-            select.select([pipe.descriptor()], [], [])
+        if not waiting.poll(_PATIENCE_MS):
+            yield b""
+        elif piece := os.read(pipe.descriptor(), PIECE):
+            yield piece
+        else:
+            return
 
 
 def _missing_hint(path: str) -> str:

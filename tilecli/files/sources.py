@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from tilecli import threads
 from tilecli.errors import DiskError, TileError
 from tilecli.files.failures import changed, disk_errors
 from tilecli.files.layout import require_size
@@ -151,12 +152,15 @@ class Spool(Source):
                 require_size(self._expected[1], self._copied - self._expected[0])
             if self._has_ended or self._copied >= stop:
                 return
+            threads.stop_if_abandoned()
             with disk_errors("read it", self.path):
-                piece = next(self._pieces, b"")
+                piece = next(self._pieces, None)
+            if piece is None:
+                self._has_ended = True
+                continue
             with disk_errors("copy it to a temporary file", self.path, _SCRATCH_HINT):
                 write_at(self._descriptor, memoryview(piece), self._copied)
             self._copied += len(piece)
-            self._has_ended = not piece
 
     def expect(self, start: int, nbytes: int) -> None:
         self._expected = (start, nbytes)

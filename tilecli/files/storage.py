@@ -1,5 +1,7 @@
 """Views of an array in a file."""
 
+from collections.abc import Iterable
+
 from tilecli.files import runs
 from tilecli.files.failures import changed, disk_errors
 from tilecli.files.sources import Scratch, Source, reserve
@@ -36,6 +38,13 @@ class FileStorage:
     def verify_unchanged(self) -> None:
         """Raises unless every read so far saw the same, whole file."""
         self.source.verify()
+
+
+def verify_unchanged(views: Iterable[View]) -> None:
+    """What is computed from files counts only once this has passed."""
+    for view in views:
+        if isinstance(view.memory, FileStorage):
+            view.memory.verify_unchanged()
 
 
 def scratch(dtype: DType, shape: Shape) -> View:

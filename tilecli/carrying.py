@@ -1,0 +1,199 @@
+"""One pass over arrays that a device does not hold: its buffers, and the threads that carry chunks through them."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from tilecli import chunks, clock, threads
+from tilecli.backend.protocol import Device
+from tilecli.chunks import Box, Traffic
+from tilecli.host import HostBuffer
+from tilecli.views import Shape, View
+
+# Told the share of a pass that is done, from any thread.
+Progress = Callable[[float], None]
+
+# With these and the interpreter, a job on the CPU stays under 400 MiB on any number of cores.
+_MOST_IN_CHUNKS = 96 << 20
+_HOST_BAND = 208 << 20
+_GPU_BAND = 1 << 30
+# Below this, a thread spends more time in Python than in moving bytes, so fewer threads get larger chunks.
+_LEAST_CHUNK = 1 << 20
+
+
+class Carrier:
+    """One thread's buffers for one view's boxes."""
+
+    def __init__(self, device: Device, nbytes: int, *, on_device: bool = True) -> None:
+        self._device = device
+        self._staging = device.staging(nbytes)
+        self._shares_memory = device.holds(self._staging)
+        self._buffer = device.allocate(nbytes) if on_device and not self._shares_memory else self._staging
+        self._holding: tuple[int, Shape] | None = None
+
+    def room_for(self, part: View) -> View:
+        return part.packed(self._buffer)
+
+    def bring(self, part: View) -> View:
+        local = self.room_for(part)
+        if self._holding != (part.offset, part.shape):  # a broadcast operand is the same for many boxes
+            self.fetch(part, local)
+            self._holding = part.offset, part.shape
+        return local
+
+    def deliver(self, part: View) -> None:
+        self.store(part, self.room_for(part))
+
+    def fetch(self, far: View, local: View) -> None:
+        with clock.stage("read"):
+            far.memory.read(far, self._window(local))
+        if not self._shares_memory:
+            with clock.stage("upload"):
+                self._device.upload(self._staging, local.memory, local.offset * local.dtype.size, local.nbytes)
+
+    def store(self, far: View, local: View) -> None:
+        if not self._shares_memory:
+            with clock.stage("download"):
+                self._device.download(local.memory, local.offset * local.dtype.size, local.nbytes, self._staging)
+        with clock.stage("write"):
+            far.memory.write(far, self._window(local))
+
+    def _window(self, local: View) -> memoryview:
+        buffer: HostBuffer = local.memory if self._shares_memory else self._staging
+        return buffer.window(local.offset * local.dtype.size if self._shares_memory else 0, local.nbytes)
+
+
+def _cut(device: Device, shape: Shape, traffic: Sequence[Traffic], room: int) -> tuple[Shape, int]:
+    """The extents of a chunk, and how many threads may each have one."""
+    room = min(room, _MOST_IN_CHUNKS)
+    budget = min(device.chunk_bytes, device.largest_buffer(), room, max(room // device.workers, _LEAST_CHUNK))
+    extents = chunks.box_extents(shape, traffic, budget)
+    if extents == shape:
+        return extents, 1
+    most = room // (chunks.box_bytes(traffic, extents) or 1)
+    return extents, max(min(device.workers, chunks.box_count(shape, extents), most), 1)
+
+
+class Transfer:
+    """Moves parts of a view, as they are, to or from packed memory on the device."""
+
+    def __init__(self, device: Device, largest: View, room: int) -> None:
+        self._device, self._order = device, tuple(largest.storage_order)
+        ordered = largest.rearranged(self._order)
+        # As if it had no gaps, so that each chunk is one run on the device.
+        self._extents, count = _cut(device, ordered.shape, [Traffic(ordered.packed(None), chunks.READ)], room)
+        nbytes = math.prod(self._extents) * largest.dtype.size
+        self._carriers = [Carrier(device, nbytes, on_device=False) for _ in range(count)]
+
+    def run(self, far: View, local: View, step: Callable[[Carrier, View, View], None]) -> None:
+        far, local, idle = far.rearranged(self._order), local.rearranged(self._order), self._carriers.copy()
+
+        def worker(boxes: Iterator[Box]) -> None:
+            carrier = idle.pop()
+            for box in boxes:
+                step(carrier, far[box], local[box])
+
+        self._device.wait()
+        threads.share(chunks.boxes(far.shape, self._extents), worker, len(idle))
+
+
+class Pass:
+    """Making one plans it; `allocate` takes all its buffers, so a device that lacks room fails before any work is done.
+
+    An input that lies across the output, such as one in Fortran order, would give a chunk only short runs. It is
+    fetched to the device a large band at a time instead, and the other views stream past that.
+    """
+
+    def __init__(self, device: Device, views: Sequence[View], inputs: int, shape: Shape, room: int) -> None:
+        self._device, self._views, self._inputs, self._shape, self._room = device, views, inputs, shape, room
+        self._traffic = {
+            index: Traffic(view, chunks.READ if index < inputs else chunks.WRITE)
+            for index, view in enumerate(views)
+            if view.memory is not None and not device.holds(view.memory)
+        }
+        self._band, self._banded = shape, list[int]()
+        self._chunk, self._workers = self._cut_band(shape, [])
+        if self._chunk != shape and len(self._traffic) > 1:
+            self._plan_bands()
+        self._carried = [index for index in self._traffic if index not in self._banded]
+
+    def _cut_band(self, band: Shape, banded: Sequence[int]) -> tuple[Shape, int]:
+        traffic = [each for index, each in self._traffic.items() if index not in banded]
+        walked = [view for index, view in enumerate(self._views) if view.memory and index not in self._traffic]
+        walked += [self._traffic[index].part(band).packed(None) for index in banded]
+        traffic += [Traffic(view, chunks.WALK, takes_room=False) for view in walked]
+        # The other half is for a band, or for what the work itself allocates.
+        return _cut(self._device, band, traffic, self._room // 2)
+
+    def _plan_bands(self) -> None:
+        everything = list(self._traffic.values())
+        in_chunks = chunks.overhead(everything, self._chunk)
+        if in_chunks < chunks.box_bytes(everything, self._chunk) / math.prod(self._chunk) / 2:
+            return
+        lead = max(everything, key=lambda each: (each.run_cost, each.view.nbytes))
+        natural, _ = _cut(self._device, self._shape, [lead], self._room // 2)
+        banded = [
+            index
+            for index, each in self._traffic.items()
+            if index < self._inputs and each.runs(natural)[0] > 2 * lead.runs(natural)[0]
+        ]
+        traffic = [each._replace(takes_room=index in banded) for index, each in self._traffic.items()]
+        most = _GPU_BAND if self._device.info.is_gpu else _HOST_BAND
+        budget = min(most, self._room // 2, self._device.capacity() // 2, self._device.largest_buffer())
+        band = chunks.filled(self._shape, traffic, budget)
+        if banded and chunks.box_bytes(traffic, band) <= budget and chunks.overhead(traffic, band) < in_chunks / 2:
+            self._band, self._banded = band, banded
+            self._chunk, self._workers = self._cut_band(band, banded)
+
+    @property
+    def nbytes(self) -> int:
+        in_chunks = chunks.box_bytes([self._traffic[index] for index in self._carried], self._chunk)
+        return self._workers * in_chunks + chunks.box_bytes([self._traffic[i] for i in self._banded], self._band)
+
+    def allocate(self) -> None:
+        device = self._device
+        bands = {index: self._traffic[index].part(self._band) for index in self._banded}
+        self._bands = {
+            index: (device.allocate(band.nbytes), Transfer(device, band, self._room // 4 // len(bands)))
+            for index, band in bands.items()
+        }
+        sizes = {index: self._traffic[index].part(self._chunk).nbytes for index in self._carried}
+        self._crew = [{index: Carrier(device, size) for index, size in sizes.items()} for _ in range(self._workers)]
+
+    def run(self, work: Callable[[list[View]], None], progress: Progress | None) -> None:
+        whole = (slice(None),) * (len(self._views[0].shape) - len(self._shape))
+        bands = chunks.box_count(self._shape, self._band)
+        for number, band in enumerate(chunks.boxes(self._shape, self._band)):
+            views = [view[(*band, *whole)] for view in self._views]
+            for index, (memory, transfer) in self._bands.items():
+                far, views[index] = views[index], views[index].packed(memory)
+                transfer.run(far, views[index], Carrier.fetch)
+            self._run_band(views, whole, work, progress and _within(progress, number, bands))
+
+    def _run_band(
+        self, views: Sequence[View], whole: Box, work: Callable[[list[View]], None], progress: Progress | None
+    ) -> None:
+        shape, idle = views[0].shape[: len(self._shape)], self._crew.copy()
+        count, done = chunks.box_count(shape, self._chunk), itertools.count(1)
+
+        def worker(boxes: Iterator[Box]) -> None:
+            carriers = idle.pop()
+            for box in boxes:
+                parts = [view[(*box, *whole)] for view in views]
+                local = parts.copy()
+                for index, carrier in carriers.items():
+                    local[index] = (carrier.bring if index < self._inputs else carrier.room_for)(parts[index])
+                work(local)
+                for index, carrier in carriers.items():
+                    if index >= self._inputs:
+                        carrier.deliver(parts[index])
+                if progress:
+                    progress(next(done) / count)
+            self._device.wait()
+
+        self._device.wait()
+        threads.share(chunks.boxes(shape, self._chunk), worker, min(len(idle), count))
+
+
+def _within(progress: Progress, number: int, count: int) -> Progress:
+    return lambda share: progress((number + share) / count)
