@@ -1,8 +1,9 @@
 """The typed graph that every request becomes. Building it checks types and shapes, and touches no data."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from tilecli.errors import InputError
 from tilecli.views import Axes, Shape, View
@@ -25,6 +26,8 @@ class Node:
     typed     its operand's values under another nominal type, not rounded
     cast      its operand rounded to the type
     routine   a `Routine`, which runs apart from the elementwise kernels around it
+    reduce    `Reduction`; its value is in the node's `precision`, not rounded to its type
+    spread    (rows, columns): element (i, j) of the last two axes is its operand's (i // rows, j // columns)
 
     A weak node, such as a scalar, does not widen the type of what it is combined with.
     """
@@ -35,6 +38,7 @@ class Node:
     shape: Shape
     attribute: Any = None
     weak: bool = False
+    reduced: "Reduced | None" = None
 
     def __add__(self, other: "Node") -> "Node":
         return apply("add", self, other)
@@ -49,6 +53,25 @@ class Position:
 
     steps: Shape
     start: int = 0
+
+
+class Reduction(NamedTuple):
+    """Each element combines one box of the operand. A mean is a sum and a division; absmax is max after abs."""
+
+    kind: Literal["sum", "prod", "min", "max"]
+    # The box's extent on each of the operand's axes; the last box on an axis may be short. The node's shape is the
+    # number of boxes on each axis, and an extent of None is the whole axis, which is one box even if it is empty.
+    box: tuple[int | None, ...]
+
+
+class Reduced(NamedTuple):
+    """Marks a reduction, and what is computed from it, until it is broadcast back against an array like its operand."""
+
+    # The type that it then counts as, and that array's shape.
+    dtype: DType
+    shape: Shape
+    # The blocks that its elements stand for.
+    block: tuple[int, int] | None = None
 
 
 class Routine(Protocol):
@@ -86,7 +109,28 @@ def rearranged(x: Node, axes: Axes, shape: Shape | None = None) -> Node:
     """As `View.rearranged`."""
     if shape is None:
         shape = tuple(1 if axis is None else x.shape[axis] for axis in axes)
-    return Node("view", (x,), x.dtype, shape, axes, x.weak)
+    return Node("view", (x,), x.dtype, shape, axes, x.weak, x.reduced and x.reduced._replace(block=None))
+
+
+def spread(x: Node, block: tuple[int, int], matrix: Shape) -> Node:
+    """One value for each block, repeated over a matrix of this shape."""
+    reduced = x.reduced and x.reduced._replace(block=None)
+    return Node("spread", (x,), x.dtype, (*x.shape[:-2], *matrix), block, x.weak, reduced)
+
+
+def reduce(x: Node, reduction: Reduction) -> Node:
+    """Sums and products of types under 32 bits are f32."""
+    ordered = reduction.kind in ("min", "max")
+    if ordered and x.dtype.is_complex:
+        raise InputError(f"complex numbers have no {reduction.kind}", "take absmax, or reduce abs(...) or real(...)")
+    if ordered and (0, None) in zip(x.shape, reduction.box, strict=True):
+        raise InputError(f"an array of shape {x.shape} has no values to take the {reduction.kind} of")
+    dtype = common_type(x) if ordered else dtypes.promote([common_type(x), dtypes.F32])
+    shape = tuple(
+        1 if side is None else -(-extent // side) for extent, side in zip(x.shape, reduction.box, strict=True)
+    )
+    reduced = Reduced(dtypes.BOOL if x.weak else _broadcast_back(x).dtype, x.shape)
+    return Node("reduce", (x,), dtype, shape, reduction, reduced=reduced)
 
 
 def typed(x: Node, dtype: DType, shape: Shape | None = None) -> Node:
@@ -108,7 +152,7 @@ def cast(x: Node, dtype: DType) -> Node:
         )
     if x.op == "fma" and dtype.is_narrow:
         x = replace(x, op="fma_for_narrowing")
-    return Node("cast", (x,), dtype, x.shape)
+    return Node("cast", (x,), dtype, x.shape, reduced=x.reduced and x.reduced._replace(dtype=dtype))
 
 
 def routine(work: Routine, operands: tuple[Node, ...], dtype: DType, shape: Shape) -> Node:
@@ -116,16 +160,55 @@ def routine(work: Routine, operands: tuple[Node, ...], dtype: DType, shape: Shap
 
 
 def apply(op: str, *args: Node) -> Node:
-    operator = OPERATORS[op]
+    operator, args = OPERATORS[op], lined_up(*args)
     values = args[operator.conditions :]
     if not operator.takes_complex and any(value.dtype.is_complex for value in values):
         raise InputError(f"`{op}` does not take complex operands", "take abs(...) or real(...) with `tilecli eval`")
     shape = broadcast(*(arg.shape for arg in args))
+    reduced = _still_reduced(args, shape)
     if operator.result == "bool":
-        return Node(op, args, dtypes.BOOL, shape)
-    weak = all(value.weak for value in values)
-    dtype = dtypes.promote(value.dtype for value in values) if weak else common_type(*values)
-    return Node(op, args, dtype.real if operator.result == "real" else dtype, shape, weak=weak)
+        return Node(op, args, dtypes.BOOL, shape, reduced=reduced and reduced._replace(dtype=dtypes.BOOL))
+
+    def type_of(operands: Sequence[Node]) -> DType:
+        dtype = dtypes.promote(value.dtype for value in operands) if weak else common_type(*operands)
+        return dtype.real if operator.result == "real" else dtype
+
+    weak, narrow = all(value.weak for value in values), [_broadcast_back(value) for value in values]
+    if reduced is None:
+        return Node(op, args, type_of(narrow), shape, weak=weak)
+    counted = type_of(narrow) if any(value.dtype.is_inexact and not value.weak for value in narrow) else dtypes.BOOL
+    return Node(op, args, type_of(values), shape, weak=weak, reduced=reduced._replace(dtype=counted))
+
+
+def _broadcast_back(x: Node) -> Node:
+    """x with the type that it counts as beside its reductions' operands."""
+    if x.reduced is None or x.weak:
+        return x
+    return replace(x, dtype=x.reduced.dtype.complex if x.dtype.is_complex else x.reduced.dtype)
+
+
+def _still_reduced(args: Sequence[Node], shape: Shape) -> Reduced | None:
+    marks = [arg.reduced for arg in args if arg.reduced]
+    mark = max(marks, key=lambda each: (bool(each.block), math.prod(each.shape)), default=None)
+    meets_array = any(arg.shape and not (arg.weak or arg.reduced) for arg in args)
+    return None if mark is None or (meets_array and math.prod(shape) >= math.prod(mark.shape)) else mark
+
+
+def lined_up(*args: Node) -> tuple[Node, ...]:
+    """The operands, with block reductions spread back unless all the others have a value for each such block too."""
+
+    def lined(x: Node) -> Node:
+        if not (x.reduced and x.reduced.block):
+            return x
+        compact = all(
+            other.reduced.block == x.reduced.block
+            if other.reduced and other.reduced.block
+            else all(extent in (1, own) for extent, own in zip(other.shape[::-1], x.shape[:-3:-1], strict=False))
+            for other in args
+        )
+        return x if compact else spread(x, x.reduced.block, x.reduced.shape[-2:])
+
+    return tuple(map(lined, args))
 
 
 def common_type(*operands: Node) -> DType:

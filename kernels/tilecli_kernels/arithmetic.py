@@ -1,6 +1,8 @@
 """Real and complex arithmetic in the working precision."""
 
 import math
+from functools import reduce
+from operator import and_, or_
 from typing import NamedTuple
 
 from tilecli_kernels import dtypes, ir
@@ -41,6 +43,26 @@ def add(a: Number, b: Number) -> Number:
 
 def sub(a: Number, b: Number) -> Number:
     return from_parts(*(x - y for x, y in _paired(a, b)))
+
+
+def neg(x: Number) -> Number:
+    return from_parts(*(-part for part in parts(x)))
+
+
+def conj(x: Number) -> Number:
+    return Complex(x.real, -x.imag) if isinstance(x, Complex) else x
+
+
+def equal(a: Number, b: Number) -> Value:
+    return reduce(and_, (x.equals(y) for x, y in _paired(a, b)))
+
+
+def is_nan(x: Number) -> Value:
+    return reduce(or_, (part.is_nan for part in parts(x)))
+
+
+def is_finite(x: Number) -> Value:
+    return reduce(and_, (abs(part) < math.inf for part in parts(x)))
 
 
 def where(condition: Value, a: Number, b: Number) -> Number:
@@ -99,8 +121,8 @@ def maximum(a: Value, b: Value) -> Value:
     return -minimum(-a, -b)
 
 
-def copy_sign(magnitude: Value, sign: Value) -> Value:
-    return (abs(magnitude).bits | (sign.bits & (1 << (sign.type.bits - 1)))).as_float
+def copy_sign(size: Value, sign: Value) -> Value:
+    return (abs(size).bits | (sign.bits & (1 << (sign.type.bits - 1)))).as_float
 
 
 def float_format(type: Type) -> DType:
@@ -126,6 +148,15 @@ def normalised(z: Complex) -> tuple[Complex, Value]:
     exponent = at_most(at_least(field, 1), 2 * form.bias - 1) - form.bias
     factor = power_of_two(-exponent)
     return Complex(z.real * factor, z.imag * factor), exponent
+
+
+def magnitude(x: Number) -> Value:
+    """The absolute value. An infinite part makes it infinite, even beside a NaN."""
+    if isinstance(x, Value):
+        return abs(x)
+    (real, imag), exponent = normalised(x)
+    modulus = scale(ir.sqrt(ir.fma(real, real, imag * imag)), exponent)
+    return select(abs(x.real).equals(math.inf) | abs(x.imag).equals(math.inf), math.inf, modulus)
 
 
 def _complex_quotient(a: Complex, b: Complex) -> Number:

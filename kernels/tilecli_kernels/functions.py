@@ -1,0 +1,113 @@
+"""The elementary functions, within 2 ULP. They use only exactly rounded primitives, so every target agrees."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from tilecli_kernels import ir, polynomials
+from tilecli_kernels.arithmetic import copy_sign, float_format
+from tilecli_kernels.codecs import clamp
+from tilecli_kernels.ir import F32, F64, Type, Value, fma, routine, select
+
+# Constants as the nearest float and what that leaves over.
+_LN2 = {F32: (0.6931471824645996, -1.904654299957768e-09), F64: (0.6931471805599453, 2.3190468138462996e-17)}
+_LOG2_E = {F32: (1.4426950216293335, 1.925963033500011e-08), F64: (1.4426950408889634, 2.0355273740931033e-17)}
+# Below this, tanh is a polynomial; above it, the formula with exp cancels little.
+_TANH_CROSSOVER = 0.75
+
+
+def _polynomial(x: Value, table: Mapping[Type, Sequence[float]]) -> Value:
+    leading, *rest = table[x.type]
+    total = x.lift(leading)
+    for coefficient in rest:
+        total = fma(total, x, coefficient)
+    return total
+
+
+def _rounder(type: Type) -> float:
+    """Adding this rounds a small number to a whole one, which the sum's low bits then hold."""
+    return 1.5 * 2.0 ** float_format(type).fraction_bits
+
+
+def _past_range(type: Type) -> int:
+    """Two to this power overflows, and its reciprocal rounds to zero."""
+    form = float_format(type)
+    return form.bias + form.fraction_bits + 4
+
+
+def _scaled(x: Value, rounded: Value) -> Value:
+    """x times two to the whole number in `rounded`; in two halves, so that only the last product rounds."""
+    form = float_format(x.type)
+    whole, half = rounded.bits << form.fraction_bits, (rounded.bits >> 1) << form.fraction_bits
+    one = x.lift(1.0).attribute
+    return x * (half + one).as_float * (whole - half + one).as_float
+
+
+@routine
+def exp(x: Value) -> Value:
+    x = clamp(x, x.lift(_past_range(x.type) * math.log(2)))
+    rounded = fma(x, _LOG2_E[x.type][0], _rounder(x.type))
+    whole, (high, low) = rounded - _rounder(x.type), _LN2[x.type]
+    rest = fma(whole, -low, fma(whole, -high, x))
+    return _scaled(fma(fma(_polynomial(rest, polynomials.EXP), rest, 1.0), rest, 1.0), rounded)
+
+
+@routine
+def exp2(x: Value) -> Value:
+    x = clamp(x, x.lift(_past_range(x.type)))
+    rounded = x + _rounder(x.type)
+    rest = x - (rounded - _rounder(x.type))
+    return _scaled(fma(_polynomial(rest, polynomials.EXP2), rest, 1.0), rounded)
+
+
+def _exponent_and_rest(x: Value) -> tuple[Value, Value]:
+    """e and f such that x is 2**e * (1 + f), with 1 + f between the roots of a half and of two."""
+    form = float_format(x.type)
+    subnormal = x < 2.0 ** (1 - form.bias)
+    bits = select(subnormal, x * 2.0**form.fraction_bits, x).bits
+    field = (bits + (x.lift(1.0).attribute - x.lift(math.sqrt(0.5)).attribute)) >> form.fraction_bits
+    near_one = (bits - ((field - form.bias) << form.fraction_bits)).as_float
+    # Most processors cannot convert a vector of 64-bit integers, so the field goes into a float's low bits.
+    offset = _rounder(x.type) + form.bias
+    exponent = (field + x.lift(_rounder(x.type)).attribute).as_float
+    return exponent - select(subnormal, x.lift(offset + form.fraction_bits), offset), near_one - 1.0
+
+
+def _logarithm_or_special(x: Value, ordinary: Value) -> Value:
+    return select(x > 0.0, select(x < math.inf, ordinary, x), select(x.equals(0.0), x.lift(-math.inf), math.nan))
+
+
+@routine
+def log(x: Value) -> Value:
+    exponent, f = _exponent_and_rest(x)
+    high, low = _LN2[x.type]
+    small = fma(_polynomial(f, polynomials.LOG) * f, f, exponent * low)
+    return _logarithm_or_special(x, fma(exponent, high, f + small))
+
+
+@routine
+def log2(x: Value) -> Value:
+    exponent, f = _exponent_and_rest(x)
+    high, low = _LOG2_E[x.type]
+    return _logarithm_or_special(x, exponent + fma(f, high, fma(_polynomial(f, polynomials.LOG2), f, low) * f))
+
+
+@routine
+def tanh(x: Value) -> Value:
+    size, square = abs(x), x * x
+    near_zero = fma(_polynomial(square, polynomials.TANH) * square, size, size)
+    return copy_sign(select(size < _TANH_CROSSOVER, near_zero, 1.0 - 2.0 / (exp(size + size) + 1.0)), x)
+
+
+@routine
+def sigmoid(x: Value) -> Value:
+    """1 or e over 1 + e, where e is exp(-|x|). A last step puts back what the sum and the quotient lost."""
+    small = exp(-abs(x))
+    top, bottom = select(x < 0.0, small, 1.0), 1.0 + small
+    reciprocal = 1.0 / bottom
+    quotient = top * reciprocal
+    residual = fma(-quotient, (1.0 - bottom) + small, fma(-quotient, bottom, top))
+    return fma(residual, reciprocal, quotient)
+
+
+def rsqrt(x: Value) -> Value:
+    return 1.0 / ir.sqrt(x)
