@@ -15,6 +15,7 @@ _DECLARED_AT = {
     "gen": "operations.generate:gen",
     **{name: f"operations.matrix:{name}" for name in ("trmm", "trsm", "symm", "hemm", "gemm")},
     **{name: f"operations.matrix:{name}" for name in ("syrk", "herk", "syr2k", "her2k")},
+    "bench": "tools.bench:bench",
     "backends": "tools.backends:backends",
 }
 

@@ -128,6 +128,18 @@ def choice(*names: str, **aliases: str) -> Kind:
     return Kind("|".join(names), parse, {"type": "string", "examples": list(names)})
 
 
+def several(kind: Kind) -> Kind:
+    """A list of values, or text with commas between them. Repeats count once."""
+
+    def parse(given: Any) -> tuple[Any, ...]:
+        items = given if isinstance(given, list | tuple) else [item.strip() for item in str(given).split(",")]
+        if not items:
+            raise InputError("the list is empty")
+        return tuple(dict.fromkeys(map(kind.parse, items)))
+
+    return Kind(f"{kind.metavar},...", parse, {"type": ["string", "array"]})
+
+
 _NUMERIC = {"type": ["number", "string"]}
 OPERAND = Kind("FILE", parse_operand, _NUMERIC, is_operand=True)
 SCALAR = Kind("NUMBER", parse_scalar, _NUMERIC)

@@ -1,0 +1,118 @@
+"""The `bench` command."""
+
+import itertools
+import math
+import time
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from tilecli import kinds
+from tilecli.backend.protocol import Device
+from tilecli.bench.baseline import Baseline
+from tilecli.bench.cases import Case
+from tilecli.bench.timing import Stopwatch, Timing
+from tilecli.declaration import BACKEND, DeviceName, Takes, tool
+from tilecli.errors import InputError, as_tile_error
+from tilecli.jobs import Session, execute
+from tilecli.kinds import Kind, several
+from tilecli.records import Outcome, Record
+from tilecli.streaming import Machine
+from tilecli.views import Shape
+from tilecli_kernels import dtypes
+from tilecli_kernels.dtypes import DType
+
+MOST_CASES = 10_000
+# A case that seems slower than its baseline is sampled again, as a busy spell can outlast one sampling.
+ATTEMPTS = 3
+
+
+def _shapes(given: Any) -> tuple[Shape, ...]:
+    """A list of plain numbers is one shape, as everywhere in a batch file."""
+    is_one = isinstance(given, list) and all(str(item).isdecimal() for item in given)
+    shapes: tuple[Shape, ...] = several(kinds.SHAPE).parse([given] if is_one else given)
+    if not all(map(math.prod, shapes)):
+        raise InputError("an empty array cannot be timed")
+    return shapes
+
+
+_SHAPES = Kind("SHAPE,...", _shapes, kinds.SHAPE.schema)
+
+
+@tool(many_records=True)
+def bench(
+    session: Session,
+    operation: Annotated[Sequence[str], Takes(several(kinds.TEXT), "An operation, or a comma list of them.")],
+    *,
+    shape: Annotated[Sequence[Shape], Takes(_SHAPES, "Of the arrays, or of B for a square A; else 2048x2048.")] = (),
+    dtype: Annotated[Sequence[DType], Takes(several(kinds.DTYPE), "The operands' types; else f32.")] = (),
+    backend: Annotated[Sequence[str | None], Takes(several(BACKEND), "The backends; else as for an operation.")] = (),
+    device: DeviceName = None,
+    options: Annotated[
+        str | None, Takes(kinds.TEXT, "The operation's own words, as in --options='--side right'.")
+    ] = None,
+    baseline: Annotated[str | None, Takes(kinds.PATH, "An earlier run's JSON; a slower or new case fails.")] = None,
+    tolerance: Annotated[float, Takes(kinds.REAL, "The share by which a case may be slower.")] = 0.1,
+    plot: Annotated[str | None, Takes(kinds.PATH, "Draw the sweep to a .png, .svg or .pdf file.")] = None,
+) -> Outcome:
+    """Time operations over crossed lists of shapes, types and backends.
+
+    Each case runs on generated operands that lie on the device, and is checked before it is timed.
+    """
+    from tilecli.bench import display
+
+    shape, dtype, backend = shape or [(2048, 2048)], dtype or [dtypes.F32], backend or [None]
+    if math.prod(map(len, (operation, shape, dtype, backend))) > MOST_CASES:
+        raise InputError(f"the sweep has more than {MOST_CASES:,} cases", "shorten its lists")
+    if not 0 <= tolerance < math.inf:
+        raise InputError(f"{tolerance} is not a share", "0.1 allows 10%", "--tolerance")
+    cases = [Case(op, extents, type, options or "") for op, type, extents in itertools.product(operation, dtype, shape)]
+    flops = {case: case.flops() for case in cases}
+    earlier = Baseline(baseline, tolerance) if baseline else None
+    if plot:
+        display.check_plot_path(plot)
+    records: list[Record] = []
+    stopwatches: dict[Device, Stopwatch] = {}
+    for name, case in itertools.product(backend, cases):
+        record = Record(case.op, case.label, dtype=case.dtype.name, shape=case.shape, details={"case": case.label})
+        records.append(record)
+        began, record.backend, record.flops = time.perf_counter(), name, flops[case]
+        try:
+            chosen = session.machine(record, name, device, None).device
+            if chosen not in stopwatches:
+                stopwatches[chosen] = Stopwatch(Machine(chosen))
+            _measure(case, stopwatches[chosen], earlier, record)
+        except Exception as error:
+            record.fail(as_tile_error(error))
+        record.seconds["total"] = time.perf_counter() - began
+        if session.progress:
+            session.progress(len(records) / (len(backend) * len(cases)))
+    if plot:
+        display.plot(records, ["x".join(map(str, extents)) for extents in shape], plot)
+    return Outcome(records, display=lambda: display.sweep_table(records), own_table=True)
+
+
+def _measure(case: Case, stopwatch: Stopwatch, baseline: Baseline | None, record: Record) -> None:
+    request, result = case.prepare(stopwatch.machine)
+    record.bytes = result.nbytes + sum(array.nbytes for array in request.arrays)
+    record.details |= execute(request, stopwatch.machine, result)
+    backend = stopwatch.machine.device.info.backend
+    for _ in range(ATTEMPTS):
+        timing = stopwatch.time_request(request, result)
+        objection = baseline.objection(case.label, backend, timing) if baseline else None
+        if not objection or not baseline or baseline.median(case.label, backend) is None:
+            break
+    _describe(timing, case, stopwatch, record)
+    if baseline:
+        record.details["baseline"] = baseline.median(case.label, backend)
+    if objection:
+        raise objection
+
+
+def _describe(timing: Timing, case: Case, stopwatch: Stopwatch, record: Record) -> None:
+    if record.flops:
+        work, unit, peak, peak_of = record.flops, "GFLOP/s", stopwatch.gemm_rate(case.dtype), f"{case.dtype.name} gemm"
+    else:
+        work, unit, peak, peak_of = record.bytes, "GB/s", stopwatch.copy_rate, "copy"
+    record.seconds["kernel"] = timing.median
+    record.details |= {"spread": timing.spread, "samples": timing.samples, "rate": work / timing.median / 1e9}
+    record.details |= {"unit": unit, "peak": peak / 1e9, "peak_of": peak_of}
