@@ -1,10 +1,12 @@
-"""One OpenCL device. Kernels go on one in-order queue; each thread transfers on a queue of its own."""
+"""One OpenCL device. Kernels and transfers share one in-order queue, as two queues may not write to one buffer."""
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from types import TracebackType
+from typing import TYPE_CHECKING
 
 import pyopencl as cl
+from pyopencl.characterize import nv_compute_capability
 
 from tilecli import clock
 from tilecli.backend.gpu import GpuDevice
@@ -15,73 +17,123 @@ from tilecli.threads import core_count
 from tilecli_kernels.gpu import dialects
 from tilecli_kernels.gpu.frame import Target
 from tilecli_kernels.gpu.unit import Source
-from tilecli_opencl import compiler
+from tilecli_opencl import probes
+from tilecli_opencl.memory import Memory, OpenClBuffer
+
+if TYPE_CHECKING:
+    from tilecli.matrix.engine import Engine
+
+_BUILD_OPTIONS = ["-cl-fp32-correctly-rounded-divide-sqrt", "-w"]
+_NO_ROOM = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 
 
-class OpenClBuffer:
-    __slots__ = ("context", "handle", "nbytes")
-    # OpenCL hides addresses, but aligns every buffer for its widest vector.
-    address = 0
+class _Translated:
+    """A block in which OpenCL's errors become tilecli's."""
 
-    def __init__(self, context: cl.Context, handle: cl.MemoryObjectHolder, nbytes: int) -> None:
-        self.context, self.handle, self.nbytes = context, handle, nbytes
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if isinstance(error, cl.Error):
+            if error.code in _NO_ROOM:
+                hint = "set --memory lower, free the device, or use --backend cpu"
+                raise DeviceMemoryError(f"{self._name} is out of memory: {error}", hint) from error
+            raise DeviceError(f"{self._name} failed: {error}", "check its driver, or use --backend cpu") from error
 
 
 class OpenClDevice(GpuDevice):
     chunk_bytes = 12 << 20
 
     def __init__(self, info: DeviceInfo, device: cl.Device) -> None:
-        self.info, self._device = info, device
+        self.info = info
         self.workers = min(core_count() + 1, 8)
-        with self._guarded():
-            self.context = cl.Context([device])
-            self.queue = cl.CommandQueue(self.context)
-        self.target = Target(dialects.OPENCL, device.max_work_group_size, device.local_mem_size)
+        self._translated = _Translated(info.name)
         self._kernels: dict[Source, cl.Kernel] = {}
         self._compiling, self._launching = threading.Lock(), threading.Lock()
+        with self._translated:
+            timed = cl.command_queue_properties.PROFILING_ENABLE
+            self.queue = cl.CommandQueue(cl.Context([device]), device, timed)
+            self._memory = Memory(self.queue)
+            threads = min(device.max_work_group_size, device.max_work_item_sizes[0])
+            # The skeletons divide their tiles among a power of two of threads.
+            self.target = Target(self._dialect(device), 1 << threads.bit_length() - 1, device.local_mem_size)
+        probes.check_arithmetic(self)
 
-    @contextmanager
-    def _guarded(self) -> Iterator[None]:
+    def _dialect(self, device: cl.Device) -> dialects.Dialect:
+        """NVIDIA's driver takes inline PTX, although it does not promise to."""
+        if not (capability := nv_compute_capability(device)):
+            return dialects.OPENCL
+        dialect = dialects.with_ptx(dialects.OPENCL, 10 * capability[0] + capability[1])
         try:
-            yield
-        except cl.MemoryError as error:
-            raise DeviceMemoryError(f"{self.info.name} is out of memory: {error}", "set --memory lower") from error
-        except cl.Error as error:
-            raise DeviceError(f"{self.info.name} failed: {error}", "check its driver, or use --backend cpu") from error
+            self._build(probes.instructions_source(dialect))
+        except DeviceError:
+            return dialects.OPENCL
+        return dialect
+
+    def matrix_engine(self) -> "Engine":
+        from tilecli_opencl.engine import engine_for
+
+        return engine_for(self)
 
     def holds(self, memory: object) -> bool:
-        return isinstance(memory, OpenClBuffer) and memory.context is self.context
+        return isinstance(memory, OpenClBuffer) and memory.owner is self._memory
 
     def allocate(self, nbytes: int) -> OpenClBuffer:
-        with self._guarded():
-            return OpenClBuffer(self.context, cl.Buffer(self.context, cl.mem_flags.READ_WRITE, nbytes or 1), nbytes)
+        with self._translated:
+            return self._memory.allocate(nbytes)
+
+    def capacity(self) -> int:
+        return self._memory.free
 
     def largest_buffer(self) -> int:
-        return self._device.max_mem_alloc_size
+        return self._memory.largest
+
+    def staging(self, nbytes: int) -> HostBuffer:
+        with self._translated:
+            return self._memory.staging(nbytes)
 
     def upload(self, source: HostBuffer, target: OpenClBuffer, start: int, nbytes: int) -> None:
-        with self._guarded():
-            cl.enqueue_copy(self.queue, target.handle, source.window(0, nbytes), dst_offset=start)
+        if nbytes:
+            with self._translated:
+                cl.enqueue_copy(self.queue, target.handle, source.window(0, nbytes), dst_offset=start)
 
     def download(self, source: OpenClBuffer, start: int, nbytes: int, target: HostBuffer) -> None:
-        with self._guarded():
-            cl.enqueue_copy(self.queue, target.window(0, nbytes), source.handle, src_offset=start)
+        if nbytes:
+            with self._translated:
+                cl.enqueue_copy(self.queue, target.window(0, nbytes), source.handle, src_offset=start)
 
-    def kernel(self, source: Source) -> cl.Kernel:
+    def _build(self, source: Source) -> cl.Kernel:
+        """PyOpenCL keeps the binary on disk, unless the driver is known to do so itself."""
+        try:
+            return cl.Kernel(cl.Program(self.queue.context, source.text).build(_BUILD_OPTIONS), source.name)
+        except cl.Error as error:
+            hint = "update its OpenCL driver, or see `tilecli backends` for other devices"
+            raise DeviceError(f"the driver of {self.info.name} cannot compile: {error}", hint) from error
+
+    def launch(self, source: Source, groups: int, buffers: Sequence[OpenClBuffer], words: bytes) -> None:
         if source not in self._kernels:
             with clock.stage("compile"), self._compiling:
                 if source not in self._kernels:
-                    self._kernels[source] = compiler.build(self.context, source)
-        return self._kernels[source]
-
-    def launch(self, source: Source, groups: int, buffers: Sequence[OpenClBuffer], words: bytes) -> None:
-        kernel = self.kernel(source)
-        with self._guarded(), self._launching:  # a kernel's arguments are state that the threads share
+                    self._kernels[source] = self._build(source)
+        kernel = self._kernels[source]
+        with self._translated, self._launching:  # a kernel's arguments are state that the threads share
             for index, buffer in enumerate(buffers):
                 kernel.set_arg(index, buffer.handle)
             kernel.set_arg(len(buffers), words)
             cl.enqueue_nd_range_kernel(self.queue, kernel, (groups * source.threads,), (source.threads,))
 
     def wait(self) -> None:
-        with self._guarded():
+        with self._translated:
             self.queue.finish()
+
+    def time(self, work: Callable[[], object]) -> float:
+        with self._translated:
+            began = cl.enqueue_marker(self.queue)
+            self.queue.flush()
+            work()
+            ended = cl.enqueue_marker(self.queue)
+            ended.wait()
+            return (ended.profile.end - began.profile.end) / 1e9

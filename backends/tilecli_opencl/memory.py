@@ -1,0 +1,59 @@
+"""A device's buffers, and host memory that it reaches at full speed."""
+
+import threading
+
+import numpy as np
+import pyopencl as cl
+from pyopencl.tools import ImmediateAllocator, MemoryPool
+
+from tilecli.errors import DeviceMemoryError
+from tilecli.host import HostBuffer
+
+# The pool rounds a size up by less than one part in 2**this.
+_SIZE_BITS = 4
+# Pinning less memory takes longer than it saves.
+_PINNED_FROM = 1 << 20
+
+
+class OpenClBuffer:
+    __slots__ = ("handle", "nbytes", "owner")
+    # OpenCL hides addresses, but aligns every buffer for its widest vector.
+    address = 0
+
+    def __init__(self, handle: cl.MemoryObjectHolder, nbytes: int, owner: "Memory") -> None:
+        self.handle, self.nbytes, self.owner = handle, nbytes, owner
+
+
+class Memory:
+    """Freed buffers are used again without a wait, which is safe as all work is on one in-order queue."""
+
+    def __init__(self, queue: cl.CommandQueue) -> None:
+        device = queue.device
+        self._queue, self._is_hosts = queue, bool(device.host_unified_memory)
+        self._usable = device.global_mem_size // 2 if self._is_hosts else device.global_mem_size * 9 // 10
+        self.largest = device.max_mem_alloc_size - (device.max_mem_alloc_size >> _SIZE_BITS)
+        # Drivers allocate at first use; this allocator makes them do it, or fail, at once.
+        self._pool = MemoryPool(ImmediateAllocator(queue), _SIZE_BITS)
+        self._allocating = threading.Lock()
+
+    @property
+    def free(self) -> int:
+        """OpenCL does not tell what other processes hold."""
+        return max(self._usable - self._pool.active_bytes, 0)
+
+    def allocate(self, nbytes: int) -> OpenClBuffer:
+        if nbytes > self.largest:
+            message = f"{self._queue.device.name} allows {self.largest:,} bytes in one buffer, not {nbytes:,}"
+            raise DeviceMemoryError(message, "set --memory lower, or use another backend")
+        with self._allocating:
+            if self._pool.managed_bytes - self._pool.active_bytes > self._usable // 8:
+                self._pool.free_held()
+            return OpenClBuffer(self._pool.allocate(nbytes or 1), nbytes, self)
+
+    def staging(self, nbytes: int) -> HostBuffer:
+        if self._is_hosts or not _PINNED_FROM <= nbytes <= self.largest:
+            return HostBuffer.allocate(nbytes)
+        pinned = cl.Buffer(self._queue.context, cl.mem_flags.ALLOC_HOST_PTR, nbytes)
+        access = cl.map_flags.READ | cl.map_flags.WRITE
+        mapped, _ = cl.enqueue_map_buffer(self._queue, pinned, access, 0, (nbytes,), np.dtype(np.uint8))
+        return HostBuffer(mapped.ctypes.data, nbytes, mapped)
