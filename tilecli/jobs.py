@@ -1,18 +1,19 @@
 """Runs one job, whichever door it came in by, and records it."""
 
+import os
 import time
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tilecli import clock, commands, files
+from tilecli import clock, commands, files, kept
 from tilecli.backend import registry
 from tilecli.declaration import Command
 from tilecli.errors import as_tile_error
-from tilecli.records import Outcome, Record
+from tilecli.records import Display, Interrupted, Outcome, Record, stacked
 from tilecli.reports.preview import Corners, preview
-from tilecli.requests import Request, make_request, map_operands
+from tilecli.requests import Request, make_request, map_operands, path_options
 from tilecli.streaming import Machine, Progress
 from tilecli.views import View
 
@@ -33,15 +34,27 @@ class Session:
     progress: Progress | None = None
     # Sees each path that a job is about to read or write, and may refuse it.
     guard: Callable[[str], None] = lambda path: None
-    # What becomes of a result with no destination.
+    # Whether an operation's result is wanted afterwards. One with a destination is kept too, if the device has room.
     keeps_results: bool = False
     previews: bool = False
+    # The bytes that the caller's kept results already take.
+    kept: int = 0
+    # Sees a whole result just before it replaces its destination, and may refuse it.
+    before_commit: Callable[[View], None] | None = None
+    # Told what a command with many jobs is doing now.
+    announce: Callable[[str], None] = lambda text: None
 
     def machine(self, record: Record, backend: str | None, device: str | None, memory: int | None) -> Machine:
         """Chooses a device for the record's flops, and notes it there."""
-        chosen, record.reason = registry.choose(backend, device, record.flops)
-        record.backend, record.device = chosen.info.backend, chosen.info.name
-        return Machine(chosen, memory, self.progress)
+        return self.machine_on(registry.choose(backend, device, record.flops), record, memory)
+
+    def machine_on(self, choice: registry.Choice, record: Record, memory: int | None) -> Machine:
+        record.backend, record.device, record.reason = (
+            choice.device.info.backend,
+            choice.device.info.name,
+            choice.reason,
+        )
+        return Machine(choice.device, memory, self.progress, self.kept)
 
     def open(self, operand: Any, folder: str = "") -> View:
         if isinstance(operand, View):
@@ -52,47 +65,83 @@ class Session:
 
 
 def run_job(job: Job, session: Session) -> Outcome:
-    """A failure is in the outcome's record, not raised."""
+    """A failure is in the outcome's record, not raised. An interruption is raised as `Interrupted`."""
     command = commands.find(job.command)
     record = Record(job.command, job.name)
-    began = time.perf_counter()
+    began, interruption = time.perf_counter(), None
     with clock.Clock().running() as stages:
         try:
             outcome = (_run_operation if command.is_operation else _run_tool)(command, job, session, record)
         except Exception as error:
-            record.fail(as_tile_error(error))
-            outcome = Outcome([record])
-    if not command.many_records:
+            outcome = Outcome([record.fail(as_tile_error(error))])
+        except KeyboardInterrupt as signal:
+            interruption = signal if isinstance(signal, Interrupted) else Interrupted.during(record)
+            outcome = interruption.outcome
+    seconds = time.perf_counter() - began
+    if command.many_records:
+        outcome.seconds = seconds
+    else:
         for each in outcome.records:
             each.name = job.name
-            each.seconds = {str(name): seconds for name, seconds in stages.seconds.items()}
-            each.seconds["total"] = time.perf_counter() - began
+            each.seconds = {str(name): spent for name, spent in stages.seconds.items()} | {"total": seconds}
             each.overlapped = [name for name in clock.STAGES if name in stages.overlapped]
+    if interruption:
+        raise interruption
     return outcome
 
 
 def _run_tool(command: Command, job: Job, session: Session, record: Record) -> Outcome:
-    outcome: Outcome = command.call(
-        map_operands(command, job.arguments, lambda o: session.open(o, job.folder)), session
-    )
+    def opened(operand: Any) -> Any:
+        return session.open(operand, job.folder)
+
+    paths = {name: os.path.join(job.folder, path) for name, path in path_options(command, job.arguments).items()}
+    for path in paths.values():
+        session.guard(path)
+    outcome: Outcome = command.call(map_operands(command, job.arguments, opened) | paths, session)
+    if not outcome.records:  # a report needs one
+        record.details["result"] = outcome.document
+        outcome.records, outcome.shows_table = [record], False
     return outcome
 
 
 def _run_operation(command: Command, job: Job, session: Session, record: Record) -> Outcome:
     request = make_request(command, job.arguments, lambda operand: session.open(operand, job.folder), job.folder)
-    root, arrays, plan, settings, destination, _ = request
+    root, destination = request.root, request.destination
     if destination:
         session.guard(destination.path)
-    record.dtype, record.shape, record.flops = root.dtype.name, root.shape, plan.flops
+    record.dtype, record.shape, record.flops = root.dtype.name, root.shape, request.plan.flops
     record.output = destination.path if destination else None
-    machine = session.machine(record, settings.backend, settings.device, settings.memory)
+    machine = _machine_for(request, session, record)
+    request = request._replace(arrays=[kept.direct(array, machine.device) for array in request.arrays])
+    displays = [_explain(request, machine, record)] if job.arguments.get("explain") else []
     with clock.stage("write"), ExitStack() as committing:
-        result = committing.enter_context(_room_for_result(request, machine, session))
-        record.bytes = result.nbytes + sum(arrays[node.attribute].nbytes for node in plan.inputs)
+        file = destination and committing.enter_context(destination.create(root.dtype, root.shape, request.arrays))
+        result = _room_for_result(request, machine, session, file)
+        record.bytes = result.nbytes + sum(request.arrays[node.attribute].nbytes for node in request.plan.inputs)
         record.details |= execute(request, machine, result)
-    if destination:
-        return Outcome([record])
-    return Outcome([record], result, preview(result, machine) if session.previews else None)
+        if file and result is not file:
+            machine.store(result, file)
+        if file and session.before_commit:
+            session.before_commit(file)
+    if not file:
+        files.verify_unchanged(request.arrays)
+        displays += [preview(result, machine)] if session.previews else []
+    return Outcome([record], None if result is file else kept.portable(result, machine.device), stacked(displays))
+
+
+def _machine_for(request: Request, session: Session, record: Record) -> Machine:
+    settings, holder = request.settings, kept.holder(request.arrays)
+    backend = (settings.backend or os.environ.get("TILECLI_BACKEND") or registry.AUTO).lower()
+    if holder and backend == registry.AUTO and not (settings.device or os.environ.get("TILECLI_DEVICE")):
+        return session.machine_on(registry.Choice(holder, "its operand is there already"), record, settings.memory)
+    return session.machine(record, settings.backend, settings.device, settings.memory)
+
+
+def _explain(request: Request, machine: Machine, record: Record) -> Display:
+    from tilecli.planning import explain
+
+    record.details["plan"] = explain.describe(request.plan, machine, request.arrays)
+    return lambda: explain.display(record.details["plan"])
 
 
 def execute(request: Request, machine: Machine, result: View) -> dict[str, Any]:
@@ -109,10 +158,17 @@ def execute(request: Request, machine: Machine, result: View) -> dict[str, Any]:
         return {"check": verify(request, result, machine)}
 
 
-def _room_for_result(request: Request, machine: Machine, session: Session) -> AbstractContextManager[View]:
-    root = request.root
-    if request.destination:
-        return request.destination.create(root.dtype, root.shape, request.arrays)
-    if session.keeps_results or request.settings.check or request.plan.flops:
-        return nullcontext(machine.temporary(root.dtype, root.shape))
-    return nullcontext(View.dense(Corners(root.dtype, root.shape), root.dtype, root.shape))
+def _room_for_result(request: Request, machine: Machine, session: Session, file: View | None) -> View:
+    dtype, shape = request.root.dtype, request.root.shape
+    if session.keeps_results:
+        # Half of the device stays free for the jobs themselves. A file serves later jobs as well as a scratch copy.
+        wanted = View.dense(None, dtype, shape).nbytes + session.kept
+        if wanted > (machine.memory or machine.device.info.memory // 2) // 2:
+            return file or files.scratch(dtype, shape)
+        room = machine.temporary(dtype, shape)
+        return file if file and not machine.holds(room) else room
+    if file:
+        return file
+    if request.settings.check or request.plan.flops:
+        return machine.temporary(dtype, shape)
+    return View.dense(Corners(dtype, shape), dtype, shape)

@@ -1,6 +1,6 @@
 """What a job leaves behind. One record feeds the table and every report format."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -9,6 +9,24 @@ from tilecli.views import Shape, View
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
+
+# Made on demand, as rich is slow to import.
+Display = Callable[[], "RenderableType"]
+
+
+def stacked(displays: Sequence[Display]) -> Display | None:
+    def display() -> "RenderableType":
+        from rich.console import Group
+
+        return Group(*(each() for each in displays))
+
+    return display if displays else None
+
+
+class InterruptionError(TileError):
+    """What a record says of a job that was stopped by a signal."""
+
+    exit_code = 130
 
 
 @dataclass
@@ -28,27 +46,56 @@ class Record:
     seconds: dict[str, float] = field(default_factory=lambda: {"kernel": 0.0, "total": 0.0})
     # The stages that ran side by side on several threads; each shows a thread's mean.
     overlapped: list[str] = field(default_factory=list)
+    # What went wrong, or why it was skipped.
     message: str | None = None
+    # The user's text that is at fault, with carets below it.
+    excerpt: str | None = None
     hint: str | None = None
     exit_code: int = 0
+    # In a batch, its FILE:LINE; on a cluster, the worker that ran it.
+    place: str | None = None
+    worker: str | None = None
     # What is particular to the command, as JSON values.
     details: dict[str, Any] = field(default_factory=dict)
 
-    def fail(self, error: TileError) -> None:
+    @property
+    def label(self) -> str:
+        return self.name or self.op
+
+    def fail(self, error: TileError) -> "Record":
         self.status = "failed" if isinstance(error, CheckError) else "error"
         self.message, self.hint, self.exit_code = str(error), error.hint, error.exit_code
+        self.excerpt = "\n".join(getattr(error, "excerpt", None) or ()) or None
+        return self
 
 
 @dataclass
 class Outcome:
     records: list[Record]
-    # An operation's result, where it was kept.
+    # An operation's result, where it was kept. Any later job can take it as an operand, on any device.
     result: View | None = None
     # What a person sees above the timing table.
-    display: "Callable[[], RenderableType] | None" = None
+    display: Display | None = None
     # What --json prints, if not the records.
     document: Any = None
+    # False where the display says all that the timing table would.
+    shows_table: bool = True
+    # The wall time of a command with many records.
+    seconds: float | None = None
+    # Of the libraries that other processes used for it.
+    versions: dict[str, str] = field(default_factory=dict)
 
     @property
     def exit_code(self) -> int:
         return max((record.exit_code for record in self.records), default=0)
+
+
+class Interrupted(KeyboardInterrupt):
+    """Carries the records so far up to whoever writes the report. A command with many records adds its own."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+    @classmethod
+    def during(cls, record: Record) -> "Interrupted":
+        return cls(Outcome([record.fail(InterruptionError("interrupted"))]))

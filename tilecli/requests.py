@@ -15,6 +15,8 @@ from tilecli.views import View
 
 # Opens an array operand, however it was given.
 Opener = Callable[[Any], View]
+# A tool's option that names a file to read. One of `kinds.PATH` names a file to write.
+READ_PATH = kinds.PATH._replace(metavar="FILE")
 
 
 class Request(NamedTuple):
@@ -39,6 +41,11 @@ def map_operands(command: Command, arguments: Mapping[str, Any], convert: Callab
         if parameter.kind.is_operand:
             mapped[name] = tuple(map(converted, value)) if parameter.variadic else converted(value)
     return mapped
+
+
+def path_options(command: Command, arguments: Mapping[str, Any]) -> dict[str, str]:
+    """Those of a tool's arguments that name a file which is no array."""
+    return {name: path for name, path in arguments.items() if command.parameters[name].kind in (kinds.PATH, READ_PATH)}
 
 
 def make_request(command: Command, arguments: Mapping[str, Any], opener: Opener, folder: str = "") -> Request:

@@ -1,8 +1,9 @@
 """Runs the command that the words name, and shows its outcome."""
 
+import os
 import sys
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, TextIO
 
@@ -12,12 +13,18 @@ from tilecli.cli.parsing import split
 from tilecli.cli.progress import ProgressBar
 from tilecli.declaration import Command, Takes, parameters_of
 from tilecli.errors import TileError
+from tilecli.files.atomic import inherited_descriptor
 from tilecli.jobs import Job, Session, run_job
-from tilecli.records import Outcome, Record
+from tilecli.records import Interrupted, InterruptionError, Outcome, Record
 from tilecli.reports.text import printable
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
+
+# In a log or a pipe there is no width to fit, and nothing should be cut.
+_LOG_COLUMNS = 160
+_STYLE_CODES = {"bold": 1, "dim": 2, "red": 31}
+_MOST_ERRORS_SHOWN = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +32,9 @@ class Presentation:
     """The options of every command line."""
 
     json: Annotated[bool, Takes(kinds.FLAG, "Print the record as JSON in place of the table.")] = False
+    report: Annotated[str | None, Takes(kinds.PATH, "Write the record to a .json, .csv, .md or JUnit .xml file.")] = (
+        None
+    )
     quiet: Annotated[bool, Takes(kinds.FLAG, "Print nothing but errors.", "-q")] = False
     help: Annotated[bool, Takes(kinds.FLAG, "Show this page.", "-h")] = False
 
@@ -41,7 +51,7 @@ def dispatch(words: Sequence[str]) -> int:
     try:
         return _run(commands.find(words[0]), words[1:])
     except TileError as error:
-        _complain(str(error), error.hint)
+        _complain([Record(words[0]).fail(error)])
         return error.exit_code
 
 
@@ -56,44 +66,80 @@ def _run(command: Command, words: Sequence[str]) -> int:
 
         _show(command_help(command, parameters), sys.stdout)
         return 0
+    session, report = Session(previews=not (shown.quiet or shown.json)), None
+    if shown.report:
+        from tilecli.reports.file import Report
+
+        report = Report(shown.report)
+        report.guard_words([*positional, *named.values()])
+        session.guard = report.guard
+    outcome = _outcome(command, positional, named, session, watched=sys.stderr.isatty() and not shown.quiet)
+    failures = [record for record in outcome.records if record.exit_code]
     try:
-        job = Job(command.name, command.bind(positional, named))
+        if report:  # first, as standard output may be closed
+            report.write(outcome)
     except TileError as error:
-        outcome = Outcome([Record(command.name)])
-        outcome.records[0].fail(error)
-    else:
-        with closing(ProgressBar(command.name)) as bar:
-            watched = sys.stderr.isatty() and not shown.quiet
-            outcome = run_job(job, Session(bar.update if watched else None, previews=not (shown.quiet or shown.json)))
-    _present(outcome, command, shown, sys.stderr if named.get("output") in ("-", "/dev/stdout") else sys.stdout)
-    return outcome.exit_code
+        failures.append(Record(command.name).fail(error))
+    _present(outcome, shown, sys.stderr if inherited_descriptor(named.get("output", "")) == 1 else sys.stdout)
+    _complain([record for record in failures if record.exit_code != InterruptionError.exit_code])
+    if outcome.exit_code == InterruptionError.exit_code:
+        raise KeyboardInterrupt
+    return max((record.exit_code for record in failures), default=0)
 
 
-def _present(outcome: Outcome, command: Command, shown: Presentation, stream: TextIO) -> None:
+def _outcome(
+    command: Command, positional: Sequence[str], named: Mapping[str, str], session: Session, *, watched: bool
+) -> Outcome:
+    with ExitStack() as watching:
+        if watched:
+            bar = ProgressBar(command.name)
+            watching.callback(bar.close)
+            session.progress, session.announce = bar.update, bar.announce
+        try:
+            return run_job(Job(command.name, command.bind(positional, named)), session)
+        except TileError as error:
+            return Outcome([Record(command.name).fail(error)], seconds=0.0 if command.many_records else None)
+        except Interrupted as interruption:
+            return interruption.outcome
+
+
+def _present(outcome: Outcome, shown: Presentation, stream: TextIO) -> None:
     if shown.json:
         from tilecli.reports.formats import as_json
 
-        stream.write(as_json(outcome, many_records=command.many_records))
+        stream.write(as_json(outcome))
     elif not shown.quiet:
         if outcome.display:
             _show(outcome.display(), stream)
-        if any(record.status == "ok" for record in outcome.records):
-            from tilecli.reports.table import timing_table
+        if outcome.shows_table and (len(outcome.records) > 1 or outcome.exit_code == 0):
+            _show_table(outcome, stream)
+    stream.flush()
 
-            _show(timing_table(outcome.records), stream)
-    for record in outcome.records:
-        if record.exit_code:
-            _complain(record.message or "", record.hint)
+
+def _show_table(outcome: Outcome, stream: TextIO) -> None:
+    from tilecli.reports.table import timing_table
+
+    columns = (os.get_terminal_size(stream.fileno()).columns or 80) if stream.isatty() else _LOG_COLUMNS
+    is_styled = stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    lines = [
+        f"\x1b[{_STYLE_CODES[style]}m{text}\x1b[0m\n" if style and is_styled else f"{text}\n"
+        for text, style in timing_table(outcome, columns)
+    ]
+    stream.write("".join(lines).encode(stream.encoding, "backslashreplace").decode(stream.encoding))
 
 
 def _show(renderable: "RenderableType", stream: TextIO) -> None:
     from rich.console import Console
 
-    # In a log or a pipe there is no width to fit, and nothing should be cut.
-    Console(file=stream, width=None if stream.isatty() else 160, highlight=False).print(renderable)
+    Console(file=stream, width=None if stream.isatty() else _LOG_COLUMNS, highlight=False).print(renderable)
 
 
-def _complain(message: str, hint: str | None) -> None:
-    print(f"error: {printable(message)}", file=sys.stderr)
-    if hint:
-        print(f"hint: {printable(hint)}", file=sys.stderr)
+def _complain(failures: Sequence[Record]) -> None:
+    for record in failures[:_MOST_ERRORS_SHOWN]:
+        print(f"error: {printable(record.message or '')}", file=sys.stderr)
+        for line in (record.excerpt or "").splitlines():
+            print(f"  {printable(line)}", file=sys.stderr)
+        if record.hint:
+            print(f"hint: {printable(record.hint)}", file=sys.stderr)
+    if more := len(failures[_MOST_ERRORS_SHOWN:]):
+        print(f"error: {more:,} more failed; --report lists them all", file=sys.stderr)

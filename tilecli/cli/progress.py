@@ -2,34 +2,58 @@
 
 import threading
 import time
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from rich.progress import Progress
+from tilecli.reports.text import printable
 
 _PATIENCE_SECONDS = 0.5
+_FRAME_SECONDS = 0.1
 
 
 class ProgressBar:
+    """A thread of its own draws it, so an update costs nothing, and work that gives none still shows life."""
+
     def __init__(self, label: str) -> None:
         self._label = label
-        self._began = time.monotonic()
-        self._bar: Progress | None = None
-        self._lock = threading.Lock()
+        self._share: float | None = None
+        self._closed = threading.Event()
+        self._painter = threading.Thread(target=self._paint, daemon=True)
+        self._painter.start()
 
     def update(self, share: float) -> None:
-        if time.monotonic() - self._began < _PATIENCE_SECONDS:
-            return
-        with self._lock:
-            if self._bar is None:
-                from rich.console import Console
-                from rich.progress import Progress
+        self._share = share
 
-                self._bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
-                self._bar.add_task(self._label, total=1.0)
-                self._bar.start()
-            self._bar.update(self._bar.task_ids[0], completed=share)
+    def announce(self, label: str) -> None:
+        self._label = label
 
     def close(self) -> None:
-        if self._bar:
-            self._bar.stop()
+        self._closed.set()
+        self._painter.join()
+
+    def _paint(self) -> None:
+        began = time.monotonic()
+        if self._closed.wait(_PATIENCE_SECONDS):
+            return
+        from rich import progress
+        from rich.console import Console
+        from rich.table import Column
+
+        bar = progress.Progress(
+            progress.BarColumn(24),
+            progress.TaskProgressColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1)),
+            console=Console(stderr=True),
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            expand=True,
+        )
+        task = bar.add_task(printable(self._label), total=None)
+        bar.tasks[0].start_time = began
+        with bar:
+            while not self._closed.is_set():
+                # Rich stops the clock of a full bar, and a job may take several passes.
+                total, done = (None, 0.0) if self._share is None else (1.0, min(self._share, 0.999))
+                bar.update(task, total=total, completed=done, description=printable(self._label), refresh=True)
+                self._closed.wait(_FRAME_SECONDS)

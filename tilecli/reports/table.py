@@ -1,17 +1,36 @@
-"""The timing table."""
+"""The timing table. It is laid out here, as rich takes longer to import, and to set a row, than a small job runs."""
 
-from collections.abc import Sequence
-
-from rich import box
-from rich.console import Group, RenderableType
-from rich.table import Table
-from rich.text import Text
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
 
 from tilecli.clock import STAGES
-from tilecli.records import Record
-from tilecli.reports.text import duration, printable, three_digits
+from tilecli.records import Outcome, Record
+from tilecli.reports.text import counted, duration, printable, three_digits, width
 
 _OVERLAPPED = "*"
+_HEADINGS = {"startup": "start-up"}
+_SHORT_HEADINGS = {"startup": "start", "upload": "up", "compile": "comp", "download": "down"}
+# The headings come again after this many rows, so that they are on any screenful.
+_ROWS_TO_A_HEADING = 40
+_TIMES_IN_SECONDS_FROM = 100
+
+
+class Line(NamedTuple):
+    text: str
+    style: Literal["bold", "dim", "red"] | None = None
+
+
+class Grid(NamedTuple):
+    """Cells of printable text. The first column is the job's, and the first `left` of them hold words."""
+
+    headings: list[str]
+    rows: list[list[str]]
+    left: int
+
+    @property
+    def widths(self) -> list[int]:
+        return [max(map(width, column)) for column in zip(self.headings, *self.rows, strict=True)]
 
 
 def rate(record: Record) -> str:
@@ -20,28 +39,103 @@ def rate(record: Record) -> str:
     if record.status != "ok":
         return record.status
     if record.flops and kernel:
-        return f"{three_digits(record.flops / kernel / 1e9)} GFLOP/s"
-    return f"{three_digits(record.bytes / total / 1e9)} GB/s" if record.bytes and total else ""
+        return f"{three_digits(record.flops / kernel / 1e9, 3)} GFLOP/s"
+    return f"{three_digits(record.bytes / total / 1e9, 3)} GB/s" if record.bytes and total else "ok"
 
 
-def timing_table(records: Sequence[Record]) -> RenderableType:
-    """A column for each stage that some job spent time in; devices and reasons stand below, once each."""
-    stages = [stage for stage in STAGES if any(record.seconds.get(stage) for record in records)]
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 1, 0, 0))
-    table.add_column("job", overflow="fold")
-    table.add_column("backend")
-    for heading in (*stages, "total", "rate"):
-        table.add_column(heading.replace("startup", "start-up"), justify="right", no_wrap=True)
-    for record in records:
-        times = [
-            duration(seconds) + _OVERLAPPED * (stage in record.overlapped)
-            if (seconds := record.seconds.get(stage))
-            else "-"
-            for stage in (*stages, "total")
-        ]
-        cells = [record.name or record.op, record.backend or "-", *times, rate(record)]
-        table.add_row(*(Text(printable(cell)) for cell in cells), style="red" if record.exit_code else None)
-    notes = [f"{r.backend}: {r.device}" + (f" (auto: {r.reason})" if r.reason else "") for r in records if r.backend]
+def timing_grid(records: Sequence[Record]) -> Grid:
+    """A column for each stage that some job spent time in, and for backends and workers if there are several."""
+    stages = [stage for stage in STAGES if any(record.seconds.get(stage) for record in records)] + ["total"]
+    sums = {stage: sum(record.seconds.get(stage, 0.0) for record in records) for stage in stages}
+    unit, scale = ("s", 1.0) if sums["total"] >= _TIMES_IN_SECONDS_FROM else ("ms", 1e3)
+    marked = {stage for record in records for stage in record.overlapped}
+
+    def times(seconds: dict[str, float], overlapped: Sequence[str] = ()) -> Iterator[str]:
+        for stage in stages:
+            figure = three_digits(seconds[stage] * scale, 2) if seconds.get(stage) else "-"
+            yield figure + (_OVERLAPPED if stage in overlapped else " " * (stage in marked))
+
+    devices = _device_labels(records)
+    places = {"backend": [devices.get((record.backend, record.device)) for record in records]} if devices else {}
+    if any(record.worker for record in records):
+        places["worker"] = [record.worker for record in records]
+    rows = [
+        [*(printable(word or "-") for word in (r.label, *where)), *times(r.seconds, r.overlapped), rate(r)]
+        for r, *where in zip(records, *places.values(), strict=True)
+    ]
+    if len(records) > 1:
+        rows.append(["sum", *[""] * len(places), *times(sums), ""])
+    headings = [_HEADINGS.get(stage, stage) + " " * (stage in marked) for stage in stages[:-1]]
+    return Grid(["job", *places, *headings, f"total {unit}", "rate"], rows, 1 + len(places))
+
+
+def _device_labels(records: Sequence[Record]) -> dict[tuple[str | None, str | None], str]:
+    """A device goes by its backend's name, with a letter if that backend used several."""
+    used = list(dict.fromkeys((record.backend, record.device) for record in records if record.backend))
+    labels = {}
+    for backend, device in used:
+        siblings = [other for name, other in used if name == backend]
+        labels[backend, device] = f"{backend}({chr(97 + siblings.index(device))})" if siblings[1:] else f"{backend}"
+    return labels
+
+
+def notes(outcome: Outcome) -> list[str]:
+    """What stands below the table, once each: devices, why they were chosen, why jobs were skipped, and the count."""
+    records, found = outcome.records, []
+    for key, label in _device_labels(records).items():
+        reasons = dict.fromkeys(r.reason for r in records if (r.backend, r.device) == key and r.reason)
+        found += [f"{label}: {key[1]}", *(f"auto chose {label}: {reason}" for reason in reasons)]
     if any(record.overlapped for record in records):
-        notes.append(f"{_OVERLAPPED} overlapped: the mean of the threads that ran side by side")
-    return Group(table, *(Text(printable(note), style="dim") for note in dict.fromkeys(notes)))
+        found.append(f"{_OVERLAPPED} overlapped: the mean of the threads that ran side by side")
+    skipped = Counter(record.message for record in records if record.status == "skipped" and record.message)
+    found += [f"{count:,} skipped: {message}" for message, count in skipped.most_common(8)]
+    return [printable(note) for note in found]
+
+
+def summary(outcome: Outcome) -> str:
+    records = outcome.records
+    checked = sum(record.status == "ok" and "check" in record.details for record in records)
+    if outcome.seconds is None:
+        return "the result agrees with the reference" * checked
+    statuses = ", ".join(f"{count:,} {status}" for status, count in Counter(r.status for r in records).items())
+    agreed = f"; {checked:,} checked against the reference" if checked else ""
+    return f"{counted(len(records), 'job')} in {duration(outcome.seconds)}: {statuses}{agreed}"
+
+
+def timing_table(outcome: Outcome, columns: int) -> list[Line]:
+    """Lines of at most `columns` cells where the figures allow it. No name or figure is ever cut."""
+    grid, gap = _fitted(timing_grid(outcome.records), columns)
+    widths = grid.widths
+    room = columns - sum(widths[1:]) - gap * (len(widths) - 1)
+    widths[0] = max((width(row[0]) for row in (grid.headings, *grid.rows) if width(row[0]) <= room), default=3)
+
+    def laid_out(row: list[str]) -> list[str]:
+        """As in `df`, a name too long for its column gets a line of its own."""
+        alone = [row[0]] if width(row[0]) > widths[0] else []
+        cells = [
+            cell + " " * (size - width(cell)) if index < grid.left else cell.rjust(size)
+            for index, (cell, size) in enumerate(zip(["" if alone else row[0], *row[1:]], widths, strict=True))
+        ]
+        return [*alone, (" " * gap).join(cells).rstrip()]
+
+    lines = []
+    for index, (record, row) in enumerate(zip(outcome.records, grid.rows, strict=False)):
+        if index % _ROWS_TO_A_HEADING == 0:
+            lines += [Line(text, "bold") for text in laid_out(grid.headings)]
+        for text in laid_out(row):
+            lines.append(Line(text, "red" if record.exit_code else "dim" if record.status == "skipped" else None))
+    lines += [Line(text, "bold") for row in grid.rows[len(outcome.records) :] for text in laid_out(row)]
+    lines += [Line(note, "dim") for note in notes(outcome)]
+    return lines + [Line(text, "red" if outcome.exit_code else None) for text in [summary(outcome)] if text]
+
+
+def _fitted(grid: Grid, columns: int) -> tuple[Grid, int]:
+    """The roomiest form that fits, and the gap between its columns."""
+    by_heading = {_HEADINGS.get(stage, stage): short for stage, short in _SHORT_HEADINGS.items()}
+    short = grid._replace(headings=[h.replace(h.strip(), by_heading.get(h.strip(), h.strip())) for h in grid.headings])
+    forms = [(grid, 2), (grid, 1), (short, 1)]
+    if grid.headings[1] == "backend" and len({row[1] for row in grid.rows} - {"", "-"}) == 1:  # the notes name it
+        rows = [[row[0], *row[2:]] for row in grid.rows]
+        forms[2:] = [(Grid(["job", *form.headings[2:]], rows, grid.left - 1), 1) for form in (grid, short)]
+    fitting = (form for form in forms if sum(form[0].widths) + form[1] * (len(form[0].headings) - 1) <= columns)
+    return next(fitting, forms[-1])

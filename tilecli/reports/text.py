@@ -1,11 +1,21 @@
 """Users' text and figures, as a terminal should show them."""
 
 import math
+import unicodedata
 
 
 def printable(text: str) -> str:
     """With control characters and undecodable bytes escaped."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def width(text: str) -> int:
+    """The terminal cells that printable text takes."""
+    if text.isascii():
+        return len(text)
+    return sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text if not unicodedata.combining(char))
 
 
 def duration(seconds: float) -> str:
@@ -13,5 +23,10 @@ def duration(seconds: float) -> str:
     return f"{three_digits(seconds * scale)} {unit}"
 
 
-def three_digits(number: float) -> str:
-    return f"{number:,.{max(0, 2 - math.floor(math.log10(number))) if number > 0 else 0}f}"
+def three_digits(number: float, most_decimals: int = 20) -> str:
+    decimals = max(0, 2 - math.floor(math.log10(number))) if number > 0 else 0
+    return f"{number:,.{min(decimals, most_decimals)}f}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
