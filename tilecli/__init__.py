@@ -12,3 +12,7 @@ def __getattr__(name: str) -> object:
         return import_module(f"tilecli.{name}")
     globals()[name] = found = import_module("tilecli.api").public(name)
     return found
+
+
+def __dir__() -> list[str]:
+    return [*import_module("tilecli.api").public_names(), "__version__"]

@@ -13,6 +13,8 @@ from tilecli.declaration import Command
 from tilecli.errors import InputError
 from tilecli.jobs import execute
 from tilecli.kinds import Named
+from tilecli.planning.fusion import whole
+from tilecli.planning.plan import MapStep
 from tilecli.requests import Request, make_request
 from tilecli.streaming import Machine
 from tilecli.views import View
@@ -31,6 +33,11 @@ class _Remembered(NamedTuple):
 
 
 _remembered: dict[Hashable, _Remembered] = {}
+
+
+def public_names() -> list[str]:
+    public = {declared: name for name, declared in RENAMED.items()}
+    return ["load", "save", *(public.get(name, name) for name in commands.NAMES if commands.find(name).is_operation)]
 
 
 def public(name: str) -> object:
@@ -104,7 +111,11 @@ def _view(operand: Any) -> View:
 
     if isinstance(operand, np.ma.MaskedArray):
         raise InputError("a masked array's mask would be lost", "pass array.filled(value) instead")
-    return host.from_numpy(np.asarray(operand))
+    try:
+        array = np.asarray(operand)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"an operand is not an array: {error}", "pass a NumPy or CuPy array") from error
+    return host.from_numpy(array)
 
 
 def _owner(array: Any) -> Device:
@@ -119,7 +130,7 @@ def _fingerprint(values: Sequence[Any]) -> tuple[Hashable, ...] | None:
         if _is_array(value):
             marks.append((value.dtype, value.shape, seen.setdefault(id(value), len(marks))))
         elif value is None or isinstance(value, numbers.Number | str | type | DType) or hasattr(value, "descr"):
-            marks.append(repr(value))
+            marks.append((value, repr(value)))  # the text tells -0.0 from 0.0, and 1 from True
         else:
             return None
     return tuple(marks)
@@ -169,24 +180,56 @@ def _call(command: Command, operands: tuple[Any, ...], options: Mapping[str, Any
         with request.destination.create(root.dtype, root.shape, request.arrays) as result:
             execute(request, machine, result)
         return None
+    if request.replaced is None:
+        return _new_array(request, machine, resident)
+    target, view = given[request.replaced], request.arrays[request.replaced]
+    if not _is_array(target) or not getattr(target.flags, "writeable", True):
+        raise InputError("the operand to replace is read-only, or no array", place="in_place")
+    if _updates_safely(request, view, given):
+        execute(request, machine, view)
+    else:
+        array = _new_array(request, machine, resident)
+        array = array.get() if _on_gpu(array) and not _on_gpu(target) else array
+        target[...] = array.view(target.dtype) if target.dtype.kind == "V" else array
+    return target
+
+
+def _new_array(request: Request, machine: Machine, resident: Any) -> Any:
+    dtype, shape = request.root.dtype, request.root.shape
     if resident is None:
         import numpy as np
 
-        array = np.empty(root.shape, host.numpy_dtype(root.dtype))
-        execute(
-            request,
-            machine,
-            View.dense(host.HostBuffer(array.ctypes.data, array.nbytes, array), root.dtype, root.shape),
-        )
+        array = np.empty(shape, host.numpy_dtype(dtype))
+        execute(request, machine, View.dense(host.HostBuffer(array.ctypes.data, array.nbytes, array), dtype, shape))
     else:
-        result = device.empty(root.dtype, root.shape)
+        result = machine.device.empty(dtype, shape)
         execute(request, machine, result)
-        array = _owner(resident).export(result)
-    if request.replaced is None:
-        return array
-    target = given[request.replaced]
-    target[...] = array.view(target.dtype) if target.dtype.kind == "V" else array
-    return target
+        array = machine.device.export(result)
+    for view in request.arrays:
+        if isinstance(view.memory, files.FileStorage):
+            view.memory.verify_unchanged()
+    return array
+
+
+def _updates_safely(request: Request, target: View, given: Sequence[Any]) -> bool:
+    """Whether one pass that cannot fail reads each element of the target only to replace that same element."""
+    step, *others = request.plan.steps
+    if others or not isinstance(step, MapStep) or step.fused.watched or request.settings.check:
+        return False
+    own = (read for read in step.reads if read.node.op == "input" and read.node.attribute == request.replaced)
+    if any(read.axes != whole(step.node).axes for read in own) or not all(map(_is_array, given)):
+        return False
+    first, last = _extent(target)
+    spans = [_extent(view) for view in request.arrays if view is not target]
+    plain = target.is_packed and all(target.strides) and not target.swapped
+    return plain and all(end <= first or last <= start for start, end in spans)
+
+
+def _extent(view: View) -> tuple[int, int]:
+    """The addresses between which its elements lie."""
+    reaches = [stride * (extent - 1) * view.dtype.size for stride, extent in zip(view.strides, view.shape, strict=True)]
+    start = view.memory.address + sum(min(reach, 0) for reach in reaches)
+    return start, start + sum(map(abs, reaches)) + view.dtype.size
 
 
 def _device(request: Request, resident: Any) -> Device:

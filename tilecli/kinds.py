@@ -55,7 +55,7 @@ def _number(given: Any) -> complex | None:
 
 
 def parse_scalar(given: Any) -> complex:
-    number = _number(given)
+    number = _number(given.item() if getattr(given, "ndim", None) == 0 else given)
     if number is None:
         raise InputError(f"`{given}` is not a number", "write it like 2, -1.5, 1e-3, -inf or 1+2j")
     return number

@@ -1,0 +1,110 @@
+"""Rewrites the files that come from the commands' declarations. A test fails while one is out of date."""
+
+import textwrap
+from pathlib import Path
+
+from tilecli import api, commands, kinds
+from tilecli.cli.dispatch import Presentation
+from tilecli.cli.help import describe
+from tilecli.declaration import REQUIRED, Settings, parameters_of
+
+ROOT = Path(__file__).resolve().parent.parent
+
+_STUB_HEAD = '''"""Written by scripts/generate.py from the commands' declarations."""
+# fmt: off
+# ruff: noqa: E501
+
+from os import PathLike
+from typing import Any, Literal, TypeAlias, TypedDict, Unpack
+
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+# A CuPy array where an operand is one; None where the result goes to a file.
+_Result: TypeAlias = NDArray[Any] | Any
+_Path: TypeAlias = str | PathLike[str]
+_Operand: TypeAlias = ArrayLike | _Path
+
+__version__: str
+
+def load(spelling: _Path) -> NDArray[Any]: ...
+def save(path: _Path, array: ArrayLike) -> None: ...
+'''
+_PYTHON_TYPES = {
+    kinds.parse_scalar: "complex",
+    kinds.parse_real: "float",
+    kinds.parse_integer: "int",
+    kinds.parse_shape: "tuple[int, ...] | int | str",
+    kinds.parse_size: "int | str",
+    kinds.parse_dtype: "DTypeLike",
+    kinds.parse_flag: "bool",
+}
+
+
+def _python_type(parameter):
+    kind = parameter.kind
+    if kind.is_operand or kind is kinds.PATH:
+        named = "_Operand" if kind.is_operand else "_Path"
+    elif kind.metavar.split("|") == kind.schema.get("examples"):
+        named = f"Literal{kind.schema['examples']}".replace("'", '"')
+    else:
+        named = _PYTHON_TYPES.get(kind.parse, "int | str" if parameter.name == "device" else "str")
+    return named + " | None" * (parameter.default is None)
+
+
+def _stub(command):
+    name = {declared: public for public, declared in api.RENAMED.items()}.get(command.name, command.name)
+    own = parameters_of(command.function)
+    rest = "**settings: Unpack[_Settings]"
+    if name in api.RENAMED:
+        own, rest = [parameter for parameter in own if not parameter.variadic], "**arrays_and_settings: Any"
+    words = {
+        p.name: f"{'*' * p.variadic}{p.name}: {_python_type(p)}{' = ...' * (p.default is not REQUIRED and not p.variadic)}"
+        for p in own
+    }
+    named = [words[p.name] for p in own if not p.positional]
+    star = ["*"] * (bool(named) and not any(p.variadic for p in own))
+    listed = [*(words[p.name] for p in own if p.positional), *star, *named, rest]
+    summary = command.description.partition("\n")[0]
+    return f'def {name}({", ".join(listed)}) -> _Result:\n    """{summary}"""\n'
+
+
+def type_stub():
+    settings = "".join(f"    {p.name}: {_python_type(p)}\n" for p in parameters_of(Settings))
+    operations = [command for command in map(commands.find, commands.NAMES) if command.is_operation]
+    return "\n".join([_STUB_HEAD, f"class _Settings(TypedDict, total=False):\n{settings}", *map(_stub, operations)])
+
+
+def _table(parameters):
+    rows = [[cell.replace("|", "\\|") for cell in describe(parameter)] for parameter in parameters]
+    lines = [f"| `{spelling}` | {meaning} |" for spelling, meaning in rows]
+    return "\n".join(["| Parameter | Meaning |", "| --- | --- |", *lines]) if rows else ""
+
+
+def command_reference():
+    """Commands that differ only in their description share a section."""
+    groups = {}
+    for command in map(commands.find, commands.NAMES):
+        groups.setdefault((_table(parameters_of(command.function)), command.replaces), []).append(command)
+    sections = [
+        "# Command reference",
+        "`scripts/generate.py` writes this page from the same declarations as `tilecli COMMAND --help`.\n"
+        "[Using the command](commands.md) explains operands, output and exit codes.",
+        f"## Options of every command\n\n{_table(parameters_of(Presentation))}",
+        f"## Options of every operation\n\n{_table(parameters_of(Settings))}",
+    ]
+    for (table, replaces), group in groups.items():
+        usages = "\n".join(command.usage for command in group)
+        summaries = [command.description.partition("\n\n") for command in group]
+        named = [f"- `{c.name}`: {first}" for c, (first, _, _) in zip(group, summaries, strict=True)]
+        notes = [textwrap.fill(rest, 120) for rest in dict.fromkeys(rest for _, _, rest in summaries) if rest]
+        sections += [f"## {', '.join(command.name for command in group)}", f"```\n{usages}\n```"]
+        sections += ["\n".join(named) if len(group) > 1 else summaries[0][0], *notes]
+        sections += filter(None, [replaces and f"`--in-place` replaces {replaces.upper()}.", table])
+    return "\n\n".join(sections) + "\n"
+
+
+GENERATED = {"tilecli/__init__.pyi": type_stub, "docs/reference.md": command_reference}
+
+if __name__ == "__main__":
+    for path, write in GENERATED.items():
+        (ROOT / path).write_text(write())

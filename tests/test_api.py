@@ -1,0 +1,113 @@
+import inspect
+
+import numpy as np
+import pytest
+
+import tilecli
+from support import TYPES, any_bits, assert_same, normal
+from tilecli import api
+from tilecli.errors import InputError, TileError
+
+
+def test_functions_carry_their_declaration():
+    assert list(inspect.signature(tilecli.axpby).parameters)[:5] == ["x", "y", "alpha", "beta", "mask"]
+    assert "alpha: The factor of X." in tilecli.axpby.__doc__
+    assert {"axpby", "evaluate", "load"} <= set(dir(tilecli))
+    assert not any(hasattr(tilecli, name) for name in ("eval", "smoke", "nothing"))
+
+
+def test_a_repeated_call_is_not_planned_again(monkeypatch, rng):
+    x, y, z = normal(rng, (3, 50), "f32")
+    tilecli.axpby(x, y, alpha=3)
+    monkeypatch.setattr(api, "make_request", None)
+    assert_same(tilecli.axpby(z, x, alpha=3), 3 * z + x)
+
+
+def test_a_remembered_plan_serves_only_equal_calls(rng):
+    x, y = normal(rng, (2, 50), "f32")
+    assert_same(tilecli.sub(x, x), x - x)
+    assert_same(tilecli.sub(x, y), x - y)
+    assert_same(tilecli.sub(x, y.astype(">f4")), x - y)
+    for alpha in (
+        0.0,
+        -0.0,
+        np.float32(2),
+        np.float32(3),
+        np.array(4.0),
+        np.array(5.0),
+        TYPES["bf16"].type(6),
+        TYPES["bf16"].type(7),
+    ):
+        assert_same(tilecli.axpby(x, alpha=alpha), np.float32(alpha) * x)
+    with np.printoptions(precision=1, legacy="1.13"):
+        for factor in np.float64([1 + 1e-14, 1 + 2e-14]):
+            assert_same(tilecli.mul(x.astype("f8"), factor), x.astype("f8") * factor)
+
+
+def test_operands_of_every_kind(tmp_path):
+    tilecli.save(tmp_path / "x.npy", np.float32([1, 2]))
+    assert_same(tilecli.add(tmp_path / "x.npy", np.float64(1)), np.float32([2, 3]))
+    assert_same(tilecli.add([1, 2], np.array(1, "f4")), np.float64([2, 3]))
+    assert_same(tilecli.fma(a=2, b=3, c=1, dtype=np.float16), np.array(7, "f2"))
+    tilecli.save(tmp_path / "x.npy", np.float32([5, 6]))
+    assert tilecli.add(tmp_path / "x.npy", 1, output=tmp_path / "y.npy") is None
+    assert_same(tilecli.load(tmp_path / "y.npy"), np.float32([6, 7]))
+
+
+@pytest.mark.parametrize(
+    "operand", [np.array(["a"]), np.ma.array([1.0], mask=True), np.zeros(1, "M8[s]"), [[1], [1, 2]], object()]
+)
+def test_what_is_no_numeric_array_is_refused(operand):
+    with pytest.raises(InputError):
+        tilecli.add(operand, 1)
+
+
+def test_errors_name_the_nearest_option():
+    with pytest.raises(TileError, match="no option `alpah`") as caught:
+        tilecli.axpby(np.ones(2), alpah=2)
+    assert caught.value.hint == "did you mean `alpha`?"
+
+
+def test_in_place_is_safe_where_operands_overlap(backend, rng):
+    x = normal(rng, (300, 300), "f32")
+    want = x + x.T
+    assert tilecli.add(x, x.T, in_place=True, backend=backend) is x
+    assert_same(x, want)
+    tilecli.transpose(tilecli.mul(x, 2, in_place=True, backend=backend)[:, ::-1], in_place=True, backend=backend)
+    assert_same(x[:, ::-1], (2 * want)[:, ::-1].T)
+
+
+def test_a_failed_in_place_call_changes_nothing():
+    x = np.ones(3)
+    with pytest.raises(InputError, match="64-bit"):
+        tilecli.add(x, np.int64([1, 1, 2**60 + 1]), in_place=True)
+    x.flags.writeable = False
+    with pytest.raises(InputError, match="read-only"):
+        tilecli.add(x, 1, in_place=True)
+    assert_same(x, np.ones(3))
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_save_and_load_keep_every_bit(tmp_path, rng, name):
+    x = any_bits(rng, (40, 50), name)[::-1, ::2]
+    tilecli.save(tmp_path / "x.npy", x)
+    loaded = tilecli.load(tmp_path / "x.npy")
+    assert (loaded.dtype, loaded.tobytes()) == (x.dtype, x.tobytes())
+    assert_same(tilecli.cast(np.load(tmp_path / "x.npy"), dtype=name), x)
+
+
+def test_cupy_arrays_stay_on_their_device_and_stream(needs, rng, tmp_path):
+    needs("cuda")
+    import cupy
+
+    x, y = normal(rng, (2, 300, 200), "f32")
+    with cupy.cuda.Stream(non_blocking=True):
+        resident = cupy.asarray(x)
+        got = tilecli.axpby(resident[1:, ::-1], y[1:], alpha=2)
+        assert isinstance(got, cupy.ndarray)
+        assert_same(got.get(), 2 * x[1:, ::-1] + y[1:])
+        assert tilecli.mul(resident, 3, in_place=True) is resident
+        tilecli.save(tmp_path / "x.npy", resident)
+    assert_same(tilecli.load(tmp_path / "x.npy"), 3 * x)
+    with pytest.raises(InputError, match="GPU that holds them"):
+        tilecli.add(resident, 1, backend="cpu")
