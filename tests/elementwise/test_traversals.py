@@ -34,7 +34,7 @@ def test_rows_and_columns(backend, rng, name, shape):
     assert_same(tilecli.sub(x, per_col=columns, backend=backend), difference(x, columns))
 
 
-@pytest.mark.parametrize("shape", [(2, 144, 208), (2, 131, 67)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 144, 208), (2, 197, 67)], ids=str)
 @pytest.mark.parametrize("name", ["e5m2", "f16", "f32", "c128"])
 def test_transposes_and_triangles(backend, rng, name, shape):
     x = normal(rng, shape, name)
