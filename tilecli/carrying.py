@@ -19,6 +19,9 @@ _HOST_BAND = 208 << 20
 _GPU_BAND = 1 << 30
 # Below this, a thread spends more time in Python than in moving bytes, so fewer threads get larger chunks.
 _LEAST_CHUNK = 1 << 20
+# A chunk that crosses a band needs a tile's height as well as long rows: at 3 MiB, writing took twice as long.
+_CROSSING_CHUNK = 16 << 20
+_MOST_CROSSING = 64 << 20
 
 
 class Carrier:
@@ -30,43 +33,55 @@ class Carrier:
         self._shares_memory = device.holds(self._staging)
         self._buffer = device.allocate(nbytes) if on_device and not self._shares_memory else self._staging
         self._holding: tuple[int, Shape] | None = None
+        self._rooms: dict[Shape, tuple[View, memoryview]] = {}
+
+    def _room(self, part: View) -> tuple[View, memoryview]:
+        """Kept for each shape: threads queue for the GIL, so what Python does for a chunk limits their number."""
+        if part.shape not in self._rooms:
+            self._rooms[part.shape] = part.packed(self._buffer), self._staging.window(0, part.nbytes)
+        return self._rooms[part.shape]
 
     def room_for(self, part: View) -> View:
-        return part.packed(self._buffer)
+        return self._room(part)[0]
 
     def bring(self, part: View) -> View:
-        local = self.room_for(part)
+        local, window = self._room(part)
         if self._holding != (part.offset, part.shape):  # a broadcast operand is the same for many boxes
-            self.fetch(part, local)
+            self.fetch(part, local, window)
             self._holding = part.offset, part.shape
         return local
 
     def deliver(self, part: View) -> None:
-        self.store(part, self.room_for(part))
+        self.store(part, *self._room(part))
 
-    def fetch(self, far: View, local: View) -> None:
-        with clock.stage("read"):
-            far.memory.read(far, self._window(local))
-        if not self._shares_memory:
-            with clock.stage("upload"):
-                self._device.upload(self._staging, local.memory, local.offset * local.dtype.size, local.nbytes)
-
-    def store(self, far: View, local: View) -> None:
-        if not self._shares_memory:
-            with clock.stage("download"):
-                self._device.download(local.memory, local.offset * local.dtype.size, local.nbytes, self._staging)
-        with clock.stage("write"):
-            far.memory.write(far, self._window(local))
-
-    def _window(self, local: View) -> memoryview:
+    def window(self, local: View) -> memoryview:
+        """The host memory through which one run on the device passes."""
         buffer: HostBuffer = local.memory if self._shares_memory else self._staging
         return buffer.window(local.offset * local.dtype.size if self._shares_memory else 0, local.nbytes)
 
+    def fetch(self, far: View, local: View, window: memoryview) -> None:
+        with clock.stage("read"):
+            far.memory.read(far, window)
+        if not self._shares_memory:
+            with clock.stage("upload"):
+                self._device.upload(self._staging, local.memory, local.offset * local.dtype.size, len(window))
 
-def _cut(device: Device, shape: Shape, traffic: Sequence[Traffic], room: int) -> tuple[Shape, int]:
+    def store(self, far: View, local: View, window: memoryview) -> None:
+        if not self._shares_memory:
+            with clock.stage("download"):
+                self._device.download(local.memory, local.offset * local.dtype.size, len(window), self._staging)
+        with clock.stage("write"):
+            far.memory.write(far, window)
+
+
+Step = Callable[[Carrier, View, View, memoryview], None]
+
+
+def _cut(device: Device, shape: Shape, traffic: Sequence[Traffic], room: int, least: int = 0) -> tuple[Shape, int]:
     """The extents of a chunk, and how many threads may each have one."""
     room = min(room, _MOST_IN_CHUNKS)
-    budget = min(device.chunk_bytes, device.largest_buffer(), room, max(room // device.workers, _LEAST_CHUNK))
+    wanted = min(device.chunk_bytes, max(room // device.workers, _LEAST_CHUNK))
+    budget = min(max(wanted, least), device.largest_buffer(), room)
     extents = chunks.box_extents(shape, traffic, budget)
     if extents == shape:
         return extents, 1
@@ -85,13 +100,14 @@ class Transfer:
         nbytes = math.prod(self._extents) * largest.dtype.size
         self._carriers = [Carrier(device, nbytes, on_device=False) for _ in range(count)]
 
-    def run(self, far: View, local: View, step: Callable[[Carrier, View, View], None]) -> None:
+    def run(self, far: View, local: View, step: Step) -> None:
         far, local, idle = far.rearranged(self._order), local.rearranged(self._order), self._carriers.copy()
 
         def worker(boxes: Iterator[Box]) -> None:
             carrier = idle.pop()
             for box in boxes:
-                step(carrier, far[box], local[box])
+                far_part, local_part = chunks.parts((far, local), box)
+                step(carrier, far_part, local_part, carrier.window(local_part))
 
         self._device.wait()
         threads.share(chunks.boxes(far.shape, self._extents), worker, len(idle))
@@ -123,7 +139,11 @@ class Pass:
         walked += [self._traffic[index].part(band).packed(None) for index in banded]
         traffic += [Traffic(view, chunks.WALK, takes_room=False) for view in walked]
         # The other half is for a band, or for what the work itself allocates.
-        return _cut(self._device, band, traffic, self._room // 2)
+        room = self._room // 2
+        if not banded:
+            return _cut(self._device, band, traffic, room)
+        room = min(room, _MOST_CROSSING)
+        return _cut(self._device, band, traffic, room, min(_CROSSING_CHUNK, room // min(self._device.workers, 2)))
 
     def _plan_bands(self) -> None:
         everything = list(self._traffic.values())
@@ -161,25 +181,22 @@ class Pass:
         self._crew = [{index: Carrier(device, size) for index, size in sizes.items()} for _ in range(self._workers)]
 
     def run(self, work: Callable[[list[View]], None], progress: Progress | None) -> None:
-        whole = (slice(None),) * (len(self._views[0].shape) - len(self._shape))
         bands = chunks.box_count(self._shape, self._band)
         for number, band in enumerate(chunks.boxes(self._shape, self._band)):
-            views = [view[(*band, *whole)] for view in self._views]
+            views = chunks.parts(self._views, band)
             for index, (memory, transfer) in self._bands.items():
                 far, views[index] = views[index], views[index].packed(memory)
                 transfer.run(far, views[index], Carrier.fetch)
-            self._run_band(views, whole, work, progress and _within(progress, number, bands))
+            self._run_band(views, work, progress and _within(progress, number, bands))
 
-    def _run_band(
-        self, views: Sequence[View], whole: Box, work: Callable[[list[View]], None], progress: Progress | None
-    ) -> None:
+    def _run_band(self, views: Sequence[View], work: Callable[[list[View]], None], progress: Progress | None) -> None:
         shape, idle = views[0].shape[: len(self._shape)], self._crew.copy()
         count, done = chunks.box_count(shape, self._chunk), itertools.count(1)
 
         def worker(boxes: Iterator[Box]) -> None:
             carriers = idle.pop()
             for box in boxes:
-                parts = [view[(*box, *whole)] for view in views]
+                parts = chunks.parts(views, box)
                 local = parts.copy()
                 for index, carrier in carriers.items():
                     local[index] = (carrier.bring if index < self._inputs else carrier.room_for)(parts[index])

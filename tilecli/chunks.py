@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,9 +10,9 @@ from tilecli.views import Shape, View
 
 Box = tuple[slice, ...]
 
-# What starting a run costs, as the bytes that could be copied in that time: a read took 1.1 µs and a write 6 µs or
+# What starting a run costs, as the bytes that could be copied in that time: a read took 1.1 µs and a write 10 µs or
 # more, at 14 GB/s. For a kernel that walks memory it is a cache miss.
-READ, WRITE, WALK = 16 << 10, 96 << 10, 1 << 10
+READ, WRITE, WALK = 16 << 10, 160 << 10, 1 << 10
 # Extents are kept to multiples of this where they can be, to suit vectors and tiles.
 _GRAIN = 64
 
@@ -59,7 +60,7 @@ def box_extents(shape: Shape, traffic: Sequence[Traffic], budget: int) -> Shape:
         costs = dict.fromkeys((axis for axis in reversed(range(len(shape))) if extents[axis] < shape[axis]), 0)
         for each in traffic:
             count, axis = each.runs(extents)
-            if axis is not None:
+            if axis in costs:
                 costs[axis] += each.run_cost * count
         axis = max(costs, key=costs.__getitem__)
         before, extents[axis] = extents[axis], min(2 * extents[axis], shape[axis])
@@ -79,6 +80,15 @@ def filled(shape: Shape, traffic: Sequence[Traffic], budget: int) -> Shape:
     return tuple(extents)
 
 
+def parts(views: Sequence[View], box: Box) -> list[View]:
+    """One of `boxes` from the leading axes of each view."""
+    corner, extents = [span.start for span in box], tuple([span.stop - span.start for span in box])
+    return [
+        view.laid_out(extents + view.shape[len(box) :], view.strides, sum(map(operator.mul, corner, view.strides)))
+        for view in views
+    ]
+
+
 def box_count(shape: Shape, extents: Shape) -> int:
     return math.prod(-(-whole // part) for whole, part in zip(shape, extents, strict=True))
 
@@ -88,6 +98,6 @@ def boxes(shape: Shape, extents: Shape) -> Iterator[Box]:
     if not shape:
         return iter([()])
     return itertools.chain.from_iterable(
-        ((*outer, slice(start, start + extents[-1])) for start in range(0, shape[-1], extents[-1]))
+        ((*outer, slice(start, min(start + extents[-1], shape[-1]))) for start in range(0, shape[-1], extents[-1]))
         for outer in boxes(shape[:-1], extents[:-1])
     )

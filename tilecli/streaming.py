@@ -8,7 +8,7 @@ from functools import partial
 
 from tilecli import clock, files
 from tilecli.backend.protocol import Device
-from tilecli.carrying import Carrier, Pass, Transfer
+from tilecli.carrying import Carrier, Pass, Step, Transfer
 from tilecli.carrying import Progress as Progress
 from tilecli.errors import DeviceMemoryError
 from tilecli.host import HostBuffer
@@ -160,7 +160,7 @@ class Machine:
             self.copy(view, copy)
         return copy
 
-    def _move(self, far: View, local: View, step: Callable[[Carrier, View, View], None]) -> None:
+    def _move(self, far: View, local: View, step: Step) -> None:
         if far.size:
             Transfer(self.device, far, self.room // 2).run(far, local, step)
 

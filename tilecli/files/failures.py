@@ -19,13 +19,17 @@ _HINTS = {
 }
 
 
+def disk_error(error: OSError, action: str, place: str, hint: str | None = None) -> DiskError:
+    hint = hint or _HINTS.get(error.errno or 0, "check the disk, then run again")
+    return DiskError(f"cannot {action}: {error.strerror or error}", hint, place)
+
+
 @contextmanager
 def disk_errors(action: str, place: str, hint: str | None = None) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        hint = hint or _HINTS.get(error.errno or 0, "check the disk, then run again")
-        raise DiskError(f"cannot {action}: {error.strerror or error}", hint, place) from error
+        raise disk_error(error, action, place, hint) from error
 
 
 @contextmanager

@@ -3,11 +3,13 @@
 import ctypes
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
 from tilecli.files.sources import read_at, write_at
-from tilecli.views import View, c_strides
+from tilecli.views import Shape, View, c_strides
+from tilecli_kernels.dtypes import DType
 
 # Runs go one by one through Python until there have been enough of them to repay the compiling of a loop.
 _COMPILED_AFTER = 2048
@@ -22,21 +24,26 @@ class Runs(NamedTuple):
 
     @classmethod
     def of(cls, view: View, start: int = 0) -> "Runs":
-        width = length = view.dtype.size
-        loops: list[tuple[int, int]] = []
-        for axis in reversed(view.storage_order):
-            count, step = view.shape[axis], view.strides[axis] * width
-            if not loops and step == length:
-                length *= count
-            elif loops and step == loops[0][0] * loops[0][1]:
-                loops[0] = (loops[0][0] * count, loops[0][1])
-            else:
-                loops.insert(0, (count, step))
-        return cls(start + view.offset * width, length, tuple(loops))
+        return cls(start + view.offset * view.dtype.size, *_pattern(view.dtype, view.shape, view.strides))
 
     @property
     def stop(self) -> int:
         return self.start + self.length + sum((count - 1) * max(step, 0) for count, step in self.loops)
+
+
+@lru_cache(256)
+def _pattern(dtype: DType, shape: Shape, strides: Shape) -> tuple[int, tuple[tuple[int, int], ...]]:
+    length = dtype.size
+    loops: list[tuple[int, int]] = []
+    for axis in reversed(View(None, dtype, shape, strides).storage_order):
+        count, step = shape[axis], strides[axis] * dtype.size
+        if not loops and step == length:
+            length *= count
+        elif loops and step == loops[0][0] * loops[0][1]:
+            loops[0] = (loops[0][0] * count, loops[0][1])
+        else:
+            loops.insert(0, (count, step))
+    return length, tuple(loops)
 
 
 def gather(descriptor: int, runs: Runs, into: memoryview) -> None:

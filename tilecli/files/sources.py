@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from tilecli import threads
-from tilecli.errors import DiskError, TileError
-from tilecli.files.failures import changed, disk_errors
+from tilecli.errors import TileError
+from tilecli.files.failures import changed, disk_error, disk_errors
 from tilecli.files.layout import require_size
 
 PIECE = 1 << 20
@@ -202,7 +202,7 @@ class Cursor(io.RawIOBase):
         try:
             done = read_at(self._source.descriptor(self._position + into.nbytes), into, self._position)
         except OSError as error:  # as a DiskError, so that no parser takes it for a damaged file
-            raise DiskError(f"cannot read it: {error.strerror}", "check the disk", self._source.path) from error
+            raise disk_error(error, "read it", self._source.path) from error
         self._position += done
         return done
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from tilecli.files import runs
-from tilecli.files.failures import changed, disk_errors
+from tilecli.files.failures import changed, disk_error, disk_errors
 from tilecli.files.sources import Scratch, Source, reserve
 from tilecli.views import Shape, View
 from tilecli_kernels.dtypes import DType
@@ -24,16 +24,19 @@ class FileStorage:
     def read(self, view: View, into: memoryview) -> None:
         if into.nbytes:
             pattern = runs.Runs.of(view, self.start)
-            with disk_errors("read it", self.path):
-                try:
-                    runs.gather(self.source.descriptor(pattern.stop), pattern, into.cast("B"))
-                except EOFError:
-                    raise changed(self.path) from None
+            try:
+                runs.gather(self.source.descriptor(pattern.stop), pattern, into.cast("B"))
+            except EOFError:
+                raise changed(self.path) from None
+            except OSError as error:
+                raise disk_error(error, "read it", self.path) from error
 
     def write(self, view: View, data: memoryview) -> None:
         if data.nbytes:
-            with disk_errors("write it", self.path, self.source.hint):
+            try:
                 runs.scatter(self.source.descriptor(), runs.Runs.of(view, self.start), data.cast("B"))
+            except OSError as error:
+                raise disk_error(error, "write it", self.path, self.source.hint) from error
 
     def verify_unchanged(self) -> None:
         """Raises unless every read so far saw the same, whole file."""
