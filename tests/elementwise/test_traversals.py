@@ -25,7 +25,7 @@ def test_sizes_around_a_vector_and_a_group(backend, rng, name):
         assert_same(tilecli.sub(a, b, backend=backend), difference(a, b))
 
 
-@pytest.mark.parametrize("shape", [(2, 70, 128), (2, 131, 67), (5000, 3)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 70, 128), (2, 131, 67), (3, 1700, 3)], ids=str)
 @pytest.mark.parametrize("name", ["bf16", "f32"])
 def test_rows_and_columns(backend, rng, name, shape):
     x, rows, columns = normal(rng, shape, name), normal(rng, shape[:-1], name), normal(rng, shape[-1], name)

@@ -1,4 +1,4 @@
-"""The CPU's maps: along rows, and by tiles where inputs are transposed."""
+"""The CPU's maps: along rows, several rows at once where they are short, and by tiles where inputs are transposed."""
 
 import math
 from collections.abc import Sequence
@@ -15,6 +15,11 @@ Steps = tuple[int | None, ...]
 TILE = 128
 BLOCK = 8
 MOST_STACK_BYTES = 1 << 18
+# Rows shorter than this would spend most of their time on single elements, so a bundle of them is mapped as one.
+SHORT_ROW = 32
+BUNDLE = 128
+# The fp8 codecs are long chains; with four times the lanes they overlap, which measured a quarter faster on Zen 3.
+FP8_WIDTH = 64
 
 
 def plan(kernel: Kernel, geometry: Geometry, across: tuple[int, ...], processor: Processor) -> Launch:
@@ -23,6 +28,10 @@ def plan(kernel: Kernel, geometry: Geometry, across: tuple[int, ...], processor:
     side = TILE
     while side * side * sum(kernel.ports[port].dtype.size for port in across) > MOST_STACK_BYTES:
         side //= 2
+    loose = tuple(port for port in range(len(kernel.ports)) if not geometry.is_dense(port))
+    if rank > 1 and geometry.shape[-1] < SHORT_ROW and not across and _can_bundle(kernel, loose):
+        bundles = math.prod([*geometry.shape[:-2], -(-geometry.shape[-2] // BUNDLE)])
+        return Launch.of(_by_bundles(kernel, rank, loose, processor), bundles, kernel, geometry)
     if not across:
         return Launch.of(_by_rows(kernel, rank, steps, processor), geometry.size, kernel, geometry)
     tiles = math.prod([*geometry.shape[:-2], *(-(-extent // side) for extent in geometry.shape[-2:])])
@@ -58,6 +67,8 @@ def _map_row(frame: Frame, rows: Sequence[Row], start: str | int, stop: str) -> 
 def _by_rows(kernel: Kernel, rank: int, steps: Steps, processor: Processor) -> str:
     """Its units are elements."""
     frame = Frame(processor, kernel, rank)
+    if set(steps) <= {0, 1} and rank == 1 and all(port.dtype.size == 1 for port in kernel.ports):
+        frame.width = FP8_WIDTH
     length = frame.shape[-1]
     last = frame.index("udiv", frame.index("add", "%end", frame.index("sub", length, 1)), length)
     with frame.loop(frame.index("udiv", "%begin", length), last) as row:
@@ -68,14 +79,53 @@ def _by_rows(kernel: Kernel, rank: int, steps: Steps, processor: Processor) -> s
     return frame.finish()
 
 
+def _can_bundle(kernel: Kernel, loose: tuple[int, ...]) -> bool:
+    staged = [kernel.ports[port] for port in loose]
+    fits = BUNDLE * SHORT_ROW * sum(port.dtype.size for port in staged) <= MOST_STACK_BYTES
+    return fits and all(port < len(kernel.inputs) for port in loose) and all(port.role == "memory" for port in staged)
+
+
+def _stack(frame: Frame, port: int, count: int) -> str:
+    space = frame.emit(f"alloca i8, i64 {count * frame.kernel.ports[port].dtype.size}, align 64")
+    return frame.emit(f"ptrtoint ptr {space} to i64")
+
+
+@cache
+def _by_bundles(kernel: Kernel, rank: int, loose: tuple[int, ...], processor: Processor) -> str:
+    """Its units are bundles of rows. Inputs that are not dense are first spelt out on the stack."""
+    frame = Frame(processor, kernel, rank)
+    stack = {port: _stack(frame, port, BUNDLE * SHORT_ROW) for port in loose}
+    # Where each was copied from, if a whole bundle was: one value for each column is the same for every bundle.
+    copied = {port: frame.emit("alloca i64") for port in loose}
+    for slot in copied.values():
+        frame.do(f"store i64 0, ptr {slot}")
+    *_, rows, length = frame.shape
+    count = frame.index("udiv", frame.index("add", rows, BUNDLE - 1), BUNDLE)
+    with frame.loop("%begin", "%end") as bundle:
+        *batch, down = frame.coordinates(bundle, [*frame.shape[:-2], count])
+        top = frame.index("mul", down, BUNDLE)
+        height = frame.index("smin", frame.index("sub", rows, top), BUNDLE)
+        starts = [frame.address(port, [*batch, top]) for port in range(len(kernel.ports))]
+        for port in loose:
+            element, (*_, row_step, column_step) = f"i{8 * kernel.ports[port].dtype.size}", frame.strides[port]
+            with frame.when(frame.index("icmp ne", frame.emit(f"load i64, ptr {copied[port]}"), starts[port])):
+                with frame.loop(0, length) as column, frame.loop(0, height) as row:
+                    source = frame.advance(port, frame.advance(port, starts[port], column, column_step), row, row_step)
+                    target = frame.advance(port, frame.advance(port, stack[port], column, 1), row, length)
+                    loaded = frame.emit(f"load {element}, ptr {frame.pointer(source)}, align 1")
+                    frame.do(f"store {element} {loaded}, ptr {frame.pointer(target)}, align 1")
+                whole = frame.emit(f"select i1 {frame.index('icmp eq', height, BUNDLE)}, i64 {starts[port]}, i64 0")
+                frame.do(f"store i64 {whole}, ptr {copied[port]}")
+            starts[port] = stack[port]
+        _map_row(frame, [Row(start, 1) for start in starts], 0, frame.index("mul", height, length))
+    return frame.finish()
+
+
 @cache
 def _by_tiles(kernel: Kernel, rank: int, steps: Steps, across: tuple[int, ...], side: int, processor: Processor) -> str:
     """Its units are tiles."""
     frame = Frame(processor, kernel, rank)
-    stack = {}
-    for port in across:
-        space = frame.emit(f"alloca i8, i64 {side * side * kernel.ports[port].dtype.size}, align 64")
-        stack[port] = frame.emit(f"ptrtoint ptr {space} to i64")
+    stack = {port: _stack(frame, port, side * side) for port in across}
     counts = [frame.index("udiv", frame.index("add", extent, side - 1), side) for extent in frame.shape[-2:]]
     with frame.loop("%begin", "%end") as tile:
         *batch, down, along = frame.coordinates(tile, [*frame.shape[:-2], *counts])
