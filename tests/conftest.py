@@ -5,6 +5,7 @@ import hypothesis
 import numpy as np
 import pytest
 
+import pocl
 from support import Cli
 from tilecli.backend import registry
 from tilecli.errors import DeviceError
@@ -14,6 +15,7 @@ hypothesis.settings.load_profile("seeded")
 
 BACKENDS = ("cpu", "cuda", "opencl")
 os.environ["TILECLI_DEBUG"] = "1"
+pocl.hasten()
 
 
 def pytest_addoption(parser):
