@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tilecli_kernels import dtypes, ir
 from tilecli_kernels.codecs import narrow_to_odd
 from tilecli_kernels.dtypes import DType
-from tilecli_kernels.ir import F32, F64, I64, Type, Value, at_least, at_most, routine, select
+from tilecli_kernels.ir import F32, F64, Type, Value, at_least, at_most, routine, select
 
 
 class Complex(NamedTuple):
@@ -96,18 +96,34 @@ def fma(a: Number, b: Number, c: Number) -> Number:
 
 def fma_for_narrowing(a: Value, b: Value, c: Value) -> Value:
     """a*b + c such that rounding it to 16 or 8 bits rounds the exact value once; in f64 it is the plain fma."""
-    return fma_to_odd(a, b, c) if a.type == F32 else ir.fma(a, b, c)
+    if a.type == F64:
+        return ir.fma(a, b, c)
+    return (short_fma_to_odd if _fits_f16(a) and _fits_f16(b) else fma_to_odd)(a, b, c)
+
+
+def _fits_f16(x: Value) -> bool:
+    return x.op == "input" and x.attribute.dtype in (dtypes.E4M3, dtypes.E5M2, dtypes.F16)
+
+
+@routine
+def short_fma_to_odd(a: Value, b: Value, c: Value) -> Value:
+    """The product of two f16 is exact in f32."""
+    return _sum_to_odd(a * b, c)
 
 
 @routine
 def fma_to_odd(a: Value, b: Value, c: Value) -> Value:
-    """The product of two f32 is exact in f64, and Knuth's two-sum gives what the addition then lost."""
-    product, addend = a.to(F64) * b.to(F64), c.to(F64)
-    total = product + addend
-    addend_share = total - product
-    lost = (product - (total - addend_share)) + (addend - addend_share)
-    toward_zero = total.bits - ((lost * total) < 0.0).to(I64)
-    return narrow_to_odd((toward_zero | (abs(lost) > 0.0).to(I64)).as_float)
+    """The product of two f32 is exact in f64."""
+    return narrow_to_odd(_sum_to_odd(a.to(F64) * b.to(F64), c.to(F64)))
+
+
+def _sum_to_odd(a: Value, b: Value) -> Value:
+    """Knuth's two-sum gives what the addition lost, and so on which side of the rounded sum the exact one lies."""
+    total = a + b
+    share = total - a
+    lost = (a - (total - share)) + (b - share)
+    toward_zero = total.bits - ((lost.bits ^ total.bits) >> (total.type.bits - 1))
+    return select(abs(lost) > 0.0, (toward_zero | 1).as_float, total)
 
 
 @routine

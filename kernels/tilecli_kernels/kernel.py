@@ -39,8 +39,17 @@ class Kernel(NamedTuple):
         return [part for result in self.results for part in result]
 
 
+class Origin(NamedTuple):
+    """The attribute of an "input" value."""
+
+    port: int
+    part: int
+    dtype: DType
+
+
 def input_element(index: int, port: Port) -> Number:
-    return from_parts(*(ir.node("input", codecs.carrier(port.dtype), (), (index, n)) for n in range(port.dtype.parts)))
+    origins = (Origin(index, part, port.dtype) for part in range(port.dtype.parts))
+    return from_parts(*(ir.node("input", codecs.carrier(port.dtype), (), origin) for origin in origins))
 
 
 def scalar_argument(index: int, type: Type) -> Value:

@@ -101,6 +101,12 @@ def test_fma_to_a_narrow_type_at_the_extremes(backend):
     assert_same(tilecli.fma(a, b, c, backend=backend), want)
 
 
+def test_fma_of_short_factors_at_the_extremes(backend):
+    a, b = of("f16", 320, 65504, np.inf, -0.0, 2, 2.0**-24), of("f16", 128.25, 65504, 1, 3, 3, -(2.0**-24))
+    c = of("f32", 2.0**-149, -np.finfo("f4").max, 1, -0.0, -6, 0)
+    assert_same(tilecli.fma(a, b, c, dtype="f16", backend=backend), of("f16", 41056, -np.inf, np.inf, -0.0, 0, -0.0))
+
+
 @pytest.mark.parametrize("name", ["c64", "c128"])
 def test_complex_products_follow_their_formulas(backend, rng, name):
     a, b, c = normal(rng, (3, 999), name)

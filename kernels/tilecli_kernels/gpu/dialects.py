@@ -124,7 +124,7 @@ return word;"""
 @cache
 def with_ptx(dialect: Dialect, capability: int) -> Dialect:
     """The dialect with the instructions of an NVIDIA GPU of this compute capability (90 for 9.0)."""
-    routines = {**dialect.routines, "fma_to_odd_f32": _FMA_TO_ODD}
+    routines = {**dialect.routines, "fma_to_odd_f32": _FMA_TO_ODD, "short_fma_to_odd_f32": _FMA_TO_ODD}
     word_codecs = {}
     if capability >= 80:
         routines |= _NAN_PASSING
