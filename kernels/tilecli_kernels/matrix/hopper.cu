@@ -76,8 +76,8 @@ DEVICE void pin(f32 (&sums)[SUMS]) {
 
 // Overwrites what a warpgroup's box holds from beyond the triangle.
 DEVICE void mask(u8* box, const Arguments& p, int top, int k) {
-    UNROLL for (int n = 0; n < 32; n++) {
-        const int line = THREAD % 128 / 64 + 2 * n, within = THREAD % 64;
+    _Pragma("unroll 4") for (int line = THREAD % 128 / 64; line < 64; line += 2) {
+        const int within = THREAD % 64;
         const int beyond = p.side * (k - top + (A_ALONG_DEPTH ? within - line : line - within));
         if (beyond > p.reach) *(u16*)(box + line * 128 + (within * 2 ^ line % 8 * 16)) = p.unit && beyond == 0 ? ONE : 0;
     }

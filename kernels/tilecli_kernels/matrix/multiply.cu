@@ -56,7 +56,7 @@ DEVICE void write_opposites(
     }
 }
 
-KERNEL(THREADS) void multiply_tiles(
+KERNEL(BOUNDS) void multiply_tiles(
     GLOBAL const u8* a_base, GLOBAL const u8* b_base, GLOBAL const u8* c_base, GLOBAL u8* out_base, const Arguments p
 ) {
     SHARED Number tiles[A_SIZE + B_SIZE > OUT_SIZE ? A_SIZE + B_SIZE : OUT_SIZE] __attribute__((aligned(16)));

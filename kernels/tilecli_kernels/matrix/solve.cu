@@ -5,15 +5,6 @@
 
 typedef struct { Matrix a, b, x; Finish finish; i64 chains; } Arguments;
 
-#ifdef __OPENCL_VERSION__
-#define GLOBAL_BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
-#define FENCE() mem_fence(CLK_GLOBAL_MEM_FENCE)
-#else
-#define GLOBAL_BARRIER() __syncthreads()
-#define FENCE() __threadfence()
-#define atomic_inc(counter) atomicAdd(counter, 1)
-#endif
-
 // NaN where it would be too small to hold full precision.
 DEVICE Number reciprocal(Number pivot) {
     return magnitude(pivot) < LARGEST_PIVOT ? quotient(real_number(1), pivot) : real_number(as_float(0x7fc00000u));
@@ -21,7 +12,7 @@ DEVICE Number reciprocal(Number pivot) {
 
 // One column of a DEPTH x DEPTH triangle, in place. A quotient is a product with the reciprocal, corrected once
 // (Markstein, 1990). Anything not finite spreads to the last row, and sends the column to the loop that divides.
-DEVICE void substitute(LOCAL const Number* a, LOCAL const Number* reciprocals, LOCAL Number* column, GLOBAL u8* alarm) {
+DIVERGENT void substitute(LOCAL const Number* a, LOCAL const Number* reciprocals, LOCAL Number* column, GLOBAL u8* alarm) {
     Number x[DEPTH];
     UNROLL for (int i = 0; i < DEPTH; i++) {
         Number rest = column[i * B_LINE];
@@ -51,8 +42,15 @@ DEVICE void write_solved(LOCAL const Number* solved, GLOBAL u8* base, Matrix x, 
     }
 }
 
+DEVICE int await(volatile GLOBAL i32* finished_rows, int row) {
+    int known;
+    do known = *finished_rows; while (known <= row);
+    FENCE();
+    return known;
+}
+
 // `counters` starts as zeros: the groups that have started, then each chain's finished rows.
-KERNEL(THREADS) void solve_tiles(
+KERNEL(BOUNDS) void solve_tiles(
     GLOBAL const u8* a_base, GLOBAL const u8* b_base, GLOBAL u8* x_base, GLOBAL u8* alarm, GLOBAL u8* counters, const Arguments p
 ) {
     SHARED Number a_tile[A_SIZE] __attribute__((aligned(16)));
@@ -67,7 +65,9 @@ KERNEL(THREADS) void solve_tiles(
     const int begin = ticket / (u32)p.chains * ROWS, end = begin + 1;
     volatile GLOBAL i32* const finished_rows = (volatile GLOBAL i32*)counters + 1 + chain;
     int known_rows = 0;
+#define AWAIT_ROW(row) if (THREAD == 0 && (row) >= known_rows) known_rows = await(finished_rows, row)
 #else
+#define AWAIT_ROW(row)
     const u32 chain = GROUP;
     const int begin = 0, end = order;
 #endif
@@ -80,37 +80,45 @@ KERNEL(THREADS) void solve_tiles(
         const int bottom = min(top + ROWS, order);
         Number sums[TALL * WIDE], a_held[A_HELD], x_held[B_HELD];
         EACH_SUM sums[i * WIDE + j] = real_number(0);
-        // Each turn fetches the next turn's tiles; the first does nothing else.
-        for (int k = -DEPTH; k < bottom; k += DEPTH) {
+        fetch(a_held, ROWS, DEPTH, PORT_A, a_base, a, top, 0);
+        if (top > 0) AWAIT_ROW(0);
+        BARRIER();
+        if (top > 0) fetch(x_held, DEPTH, COLUMNS, PORT_SOLVED, x_base, x, 0, left);
+        else fetch(x_held, DEPTH, COLUMNS, PORT_B, b_base, b, 0, left);
+
+        for (int k = 0; k < top; k += DEPTH) {
             const int next = k + DEPTH;
-            if (k >= 0) {
-                stash(a_held, ROWS, DEPTH, a, a_tile, A_LINE);
-                stash(x_held, DEPTH, COLUMNS, k < top ? x : b, x_tile, B_LINE);
-            }
-            if (next < bottom) fetch(a_held, ROWS, DEPTH, PORT_A, a_base, a, top, next);
-#if CHAINED
-            if (THREAD == 0 && next < top && next >= known_rows) {
-                do known_rows = *finished_rows; while (next >= known_rows);
-                FENCE();
-            }
-#endif
+            stash(a_held, ROWS, DEPTH, a, a_tile, A_LINE);
+            stash(x_held, DEPTH, COLUMNS, x, x_tile, B_LINE);
+            fetch(a_held, ROWS, DEPTH, PORT_A, a_base, a, top, next);
+            if (next < top) AWAIT_ROW(next);
             BARRIER();
             if (next < top) fetch(x_held, DEPTH, COLUMNS, PORT_SOLVED, x_base, x, next, left);
-            else if (next < bottom) fetch(x_held, DEPTH, COLUMNS, PORT_B, b_base, b, next, left);
+            else fetch(x_held, DEPTH, COLUMNS, PORT_B, b_base, b, next, left);
+            add_terms(sums, a_tile, x_tile);
+            BARRIER();
+        }
+
+        for (int k = top; k < bottom; k += DEPTH) {
             const int own = top - k + OWN_ROW;
-            if (k >= top) {
-                LOCAL Number* const triangle = a_tile + (k - top) * A_LINE;
-                if (own >= 0 && own < DEPTH) EACH_SUM {
-                    LOCAL Number* const rest = x_tile + (own + i) * B_LINE + OWN_COLUMN + j;
-                    *rest = plus(scaled(alpha, *rest), negated(sums[i * WIDE + j]));
-                }
-                if (THREAD < DEPTH) reciprocals[THREAD] = reciprocal(triangle[THREAD * A_LINE + THREAD]);
-                BARRIER();
-                if (THREAD < COLUMNS) substitute(triangle, reciprocals, x_tile + THREAD, alarm);
-                BARRIER();
-                write_solved(x_tile, x_base, x, k, left);
+            LOCAL const Number* const triangle = a_tile + (k - top) * A_LINE;
+            stash(a_held, ROWS, DEPTH, a, a_tile, A_LINE);
+            stash(x_held, DEPTH, COLUMNS, b, x_tile, B_LINE);
+            BARRIER();
+            if (k + DEPTH < bottom) {
+                fetch(a_held, ROWS, DEPTH, PORT_A, a_base, a, top, k + DEPTH);
+                fetch(x_held, DEPTH, COLUMNS, PORT_B, b_base, b, k + DEPTH, left);
             }
-            if (k >= 0 && own >= DEPTH) add_terms(sums, a_tile, x_tile);
+            if (own >= 0 && own < DEPTH) EACH_SUM {
+                LOCAL Number* const rest = x_tile + (own + i) * B_LINE + OWN_COLUMN + j;
+                *rest = plus(scaled(alpha, *rest), negated(sums[i * WIDE + j]));
+            }
+            if (THREAD < DEPTH) reciprocals[THREAD] = reciprocal(triangle[THREAD * A_LINE + THREAD]);
+            BARRIER();
+            if (THREAD < COLUMNS) substitute(triangle, reciprocals, x_tile + THREAD, alarm);
+            BARRIER();
+            write_solved(x_tile, x_base, x, k, left);
+            if (own >= DEPTH) add_terms(sums, a_tile, x_tile);
             GLOBAL_BARRIER();
         }
     }

@@ -8,11 +8,6 @@
 typedef struct { Matrix m; i64 line, plane, lines; i32 second_pass, doubled; } Arguments;
 typedef struct { u32 peak, lost; } RowFacts;
 
-#ifndef __OPENCL_VERSION__
-#define atomic_max atomicMax
-#define atomic_add atomicAdd
-#endif
-
 #define SIDE 64
 #define WIDTH (SIDE / PARTS)
 #define LINE (WIDTH + 1)

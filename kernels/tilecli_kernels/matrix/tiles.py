@@ -19,6 +19,8 @@ class Tile(NamedTuple):
     columns: int
     depth: int
     wide: int
+    # The threads that a multiprocessor should hold at once.
+    resident: int = 512
 
     @property
     def threads(self) -> int:
@@ -26,7 +28,7 @@ class Tile(NamedTuple):
 
     def template(self, dialect: Dialect, working: DType, **constants: object) -> Template:
         sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": self.depth, "TALL": _TALL, "WIDE": self.wide}
-        return Template(dialect, working, THREADS=self.threads, **sizes, **constants)
+        return Template(dialect, working, THREADS=self.threads, RESIDENT_THREADS=self.resident, **sizes, **constants)
 
 
 def choose_tile(working: DType, rows: int, columns: int, max_threads: int) -> Tile:
