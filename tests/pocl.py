@@ -28,9 +28,9 @@ _DECLARATIONS = "".join(f"__attribute__((overloadable)) {each};\n" for each in _
 
 
 class _QuickProgram(cl.Program):
-    def __init__(self, context, text):
-        self._on_pocl = context.devices[0].platform.name == "Portable Computing Language"
-        super().__init__(context, _DECLARATIONS * self._on_pocl + text)
+    def __init__(self, context, text_or_devices, binaries=None):
+        self._on_pocl = binaries is None and context.devices[0].platform.name == "Portable Computing Language"
+        super().__init__(context, _DECLARATIONS + text_or_devices if self._on_pocl else text_or_devices, binaries)
 
     def build(self, options):
         return super().build([*options, *["-cl-opt-disable", "-D_OPENCL_H_"] * self._on_pocl])

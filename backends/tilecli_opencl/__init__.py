@@ -1,16 +1,35 @@
 """The OpenCL backend: the same C kernels as CUDA's, built and run through PyOpenCL."""
 
+import importlib
+import os
+
 from tilecli.backend.protocol import Device, DeviceInfo
-from tilecli_opencl import discovery
 
 PROTOCOL_VERSION = 1
 
 
+def _import_pyopencl() -> None:
+    """With its own caches off, as they fail where the home folder is read-only. It reads the switch once."""
+    unset = "PYOPENCL_NO_CACHE" not in os.environ
+    os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
+    try:
+        importlib.import_module("pyopencl")
+    finally:
+        if unset:
+            del os.environ["PYOPENCL_NO_CACHE"]
+
+
+_import_pyopencl()
+
+
 def devices() -> list[DeviceInfo]:
+    from tilecli_opencl import discovery
+
     return [discovery.describe(number, found) for number, found in enumerate(discovery.all_devices())]
 
 
 def open_device(info: DeviceInfo) -> Device:
+    from tilecli_opencl import discovery
     from tilecli_opencl.device import OpenClDevice
 
     return OpenClDevice(info, discovery.all_devices()[info.number])

@@ -17,13 +17,12 @@ from tilecli.threads import core_count
 from tilecli_kernels.gpu import dialects
 from tilecli_kernels.gpu.frame import Target
 from tilecli_kernels.gpu.unit import Source
-from tilecli_opencl import probes
+from tilecli_opencl import compiler, probes
 from tilecli_opencl.memory import Memory, OpenClBuffer
 
 if TYPE_CHECKING:
     from tilecli.matrix.engine import Engine
 
-_BUILD_OPTIONS = ["-cl-fp32-correctly-rounded-divide-sqrt", "-w"]
 _NO_ROOM = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 
 
@@ -68,7 +67,7 @@ class OpenClDevice(GpuDevice):
             return dialects.OPENCL
         dialect = dialects.with_ptx(dialects.OPENCL, 10 * capability[0] + capability[1])
         try:
-            self._build(probes.instructions_source(dialect))
+            compiler.build(self.queue.context, probes.instructions_source(dialect))
         except DeviceError:
             return dialects.OPENCL
         return dialect
@@ -105,19 +104,11 @@ class OpenClDevice(GpuDevice):
             with self._translated:
                 cl.enqueue_copy(self.queue, target.window(0, nbytes), source.handle, src_offset=start)
 
-    def _build(self, source: Source) -> cl.Kernel:
-        """PyOpenCL keeps the binary on disk, unless the driver is known to do so itself."""
-        try:
-            return cl.Kernel(cl.Program(self.queue.context, source.text).build(_BUILD_OPTIONS), source.name)
-        except cl.Error as error:
-            hint = "update its OpenCL driver, or see `tilecli backends` for other devices"
-            raise DeviceError(f"the driver of {self.info.name} cannot compile: {error}", hint) from error
-
     def launch(self, source: Source, groups: int, buffers: Sequence[OpenClBuffer], words: bytes) -> None:
         if source not in self._kernels:
             with clock.stage("compile"), self._compiling:
                 if source not in self._kernels:
-                    self._kernels[source] = self._build(source)
+                    self._kernels[source] = compiler.build(self.queue.context, source)
         kernel = self._kernels[source]
         with self._translated, self._launching:  # a kernel's arguments are state that the threads share
             for index, buffer in enumerate(buffers):

@@ -30,7 +30,8 @@ def all_devices() -> list[cl.Device]:
             found += platform.get_devices()
     if not found:
         names = ", ".join(platform.name for platform in platforms) or "none"
-        raise DeviceError(f"no OpenCL driver has a device (drivers: {names})", _GET_A_DRIVER)
+        hint = f"{_GET_A_DRIVER}; where the home folder is read-only, PoCL needs POCL_CACHE_DIR"
+        raise DeviceError(f"no OpenCL driver has a device (drivers: {names})", hint)
     return found
 
 

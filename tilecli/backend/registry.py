@@ -1,9 +1,10 @@
 """Finds backend plugins, and chooses a device for a job. A plugin is imported only when it is asked for."""
 
 import os
+import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from typing import NamedTuple
@@ -17,6 +18,7 @@ AUTO = "auto"
 # What one core does in the time that a GPU backend takes to start; docs/performance.md has the measurements.
 GPU_FROM_FLOPS_PER_CORE = 6e10
 _ACCELERATORS = ("cuda", "opencl")
+_OWN = ("cpu", *_ACCELERATORS)
 
 _open: dict[DeviceInfo, Device] = {}
 _opening = threading.Lock()
@@ -24,13 +26,18 @@ _opening = threading.Lock()
 
 class Choice(NamedTuple):
     device: Device
-    # Why `auto` took it.
+    # Why `auto` took it, and which devices were passed over.
     reason: str | None = None
 
 
 @cache
 def plugins() -> dict[str, EntryPoint]:
-    return {entry.name: entry for entry in entry_points(group="tilecli.backends")}
+    """Of two with one name, tilecli's own counts, or else the first on the import path."""
+    found: dict[str, EntryPoint] = {}
+    for entry in entry_points(group="tilecli.backends"):
+        if entry.name not in found or (entry.name in _OWN and entry.value == f"tilecli_{entry.name}"):
+            found[entry.name] = entry
+    return found
 
 
 def backend_name(given: str) -> str:
@@ -56,7 +63,8 @@ def _blaming(name: str) -> Iterator[None]:
 
 @cache
 def _backend(name: str) -> Backend:
-    backend: Backend = plugins()[name].load()
+    with redirect_stdout(sys.stderr):  # standard output may be carrying an array or JSON
+        backend: Backend = plugins()[name].load()
     if backend.PROTOCOL_VERSION != PROTOCOL_VERSION:
         message = f"it speaks protocol {backend.PROTOCOL_VERSION}, and this tilecli speaks {PROTOCOL_VERSION}"
         raise DeviceError(message, "upgrade the older of the two")
@@ -67,7 +75,7 @@ def _backend(name: str) -> Backend:
 def devices(name: str) -> list[DeviceInfo]:
     """A backend's devices, of which there is at least one."""
     with _blaming(name):
-        found = _backend(name).devices()
+        found = [info._replace(backend=name) for info in _backend(name).devices()]
         if not found:
             raise DeviceError("it has no device", "check its driver, or use --backend cpu")
     return found
@@ -80,12 +88,15 @@ def open_device(info: DeviceInfo) -> Device:
             if info.problem:
                 raise DeviceError(f"{info.name} cannot be used: {info.problem}", "see `tilecli backends` for others")
             if info not in _open:
-                _open[info] = _backend(info.backend).open_device(info)
+                device = _backend(info.backend).open_device(info)
+                if not isinstance(device, Device):
+                    raise TypeError(f"open_device gave {type(device).__name__}, not a Device")
+                _open[info] = device
     return _open[info]
 
 
 def _matching(name: str, wanted: str | None) -> list[DeviceInfo]:
-    """The devices with this number, or this text in their name; usable GPUs first."""
+    """The devices with this number, or this text in their name; GPUs first."""
     found = devices(name)
     if wanted is not None:
         by_number = [info for info in found if str(info.number) == wanted]
@@ -95,17 +106,22 @@ def _matching(name: str, wanted: str | None) -> list[DeviceInfo]:
             listed = ", ".join(f"{info.number} ({info.name})" for info in found)
             raise DeviceError(f"it has no device `{wanted}`", f"its devices are {listed}", f"backend {name}")
         found = matches
-    return sorted(found, key=lambda info: (info.problem is not None, not info.is_gpu))
+    return sorted(found, key=lambda info: not info.is_gpu)
 
 
-def _first_to_start(candidates: list[DeviceInfo]) -> Device:
-    failures = []
+def _first_to_start(candidates: list[DeviceInfo], *reasons: str) -> Choice:
+    failures: list[DeviceError] = []
     for info in candidates:
         try:
-            return open_device(info)
+            return Choice(open_device(info), "; ".join([*reasons, *map(_passed_over, failures)]) or None)
         except DeviceError as failure:
             failures.append(failure)
-    raise failures[0]
+    first = failures[0]
+    raise type(first)("; ".join(failure.message for failure in failures), first.hint, first.place) from first
+
+
+def _passed_over(failure: DeviceError) -> str:
+    return f"passed over {failure}"
 
 
 def choose(backend: str | None = None, device: str | None = None, flops: float = 0.0) -> Choice:
@@ -113,17 +129,21 @@ def choose(backend: str | None = None, device: str | None = None, flops: float =
     name = backend_name(backend or os.environ.get("TILECLI_BACKEND") or AUTO)
     wanted = device or os.environ.get("TILECLI_DEVICE") or None
     if name != AUTO:
-        return Choice(_first_to_start(_matching(name, wanted)))
+        return _first_to_start(_matching(name, wanted))
     if wanted is None and flops < GPU_FROM_FLOPS_PER_CORE * core_count():
         return Choice(open_device(devices("cpu")[0]), "too little arithmetic to repay a GPU's start-up and transfers")
-    passed_over: list[str] = []
+    failures: list[DeviceError] = []
     for name in filter(plugins().__contains__, _ACCELERATORS):
         try:
             candidates = [info for info in _matching(name, wanted) if info.is_gpu or wanted]
-            if candidates:
-                reason = f"it has device `{wanted}`" if wanted else "enough arithmetic to repay a GPU's start-up"
-                return Choice(_first_to_start(candidates), "; ".join([reason, *passed_over]))
-            passed_over.append(f"backend {name}: it has no GPU")
+            if not candidates:
+                raise DeviceError("it has no GPU", place=f"backend {name}")
+            reason = f"it has device `{wanted}`" if wanted else "enough arithmetic to repay a GPU's start-up"
+            return _first_to_start(candidates, reason, *map(_passed_over, failures))
         except DeviceError as failure:
-            passed_over.append(str(failure))
-    return Choice(_first_to_start(_matching("cpu", wanted)), "; ".join(passed_over))
+            failures.append(failure)
+    try:
+        return _first_to_start(_matching("cpu", wanted), *map(_passed_over, failures))
+    except DeviceError as failure:
+        message = "; ".join(map(str, [*failures, failure]))
+        raise DeviceError(message, "`tilecli backends` lists the devices") from failure
