@@ -1,0 +1,132 @@
+"""The number formats in NumPy: decoding, rounding and encoding, from their definitions."""
+
+from functools import cache
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tilecli_kernels import dtypes
+from tilecli_kernels.dtypes import DType
+
+# A NumPy array or scalar.
+Array: TypeAlias = Any
+
+
+def least_normal(dtype: DType) -> float:
+    return 2.0 ** (1 - dtype.bias)
+
+
+def least_subnormal(dtype: DType) -> float:
+    return least_normal(dtype) * dtype.eps
+
+
+def float_type(dtype: DType) -> Any:
+    """The NumPy type that holds one decoded part."""
+    return np.float64 if dtype.is_wide else np.float32
+
+
+def format_of(values: Array) -> DType:
+    return dtypes.F32 if values.dtype == np.float32 else dtypes.F64
+
+
+def widened(values: Array) -> Array:
+    """In a type with more digits. For f64 that is the platform's long double."""
+    return values.astype(np.float64 if values.dtype == np.float32 else np.longdouble)
+
+
+def stored_as(dtype: DType) -> DType:
+    """The type under which NumPy reads the same bytes."""
+    return {1: dtypes.U8, 2: dtypes.U16}[dtype.size] if dtype.is_narrow or dtype == dtypes.BOOL else dtype
+
+
+@cache
+def _byte_values(dtype: DType) -> Array:
+    """By code. NaNs keep their sign and payload, so that only the positive quiet one decodes to NumPy's."""
+    codes = np.arange(128)
+    field, fraction = codes >> dtype.fraction_bits, codes % (1 << dtype.fraction_bits)
+    values = np.ldexp(fraction * dtype.eps + (field > 0), np.maximum(field, 1) - dtype.bias).astype(np.float32)
+    beyond = values > dtype.largest
+    payload = fraction[beyond] << (23 - dtype.fraction_bits) if dtype.has_infinity else 1 << 22
+    values.view(np.uint32)[beyond] = 0x7F800000 | payload
+    return np.concatenate([values, -values])
+
+
+def decoded(stored: Array, dtype: DType) -> Array:
+    """Narrow floats as f32; the other types as they are."""
+    if dtype == dtypes.BOOL:
+        return stored != 0
+    if dtype == dtypes.BF16:
+        return np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
+    if dtype == dtypes.F16:
+        return stored.view(np.float16).astype(np.float32)
+    return _byte_values(dtype).take(stored, mode="wrap") if dtype.is_narrow else stored
+
+
+def encoded(values: Array, dtype: DType) -> Array:
+    """The inverse of `decoded`, after rounding."""
+    if not dtype.is_narrow:
+        return values.astype(dtype.numpy_name)
+    values = quiet(rounded(values, dtype))
+    if dtype == dtypes.BF16:
+        return (values.view(np.uint32) >> 16).astype(np.uint16)
+    if dtype == dtypes.F16:
+        return values.astype(np.float16).view(np.uint16)
+    ascending = _byte_values(dtype)[:128].view(np.uint32)
+    return (ascending.searchsorted(abs(values).view(np.uint32)) + 128 * np.signbit(values)).astype(np.uint8)
+
+
+def bits_of(values: Array) -> Array:
+    return values.view(f"u{values.itemsize}")
+
+
+def quiet(values: Array) -> Array:
+    """With the positive quiet NaN for every NaN."""
+    missing = np.isnan(values)
+    return np.where(missing, np.nan, values) if missing.any() else values
+
+
+def spacing(values: Array, dtype: DType) -> Array:
+    """One ULP of the type at each of these f32 or f64 values. Past its range, the ULP at its end."""
+    binade = (bits_of(values) & bits_of(values.dtype.type(np.inf))).view(values.dtype)
+    return np.clip(binade, least_normal(dtype), 2.0 ** (dtype.bias + (not dtype.has_infinity))) * dtype.eps
+
+
+def rounded(values: Array, dtype: DType, *, saturate: bool = False) -> Array:
+    """Real values rounded once, to nearest even, to the type or its parts."""
+    if values.dtype.kind != "f":
+        values = values.astype(np.float64)
+    if saturate:
+        values = np.clip(values.astype(np.result_type(values, float_type(dtype))), -dtype.largest, dtype.largest)
+    if dtype.is_narrow:
+        step = spacing(values, dtype)
+        values = np.rint(values / step) * step
+        beyond = abs(values) > dtype.largest
+        if beyond.any():
+            values = np.where(beyond, values * np.inf if dtype.has_infinity else np.nan, values)
+    return values.astype(float_type(dtype), copy=False)
+
+
+def parts_of(values: Array) -> tuple[Array, ...]:
+    return (values.real, values.imag) if values.dtype.kind == "c" else (values,)
+
+
+def joined(parts: "tuple[Array, ...] | list[Array]") -> Array:
+    """The inverse of `parts_of`. Multiplying by 1j would turn infinities into NaN."""
+    if len(parts) == 1:
+        return parts[0]
+    values = np.empty(np.broadcast(*parts).shape, np.result_type(*parts, np.complex64))
+    values.real, values.imag = parts
+    return values
+
+
+def shown(value: Array, dtype: DType) -> str:
+    """One decoded element, with enough digits to tell it from its neighbours."""
+    if not dtype.is_inexact:
+        return str(value)
+    real, *imaginary = (str(float_type(dtype)(part)) for part in parts_of(value))
+    return real + "".join(f"{'' if part.startswith('-') else '+'}{part}j" for part in imaginary)
+
+
+def shown_bits(stored: Array) -> str:
+    """One stored element."""
+    return " ".join(f"0x{int(bits_of(part)):0{2 * part.itemsize}x}" for part in parts_of(stored))

@@ -1,0 +1,239 @@
+"""Evaluates the typed graph on spans, one box of a node at a time."""
+
+import math
+import threading
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from tilecli import chunks, graph
+from tilecli.chunks import Box
+from tilecli.graph import Node, Reduction
+from tilecli.reference import formats, operators, reductions, spans
+from tilecli.reference.formats import Array
+from tilecli.reference.spans import Number, Span, exact
+from tilecli.reference.workspace import Workspace, clipped_boxes, extents_of, indices, read, write
+from tilecli.views import Shape, View
+from tilecli_kernels import dtypes, ir
+from tilecli_kernels.operators import OPERATORS as TYPING
+
+# What one value that is alive, and what one operator's temporaries, take for each element.
+_VALUE_BYTES, _OPERATOR_BYTES = 24, 160
+
+
+class _Axis(NamedTuple):
+    """A node's index is the index on this axis of the space, over the divisor."""
+
+    along: int
+    divisor: int = 1
+
+
+class _Use(NamedTuple):
+    """A node as it lies in the space. An axis that is None stays at index 0."""
+
+    node: Node
+    axes: tuple[_Axis | None, ...]
+
+    def operands(self) -> "list[_Use]":
+        node, axes = self.node, self.axes
+        if node.op == "view":
+            lined = dict(zip(node.attribute, axes, strict=True))
+            axes = tuple(lined.get(source) for source in range(len(node.args[0].shape)))
+        elif node.op == "spread":
+            pairs = zip(axes[-2:], node.attribute, strict=True)
+            axes = (*axes[:-2], *(axis and _Axis(axis.along, axis.divisor * side) for axis, side in pairs))
+        return [_Use.of(arg, axes[len(axes) - len(arg.shape) :]) for arg in node.args]
+
+    @classmethod
+    def of(cls, node: Node, axes: tuple[_Axis | None, ...]) -> "_Use":
+        return cls(node, tuple(None if extent == 1 else axis for axis, extent in zip(axes, node.shape, strict=True)))
+
+    def own_box(self, box: Box) -> Box:
+        return tuple(
+            slice(box[axis.along].start // axis.divisor, (box[axis.along].stop - 1) // axis.divisor + 1)
+            if axis
+            else slice(0, 1)
+            for axis in self.axes
+        )
+
+    def in_space(self, values: Array, box: Box) -> Array:
+        """From the values of `own_box`. They keep at least one axis, so that NumPy makes no scalars of them."""
+        moving = sorted((axis, own) for own, axis in enumerate(self.axes) if axis)
+        order = [own for _, own in moving]
+        shape = [1] * max(len(box), 1)
+        for axis, own in moving:
+            shape[axis.along] = values.shape[own]
+        values = values.transpose(order + [own for own, axis in enumerate(self.axes) if not axis]).reshape(shape)
+        for (along, divisor), _ in moving:
+            if divisor > 1 and shape[along] > 1:
+                picks = np.arange(box[along].start, box[along].stop) // divisor
+                values = values.take(picks - picks[0], along)
+        return values
+
+
+class _Held(NamedTuple):
+    """A reduction's span, where its users can read it."""
+
+    ends: tuple[View, ...]
+    nan: View | None
+
+
+class Interpreter:
+    """`known` gives the arrays that are taken as they are: inputs, and the results of routines."""
+
+    def __init__(
+        self, workspace: Workspace, known: Mapping[Node, View], *, wide: bool, saturate: bool, exact_sums: bool
+    ) -> None:
+        self.workspace, self._known = workspace, known
+        self._wide, self._saturate, self._exact_sums = wide, saturate, exact_sums
+        self._reduced: dict[Node, list[_Held]] = {}
+
+    def program(self, node: Node) -> "Program":
+        """Every reduction under the node is computed here, each in one pass."""
+        for each in ir.postorder([node], lambda vertex: () if vertex in self._known else vertex.args):
+            if each.op == "reduce" and each not in self._reduced:
+                self._reduced[each] = self._reduce(each)
+        return Program(self, node)
+
+    def is_leaf(self, node: Node) -> bool:
+        return node in self._known or node.op == "reduce"
+
+    def file_of(self, use: _Use, shape: Shape) -> View | None:
+        """How an array is laid out over the space."""
+        if use.node not in self._known:
+            return None
+        along = {axis.along: own for own, axis in enumerate(use.axes) if axis and axis.divisor == 1}
+        return self._known[use.node].rearranged(tuple(along.get(axis) for axis in range(len(shape))), shape)
+
+    def _precision(self, node: Node, wide: bool = False) -> type:
+        return np.float64 if graph.precision(node, self._wide or wide) == ir.F64 else np.float32
+
+    def value(self, use: _Use, box: Box, operands: list[Number]) -> Number:
+        node = use.node
+
+        def placed(view: View) -> Array:
+            return use.in_space(read(view[use.own_box(box)]), box)
+
+        if node in self._known:
+            return tuple(map(exact, formats.parts_of(placed(self._known[node]))))
+        if node.op == "reduce":
+            return tuple(
+                Span(*map(placed, (*held.ends, held.nan))) if held.nan else exact(placed(held.ends[0]))
+                for held in self._reduced[node]
+            )
+        if node.op == "scalar":
+            return tuple(map(exact, formats.parts_of(np.full((1,) * max(len(box), 1), node.attribute))))
+        if node.op == "position":
+            index = use.in_space(indices(use.own_box(box), node.attribute.steps, node.attribute.start), box)
+            return (exact(index >= 0 if node.dtype == dtypes.BOOL else index),)
+        if node.op in ("view", "spread"):
+            return operands[0]
+        if node.op == "cast":
+            return self.cast(operands[0], node.args[0], node.dtype)
+        precision, conditions = self._precision(node), TYPING[node.op].conditions if node.op in TYPING else 0
+        values = [tuple(part.to(precision) for part in number) for number in operands[conditions:]]
+        if node.op == "typed":
+            return operators.as_complex(values[0]) if node.dtype.is_complex else values[0]
+        return operators.OPERATORS[node.op](*map(operators.truth, operands[:conditions]), *values)
+
+    def cast(self, number: Number, source: Node, dtype: dtypes.DType) -> Number:
+        if dtype == dtypes.BOOL:
+            return operators.truth(number)
+        if source.op == "scalar":  # it is held in the working precision first
+            number = tuple(part.to(self._precision(source, dtype.is_wide)) for part in number)
+        number = tuple(spans.rounded(part, dtype, saturate=self._saturate) for part in number)
+        return operators.as_complex(number) if dtype.is_complex else number
+
+    def _reduce(self, node: Node) -> list[_Held]:
+        reduction: Reduction = node.attribute
+        (operand,), rule, precision = node.args, reductions.RULES[reduction.kind], self._precision(node)
+        form, sides = dtypes.F64 if precision == np.float64 else dtypes.F32, reduction.box
+        program, lock, held = Program(self, operand), threading.Lock(), list[_Held]()
+        spanned = [
+            whole if side is None else min(side, whole) for side, whole in zip(sides, operand.shape, strict=True)
+        ]
+        count = math.prod(spanned)
+        limit = 0.0 if self._exact_sums else reductions.sum_limit(count)
+
+        def tallies(box: Box) -> reductions.Tallies:
+            if 0 in extents_of(box):
+                number = (exact(np.zeros(extents_of(box), precision)),) * node.dtype.parts
+            else:
+                number = tuple(part.to(precision) for part in program.evaluate(box))
+            found = rule.tallies(number)
+            # An exact span's two ends are one array, which is combined once.
+            distinct = {id(values): (function, values) for function, values in found}
+            done = {key: reductions.combined(*tally, box, sides) for key, tally in distinct.items()}
+            return [(function, done[id(values)]) for function, values in found]
+
+        def fill(target: Box) -> None:
+            region = tuple(
+                slice(0, whole) if side is None else slice(span.start * side, min(span.stop * side, whole))
+                for span, side, whole in zip(target, sides, operand.shape, strict=True)
+            )
+            totals: list[Array] = []
+
+            def absorb(part: Box) -> None:
+                box = tuple(slice(a.start + b.start, a.start + b.stop) for a, b in zip(region, part, strict=True))
+                found = tallies(box)
+                with lock:
+                    earlier = [*totals]
+                    totals[:] = [f(earlier[n], values) if earlier else values for n, (f, values) in enumerate(found)]
+
+            if count:
+                self.workspace.each_box(extents_of(region), steps, absorb)
+            else:
+                totals += [values for _, values in tallies(region)]
+            number = rule.conclude([np.atleast_1d(total) for total in totals], count, form, limit)
+            with lock:
+                held.extend([] if held else [self._room(span, form, node.shape) for span in number])
+            for span, room in zip(number, held, strict=True):
+                for view, values in zip((*room.ends, room.nan), (*span.ends, span.nan), strict=True):
+                    if view:
+                        write(view[target], values)
+
+        # A step takes whole boxes of the reduction, or part of one, so that every step adds to the same results.
+        steps = tuple(
+            extent if side is None or extent < side else extent // side * side
+            for extent, side in zip(program.extents, sides, strict=True)
+        )
+        targets = tuple(1 if side is None else max(step // side, 1) for step, side in zip(steps, sides, strict=True))
+        if chunks.box_count(node.shape, targets) >= self.workspace.workers:
+            self.workspace.each_box(node.shape, targets, fill)
+        else:
+            for target in clipped_boxes(node.shape, targets):
+                fill(target)
+        return held
+
+    def _room(self, span: Span, form: dtypes.DType, shape: Shape) -> _Held:
+        ends = tuple(self.workspace.temporary(form, shape) for _ in span.ends)
+        return _Held(ends, None if span.is_exact else self.workspace.temporary(dtypes.BOOL, shape))
+
+
+class Program:
+    """The steps that evaluate one node. Each value is dropped after its last use."""
+
+    def __init__(self, interpreter: Interpreter, node: Node) -> None:
+        def operands(use: _Use) -> list[_Use]:
+            return [] if interpreter.is_leaf(use.node) else use.operands()
+
+        self._interpreter = interpreter
+        uses = ir.postorder([_Use.of(node, tuple(map(_Axis, range(len(node.shape)))))], operands)
+        numbers = {use: number for number, use in enumerate(uses)}
+        self._steps = [(use, [numbers[operand] for operand in operands(use)]) for use in uses]
+        self._last_use = {operand: number for number, (_, given) in enumerate(self._steps) for operand in given}
+        alive = most_alive = 0
+        for number, (_, given) in enumerate(self._steps):
+            most_alive = max(most_alive, alive := alive + 1 - sum(self._last_use[n] == number for n in set(given)))
+        files = [view for use in uses if (view := interpreter.file_of(use, node.shape))]
+        self.extents = interpreter.workspace.extents(node.shape, files, most_alive * _VALUE_BYTES + _OPERATOR_BYTES)
+
+    def evaluate(self, box: Box) -> Number:
+        values: dict[int, Number] = {}
+        for number, (use, given) in enumerate(self._steps):
+            values[number] = self._interpreter.value(use, box, [values[operand] for operand in given])
+            for operand in given:
+                if self._last_use[operand] == number:
+                    values.pop(operand, None)
+        return values[len(self._steps) - 1]

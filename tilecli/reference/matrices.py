@@ -1,0 +1,237 @@
+"""Judges a matrix routine's result, element by element, against f64 products of its operands."""
+
+import cmath
+import math
+import threading
+from typing import Any
+
+import numpy as np
+
+from tilecli.chunks import Box
+from tilecli.reference import formats, spans
+from tilecli.reference.factors import Definition, Term, below_diagonal, define, read_wide
+from tilecli.reference.formats import Array
+from tilecli.reference.spans import Number, Span, exact
+from tilecli.reference.verdicts import Bound, Verdict
+from tilecli.reference.workspace import Workspace, extents_of, filling, read, read_stored
+from tilecli.views import Shape, View
+from tilecli_kernels import dtypes
+from tilecli_kernels.dtypes import DType
+
+_ELEMENTS_IN_A_BLOCK = 1 << 20
+_BYTES_FOR_EACH = 128
+# Complex products and split operands pass through values a few times larger than the sum.
+_HEADROOM = 4
+
+
+class _Sum:
+    """One block of the terms, added up with their infinities and NaNs set apart."""
+
+    def __init__(self, extents: Shape) -> None:
+        self.total: Array = np.zeros(extents)
+        # G, the sum of the terms' sizes; and the largest that a partial sum may be, whenever the scalar is applied.
+        self.size: Array = self.total
+        self.peak: Array = self.total
+        # How much an absolute error in one factor's elements is multiplied.
+        self.leverage: Array = np.float64(0)
+        # 0, or the infinity or NaN that the terms come to.
+        self.special: Array = np.float64(0)
+
+    def add(self, scalar: complex, total: Array, size: Array, special: Array) -> None:
+        if not cmath.isfinite(scalar):
+            self.special = self.special + np.nan
+            return
+        self.total = self.total + (total if scalar == 1 else scalar * total)
+        self.size = self.size + (size if abs(scalar) == 1 else abs(scalar) * size)
+        self.peak = self.peak + max(abs(scalar), 1) * size
+        self.special = self.special + math.copysign(1, scalar.real) * special
+
+    def add_product(self, scalar: complex, term: Term, box: Box, step: int) -> None:
+        *batch, rows, columns = box
+        total, size, special = np.zeros(extents_of(box)), np.zeros(extents_of(box)), np.float64(0)
+        if term.left.view.dtype.is_complex or term.right.view.dtype.is_complex:
+            total = total.astype(np.complex128)
+        for start in range(0, term.left.view.shape[-1], step):
+            depth = slice(start, min(start + step, term.left.view.shape[-1]))
+            boxes = (*batch, rows, depth), (*batch, depth, columns)
+            if term.left.is_empty(boxes[0]) or term.right.is_empty(boxes[1]):
+                continue
+            (a, a_counted), (b, b_counted) = term.left.block(boxes[0]), term.right.block(boxes[1])
+            sizes = abs(a), abs(b)
+            sums = sizes[0].sum(-1, keepdims=True), sizes[1].sum(-2, keepdims=True)
+            if not (np.isfinite(sums[0]).all() and np.isfinite(sums[1]).all()):
+                special = special + _special_terms(a, a_counted, b, b_counted)
+                a, b = np.where(np.isfinite(a), a, 0), np.where(np.isfinite(b), b, 0)
+                sizes = abs(a), abs(b)
+                sums = sizes[0].sum(-1, keepdims=True), sizes[1].sum(-2, keepdims=True)
+            total += a @ b
+            size += sizes[0] @ sizes[1]
+            if scalar != 1:
+                self.leverage = self.leverage + sums[0] + sums[1]
+        self.add(scalar, total, size, special)
+
+    def add_values(self, scalar: complex, values: Array) -> None:
+        finite = np.isfinite(values)
+        if finite.all():
+            self.add(scalar, values, abs(values), np.float64(0))
+        else:
+            special = np.where(finite, 0, np.nan if values.dtype.kind == "c" else values)
+            self.add(scalar, np.where(finite, values, 0), np.where(finite, abs(values), 0), special)
+
+
+def _special_terms(a: Array, a_counted: Array, b: Array, b_counted: Array) -> Array:
+    """Counts the terms with a factor that is not finite. Unless all are infinities of one sign, they make NaN."""
+
+    def counts(x: Array, y: Array) -> Array:
+        return x.astype(np.float64) @ y.astype(np.float64)
+
+    a_counted, b_counted = np.broadcast_to(a_counted, a.shape), np.broadcast_to(b_counted, b.shape)
+    terms = counts(~np.isfinite(a), b_counted) + counts(a_counted, ~np.isfinite(b))
+    signed = 0
+    if a.dtype.kind != "c" and b.dtype.kind != "c":
+        a_sign, b_sign = np.nan_to_num(np.sign(a)), np.nan_to_num(np.sign(b))
+        signed = counts(a_sign * np.isinf(a), b_sign) + counts(a_sign, b_sign * np.isinf(b))
+    return np.where(terms == 0, 0, np.where(abs(signed) == terms, signed * np.inf, np.nan))
+
+
+class _Check:
+    def __init__(self, given: Definition, operands: list[View], bound: Bound, saturate: bool) -> None:
+        self._given, self._saturate, self._dtype = given, saturate, given.result.dtype
+        self._working = dtypes.F64 if any(view.dtype.is_wide for view in (*operands, given.result)) else dtypes.F32
+        self._scalars = [self._held(term.scalar) for term in given.terms]
+        self._beta = self._held(given.beta)
+        self._terms = given.depth * len(given.terms)
+        narrow = any(view.dtype.is_narrow for view in operands)
+        self.limit = {
+            # Each addition may truncate, as tensor cores do; in f64, half of this is the reference's own error.
+            "rigorous": (self._terms + 16) * self._dtype.parts,
+            "random": max(16, self._terms if narrow else 2 * math.sqrt(self._terms)),
+            "exact": 0,
+        }[bound]
+        self.error = 0.0
+        self._lock = threading.Lock()
+
+    def _held(self, scalar: complex) -> complex:
+        real, imag = (float(formats.float_type(self._working)(part)) for part in (scalar.real, scalar.imag))
+        return complex(real, imag) if imag else real
+
+    def expected(self, box: Box, got: Array, step: int) -> Number:
+        given = self._given
+        if not given.side:
+            return self._computed(box, got, step, np.True_)
+        depth = given.side * below_diagonal(box)
+        want = copied = self._copied(box)
+        if (depth >= 0).any():
+            computed = self._computed(box, got, step, depth >= 0)
+            want = tuple(spans.choose(exact(depth >= 0), *pair) for pair in zip(computed, copied, strict=True))
+        if given.hermitian and self._dtype.is_complex:
+            want = want[0], spans.choose(exact(depth == 0), exact(np.zeros(1, want[1].low.dtype)), want[1])
+        return want
+
+    def _copied(self, box: Box) -> Number:
+        """The triangle that is not computed."""
+        given = self._given
+        source = given.result.transposed if given.mirrored else given.addend
+        values = read(source[box]) if source else np.zeros(1)
+        values = values.conj() if given.mirrored and given.hermitian else values
+        parts = (values.real, values.imag)[: self._dtype.parts]
+        # Two arrays for the ends, as a conjugated zero may have either sign.
+        return tuple(spans.rounded(Span(part, part[...]), self._dtype, saturate=self._saturate) for part in parts)
+
+    def _sum(self, box: Box, step: int) -> _Sum:
+        given, found = self._given, _Sum(extents_of(box))
+        for scalar, term in zip(self._scalars, given.terms, strict=True):
+            found.add_product(scalar, term, box, step)
+        if given.addend and self._beta != 0:
+            values = read_wide(given.addend[box])
+            found.add_values(
+                self._beta, np.where(below_diagonal(box), values, values.real) if given.hermitian else values
+            )
+        return found
+
+    def _computed(self, box: Box, got: Array, step: int, wanted: Array) -> Number:
+        given, dtype, working = self._given, self._dtype, self._working
+        found = self._sum(box, step)
+        touched = found.special != 0
+        centre, size, tiny = found.total, found.size, formats.least_subnormal(working)
+        overflows = ~(found.peak < working.largest / _HEADROOM)
+        unknown = ~np.isfinite(size) & ~touched
+        slack = tiny * (self._terms + 4) * dtype.parts * max([1, *map(abs, self._scalars)]) + tiny * found.leverage
+        if given.is_solve:
+            if dtype.real != working:  # the other unknowns were rounded after they were used
+                slack = slack + dtype.eps * size / 2 + formats.least_subnormal(dtype) * found.leverage
+            if dtype.real != working or self._saturate:
+                unknown = unknown | touched
+            size = size + abs(centre)
+        if given.divisor:
+            divisor = given.divisor.block(box)[0]
+            modulus = abs(divisor)
+            centre = (centre / divisor.astype(np.clongdouble) if dtype.is_complex else centre / divisor).astype(
+                np.result_type(centre, divisor)
+            )
+            size, slack = size / modulus, slack / modulus + tiny * (self._terms + 4)
+            overflows = overflows | (size >= working.largest / _HEADROOM)
+            unknown = unknown | np.isinf(size) | (~np.isfinite(modulus) & dtype.is_complex)
+        radius = self.limit * working.eps * size + slack if self.limit else 0.0
+        escaped = self._escaped(got)
+        self._note_error(got, centre, size, slack, wanted & ~(touched | unknown | escaped))
+        if touched.any():
+            centre = np.where(touched, np.nan if dtype.is_complex else found.special, centre)
+        # Where the order of the operations decides between an infinity and NaN, either will do.
+        vague = dtype.is_complex or given.is_solve or not all(map(cmath.isfinite, [*self._scalars, self._beta]))
+        vague = vague | (np.isnan(got) & any(scalar != 1 for scalar in self._scalars))
+        settled = escaped & touched & vague
+        want = []
+        for part, own in zip((centre.real, centre.imag), formats.parts_of(got), strict=False):
+            span = spans.rounded(spans.around(part, radius, np.float64), dtype, saturate=self._saturate)
+            span = spans.choose(exact(settled), exact(own), span) if settled.any() else span
+            want.append(span.opened(unknown | (escaped & overflows & ~settled)))
+        return tuple(want)
+
+    def _escaped(self, got: Array) -> Array:
+        """Which elements are not finite, or were clamped."""
+        escaped = ~np.isfinite(got)
+        for part in formats.parts_of(got) if self._saturate else ():
+            escaped = escaped | (abs(part) == self._dtype.largest)
+        return escaped
+
+    def _note_error(self, got: Array, centre: Array, size: Array, slack: Array, counted: Array) -> None:
+        if self._dtype.real != self._working:
+            slack = slack + sum(formats.spacing(part, self._dtype) for part in formats.parts_of(got)) / 2
+        error = float(np.fmax.reduce((abs(got - centre) - slack) / size, None, where=counted & (size > 0), initial=0))
+        with self._lock:
+            self.error = max(self.error, error / self._working.eps)
+
+
+def _blocks(given: Definition, area: int) -> tuple[Shape, int]:
+    """The extents of a block of the result and the length of a stretch of its sums, with no array above `area`."""
+    *batch, rows, columns = (max(extent, 1) for extent in given.result.shape)
+    side = math.isqrt(area)
+    step = max(min(given.depth, area // min(max(rows, columns), side)), 1)
+    rows = min(rows, area // max(step, min(columns, side)))
+    columns = min(columns, area // max(step, rows))
+    return (*filling(tuple(batch), area // max(rows * columns, rows * step, step * columns)), rows, columns), step
+
+
+def check_routine(
+    workspace: Workspace,
+    routine: object,
+    operands: list[View],
+    result: View,
+    subject: str,
+    *,
+    saturate: bool,
+    bound: Bound,
+) -> dict[str, Any]:
+    """`error` is the largest found beyond the result's own rounding, and `limit` the most allowed, both in eps * G."""
+    given = define(workspace, routine, operands, result, saturate=saturate)
+    check, verdict = _Check(given, operands, bound, saturate), Verdict(given.result, result.shape, subject)
+    dtype: DType = result.dtype
+    extents, step = _blocks(given, workspace.elements(_BYTES_FOR_EACH * dtype.parts, _ELEMENTS_IN_A_BLOCK))
+
+    def judge(box: Box) -> None:
+        stored = read_stored(given.result[box])
+        verdict.judge(box, check.expected(box, formats.decoded(stored, dtype), step), stored)
+
+    workspace.each_box(given.result.shape, extents, judge)
+    return verdict.close() | {"error": min(check.error, 1e300), "limit": check.limit}

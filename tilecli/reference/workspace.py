@@ -1,0 +1,127 @@
+"""How the reference reaches arrays: as raw bytes, a box at a time, on every core, and never through a kernel."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tilecli import chunks, files, host, threads
+from tilecli.chunks import Box
+from tilecli.host import HostBuffer
+from tilecli.reference import formats
+from tilecli.reference.formats import Array
+from tilecli.streaming import Machine
+from tilecli.views import Shape, View
+from tilecli_kernels import dtypes
+from tilecli_kernels.dtypes import DType
+
+_DEFAULT_BUDGET = 1 << 28
+# Fewer elements, and Python's own time for each call shows; more, and temporaries leave the cache.
+_ELEMENTS_IN_A_BOX = 1 << 17
+_LEAST_ELEMENTS = 1 << 10
+
+
+def read_stored(view: View) -> Array:
+    """Of host memory or a file, in native byte order. An axis along which values repeat has extent 1."""
+    distinct = tuple(extent if stride else min(extent, 1) for extent, stride in zip(view.shape, view.strides))  # noqa: B905
+    view = replace(view, dtype=formats.stored_as(view.dtype), shape=distinct)
+    if not isinstance(view.memory, HostBuffer):
+        space = np.empty(view.nbytes, np.uint8)
+        if view.nbytes:
+            view.memory.read(view, space.data)
+        view = view.packed(HostBuffer(space.ctypes.data, space.nbytes, space))
+    return host.as_numpy(view)
+
+
+def read(view: View) -> Array:
+    return formats.decoded(read_stored(view), view.dtype)
+
+
+def write(view: View, values: Array) -> None:
+    """To part of what `Workspace.temporary` gave."""
+    if view.size:
+        flat = np.ascontiguousarray(np.broadcast_to(values, view.shape), view.dtype.numpy_name).reshape(-1)
+        view.memory.write(view, flat.view(np.uint8).data)
+
+
+def extents_of(box: Box) -> Shape:
+    return tuple(span.stop - span.start for span in box)
+
+
+def indices(box: Box, steps: Sequence[int], start: int = 0) -> Array:
+    """`start` plus each element's indices times the steps."""
+    total = np.full((1,) * len(box), start, np.int64)
+    for axis, (span, step) in enumerate(zip(box, steps, strict=True)):
+        if step:
+            total = total + (np.arange(span.start, span.stop) * step).reshape(-1, *(1,) * (len(box) - 1 - axis))
+    return total
+
+
+def clipped_boxes(shape: Shape, extents: Shape) -> Iterator[Box]:
+    for box in chunks.boxes(shape, extents) if 0 not in shape else ():
+        yield tuple(slice(span.start, min(span.stop, whole)) for span, whole in zip(box, shape, strict=True))
+
+
+def filling(shape: Shape, elements: int) -> Shape:
+    """The extents of a box of at most so many elements, the last axes first."""
+    extents = []
+    for whole in reversed(shape):
+        extents.append(max(min(whole, elements), 1))
+        elements //= extents[-1]
+    return tuple(reversed(extents))
+
+
+class Workspace:
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self.budget = machine.memory or _DEFAULT_BUDGET
+        self.workers = threads.core_count()
+        self._kept = 0
+
+    def temporary(self, dtype: DType, shape: Shape) -> View:
+        """In host memory while a quarter of the budget lasts, then on disk."""
+        nbytes = math.prod(shape) * dtype.size
+        if self._kept + nbytes > self.budget // 4:
+            return files.scratch(dtype, shape)
+        self._kept += nbytes
+        return View.dense(HostBuffer.allocate(nbytes), dtype, shape)
+
+    def reachable(self, view: View) -> View:
+        """The view, or if it lies on a device, the same view of a copy of the bytes that it spans."""
+        if not view.size:
+            return replace(view, memory=HostBuffer.allocate(0))
+        if isinstance(view.memory, HostBuffer) or not self._machine.device.holds(view.memory):
+            return view
+        reaches = [stride * (extent - 1) for stride, extent in zip(view.strides, view.shape, strict=True)]
+        first, count = view.offset + sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + 1
+        copy = self.temporary(dtypes.U8, (count * view.dtype.size,))
+        self._machine.store(View(view.memory, dtypes.U8, copy.shape, (1,), first * view.dtype.size), copy)
+        return replace(view, memory=copy.memory, offset=view.offset - first)
+
+    def elements(self, bytes_for_each: int, most: int = _ELEMENTS_IN_A_BOX) -> int:
+        """How many one thread takes at a time."""
+        return max(min(most, self.budget // 2 // self.workers // bytes_for_each), _LEAST_ELEMENTS)
+
+    def extents(self, shape: Shape, views: Sequence[View], bytes_for_each: int) -> Shape:
+        """Of a box that reads these views, which have that shape, in long runs."""
+        elements = self.elements(bytes_for_each)
+        if math.prod(shape) <= elements:
+            return filling(shape, elements)
+        traffic = [chunks.Traffic(View.dense(None, dtypes.U8, shape), chunks.WALK)]
+        traffic += [chunks.Traffic(view, chunks.READ, takes_room=False) for view in views]
+        return chunks.box_extents(shape, traffic, elements)
+
+    def each_box(self, shape: Shape, extents: Shape, work: Callable[[Box], None]) -> None:
+        count, done = chunks.box_count(shape, extents), 0
+
+        def worker(boxes: Iterator[Box]) -> None:
+            nonlocal done
+            with np.errstate(all="ignore"):
+                for box in boxes:
+                    work(box)
+                    done += 1
+                    if self._machine.progress:
+                        self._machine.progress(done / count)
+
+        threads.share(clipped_boxes(shape, extents), worker, min(self.workers, count))
