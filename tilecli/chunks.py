@@ -52,7 +52,7 @@ def overhead(traffic: Sequence[Traffic], extents: Sequence[int]) -> float:
 
 def box_extents(shape: Shape, traffic: Sequence[Traffic], budget: int) -> Shape:
     """The box with the least overhead that doubling finds within the budget; one index if nothing larger fits."""
-    if box_bytes(traffic, shape) <= budget:
+    if math.prod(shape) <= 1 or box_bytes(traffic, shape) <= budget:
         return shape
     extents = [1] * len(shape)
     while True:
