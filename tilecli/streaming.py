@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -95,19 +95,33 @@ class Machine:
             self.device.wait()
 
     def run(
-        self, kernel: Kernel, inputs: Sequence[View], outputs: Sequence[View], scalars: Sequence[float] = ()
+        self,
+        kernel: Kernel,
+        inputs: Sequence[View],
+        outputs: Sequence[View],
+        scalars: Sequence[float] = (),
+        *,
+        whole_axes: int = 0,
+        pieces: Callable[[list[View]], Iterable[list[View]]] = lambda views: [views],
     ) -> list[bool]:
-        """Runs a map over views of one shape, wherever they lie. Its alarms come last; returns which were raised."""
+        """Runs a kernel over views, wherever they lie. Its alarms come last; returns which were raised.
+
+        Each box that `stream` brings is cut by `pieces` into the views of one launch or more.
+        """
+
+        def work(views: list[View]) -> None:
+            for piece in pieces(views):
+                self.device.run(kernel, piece, scalars)
+
         count = len(kernel.outputs) - len(outputs)
-        alarms = []
-        if count:
-            flags, shape = (
-                self.fetch(View.dense(HostBuffer.allocate(count), dtypes.BOOL, (count,))),
-                [*inputs, *outputs][0].shape,
-            )
-            alarms = [flags.laid_out(shape, (0,) * len(shape), index) for index in range(count)]
-        self.stream(inputs, [*outputs, *alarms], lambda views: self.device.run(kernel, views, scalars))
-        return [bool(flag) for flag in self.to_host(flags).memory.window(0, count)] if count else []
+        if not count:
+            self.stream(inputs, outputs, work, whole_axes)
+            return []
+        flags = self.fetch(View.dense(HostBuffer.allocate(count), dtypes.BOOL, (count,)))
+        shape = [*inputs, *outputs][-1].shape
+        alarms = [flags.laid_out(shape, (0,) * len(shape), index) for index in range(count)]
+        self.stream(inputs, [*outputs, *alarms], work, whole_axes)
+        return [bool(flag) for flag in self.to_host(flags).memory.window(0, count)]
 
     def map(
         self,

@@ -167,6 +167,24 @@ def test_an_inherited_descriptor_is_written_through():
     assert [Destination.parse(name).is_stdout for name in ("-", "/dev/stdout", "./-")] == [True, True, False]
 
 
+def test_an_operand_is_not_written_through_a_descriptor():
+    np.save("x.npy", X)
+    with open("x.npy", "r+b") as file:
+        name = f"/dev/fd/{file.fileno()}"
+        assert "operand's file" in refusal(save, name, -X, [open_array("x.npy")])
+        assert "a stream" in refusal(Destination.replacing, open_array(name))
+    assert_same(np.load("x.npy"), X)
+
+
+def test_a_tilde_is_the_home_folder_unless_there_is_a_folder_of_that_name(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    save("~/x.npz:a", X)
+    assert_same(load("~/x.npz:a", "elsewhere"), X)
+    os.mkdir("~")
+    save("~/y.npy", X)
+    assert (os.listdir("home"), os.listdir("~")) == (["x.npz"], ["y.npy"])
+
+
 def test_a_terminal_gets_no_binary():
     ends = os.openpty()
     assert "terminal" in refusal(save, f"/dev/fd/{ends[1]}", X)

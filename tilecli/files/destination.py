@@ -35,12 +35,11 @@ class Destination:
     def replacing(cls, view: View) -> "Destination":
         """The file of an operand, for `--in-place`."""
         storage = view.memory if isinstance(view.memory, FileStorage) else None
-        if storage is None or storage.irreplaceable:
-            raise InputError(
-                f"--in-place replaces a floating-point .npy file, not {storage.irreplaceable if storage else 'this'}",
-                "write the result to a new file with -o",
-                storage.path if storage else None,
-            )
+        hint = "write the result to a new file with -o"
+        if storage is None:
+            raise InputError("--in-place replaces a floating-point .npy file, and this operand is no file", hint)
+        if what := storage.irreplaceable or (inherited_descriptor(storage.path) is not None and "a stream"):
+            raise InputError(f"--in-place replaces a floating-point .npy file, not {what}", hint, storage.path)
         return cls(storage.path)
 
     @property
@@ -57,6 +56,8 @@ class Destination:
         target, header = self._prepare(dtype, shape)
         files = [view.memory for view in inputs if isinstance(view.memory, FileStorage)]
         replaces_input = target.old is not None and any(file.source.comes_from(target.old) for file in files)
+        if replaces_input and target.is_stream:
+            raise InputError("it leads into an operand's file", "name the file after -o, to replace it", target.path)
         with target.draft(durable=replaces_input) as draft:
             view = View.dense(FileStorage(draft.source, len(header), "a result"), dtype, shape)
             with disk_errors("write it", target.path, draft.source.hint):

@@ -15,6 +15,8 @@ _HINTS = {
     errno.EPERM: "check the owner and permissions of the file and of its folder",
     errno.EROFS: "write to another disk",
     errno.EPIPE: "the program at the other end of the pipe stopped reading",
+    errno.EBADF: "it is closed, or not open for this; check the shell's redirections",
+    errno.ENOENT: "check the path",
     errno.EMFILE: "raise the limit on open files (`ulimit -n`)",
 }
 

@@ -23,6 +23,8 @@ class Retyping(NamedTuple):
 
 
 def located(path: str, folder: str) -> str:
+    if path.startswith("~/") and not os.path.lexists(os.path.join(folder, "~")):
+        return os.path.expanduser(path)  # no shell does that in a batch file, or after `--output=`
     return path if path == "-" or not path else os.path.join(folder, path)
 
 
