@@ -16,6 +16,7 @@ _DECLARED_AT = {
     **{name: f"operations.matrix:{name}" for name in ("trmm", "trsm", "symm", "hemm", "gemm")},
     **{name: f"operations.matrix:{name}" for name in ("syrk", "herk", "syr2k", "her2k")},
     "bench": "tools.bench:bench",
+    "run": "tools.run:run",
     "backends": "tools.backends:backends",
 }
 

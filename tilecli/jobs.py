@@ -91,13 +91,17 @@ def run_job(job: Job, session: Session) -> Outcome:
 
 
 def _run_tool(command: Command, job: Job, session: Session, record: Record) -> Outcome:
-    def opened(operand: Any) -> Any:
-        return session.open(operand, job.folder)
+    views: list[View] = []
+
+    def opened(operand: Any) -> View:
+        views.append(session.open(operand, job.folder))
+        return views[-1]
 
     paths = {name: os.path.join(job.folder, path) for name, path in path_options(command, job.arguments).items()}
     for path in paths.values():
         session.guard(path)
     outcome: Outcome = command.call(map_operands(command, job.arguments, opened) | paths, session)
+    files.verify_unchanged(views)
     if not outcome.records:  # a report needs one
         record.details["result"] = outcome.document
         outcome.records, outcome.shows_table = [record], False

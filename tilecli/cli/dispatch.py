@@ -125,13 +125,20 @@ def _show_table(outcome: Outcome, stream: TextIO) -> None:
         f"\x1b[{_STYLE_CODES[style]}m{text}\x1b[0m\n" if style and is_styled else f"{text}\n"
         for text, style in timing_table(outcome, columns)
     ]
-    stream.write("".join(lines).encode(stream.encoding, "backslashreplace").decode(stream.encoding))
+    _write("".join(lines), stream)
 
 
 def _show(renderable: "RenderableType", stream: TextIO) -> None:
     from rich.console import Console
 
-    Console(file=stream, width=None if stream.isatty() else _LOG_COLUMNS, highlight=False).print(renderable)
+    console = Console(file=stream, width=None if stream.isatty() else _LOG_COLUMNS, highlight=False)
+    with console.capture() as shown:  # left to write by itself, rich would meet a closed pipe with a silent exit 1
+        console.print(renderable)
+    _write(shown.get(), stream)
+
+
+def _write(text: str, stream: TextIO) -> None:
+    stream.write(text.encode(stream.encoding, "backslashreplace").decode(stream.encoding))
 
 
 def _complain(failures: Sequence[Record]) -> None:

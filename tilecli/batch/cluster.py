@@ -1,0 +1,149 @@
+"""Runs a batch on Dask, which places the jobs, moves `$name` results, and redoes what a dead worker had.
+
+Dask recomputes any task whose result is lost while others still depend on it. So only results in memory are its
+dependencies. A job that follows another through a file is submitted once that one's record is here.
+"""
+
+import graphlib
+import heapq
+import operator
+import os
+import queue
+import shutil
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from distributed import KilledWorker
+
+import tilecli
+from tilecli.batch import connecting, workers
+from tilecli.batch.running import Tally, Task
+from tilecli.batch.state import State
+from tilecli.batch.steps import Step
+from tilecli.errors import DeviceError, InputError, TileError
+from tilecli.records import InterruptionError, Outcome, Record
+
+# Enough that no worker waits for its next job; no more, as a failure or Ctrl-C cannot call them all back.
+_JOBS_FOR_A_THREAD = 4
+# Dask moves a result in one piece, so larger ones go by the shared file system.
+_LARGEST_MOVED = 256 << 20
+_POLL_SECONDS = 1.0
+
+
+def run_there(tally: Tally, state: State, count: int | None, address: str | None, say: Callable[[str], None]) -> None:
+    for step in tally.due:
+        if step.streams:
+            raise InputError("a worker cannot read this process's pipe", "save it to a file first", step.place)
+    say("connecting to the scheduler" if address else "starting the workers")
+    passing = os.path.join(state.folder, f"passing-{os.urandom(8).hex()}")
+    try:
+        with connecting.connected(count, address) as client:
+            run = _Run(client, tally, passing, is_local=not address)
+            try:
+                connecting.await_workers(client)
+                connecting.check_workers(client, tally.due)
+                run.to_the_end()
+            except OSError as error:
+                raise _lost(error) from None
+            except KeyboardInterrupt:
+                run.abandon(InterruptionError("interrupted"))
+                raise
+    finally:
+        shutil.rmtree(passing, ignore_errors=True)
+
+
+def _lost(cause: object) -> DeviceError:
+    return DeviceError(f"the scheduler stopped answering: {cause}", "start it again, and go on with --resume")
+
+
+class _Run:
+    def __init__(self, client: Any, tally: Tally, passing: str, *, is_local: bool) -> None:
+        self._client, self._tally, self._is_local = client, tally, is_local
+        self._run_name = os.path.basename(passing).removeprefix("passing-")
+        self._passed = {s: os.path.join(passing, f"{s.index}.npy") for s in tally.due if _passes_by_file(s)}
+        self._uses = Counter(source for step in tally.due for source in step.sources if not source.output)
+        self._results: dict[Step, Any] = {}
+        self._running: dict[Step, Any] = {}
+        self._finished = queue.SimpleQueue[Step]()
+        due = set(tally.due)
+        self._order = graphlib.TopologicalSorter({s: due.intersection((*s.sources, *s.after)) for s in tally.due})
+        self._order.prepare()
+
+    def to_the_end(self) -> None:
+        ready: list[tuple[int, Step]] = []
+        threads = self._threads()
+        while self._order.is_active():
+            for step in self._order.get_ready():
+                heapq.heappush(ready, (step.index, step))
+            if ready and len(self._running) < _JOBS_FOR_A_THREAD * threads:
+                _, step = heapq.heappop(ready)
+                (self._submit if self._tally.may_start(step) else self._retire)(step)
+                continue
+            try:
+                step = self._finished.get(timeout=_POLL_SECONDS)
+            except queue.Empty:
+                threads = self._threads()
+                continue
+            self._tally.note(step, self._outcome(step))
+            self._retire(step)
+            if self._tally.count_finished % 100 == 0:  # workers may have joined
+                threads = self._threads()
+
+    def abandon(self, error: TileError) -> None:
+        for step in self._running:
+            self._tally.note(step, Outcome([Record(step.job.command, step.job.name).fail(error)]))
+
+    def _threads(self) -> int:
+        if self._client.status != "running":
+            raise _lost("the connection was closed")
+        connecting.await_workers(self._client)
+        return max(sum(self._client.nthreads().values()), 1)
+
+    def _task(self, step: Step) -> Task:
+        """With nothing left to this process's folder or environment."""
+        task = self._tally.task(step, keeps_result=self._uses[step] > 0 and step not in self._passed)
+        passed = {name: self._passed[link.source] for name, link in step.links.items() if link.source in self._passed}
+        arguments = dict(step.job.arguments) | ({"output": self._passed[step]} if step in self._passed else {})
+        job = step.job._replace(arguments=arguments, folder=os.path.join(os.getcwd(), step.job.folder))
+        return task._replace(job=job, spellings=task.spellings | passed)
+
+    def _submit(self, step: Step) -> None:
+        task, key = self._task(step), f"{step.job.command}-{self._run_name}-{step.index}"
+        held = {name: self._results[link.source] for name, link in step.links.items() if link.source in self._results}
+        order = workers.Order(tilecli.__version__, task, list(held), self._is_local)
+        future = self._client.submit(workers.perform, order, *held.values(), key=key)
+        if task.keeps_result:  # the record is fetched apart from it
+            self._results[step] = future
+            future = self._client.submit(operator.itemgetter(0), future, key=f"record-{key}", priority=1)
+        self._running[step] = future
+        future.add_done_callback(lambda _: self._finished.put(step))
+
+    def _outcome(self, step: Step) -> Outcome:
+        future = self._running.pop(step)
+        if future.cancelled():
+            raise _lost("its jobs were cancelled")
+        try:
+            found = future.result()
+        except KilledWorker as death:
+            message = f"it was running on {death.allowed_failures + 1} workers in turn when they died"
+            error = DeviceError(message, "they may be out of memory: set --memory, or use fewer workers")
+        except Exception as failure:
+            error = DeviceError(f"its worker failed: {failure!r}", "check that the workers have this tilecli and Dask")
+        else:
+            return found if isinstance(found, Outcome) else found[0]
+        return Outcome([Record(step.job.command, step.job.name).fail(error)])
+
+    def _retire(self, step: Step) -> None:
+        self._order.done(step)
+        for source in step.sources:
+            self._uses[source] -= 1
+            if not self._uses[source]:
+                self._results.pop(source, None)
+
+
+def _passes_by_file(step: Step) -> bool:
+    """Whether a result is too large to move, or could not be made again because a later job replaces its input."""
+    if step.output or not (step.is_used and step.result):
+        return False
+    return step.result.nbytes > _LARGEST_MOVED or any(len(file.writers) > version for file, version in step.reads)

@@ -1,0 +1,143 @@
+"""Starts or joins a Dask cluster, and makes sure that its workers can do the batch."""
+
+import logging
+import os
+import tempfile
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import dask.config
+from dask.utils import parse_timedelta
+from distributed import Client, Nanny, Scheduler, Security, SpecCluster
+
+import tilecli
+from tilecli.backend import registry
+from tilecli.batch import workers
+from tilecli.batch.steps import Step
+from tilecli.errors import DeviceError, InputError
+from tilecli.threads import core_count
+
+_LOOPBACK = "127.0.0.1"
+_CONNECT_TIMEOUT = "distributed.comm.timeouts.connect"
+
+
+def patience() -> float:
+    """How long a scheduler may be silent or without workers: Dask's own setting, which users can change."""
+    return float(parse_timedelta(dask.config.get(_CONNECT_TIMEOUT)))
+
+
+@contextmanager
+def connected(count: int | None, address: str | None) -> Iterator[Any]:
+    """A client of `count` new workers, or of the scheduler at `address`."""
+    with ExitStack() as stack:
+        if not os.environ.get("TILECLI_DEBUG"):  # tilecli says what went wrong; Dask's logs would add tracebacks
+            logging.disable(logging.CRITICAL)
+            stack.callback(logging.disable, logging.NOTSET)
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        client = _joined(address) if address else _started(count or 1, stack)
+        stack.callback(client.close)
+        yield client
+
+
+def _joined(address: str) -> Any:
+    try:
+        return Client(address, timeout=patience(), set_as_default=False)
+    except (OSError, TimeoutError) as error:
+        hint = "check the address, that `dask scheduler` runs there, and Dask's TLS settings"
+        raise DeviceError(f"the scheduler does not answer: {error.__cause__ or error}", hint, address) from None
+    except (ValueError, TypeError, RuntimeError, AssertionError) as error:
+        hint = "write it like tcp://host:8786; tls:// needs Dask's TLS settings"
+        raise InputError(f"cannot use this scheduler: {error}", hint, address) from None
+
+
+def _started(count: int, stack: ExitStack) -> Any:
+    # A cluster runs whatever it is sent, and any user of this machine can reach loopback: so it gets keys of its own.
+    security = Security.temporary()
+    scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="tilecli-", ignore_cleanup_errors=True))
+    quiet = {} if os.environ.get("TILECLI_DEBUG") else {"silence_logs": logging.CRITICAL + 1}
+    listening = {"host": _LOOPBACK, "protocol": "tls", "security": security}
+    unwatched = {"dashboard": False, "dashboard_address": f"{_LOOPBACK}:0"}
+    worker = listening | unwatched | quiet | {"nthreads": 1, "memory_limit": 0, "local_directory": scratch}
+    settings = {
+        "distributed.scheduler.http.routes": [],
+        "distributed.worker.http.routes": [],
+        "distributed.worker.profile.enabled": False,
+        # Dask would give each BLAS one thread, and set that in this process too.
+        "distributed.nanny.pre-spawn-environ": {},
+        "temporary-directory": scratch,
+    }
+    stack.enter_context(dask.config.set(settings))
+    specs = {n: {"cls": Nanny, "options": worker | {"env": env}} for n, env in enumerate(shares(count, _gpus()))}
+    try:
+        scheduler = {"cls": Scheduler, "options": listening | unwatched | {"port": 0}}
+        cluster = SpecCluster(specs, scheduler, security=security)
+        stack.callback(cluster.close)
+        return Client(cluster, security=security, set_as_default=False)
+    except (OSError, RuntimeError) as error:
+        raise DeviceError(f"the local cluster did not start: {error}", "TILECLI_DEBUG=1 shows Dask's log") from None
+
+
+def _gpus() -> list[str]:
+    """The CUDA devices, as CUDA_VISIBLE_DEVICES names them."""
+    try:
+        count = len(registry.devices("cuda"))
+    except DeviceError:
+        return []
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return (visible.split(",") if visible else [str(number) for number in range(count)])[:count]
+
+
+def shares(count: int, gpus: list[str]) -> list[dict[str, str]]:
+    """Each worker's environment: its part of the cores, and the GPUs with its own first, which makes it the default."""
+    each, spare = divmod(core_count(), count)
+    found = []
+    for number in range(count):
+        threads = str(max(each + (number < spare), 1))
+        found.append(dict.fromkeys(("TILECLI_THREADS", "OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"), threads))
+        if gpus:
+            own = number % len(gpus)
+            found[-1]["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[own:] + gpus[:own])
+    return found
+
+
+def await_workers(client: Any) -> None:
+    try:
+        client.wait_for_workers(1, timeout=patience())
+    except TimeoutError:
+        address = client.scheduler.address
+        raise DeviceError("the scheduler has no workers", f"start one with `dask worker {address}`", address) from None
+
+
+def check_workers(client: Any, steps: Iterable[Step]) -> None:
+    """A folder that merely exists on a worker may be its own, so each must see a marker that is put there."""
+
+    def inspect(paths: list[str], dask_worker: Any) -> tuple[str, str | None, list[str]]:
+        """Being local, this travels by value, and so works where tilecli is missing."""
+        from importlib import import_module, util
+        from os.path import exists
+
+        version = import_module("tilecli").__version__ if util.find_spec("tilecli") else None
+        return dask_worker.name, version, [path for path in paths if not exists(path)]
+
+    inputs = {os.path.dirname(r.file.real_path): r.file.real_path for s in steps for r in s.reads if r.version == 0}
+    shown = {path: path for path in inputs.values()}
+    with ExitStack() as markers:
+        for folder in {_nearest_folder(f) for f in {os.path.dirname(s.writes.real_path) for s in steps if s.writes}}:
+            with suppress(OSError):
+                marker = markers.enter_context(
+                    tempfile.NamedTemporaryFile(dir=folder, prefix=".tilecli-", suffix=".tmp")
+                )
+                shown[marker.name] = folder
+        for name, version, missing in client.run(inspect, list(shown)).values():
+            if version != tilecli.__version__:
+                raise workers.other_version(name, version, tilecli.__version__)
+            if missing:
+                raise workers.unseen(name, shown[missing[0]])
+
+
+def _nearest_folder(path: str) -> str:
+    while not os.path.isdir(path):
+        path = os.path.dirname(path)
+    return path

@@ -1,0 +1,154 @@
+"""A batch file as text, lists and mappings that know their lines.
+
+Scalars stay text, for each option's kind to parse as it would on the command line. So `0x3` is a shape, `N` is a
+letter and `1e-3` is a number, whatever a YAML version would make of them.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import yaml
+
+from tilecli.errors import InputError
+
+MOST_BYTES = 16 << 20
+MOST_LEVELS = 32
+MOST_NODES = 1_000_000
+_STANDARD_TAGS = {None, "!"} | {f"tag:yaml.org,2002:{t}" for t in ("str", "int", "float", "bool", "null", "seq", "map")}
+_NULLS = ("~", "null", "Null", "NULL")
+_SPECIAL_FLOAT = re.compile(r"([+-]?)\.(inf|nan)", re.IGNORECASE)
+_QUOTE_IT = 'put quotes round a value with braces, `: ` or a leading `*`, as in "out/{stem}.npy"'
+
+
+class Items(list["Value"]):
+    lines: list[int]
+
+
+class Keys(dict[str, "Value"]):
+    lines: dict[str, int]
+
+
+Value: TypeAlias = str | Items | Keys | None
+
+
+class _Measured(NamedTuple):
+    """A value, and its size with aliases expanded. They are not, so a bomb costs nothing."""
+
+    value: Value
+    line: int
+    nodes: int = 1
+    levels: int = 0
+
+
+def load(path: str) -> Value:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read it: {error.strerror}", "name a batch file in YAML", path) from None
+    if len(data) > MOST_BYTES:
+        raise InputError("it is larger than the limit, 16 MiB", "use `matrix` or `each`, or split it", path)
+    try:
+        return _Composer(path, yaml.parse(data, yaml.CBaseLoader)).document()
+    except yaml.MarkedYAMLError as error:
+        assert error.problem_mark
+        opened = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
+        has_tab = any(b"\t" in line for line in data.splitlines()[error.problem_mark.line :][:1])
+        hint = "indent with spaces, not tabs" if has_tab else f"check the indentation and brackets, and {_QUOTE_IT}"
+        raise InputError(f"bad YAML: {error.problem}{opened}", hint, f"{path}:{error.problem_mark.line + 1}") from None
+    except yaml.reader.ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
+        raise InputError(f"it is not text: {error.reason}", "save the batch file as UTF-8", f"{path}:{line}") from None
+
+
+class _Composer:
+    def __init__(self, path: str, events: Iterator[Any]) -> None:
+        self._path, self._events = path, events
+        self._anchors: dict[str, _Measured] = {}
+        self._nodes = 0
+
+    def _error(self, line: int, message: str, hint: str) -> InputError:
+        return InputError(message, hint, f"{self._path}:{line}")
+
+    def document(self) -> Value:
+        root: Value = None
+        for event in self._events:
+            if isinstance(event, yaml.DocumentStartEvent):
+                found = self._node(next(self._events), 0)
+                if root and found.value:
+                    raise self._error(found.line, "a second YAML document starts here", "remove the `---` above it")
+                root = root or found.value
+        return root
+
+    def _node(self, event: Any, depth: int) -> _Measured:
+        line = event.start_mark.line + 1
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise self._error(line, f"no anchor `&{event.anchor}` is complete before this alias", _QUOTE_IT)
+            found = self._anchors[event.anchor or ""]._replace(line=line)
+            self._count(found.nodes, depth + found.levels, line)
+            return found
+        if event.tag not in _STANDARD_TAGS:
+            raise self._error(line, f"the tag `{event.tag}` is not allowed", "a batch file holds plain data; remove it")
+        if isinstance(event, yaml.ScalarEvent):
+            self._count(1, depth, line)
+            found = _Measured(_scalar(event), line)
+        else:
+            before = self._nodes
+            self._count(1, depth + 1, line)
+            children = []
+            while not isinstance(child := next(self._events), yaml.CollectionEndEvent):
+                children.append(self._node(child, depth + 1))
+            value = self._keys(children) if isinstance(event, yaml.MappingStartEvent) else _items(children)
+            found = _Measured(value, line, self._nodes - before, 1 + max((c.levels for c in children), default=0))
+        if event.anchor:
+            self._anchors[event.anchor] = found
+        return found
+
+    def _count(self, nodes: int, levels: int, line: int) -> None:
+        self._nodes += nodes
+        if levels > MOST_LEVELS:
+            raise self._error(line, f"it is nested deeper than the limit, {MOST_LEVELS} levels", "flatten it")
+        if self._nodes > MOST_NODES:
+            message = f"with its aliases expanded it has more than the limit of {MOST_NODES:,} nodes"
+            raise self._error(line, message, "use `matrix` or `each`, or split it")
+
+    def _keys(self, children: list[_Measured]) -> Keys:
+        keys = Keys()
+        keys.lines = {}
+        for key, value in zip(children[::2], children[1::2], strict=True):
+            if not isinstance(key.value, str):
+                raise self._error(key.line, "a key must be text", _QUOTE_IT)
+            if key.value in keys:
+                message = f"the key `{key.value}` is repeated; it is also on line {keys.lines[key.value]}"
+                raise self._error(key.line, message, "keep one of them; each job starts with `- `")
+            keys[key.value], keys.lines[key.value] = value.value, key.line
+        if "<<" in keys:
+            merged, line = keys.pop("<<"), keys.lines.pop("<<")
+            for source in merged if isinstance(merged, Items) else [merged]:
+                if not isinstance(source, Keys):
+                    raise self._error(line, "`<<` merges a mapping, or a list of them", "write `<<: *anchor`")
+                given = set(map(option_name, keys))
+                for name, inherited in source.items():
+                    if option_name(name) not in given:
+                        keys[name], keys.lines[name] = inherited, source.lines[name]
+        return keys
+
+
+def option_name(key: str) -> str:
+    return key.replace("-", "_")
+
+
+def _items(children: list[_Measured]) -> Items:
+    items = Items(child.value for child in children)
+    items.lines = [child.line for child in children]
+    return items
+
+
+def _scalar(event: yaml.ScalarEvent) -> str | None:
+    if event.style or (event.tag or "").endswith("str"):
+        return event.value
+    if special := _SPECIAL_FLOAT.fullmatch(event.value):
+        return special[1] + special[2]
+    return None if event.value in _NULLS else event.value

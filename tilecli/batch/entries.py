@@ -1,0 +1,126 @@
+"""The jobs as they are written: their keys sorted out, before sweeps are expanded."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from tilecli import commands
+from tilecli.batch import document, templates
+from tilecli.batch.document import Items, Keys, Value, option_name
+from tilecli.declaration import Command
+from tilecli.errors import InputError, TileError, suggestion
+
+MOST_JOBS = 100_000
+# The keys of a job that are not its command's.
+JOB_KEYS = ("op", "name", "inputs", "matrix", "each")
+_EXAMPLE = "a job is like `- {op: add, inputs: [x.npy, 1], output: y.npy}`"
+_LONGEST_MESSAGE = 600
+
+
+class Given(NamedTuple):
+    value: Any
+    line: int
+
+
+class Entry(NamedTuple):
+    line: int
+    keys: dict[str, Given]
+    matrix: dict[str, Given]
+    each: Given | None
+
+    @property
+    def sweep_size(self) -> int:
+        return math.prod(len(values) for values, _ in self.matrix.values())
+
+
+class BatchFile(NamedTuple):
+    path: str
+    defaults: dict[str, Given]
+    entries: list[Entry]
+
+    def error(self, line: int, message: str, hint: str | None) -> InputError:
+        return InputError(message, hint, f"{self.path}:{line}")
+
+    def placed(self, error: TileError, line: int, subject: str) -> TileError:
+        """The error itself, so that it keeps its exit code and excerpt, now at a line of this file."""
+        text = f"{subject}: {error}"
+        error.message = text if len(text) <= _LONGEST_MESSAGE else f"{text[:_LONGEST_MESSAGE]}…"
+        error.place = f"{self.path}:{line}"
+        return error
+
+    def limit_jobs(self, count: int, line: int) -> None:
+        if count > MOST_JOBS:
+            message = f"with its sweeps expanded it has more than the limit of {MOST_JOBS:,} jobs"
+            raise self.error(line, message, "narrow the sweep, or split the batch")
+
+
+def job_commands() -> Iterable[Command]:
+    return (commands.find(name) for name in commands.NAMES if name != "run")
+
+
+def read(path: str) -> BatchFile:
+    root, batch = document.load(path), BatchFile(path, {}, [])
+    if not isinstance(root, Keys):
+        raise batch.error(1, "a batch file is a mapping with a list under `jobs:`", _EXAMPLE)
+    for key in root:
+        if key not in ("defaults", "jobs") and not key.startswith("x-"):
+            hint = f"{suggestion(key, ['defaults', 'jobs'])} (a key that only holds anchors starts with `x-`)"
+            raise batch.error(root.lines[key], f"a batch file has no key `{key}`", hint)
+    jobs = root.get("jobs")
+    if not isinstance(jobs, Items) or not jobs:
+        raise batch.error(root.lines.get("jobs", 1), "`jobs` must be a list of at least one job", _EXAMPLE)
+    count = 0
+    for job, line in zip(jobs, jobs.lines, strict=True):
+        batch.entries.append(_entry(batch, job, line))
+        count += batch.entries[-1].sweep_size
+        batch.limit_jobs(count, line)
+    if root.get("defaults"):
+        batch.defaults.update(_options(batch, root["defaults"], root.lines["defaults"], "`defaults`"))
+        _check_defaults(batch)
+    return batch
+
+
+def _options(batch: BatchFile, keys: Value, line: int, subject: str) -> dict[str, Given]:
+    if not isinstance(keys, Keys):
+        raise batch.error(line, f"{subject} must be a mapping of keys to values", _EXAMPLE)
+    options: dict[str, Given] = {}
+    for key, value in keys.items():
+        if option_name(key) in options:
+            raise batch.error(keys.lines[key], f"the key `{key}` is repeated, with `-` and with `_`", "keep one")
+        options[option_name(key)] = Given(value, keys.lines[key])
+    return options
+
+
+def _entry(batch: BatchFile, job: Value, line: int) -> Entry:
+    keys = _options(batch, job, line, "a job")
+    each, sweep = keys.pop("each", None), keys.pop("matrix", None)
+    if each and not (each.value and isinstance(each.value, str)):
+        raise batch.error(each.line, "`each` takes one pattern", 'write it like each: "shards/*.npy"')
+    if sweep and not (sweep.value and isinstance(sweep.value, Keys)):
+        raise batch.error(sweep.line, "this `matrix` selects nothing", "write it like matrix: {dtype: [f16, bf16]}")
+    matrix = {}
+    for name, (values, at) in (_options(batch, *sweep, "`matrix`") if sweep else {}).items():
+        if values in ([], "", None):
+            raise batch.error(at, f"the `matrix` selects nothing, as `{name}` has no values", "list at least one")
+        if name in keys and name not in templates.names_in([given.value for given in keys.values()]):
+            raise batch.error(at, f"`{name}` is both a key of the job and in its `matrix`", "keep one of them")
+        if each and name in templates.FILE_NAMES:
+            raise batch.error(at, f"`each` gives `{name}`, so the `matrix` cannot", "use another name")
+        matrix[name] = Given(values if isinstance(values, Items) else [values], at)
+    if "op" not in keys and "op" not in matrix:
+        raise batch.error(line, "this job has no `op`", _EXAMPLE)
+    return Entry(line, keys, matrix, each)
+
+
+def _check_defaults(batch: BatchFile) -> None:
+    """A default that reaches no job must still be some command's option."""
+    used = {op.value for entry in batch.entries if (op := entry.keys.get("op")) and op.value in commands.NAMES}
+    known = _option_names(map(commands.find, used - {"run"}))
+    for name, given in batch.defaults.items():
+        if name not in known and name not in (known := _option_names(job_commands())):
+            hint = "give it in each job" if name in JOB_KEYS else suggestion(name, known)
+            raise batch.error(given.line, f"`defaults` has `{name}`, which is no command's option", hint)
+
+
+def _option_names(among: Iterable[Command]) -> Mapping[str, None]:
+    return dict.fromkeys(name for command in among for name in command.parameters)

@@ -1,0 +1,70 @@
+"""The JSON Schema of batch files, for editors: `python -m tilecli.batch.schema > configs/batch.schema.json`."""
+
+import json
+from typing import Any
+
+from tilecli.batch.entries import job_commands
+from tilecli.declaration import Command, Parameter
+
+_JOB_KEYS: dict[str, Any] = {
+    "name": {"description": "Later jobs take its result as $name.", "type": ["string", "integer"]},
+    "inputs": {"description": "Files, numbers and $names.", "type": ["array", "object", "string", "number"]},
+    "matrix": {"description": "Lists of values, by key; the job runs for each combination.", "type": "object"},
+    "each": {"description": "A pattern; the job runs for each file, as {file}, {stem} and {parent}.", "type": "string"},
+}
+
+
+def _option(parameter: Parameter) -> dict[str, Any]:
+    """Any value may also be a template, or null to undo a default."""
+    own = parameter.kind.schema.get("type", [])
+    types = [*([own] if isinstance(own, str) else own), *(["array"] if parameter.variadic else []), "string", "null"]
+    return {"description": parameter.help, **parameter.kind.schema, "type": list(dict.fromkeys(types))}
+
+
+def schema() -> dict[str, Any]:
+    # Many commands share an option, so each is defined once.
+    shared: dict[str, dict[str, Any]] = {}
+
+    def keys(command: Command) -> dict[str, Any]:
+        found = {}
+        for name, parameter in command.parameters.items():
+            option = _option(parameter)
+            title = next((t for t, known in shared.items() if known == option), f"{command.name}.{name}")
+            shared[title] = option
+            found[name] = found[name.replace("_", "-")] = {"$ref": f"#/definitions/{title}"}
+        return found
+
+    commands = {command.name: (command, keys(command)) for command in job_commands()}
+    by_op = [
+        {
+            "if": {"properties": {"op": {"const": name}}, "required": ["op"]},
+            "then": {
+                "description": command.description.partition("\n")[0],
+                "properties": own | dict.fromkeys(["op", *_JOB_KEYS], True),
+                "additionalProperties": False,
+            },
+        }
+        for name, (command, own) in commands.items()
+    ]
+    op = {"description": "The command.", "anyOf": [{"enum": list(commands)}, {"type": "string", "pattern": r"\{"}]}
+    job = {"type": "object", "properties": {"op": op, **_JOB_KEYS}, "allOf": by_op}
+    defaults = {
+        "description": "Options for every job whose command has them.",
+        "type": ["object", "null"],
+        "properties": {key: True for _, own in commands.values() for key in own},
+        "additionalProperties": False,
+    }
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "tilecli batch",
+        "type": "object",
+        "required": ["jobs"],
+        "properties": {"defaults": defaults, "jobs": {"type": "array", "minItems": 1, "items": job}},
+        "patternProperties": {"^x-": True},
+        "additionalProperties": False,
+        "definitions": shared,
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(schema()))

@@ -1,0 +1,193 @@
+"""From an entry to its jobs: `matrix` and `each` expanded, defaults applied, and values parsed."""
+
+import fnmatch
+import glob
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tilecli import commands, kinds
+from tilecli.batch import templates
+from tilecli.batch.document import Items, Keys, option_name
+from tilecli.batch.entries import JOB_KEYS, MOST_JOBS, BatchFile, Entry, Given
+from tilecli.declaration import Command
+from tilecli.errors import InputError, TileError, suggestion
+from tilecli.jobs import Job
+
+
+class Draft(NamedTuple):
+    job: Job
+    line: int
+    # What `$name` and --only call it; the jobs of a sweep may share it.
+    name: str | None
+    # The file that `each` gave it.
+    file: str | None
+    # The lines of its keys and of its operands.
+    lines: Mapping[str, int]
+
+    @property
+    def subject(self) -> str:
+        return f"job `{self.job.name or self.job.command}`"
+
+    def placed(self, batch: BatchFile, error: TileError, culprit: str | None = None) -> TileError:
+        """The error at the line of the operand, or of the option that it names, as the batch file spells that."""
+        for parameter in commands.find(self.job.command).parameters.values():
+            if error.place == parameter.spelling:
+                culprit = error.place = parameter.name
+        return batch.placed(error, self.lines.get(culprit or "", self.line), self.subject)
+
+
+def matching_files(batch: BatchFile, each: Given, folder: str, planned: Iterable[str]) -> list[str]:
+    """Those that exist, and those that earlier jobs will write."""
+    pattern = os.path.normpath(each.value) if ".." not in each.value else each.value
+    on_disk = (path for path in glob.iglob(pattern, root_dir=folder or None, recursive=True))
+    found = set(itertools.islice((p for p in on_disk if not os.path.isdir(os.path.join(folder, p))), MOST_JOBS + 1))
+    found.update(path for path in map(os.path.normpath, planned) if _matches(path.split("/"), pattern.split("/")))
+    if not found:
+        hint = f"the pattern is relative to the batch file's folder, {os.path.abspath(folder)}"
+        raise batch.error(each.line, f"`each` selects nothing: no file matches `{each.value}`", hint)
+    return sorted(found)
+
+
+def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+    """As `glob` would, were the file there."""
+    reached = {0}
+    for piece in pattern:
+        visible = [at for at, part in enumerate(parts) if part and (piece.startswith(".") or not part.startswith("."))]
+        if piece == "**":
+            for at in visible:
+                reached |= {at + 1} if at in reached else set()
+        else:
+            reached = {
+                at + 1
+                for at in reached
+                if at < len(parts) and (piece == parts[at] or (at in visible and fnmatch.fnmatchcase(parts[at], piece)))
+            }
+    return len(parts) in reached
+
+
+def drafts(
+    batch: BatchFile, entry: Entry, files: Sequence[str], flags: Mapping[str, Any], folder: str
+) -> Iterator[Draft]:
+    """`flags` are the options given to `run`."""
+    common = batch.defaults | {name: Given(value, entry.line) for name, value in flags.items()}
+    mentioned = set(templates.names_in([given.value for given in (common | entry.keys).values()] * bool(entry.matrix)))
+    for file in files or [None]:
+        for values in itertools.product(*(values for values, _ in entry.matrix.values())):
+            variables = dict(zip(entry.matrix, values, strict=True))
+            if file:
+                parent, base = os.path.split(file)
+                variables = {"file": file, "stem": os.path.splitext(base)[0], "parent": parent or "."} | variables
+            yield _Drafter(batch, entry, variables, mentioned).draft(common, file, folder)
+
+
+class _Drafter(NamedTuple):
+    batch: BatchFile
+    entry: Entry
+    variables: dict[str, Any]
+    mentioned: set[str]
+
+    def _value(self, key: str, given: Given, *, is_path: bool = False) -> Any:
+        if key in self.entry.matrix and key not in self.entry.keys:
+            return self.variables[key]
+        try:
+            return templates.filled(given.value, self.variables, is_path=is_path)
+        except InputError as error:
+            raise self.batch.placed(error, given.line, key) from None
+
+    def _text(self, key: str) -> str | None:
+        given = self.entry.keys.get(key) or self.entry.matrix.get(key)
+        value = given and self._value(key, given)
+        if given and not (value and isinstance(value, str)):
+            raise self.batch.error(given.line, f"`{key}` takes one piece of text", "to sweep over it, use `matrix`")
+        return value if given else None
+
+    def _command(self) -> Command:
+        op, line = self._text("op") or "", (self.entry.keys.get("op") or self.entry.matrix["op"]).line
+        if op == "run":
+            raise self.batch.error(line, "a batch cannot run another", "list its jobs in this one")
+        if op not in commands.NAMES:
+            raise self.batch.error(line, f"there is no command `{op}`", suggestion(op, commands.NAMES))
+        return commands.find(op)
+
+    def _label(self, op: str, name: str | None, file: str | None) -> str | None:
+        """Its name, with those of its sweep's values that the name does not show."""
+        shown = {"op", "name", *templates.names_in(self.entry.keys["name"].value if "name" in self.entry.keys else "")}
+        values = [file] if file and not shown & {"file", "stem"} else []
+        values += [templates.as_text(self.variables[key]) for key in self.entry.matrix if key not in shown]
+        return f"{name or op}[{','.join(values)}]" if values else name
+
+    def draft(self, common: Mapping[str, Given], file: str | None, folder: str) -> Draft:
+        command, name, own = self._command(), self._text("name"), self.entry.matrix | self.entry.keys
+        job = Job(command.name, {}, self._label(command.name, name, file), folder)
+        lines: dict[str, int] = {}
+        draft = Draft(job, self.entry.line, name, file, lines)
+        valid = [*command.parameters, *JOB_KEYS]
+        for key, given in own.items():
+            if key not in valid and (key in self.entry.keys or key not in self.mentioned):
+                is_shown = key in ("json", "quiet", "report")
+                hint = f"give --{key} to `tilecli run`" if is_shown else suggestion(key, valid)
+                raise self.batch.error(given.line, f"{draft.subject} has no option `{key}`", hint)
+        named = {}
+        for key, given in (_reaching(common, command, own) | own).items():
+            parameter = command.parameters.get(key)
+            if parameter or key == "inputs":
+                is_path = parameter is None or parameter.kind.is_operand or key == "output"
+                named[key], lines[key] = self._value(key, given, is_path=is_path), given.line
+                if is_path:
+                    lines |= _operand_lines(named[key], given)
+        try:
+            return draft._replace(job=job._replace(arguments=_bound(command, named)))
+        except TileError as error:
+            raise draft.placed(self.batch, error) from None
+
+
+def _reaching(common: Mapping[str, Given], command: Command, own: Mapping[str, Given]) -> dict[str, Given]:
+    """The defaults that the command has, but for those which the job's own keys say in another way."""
+    instead = {"output": "in_place", "in_place": "output"}
+    return {
+        key: given
+        for key, given in common.items()
+        if key in command.parameters
+        and ("inputs" if command.parameters[key].positional else instead.get(key)) not in own
+    }
+
+
+def _operand_lines(value: Any, given: Given) -> dict[str, int]:
+    if isinstance(given.value, Keys) and isinstance(value, dict):
+        pairs = zip(value.values(), map(given.value.lines.__getitem__, value), strict=True)
+    elif isinstance(given.value, Items) and isinstance(value, list):
+        pairs = zip(value, itertools.chain(given.value.lines, itertools.repeat(given.line)), strict=False)
+    else:
+        pairs = zip([value], [given.line], strict=True)
+    return {operand: line for operand, line in pairs if isinstance(operand, str)}
+
+
+def _bound(command: Command, named: dict[str, Any]) -> dict[str, Any]:
+    inputs = named.pop("inputs", None) or []
+    if isinstance(inputs, dict) and set(map(option_name, inputs)) <= _operand_names(command) - named.keys():
+        named, inputs = named | {option_name(key): operand for key, operand in inputs.items()}, []
+    positional = list(inputs.values()) if isinstance(inputs, dict) else inputs if isinstance(inputs, list) else [inputs]
+    operands = list(positional)
+    for key, value in named.items():
+        parameter = command.parameters[key]
+        if parameter.variadic and value is not None and not isinstance(value, list):
+            named[key] = [value]
+        if parameter.kind.is_operand and value is not None:
+            operands += named[key] if parameter.variadic else [value]
+    for operand in operands:
+        if not (operand and isinstance(operand, str)):
+            hint = 'list files, numbers and results, with quotes round braces: [x.npy, 2, $a, "{file}"]'
+            raise InputError("an operand must be one piece of text", hint)
+    if isinstance(inputs, dict):
+        if not any(
+            p.variadic and p.kind.is_operand and p.kind is not kinds.OPERAND for p in command.parameters.values()
+        ):
+            raise InputError(f"`{command.name}` takes its `inputs` as a list", f"usage: {command.usage}")
+        positional = [kinds.Named(*pair) for pair in inputs.items()]
+    return command.bind(positional, named)
+
+
+def _operand_names(command: Command) -> set[str]:
+    return {name for name, p in command.parameters.items() if p.kind.is_operand and not p.variadic}

@@ -1,0 +1,52 @@
+"""`{name}` in a job's values. Only names are substituted, and what they insert is not parsed again."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tilecli.errors import InputError, suggestion
+from tilecli.kinds import parse_operand
+
+# What `each` offers for a file.
+FILE_NAMES = ("file", "stem", "parent")
+_FIELD = re.compile(r"\{\{|\}\}|\{([A-Za-z_][^{}]*)\}")
+
+
+def as_text(value: Any) -> str:
+    """A sweep's value as it goes into names and paths; a list is taken for a shape."""
+    if isinstance(value, list | dict):
+        return "x".join(map(as_text, value.values() if isinstance(value, dict) else value))
+    return "null" if value is None else str(value)
+
+
+def names_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield from (field[1].replace("-", "_") for field in _FIELD.finditer(value) if field[1])
+    elif value:
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from names_in(each)
+
+
+def filled(value: Any, variables: Mapping[str, Any], *, is_path: bool = False) -> Any:
+    if isinstance(value, list):
+        return [filled(each, variables, is_path=is_path) for each in value]
+    if isinstance(value, dict):
+        return {key: filled(each, variables, is_path=is_path) for key, each in value.items()}
+    if value is None or not ("{" in value or "}" in value):
+        return value
+
+    def inserted(field: re.Match[str]) -> str:
+        if not field[1]:
+            return field[0][0]
+        name = field[1].replace("-", "_")
+        if name not in variables:
+            hint = suggestion(name, variables) if variables else "`matrix` and `each` give names; `{{` is a plain brace"
+            raise InputError(f"there is nothing to put in `{field[0]}`", hint)
+        text = as_text(variables[name])
+        if is_path and value[: field.start()][-1:] in ("", "="):
+            is_whole_file = name in FILE_NAMES and field.end() == len(value)
+            if text.startswith("$") or (is_whole_file and (text == "-" or parse_operand(text) is not text)):
+                return f"./{text}"  # a file, although it looks like a result, a stream or a number
+        return text
+
+    return _FIELD.sub(inserted, value)

@@ -1,0 +1,98 @@
+"""What runs on a Dask worker."""
+
+import os
+from dataclasses import dataclass, replace
+from typing import Any
+
+from distributed import get_worker
+
+import tilecli
+from tilecli.backend import registry
+from tilecli.batch.running import Task
+from tilecli.errors import DeviceError, DiskError, TileError, as_tile_error
+from tilecli.host import HostBuffer
+from tilecli.records import Outcome, Record
+from tilecli.reports.formats import versions
+from tilecli.views import View
+
+SHARE_IT = "every worker must see the batch's files at the same paths, on a shared file system"
+
+
+class Held:
+    """A `$name` result. It stays where it was made, and becomes bytes only if Dask moves it to another worker."""
+
+    def __init__(self, view: View) -> None:
+        self.view = view
+
+    def __sizeof__(self) -> int:
+        return self.view.nbytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        data = bytearray(self.view.nbytes)
+        if data:
+            self.view.memory.read(self.view, memoryview(data))
+        return _arrived, (self.view.packed(None), data)
+
+
+def _arrived(layout: View, data: bytearray) -> Held:
+    memory = HostBuffer.allocate(len(data))
+    memory.window(0, len(data))[:] = data
+    return Held(replace(layout, memory=memory))
+
+
+@dataclass
+class Order:
+    """No tuple, as Dask would look inside one for tasks."""
+
+    # Checked with each job, as a worker may join in mid-batch.
+    version: str
+    task: Task
+    # The spellings of the operands that come from memory.
+    held: list[str]
+    # Whether the workers are numbered from 0 on one machine, and so share out its GPUs.
+    is_local: bool
+
+
+def other_version(worker: object, theirs: str | None, ours: str) -> DeviceError:
+    found = f"has tilecli {theirs}" if theirs else "does not have tilecli"
+    return DeviceError(f"worker {worker} {found}, and this is {ours}", "install the same version everywhere")
+
+
+def unseen(worker: object, path: str) -> DiskError:
+    return DiskError(f"worker {worker} cannot see `{path}`", SHARE_IT)
+
+
+def perform(order: Order, *sources: tuple[Outcome, Held]) -> tuple[Outcome, Held | None]:
+    worker, task = get_worker().name, order.task
+    try:
+        if order.version != tilecli.__version__:
+            raise other_version(worker, tilecli.__version__, order.version)
+        if not os.path.isdir(task.job.folder):
+            raise unseen(worker, task.job.folder)
+        for outcome, held in sources:
+            if held is None:
+                raise TileError(
+                    f"a result was lost with its worker, and failed when redone: {outcome.records[0].message}"
+                )
+        if order.is_local:
+            task = _on_own_gpu(task, int(worker))
+        outcome = task.perform({name: held.view for name, (_, held) in zip(order.held, sources, strict=True)})
+    except Exception as error:
+        outcome = Outcome([Record(task.job.command, task.job.name).fail(as_tile_error(error))])
+    for record in outcome.records:
+        record.worker = str(worker)
+    # Drawn here, so that only what is shown travels, and none of the arrays that a display may refer to.
+    drawn = outcome.display and outcome.display()
+    sent = replace(outcome, result=None, display=None if drawn is None else lambda: drawn, versions=versions())
+    return sent, Held(outcome.result) if outcome.result and task.keeps_result else None
+
+
+def _on_own_gpu(task: Task, number: int) -> Task:
+    """CUDA_VISIBLE_DEVICES gives each worker its GPU; OpenCL has nothing like it."""
+    arguments = task.job.arguments
+    if arguments.get("backend") != "opencl" or "device" in arguments:
+        return task
+    gpus = [info for info in registry.devices("opencl") if info.is_gpu and not info.problem]
+    if len(gpus) < 2:
+        return task
+    return task._replace(job=task.job._replace(arguments={**arguments, "device": str(gpus[number % len(gpus)].number)}))

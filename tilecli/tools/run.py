@@ -1,0 +1,89 @@
+"""The `run` command."""
+
+import os
+from importlib import import_module
+from types import ModuleType
+from typing import Annotated
+
+from tilecli import kinds
+from tilecli.declaration import Backend, DeviceName, Memory, Takes, tool
+from tilecli.errors import DeviceError, InputError, TileError
+from tilecli.jobs import Session
+from tilecli.records import Interrupted, InterruptionError, Outcome, Record
+from tilecli_kernels.dtypes import DType
+
+_MOST_WORKERS = 1024
+
+
+@tool(many_records=True)
+def run(
+    session: Session,
+    file: Annotated[str, Takes(kinds.TEXT, "The batch, in YAML.")],
+    *,
+    dry_run: Annotated[bool, Takes(kinds.FLAG, "Check the batch and list its jobs, but run none.")] = False,
+    only: Annotated[str | None, Takes(kinds.TEXT._replace(metavar="NAME"), "Run this job, and those it needs.")] = None,
+    keep_going: Annotated[bool, Takes(kinds.FLAG, "After a failure, run the jobs that do not depend on it.")] = False,
+    resume: Annotated[bool, Takes(kinds.FLAG, "Skip the jobs that are up to date.")] = False,
+    workers: Annotated[int | None, Takes(kinds.INTEGER, "Run on this many local Dask workers.")] = None,
+    scheduler: Annotated[str | None, Takes(kinds.TEXT._replace(metavar="ADDRESS"), "Run on this Dask cluster.")] = None,
+    dtype: Annotated[DType | None, Takes(kinds.DTYPE, "The results' type.")] = None,
+    saturate: Annotated[bool | None, Takes(kinds.FLAG, "Clamp instead of overflowing.")] = None,
+    backend: Backend = None,
+    device: DeviceName = None,
+    check: Annotated[bool | None, Takes(kinds.FLAG, "Verify each result against the reference.")] = None,
+    memory: Memory = None,
+) -> Outcome:
+    """Run a batch of jobs from a YAML file.
+
+    The whole file is checked before any job runs. The options from --dtype on override the file's `defaults`, and a
+    job's own keys override both.
+    """
+    from tilecli.batch import checking, entries, resuming, running, state
+
+    if workers is not None and scheduler:
+        raise InputError(
+            "--workers and --scheduler go one at a time", "--workers starts a cluster; --scheduler joins one"
+        )
+    if workers is not None and not 1 <= workers <= _MOST_WORKERS:
+        raise InputError(f"{workers} is out of range", f"use 1 to {_MOST_WORKERS} workers", "--workers")
+    flags = {"dtype": dtype and dtype.name, "backend": backend, "device": device, "memory": memory}
+    flags |= {"saturate": saturate, "check": check}
+    given = {name: str(value) for name, value in flags.items() if value is not None}
+    cluster = _cluster() if workers or scheduler else None
+    batch = entries.read(file)
+    for name in ("backend", "device"):  # as defaults, they reach workers and --resume too
+        if value := os.environ.get(f"TILECLI_{name.upper()}"):
+            batch.defaults.setdefault(name, entries.Given(value, 1))
+    folder = os.path.dirname(file) if os.path.isfile(file) and not file.startswith(("/dev/fd/", "/dev/stdin")) else ""
+    stored = state.State(file, folder)
+    steps = checking.Checker(batch, folder, stored, session.guard).steps(given, session.announce)
+    agenda = resuming.make_agenda(steps, stored, only=only, resume=resume)
+    if dry_run:
+        from tilecli.batch import listing
+
+        return listing.dry_run(agenda)
+    tally = running.Tally(agenda, session, keep_going=keep_going)
+    try:
+        if cluster and tally.due:
+            cluster.run_there(tally, stored, workers, scheduler, session.announce)
+        else:
+            running.run_here(tally)
+    except TileError as error:
+        outcome = tally.outcome("the cluster failed")
+        outcome.records.append(Record("run").fail(error))
+        return outcome
+    except KeyboardInterrupt:
+        outcome = tally.outcome("the batch was interrupted")
+        if outcome.exit_code != InterruptionError.exit_code:  # it came between jobs
+            outcome.records += Interrupted.during(Record("run")).outcome.records
+        raise Interrupted(outcome) from None
+    return tally.outcome()
+
+
+def _cluster() -> ModuleType:
+    try:
+        import_module("cryptography")
+        return import_module("tilecli.batch.cluster")
+    except ImportError as error:
+        hint = "install tilecli with its `cluster` extra, as in `pip install '.[cluster]'`"
+        raise DeviceError(f"a cluster needs `{error.name}`, which is not installed", hint) from None
