@@ -161,6 +161,17 @@ def test_numpy_opens_an_npz_result(x):
     assert_same(load("y.NPZ"), x)
 
 
+@pytest.mark.parametrize("boxes", [np.s_[(1, 0), (0, 0)], np.s_[(0, 1, 0), (0, 0, 0)], np.s_[(0, 0), (0, 1)]])
+def test_the_checksum_is_right_however_a_member_is_written(boxes):
+    want = np.zeros((2, 3), "f4")
+    with Destination.parse("x.npz").create(dtypes.F32, want.shape) as view:
+        for value, (row, col) in enumerate(zip(*boxes, strict=True), 1):
+            box = np.s_[row : row + 1, col:]
+            want[box] = value
+            view.memory.write(view[box], memoryview(want[box].tobytes()))
+    assert_same(np.load("x.npz")["result"], want)
+
+
 @pytest.mark.parametrize(("path", "write"), WRITERS)
 def test_other_members_are_never_lost(path, write):
     write(path, a=X, b=X)

@@ -241,6 +241,12 @@ def test_a_pipe_is_read_in_any_order_and_by_two_operands():
     first.memory.verify_unchanged()
 
 
+def test_two_operands_must_agree_on_a_pipe_s_length():
+    first = open_array(pipe(bytes(1 << 23)) + f"@uint8:{1 << 23}")
+    assert "cut short" in refusal(open_array, f"pipe@f16:{1 << 23}")
+    assert not read(first).any()
+
+
 @pytest.mark.parametrize("count", [10, 1 << 20])
 @pytest.mark.parametrize(("change", "cause"), [(-1, "cut short"), (1, "more data")])
 def test_a_pipe_of_the_wrong_length(count, change, cause):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tilecli.errors import DiskError, InputError
 from tilecli.files.failures import disk_errors, require_file_name
-from tilecli.files.sources import PIECE, Scratch, Source, Stamp, write_at
+from tilecli.files.sources import PIECE, Scratch, Source, Stamp, widen_pipe, write_at
 
 _STANDARD_STREAMS = {"-": 1, "/dev/stdout": 1, "/dev/stderr": 2}
 
@@ -119,7 +119,7 @@ class Target:
                 sys.stdout.flush()
             sink = os.open(self.path, os.O_WRONLY) if self.inherited is None else os.dup(self.inherited)
             try:
-                _send(source.descriptor(), sink)
+                _send(source, sink)
             finally:
                 os.close(sink)
 
@@ -148,17 +148,18 @@ def _keep_permissions(descriptor: int, old_path: str, old: os.stat_result) -> No
         os.fchmod(descriptor, mode)
 
 
-def _send(descriptor: int, sink: int) -> None:
-    position = 0
-    while piece := memoryview(os.pread(descriptor, PIECE, position)):
-        position += len(piece)
-        while piece:
-            try:
-                piece = piece[os.write(sink, piece) :]
-            except BlockingIOError:  # a parent may leave its pipe non-blocking
-                import select
+def _send(source: Source, sink: int) -> None:
+    lends_pages, position, size = widen_pipe(sink), 0, source.size()
+    while position < size:
+        try:
+            if lends_pages:
+                position += os.sendfile(sink, source.descriptor(), position, PIECE)
+            else:
+                position += os.write(sink, os.pread(source.descriptor(), PIECE, position))
+        except BlockingIOError:  # a parent may leave its pipe non-blocking
+            import select
 
-                select.select([], [sink], [])
+            select.select([], [sink], [])
 
 
 def write_file(path: str, data: bytes) -> None:

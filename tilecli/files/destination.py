@@ -1,5 +1,6 @@
 """Where a result goes, and what it may replace."""
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from tilecli.files import formats, npy
 from tilecli.files.atomic import Target, inherited_descriptor
 from tilecli.files.failures import disk_errors, placed
 from tilecli.files.layout import MAX_AXES, listing
-from tilecli.files.sources import DiskFile, reserve, write_at
+from tilecli.files.sources import DiskFile, Source, reserve, write_at
 from tilecli.files.spelling import split_output
 from tilecli.files.storage import FileStorage, verify_unchanged
 from tilecli.views import Shape, View
@@ -59,21 +60,25 @@ class Destination:
         if replaces_input and target.is_stream:
             raise InputError("it leads into an operand's file", "name the file after -o, to replace it", target.path)
         with target.draft(durable=replaces_input) as draft:
-            view = View.dense(FileStorage(draft.source, len(header), "a result"), dtype, shape)
             with disk_errors("write it", target.path, draft.source.hint):
-                reserve(draft.source.descriptor(), len(header) + view.nbytes)
+                reserve(draft.source.descriptor(), len(header) + math.prod(shape) * dtype.size)
                 write_at(draft.source.descriptor(), memoryview(header), 0)
-            yield view
-            if self.form == "npz":
-                from tilecli.files import npz
-
-                with disk_errors("write it", target.path, draft.source.hint):
-                    npz.seal(draft.source, self.member)
+            storage = self._storage(draft.source, len(header))
+            yield View.dense(storage, dtype, shape)
+            with disk_errors("write it", target.path, draft.source.hint):
+                storage.finish()
             draft.settle()
             # These come last, to leave another writer the least time to slip in.
             verify_unchanged(inputs)
             if target.has_changed():
                 self._prepare(dtype, shape)
+
+    def _storage(self, source: Source, start: int) -> FileStorage:
+        if self.form != "npz":
+            return FileStorage(source, start)
+        from tilecli.files import npz
+
+        return npz.NewMember(source, start, self.member)
 
     def _prepare(self, dtype: DType, shape: Shape) -> tuple[Target, bytes]:
         target = Target(self.path)

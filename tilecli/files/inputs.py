@@ -3,13 +3,12 @@
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import islice
 from weakref import WeakValueDictionary
 
 from tilecli.errors import InputError
 from tilecli.files.failures import require_file_name
-from tilecli.files.sources import PIECE, DiskFile, Source, Spool
+from tilecli.files.sources import PIECE, DiskFile, Source, Spool, widen_pipe
 
 _PATIENCE_MS = 100
 # A pipe can be read once, so operands that name the same one share it.
@@ -41,22 +40,22 @@ def open_source(path: str) -> Source:
     return spool
 
 
-def _pieces(pipe: Source) -> Iterator[bytes]:
+def _pieces(pipe: Source) -> Iterator[memoryview]:
     """An empty piece means that nothing has come yet: a thread that waits must be able to give up."""
-    import fcntl
     import select
 
-    with suppress(OSError, AttributeError):  # Linux can enlarge a pipe, which spares both ends most of their waits
-        fcntl.fcntl(pipe.descriptor(), fcntl.F_SETPIPE_SZ, PIECE)
-    waiting = select.poll()
+    widen_pipe(pipe.descriptor())
+    waiting, buffer = select.poll(), memoryview(bytearray(PIECE))
     waiting.register(pipe.descriptor(), select.POLLIN)
     while True:
-        if not waiting.poll(_PATIENCE_MS):
-            yield b""
-        elif piece := os.read(pipe.descriptor(), PIECE):
-            yield piece
-        else:
-            return
+        filled = 0
+        while filled < PIECE and waiting.poll(1 if filled else _PATIENCE_MS):
+            count = os.readv(pipe.descriptor(), [buffer[filled:]])
+            if not count:
+                yield buffer[:filled]
+                return
+            filled += count
+        yield buffer[:filled]
 
 
 def _missing_hint(path: str) -> str:

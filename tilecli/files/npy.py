@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Callable
+from functools import lru_cache
 
 from tilecli.errors import InputError
 from tilecli.files.layout import DAMAGED, Layout, brief, checked_shape
@@ -53,6 +54,7 @@ def read_header(read: Callable[[int], bytes]) -> tuple[Layout, int]:
     return _parse(text), len(magic) + length_bytes + length
 
 
+@lru_cache(16)
 def _parse(text: str) -> Layout:
     # Python 2 wrote sizes as `2L`. Escapes occur only in the field names of records, and a bad one prints a warning.
     text = re.sub(r"(?<=\d)L(?=\s*[,)])", "", text).replace("\\", "/")

@@ -119,6 +119,11 @@ class Checksum:
                     self.value = zlib_ng.crc32_combine(self.value, value, nbytes)
                     self.reached += nbytes
 
+    def add_view(self, view: View, start: int, data: memoryview) -> None:
+        runs = Runs.of(view, start)
+        if data.nbytes and not runs.loops:
+            self.add(runs.start, data)
+
     def add_from(self, source: Source, stop: int) -> int:
         """Reads whatever has not passed before `stop`, and gives the value so far."""
         buffer = memoryview(bytearray(min(PIECE, stop - min(self.reached, stop))))
@@ -138,11 +143,9 @@ class _StoredMember(FileStorage):
 
     def read(self, view: View, into: memoryview) -> None:
         super().read(view, into)
-        runs = Runs.of(view, self.start)
-        if into.nbytes and not runs.loops:
-            self._checksum.add(runs.start, into)
-            if self._checksum.reached == self._checksum.stop:
-                self.verify_unchanged()
+        self._checksum.add_view(view, self.start, into)
+        if self._checksum.reached == self._checksum.stop:
+            self.verify_unchanged()
 
     def verify_unchanged(self) -> None:
         super().verify_unchanged()
@@ -151,7 +154,7 @@ class _StoredMember(FileStorage):
 
 
 def header(name: str, dtype: DType, shape: Shape) -> bytes:
-    """For an archive of one member, which `seal` completes."""
+    """For an archive of one member, which `NewMember` completes."""
     if len(name.encode()) + len(".npy") > _MAX_NAME:
         raise InputError("the member's name is too long for an archive", "choose a shorter name")
     return _local_record(name, 0, 0) + npy.header(dtype, shape)
@@ -167,17 +170,39 @@ def _record(form: struct.Struct, head: tuple[object, ...], name: str, size: int,
     return form.pack(*head, *shared, len(spelt), len(sizes), *tail) + spelt + sizes
 
 
-def seal(source: Source, name: str) -> None:
-    """Adds the checksum and the directory, once the data is written."""
-    start, stop = len(_local_record(name, 0, 0)), source.size()
-    crc = Checksum(start, stop).add_from(source, stop)
+class NewMember(FileStorage):
+    """The data behind a `header` that has been written."""
+
+    def __init__(self, source: Source, start: int, name: str) -> None:
+        super().__init__(source, start)
+        self._name, self._begin = name, len(_local_record(name, 0, 0))
+        self._checksum = Checksum(self._begin, source.size())
+        self._checksum.add_from(source, start)
+        self._written, self._lock = 0, threading.Lock()
+
+    def write(self, view: View, data: memoryview) -> None:
+        super().write(view, data)
+        with self._lock:
+            self._written += data.nbytes
+        self._checksum.add_view(view, self.start, data)
+
+    def finish(self) -> None:
+        """Adds the checksum and the directory."""
+        checksum, stop = self._checksum, self._checksum.stop
+        if checksum.reached != stop or self._written != stop - self.start:  # some bytes may have been written twice
+            checksum = Checksum(self._begin, stop)
+        size, crc = stop - self._begin, checksum.add_from(self.source, stop)
+        write_at(self.source.descriptor(), memoryview(_local_record(self._name, size, crc)), 0)
+        write_at(self.source.descriptor(), memoryview(_directory(self._name, size, crc, stop)), stop)
+
+
+def _directory(name: str, size: int, crc: int, at: int) -> bytes:
     made_on_unix, readable_file = 3 << 8 | _ZIP64_VERSION, 0o100644 << 16
-    directory = _record(_CENTRAL, (b"PK\1\2", made_on_unix), name, stop - start, crc, (0, 0, 0, readable_file, 0))
+    entry = _record(_CENTRAL, (b"PK\1\2", made_on_unix), name, size, crc, (0, 0, 0, readable_file, 0))
     versions = (_ZIP64_VERSION, _ZIP64_VERSION)
-    end = (
-        _ZIP64_END.pack(b"PK\6\6", _ZIP64_END.size - 12, *versions, 0, 0, 1, 1, len(directory), stop)
-        + _ZIP64_LOCATOR.pack(b"PK\6\7", 0, stop + len(directory), 1)
-        + _END.pack(b"PK\5\6", 0, 0, 1, 1, len(directory), min(stop, _SEE_ZIP64), 0)
+    return (
+        entry
+        + _ZIP64_END.pack(b"PK\6\6", _ZIP64_END.size - 12, *versions, 0, 0, 1, 1, len(entry), at)
+        + _ZIP64_LOCATOR.pack(b"PK\6\7", 0, at + len(entry), 1)
+        + _END.pack(b"PK\5\6", 0, 0, 1, 1, len(entry), min(at, _SEE_ZIP64), 0)
     )
-    write_at(source.descriptor(), memoryview(_local_record(name, stop - start, crc)), 0)
-    write_at(source.descriptor(), memoryview(directory + end), stop)

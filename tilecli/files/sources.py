@@ -6,6 +6,7 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tilecli import threads
@@ -53,7 +54,7 @@ class Source:
         return self._descriptor
 
     def size(self) -> int:
-        return os.fstat(self.descriptor(math.inf)).st_size
+        return os.fstat(self.descriptor()).st_size
 
     def expect(self, start: int, nbytes: int) -> None:
         """Requires it to end just that many bytes after `start`."""
@@ -123,7 +124,7 @@ class DiskFile(Source):
 class Spool(Source):
     """A stream, copied to a scratch file only as far as it is needed, so that work overlaps its arrival."""
 
-    def __init__(self, path: str, pieces: Iterator[bytes], origin: Source | None = None) -> None:
+    def __init__(self, path: str, pieces: Iterator[bytes | memoryview], origin: Source | None = None) -> None:
         super().__init__(path)
         self._pieces, self._origin = pieces, origin
         self._copied = 0
@@ -163,8 +164,17 @@ class Spool(Source):
             self._copied += len(piece)
 
     def expect(self, start: int, nbytes: int) -> None:
+        if self._expected:
+            require_size(nbytes, sum(self._expected) - start)
         self._expected = (start, nbytes)
-        self.descriptor(max(_READ_AHEAD, self._copied + 1))
+        descriptor = self.descriptor(max(_READ_AHEAD, self._copied + 1))
+        if not self._has_ended:
+            with disk_errors("copy it to a temporary file", self.path, _SCRATCH_HINT):
+                reserve(descriptor, start + nbytes)
+
+    def size(self) -> int:
+        self.descriptor(math.inf)
+        return self._copied
 
     def comes_from(self, status: os.stat_result) -> bool:
         return self._origin is not None and self._origin.comes_from(status)
@@ -219,6 +229,15 @@ def write_at(descriptor: int, data: memoryview, position: int) -> None:
     while data:
         done = os.pwrite(descriptor, data, position)
         data, position = data[done:], position + done
+
+
+def widen_pipe(descriptor: int) -> bool:
+    """Whether it is one of Linux's pipes. A wider one spares both ends most of their waits."""
+    import fcntl
+
+    with suppress(OSError, AttributeError):
+        return fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, PIECE) > 0
+    return False
 
 
 def reserve(descriptor: int, nbytes: int) -> None:

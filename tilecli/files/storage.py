@@ -38,6 +38,9 @@ class FileStorage:
             except OSError as error:
                 raise disk_error(error, "write it", self.path, self.source.hint) from error
 
+    def finish(self) -> None:
+        """Writes whatever its format puts after the data."""
+
     def verify_unchanged(self) -> None:
         """Raises unless every read so far saw the same, whole file."""
         self.source.verify()
