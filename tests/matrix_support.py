@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 import tilecli
-from support import TYPES, normal
+from support import TYPES, assert_same, normal
 
 
 def wide(array):
@@ -132,3 +132,23 @@ def check_gemm(rng, name, rows, columns, depth, trans_a="n", trans_b="n", batch=
     got = tilecli.gemm(a, b, c, trans_a=trans_a, trans_b=trans_b, alpha=-2, beta=0.25, **options)
     a, b = op(wide(a), trans_a), op(wide(b), trans_b)
     assert_close(got, -2 * a @ b + 0.25 * wide(c), 2 * abs(a) @ abs(b) + 0.25 * abs(wide(c)), depth, name)
+
+
+def check_poisoned_row(rng, name, order, columns, uplo, **options):
+    """A NaN in one column of B and an infinity in another reach the rows from theirs on, and no others."""
+    for diag in ("non-unit", "unit", "zero"):
+        stored, a = triangular(rng, (order, order), name, uplo, diag)
+        b, row = wide(normal(rng, (order, columns), name)), order * 2 // 3
+        poisoned_b = b.copy()
+        poisoned_b[row, :2] = np.nan, np.inf
+        reached = np.zeros(b.shape, bool)
+        reached[:, :2] = triangle(order, uplo)[:, row, None]
+        reached[row, :2] = diag != "zero"
+        got = tilecli.trmm(stored, poisoned_b.astype(stored.dtype), uplo=uplo, diag=diag, **options)
+        assert (np.isfinite(got) != reached).all()
+        assert_same(got, got)
+        assert_close(np.where(reached, 0, got).astype(got.dtype), ~reached * (a @ b), abs(a) @ abs(b), order, name)
+        if diag != "zero":
+            x = tilecli.trsm(stored, poisoned_b.astype(stored.dtype), uplo=uplo, diag=diag, **options)
+            assert (np.isfinite(x) != reached).all()
+            assert_same(x, x)

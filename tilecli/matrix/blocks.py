@@ -27,8 +27,8 @@ def multiply(engine: Engine, product: Product) -> None:
         total = accumulator(engine, product)
         multiply(engine, product.bare(total))
         finish(engine, product, total)
-    elif dtype and not (_has_type(a.view, dtype) and _has_type(product.b.view, dtype)):
-        multiply(engine, with_factors(product, lambda factor: _as_type(engine, factor, dtype)))
+    elif dtype and not (has_type(a.view, dtype) and has_type(product.b.view, dtype)):
+        multiply(engine, with_factors(product, lambda factor: as_type(engine, factor, dtype)))
     elif a.form == "triangular":
         _multiply_triangle(engine, product)
     elif product.upper == "unused" and product.extents[0] > engine.leaf:
@@ -37,12 +37,12 @@ def multiply(engine: Engine, product: Product) -> None:
         engine.gemm(product)
 
 
-def _has_type(view: View, dtype: DType) -> bool:
+def has_type(view: View, dtype: DType) -> bool:
     return view.dtype == dtype and not view.swapped
 
 
-def _as_type(engine: Engine, factor: Factor, dtype: DType) -> Factor:
-    return factor if _has_type(factor.view, dtype) else elements.converted(engine.device, factor, dtype)
+def as_type(engine: Engine, factor: Factor, dtype: DType) -> Factor:
+    return factor if has_type(factor.view, dtype) else elements.converted(engine.device, factor, dtype)
 
 
 def _multiply_triangle(engine: Engine, product: Product) -> None:
@@ -80,7 +80,7 @@ def accumulator(engine: Engine, product: Product) -> View:
     """Where to sum a product before it is finished: its own `out`, where that is safe."""
     out = product.out
     overwrites_c = is_same(product.c, out) or (product.upper == "mirrored" and product.beta != 0)
-    if _has_type(out, product.working) and not overwrites_c:
+    if has_type(out, product.working) and not overwrites_c:
         return out
     return elements.empty_like(engine.device, out, product.working)
 
@@ -111,7 +111,7 @@ def fill_above(engine: Engine, product: Product, above: View, below: View, kept:
 
 def solve(engine: Engine, problem: Solve) -> None:
     a, b, x, working, alpha, saturate = problem
-    if saturate or not _has_type(x, working):
+    if saturate or not has_type(x, working):
         whole = elements.empty_like(engine.device, x, working)
         solve(engine, Solve(a, b, whole, working, alpha))
         return elements.copy(engine.device, whole, x, saturate=saturate)

@@ -66,6 +66,9 @@ def solve(engine: Engine, problem: Solve) -> None:
 def _flattened(problem: Problem) -> Iterator[Problem]:
     """The same work with one batch axis: the longest that the strides allow, with a loop over the rest."""
     views = problem.views
+    if len(views[0].shape) == 3:
+        yield _unbatched(problem)
+        return
     axes: list[tuple[int, list[int]]] = []
     for axis, extent in enumerate(views[0].shape[:-2]):
         steps = [view.strides[axis] for view in views]
@@ -74,7 +77,7 @@ def _flattened(problem: Problem) -> Iterator[Problem]:
         elif extent > 1:
             axes.append((extent, steps))
     if not axes:
-        yield problem if len(views[0].shape) == 3 else problem.over(*[_batched(view, 1, 0, 0) for view in views])
+        yield problem.over(*[_batched(view, 1, 0, 0) for view in views])
         return
     *outer, (count, steps) = sorted(axes)
     for index in itertools.product(*(range(extent) for extent, _ in outer)):
@@ -90,7 +93,7 @@ def _batched(view: View, count: int, step: int, shift: int) -> View:
 def _unbatched(problem: Problem) -> Problem:
     """A batch that shares one factor is a single wide or tall problem, if its other matrices lie end to end."""
     a, b, *results = problem.views
-    if isinstance(problem, Product) and problem.upper != "product":
+    if a.shape[0] == 1 or (isinstance(problem, Product) and problem.upper != "product"):
         return problem
     if not a.strides[0]:
         shared, others, axis = 0, [b, *results], 2

@@ -5,6 +5,7 @@ is a row or a column as in NumPy's `matmul`. `trans` is "n", "t" or "c". A zero 
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
 from tilecli.matrix import elements, panels, resident, structure
@@ -159,12 +160,16 @@ class GeneralProduct:
 
 def _working_type(operands: list[View], result: View, *scalars: complex) -> DType:
     """Refuses a scalar that it cannot hold."""
-    wide = result.dtype.is_wide or any(view.dtype.is_wide for view in operands)
-    real = dtypes.F64 if wide else dtypes.F32
+    return _type_holding(result.dtype, tuple([view.dtype for view in operands]), scalars)
+
+
+@lru_cache(maxsize=256)
+def _type_holding(result: DType, operands: tuple[DType, ...], scalars: tuple[complex, ...]) -> DType:
+    real = dtypes.F64 if any(dtype.is_wide for dtype in (result, *operands)) else dtypes.F32
     for scalar in scalars:
         for part in elements.scalar_parts(scalar):
             held_in(elements.precision_of(real), part)
-    is_complex = any(view.dtype.is_complex for view in operands) or any(scalar.imag for scalar in scalars)
+    is_complex = any(dtype.is_complex for dtype in operands) or any(scalar.imag for scalar in scalars)
     return real.complex if is_complex else real
 
 

@@ -33,6 +33,11 @@ def finish_words(product: Product) -> bytes:
     return FINISH[product.working.is_wide].pack(UPPERS[upper], product.hermitian, beta != 0, *scalars)
 
 
+def solve_words(working: DType, alpha: complex, chains: int) -> bytes:
+    """What follows the matrices in a solve's arguments."""
+    return FINISH[working.is_wide].pack(0, 0, 0, alpha.real, alpha.imag, 0, 0) + struct.pack("q", chains)
+
+
 class TiledEngine(Engine):
     """A backend with a faster GEMM overrides `take_product` and `gemm`, and falls back on `multiply_tiles`."""
 
@@ -91,9 +96,9 @@ class TiledEngine(Engine):
         # Rows past the end get a pivot of 1 too.
         reach = 0 if a.diagonal == "non-unit" else -1
         words = MATRIX.pack(a.view.offset, *a.view.strides, rows, rows, reach, 1, a.conjugated)
-        words += matrix_words(b) + matrix_words(x) + FINISH[working.is_wide].pack(0, 0, 0, alpha.real, alpha.imag, 0, 0)
+        words += matrix_words(b) + matrix_words(x) + solve_words(working, alpha, chains)
         buffers = [a.view.memory, b.memory, x.memory, alarm.memory, counters.memory]
-        self.device.launch(source, groups, buffers, words + struct.pack("q", chains))
+        self.device.launch(source, groups, buffers, words)
 
     def zeros(self, shape: Shape) -> View:
         """Of 32 bits each."""

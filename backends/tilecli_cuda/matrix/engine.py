@@ -12,6 +12,7 @@ from tilecli.matrix.problems import Product, Solve
 from tilecli.matrix.tiled import TiledEngine
 from tilecli.views import Shape, View
 from tilecli_cuda.device import CudaBuffer, CudaDevice
+from tilecli_cuda.matrix import doubles
 from tilecli_cuda.matrix.cublas import cublas_of
 from tilecli_cuda.matrix.hopper import TensorCores
 from tilecli_kernels import dtypes
@@ -23,6 +24,9 @@ FEW_PRODUCTS = 1 << 26
 LEAST_SPLIT_DEPTH = 256
 # A solve with this many bytes of unknowns waits on its chain of substitutions, not on arithmetic.
 CHAINED_BYTES = 8 << 20
+
+NARROW_TILES = 64
+SOLVED_WHOLE = 1024
 
 _flags = threading.local()
 
@@ -65,6 +69,27 @@ def _narrow_type(product: Product) -> DType | None:
     return dtypes.BF16 if dtypes.BF16 in (a, b) else dtypes.F16
 
 
+def _suits_tiles(product: Product) -> bool:
+    rows, columns, depth = product.extents
+    if product.out.size * depth <= FEW_PRODUCTS and depth <= 1024:
+        return True
+    if product.a.form == "triangular" and not _narrow_type(product):
+        return rows <= (64 if product.working.is_wide else 256) or columns <= 128
+    structured = product.a.form != "general" or product.upper != "product"
+    return max(rows, depth) <= 64 and (structured or not product.working.is_wide)
+
+
+def repays_split(product: Product, processors: int) -> bool:
+    (rows, columns, depth), batch, parts = product.extents, product.out.shape[0], product.working.parts
+    if depth < LEAST_SPLIT_DEPTH:
+        return False
+    share = 0.55 if product.a.form == "triangular" or product.upper != "product" else 1.0
+    waves = max(math.ceil(batch * -(-rows // 128) * -(-columns * parts // 128) * share / processors), 0.6)
+    # Microseconds: launches, two passes over the factors, and waves of tiles; against plain arithmetic.
+    split = 60 + batch * (rows + columns * parts) * depth * parts / 170e3 + waves * (4 + depth * parts / 64)
+    return split < product.out.size * depth * parts**2 * share / 23e6
+
+
 class CudaEngine(TiledEngine):
     device: CudaDevice
 
@@ -82,44 +107,34 @@ class CudaEngine(TiledEngine):
         return (self.device.capability >= 80 and _narrow_type(product)) or product.working
 
     def take_product(self, product: Product) -> bool:
+        if self.device.capability == 90 and self._on_hopper(product):
+            return True
         if product.a.form in ("symmetric", "hermitian"):
             return False
-        narrow = _narrow_type(product)
-        if self._suits_tiles(product, narrow is not None):
+        if _suits_tiles(product):
             self.multiply_tiles(product)
             return True
-        return (self.device.capability == 90 and self._on_tensor_cores(product, narrow)) or self._rank_update(product)
+        return self._rank_update(product)
 
-    def _suits_tiles(self, product: Product, narrow: bool) -> bool:
-        rows, columns, depth = product.extents
-        if product.out.size * depth <= FEW_PRODUCTS and depth <= 1024:
-            return True
-        if product.a.form == "triangular" and not narrow:
-            return rows <= (64 if product.working.is_wide else 256) or columns <= 128
-        structured = product.a.form != "general" or product.upper != "product"
-        return max(rows, depth) <= 64 and (structured or not product.working.is_wide)
-
-    def _on_tensor_cores(self, product: Product, narrow: DType | None) -> bool:
-        (rows, columns, depth), processors = product.extents, _processors(self.device)
-        cores = TensorCores(self, self.device, processors)
-        tiles = product.out.shape[0] * -(-rows // 128) * -(-columns // 128)
-        if narrow:
-            # cuBLAS shares a long sum among the multiprocessors.
-            starved = product.a.form == "general" and tiles * 4 < processors and depth > 4096
-            if starved or (self.careful and product.a.form != "general"):
+    def _on_hopper(self, product: Product) -> bool:
+        (rows, columns, depth), working, processors = product.extents, product.working, _processors(self.device)
+        mirrors, narrow = product.a.form in ("symmetric", "hermitian"), _narrow_type(product)
+        # cuBLAS shares a long sum among the multiprocessors.
+        if product.a.form == "general" and depth > 16 * max(rows, columns, 64) // min(product.out.shape[0], 8) > 0:
+            if doubles.groups_of(doubles.MEDIUM, product.out.shape) < processors and depth > 1024:
                 return False
-            cores.multiply_narrow(product, narrow)
-            return True
-        if self.careful or product.working.is_wide or depth < LEAST_SPLIT_DEPTH:
+        if narrow and (mirrors or max(rows, depth) <= NARROW_TILES):
             return False
-        # Microseconds: launches, two passes over the factors, and waves of tiles; against f32 arithmetic.
-        batch, parts = product.out.shape[0], product.working.parts
-        share = 1.0 if product.a.form == "general" and product.upper == "product" else 0.55
-        waves = max(math.ceil(tiles * parts * share / processors), 0.6)
-        split = 40 + batch * (rows + columns * parts) * depth * parts / 170e3 + waves * (4 + depth * parts / 64)
-        if split > product.out.size * depth * parts**2 * share / 23e6:
+        if narrow:
+            TensorCores(self, self.device, processors).multiply_narrow(product, narrow)
+        elif not (self.careful or working.is_wide) and repays_split(product, processors):
+            if mirrors:
+                return False
+            TensorCores(self, self.device, processors).multiply_split(product)
+        elif working.is_complex:
             return False
-        cores.multiply_split(product)
+        else:
+            doubles.multiply(self, product, doubles.product_tile(product, processors))
         return True
 
     def _rank_update(self, product: Product) -> bool:
@@ -152,6 +167,10 @@ class CudaEngine(TiledEngine):
 
     def take_solve(self, problem: Solve) -> bool:
         batch, order, columns = problem.x.shape
+        if self.device.capability == 90 and not problem.working.is_complex:
+            whole = problem.working.is_wide or self.careful or order <= SOLVED_WHOLE or batch * columns <= 512
+            self.unchecked = False
+            return whole and doubles.solve(self, problem, doubles.solve_tile(problem, _processors(self.device)))
         chained = order > 64 and (batch * columns <= 32 or problem.x.size * problem.working.size <= CHAINED_BYTES)
         if chained or order <= self.leaf:
             self.solve_tiles(problem, chained=chained)

@@ -15,9 +15,9 @@ from tilecli_cuda.device import CudaDevice
 from tilecli_cuda.matrix.schedule import Tiling, schedule
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
+from tilecli_kernels.gpu.unit import VECTOR_BYTES
 from tilecli_kernels.matrix.tensor_cores import BOX, GROUP_ROWS, LARGEST_TILE, Variant, product_source, split_source
 
-_ALIGNMENT = 16
 _UINT16, _SWIZZLE_128B, _L2_256B = 1, 3, 3
 
 
@@ -38,11 +38,15 @@ def _rounded_up(count: int, step: int) -> int:
     return -(-count // step) * step
 
 
+def _is_aligned(view: View) -> bool:
+    """Whether its rows are runs that start on 16 bytes."""
+    (between, down, across), size = view.strides, view.dtype.size
+    return across == 1 and (view.memory.address + size * view.offset | size * between | size * down) % VECTOR_BYTES == 0
+
+
 def _is_loadable(view: View) -> bool:
     """Whether the copy engine can read its rows."""
-    between, down, across = view.strides
-    aligned = (view.memory.address + 2 * view.offset | 2 * between | 2 * down) % _ALIGNMENT == 0
-    return aligned and across == 1 and down >= view.shape[2] and between >= 0 and not view.swapped
+    return _is_aligned(view) and view.strides[0] >= 0 and view.strides[1] >= view.shape[2] and not view.swapped
 
 
 @cache
@@ -135,19 +139,17 @@ class TensorCores:
         )
         clusters = self._processors // variant.cluster
         tiles = _tiles_on(device, tiling, clusters)
-        # A dense product of narrow factors has no term that it should not have.
-        checked = variant.split or side != 0
         with device.selected:
             words = _tensor_map(a.view if variant.a_along_depth else a.view.transposed)
             words += _tensor_map(b.view if variant.b_along_depth else b.view.transposed)
-        words += matrix_words(c) + matrix_words(out) + finish_words(product)
-        words += struct.pack(
-            "2q8i",
+        words += factor_words(product.a) + matrix_words(product.b.view) + matrix_words(c) + matrix_words(out)
+        words += finish_words(product) + struct.pack(
+            "2q6i",
             *((operand.facts.shape[1] if operand.facts else 0) for operand in (a, b)),
-            *(a.batched, b.batched, tiles.shape[0], batch, side),
-            *(0 if product.a.diagonal == "non-unit" else -1, product.a.diagonal == "unit", checked),
+            *(a.batched, b.batched, tiles.shape[0], batch, side, _is_aligned(out) or _is_aligned(out.transposed)),
         )
-        views = c, out, tiles, a.facts or out, b.facts or out, self._engine.alarm.arm() if checked else out
+        alarm = self._engine.alarm.arm() if variant.split else out
+        views = a.facts or a.view, b.facts or b.view, c, out, tiles, alarm
         source = product_source(device.target.dialect, product.working, variant, c.port, out.dtype, product.saturate)
         groups = min(clusters, tiles.shape[0] * batch) * variant.cluster
         device.launch(source, groups, [view.memory for view in views], words.ljust(_rounded_up(len(words), 64), b"\0"))

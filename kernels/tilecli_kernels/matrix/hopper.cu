@@ -8,12 +8,12 @@ typedef struct __align__(64) { u64 words[16]; } TensorMap;
 typedef struct { u32 peak, lost; } RowFacts;
 typedef struct { i32 top, left, begin, end; } Tile;
 typedef struct {
-    TensorMap a, b;
-    Matrix c, out;
+    TensorMap a_map, b_map;
+    Matrix a, b, c, out;
     Finish finish;
     i64 a_lines, b_lines;
     // 1 where each matrix of the batch has its own factor. `side` is 1 for a lower triangular a and -1 for an upper.
-    i32 a_batched, b_batched, tiles, batch, side, reach, unit, checked;
+    i32 a_batched, b_batched, tiles, batch, side, aligned;
 } Arguments;
 
 // Every copy is a box of 64 x 64 elements.
@@ -23,10 +23,6 @@ typedef struct {
 #define B_BOXES (COLUMNS / 64 * PLANES)
 #define STAGE_BYTES ((A_BOXES + B_BOXES) * BOX_BYTES)
 #define SUMS (COLUMNS / 2)
-// A warp writes its results in pieces of 16 x 32 reals.
-#define PIECE (32 / PARTS)
-#define PIECE_LINE (34 / PARTS)
-#define PIECE_BYTES (16 * 34 * 4)
 
 DEVICE void wait_for(u32 barrier, u32 phase) {
     u32 done;
@@ -74,14 +70,20 @@ DEVICE void pin(f32 (&sums)[SUMS]) {
     UNROLL for (int n = 0; n < SUMS; n++) asm volatile("" : "+f"(sums[n]) :: "memory");
 }
 
-// Overwrites what a warpgroup's box holds from beyond the triangle.
-DEVICE void mask(u8* box, const Arguments& p, int top, int k) {
+// Overwrites what a warpgroup's box on the diagonal holds from beyond the triangle.
+DEVICE void mask(u8* box, const Arguments& p) {
     _Pragma("unroll 4") for (int line = THREAD % 128 / 64; line < 64; line += 2) {
         const int within = THREAD % 64;
-        const int beyond = p.side * (k - top + (A_ALONG_DEPTH ? within - line : line - within));
-        if (beyond > p.reach) *(u16*)(box + line * 128 + (within * 2 ^ line % 8 * 16)) = p.unit && beyond == 0 ? ONE : 0;
+        const int beyond = p.side * (A_ALONG_DEPTH ? within - line : line - within);
+        if (beyond > p.a.reach) *(u16*)(box + line * 128 + (within * 2 ^ line % 8 * 16)) = p.a.unit && beyond == 0 ? ONE : 0;
     }
     asm volatile("fence.proxy.async.shared::cta; bar.sync %0, 128;" :: "r"(THREAD / 128) : "memory");
+}
+
+DEVICE bool all_finite(const f32 (&sums)[SUMS]) {
+    f32 nan_if_not[4] = {};
+    UNROLL for (int n = 0; n < SUMS; n++) nan_if_not[n % 4] = fma(sums[n], 0.0f, nan_if_not[n % 4]);
+    return nan_if_not[0] + nan_if_not[1] + nan_if_not[2] + nan_if_not[3] == 0;
 }
 
 #if SPLIT
@@ -101,50 +103,6 @@ DEVICE bool unscale(f32 (&sums)[SUMS], const RowFacts* a, const RowFacts* b) {
 }
 #endif
 
-DEVICE void write_piece(Number* piece, const u8* c_base, u8* out_base, Matrix c, Matrix out, Finish f, int top, int left) {
-    const int lane = THREAD % 32;
-    const bool whole = top + 16 <= out.rows && left + PIECE <= out.columns && (f.upper == PRODUCT || left + PIECE <= top);
-    Walk w = walk(runs_by_rows(out), 16, PIECE, lane, 32);
-    const auto row = [&](int n) { return top + w.row + n * w.down; };
-    const auto column = [&](int n) { return left + w.column + n * w.across; };
-    const auto inside = [&](int n) {
-        return row(n) < out.rows && column(n) < out.columns && (f.upper == PRODUCT || column(n) <= row(n));
-    };
-    const auto staged = [&](int n) -> Number& { return piece[(row(n) - top) * PIECE_LINE + column(n) - left]; };
-    Number values[PIECE / 2], addends[PIECE / 2];
-    i64 at = place(out, row(0), column(0)), step = w.down * out.row + w.across * out.column;
-    UNROLL for (int n = 0; n < PIECE / 2; n++) values[n] = staged(n);
-    if (whole && !f.adds) {
-        UNROLL for (int n = 0; n < PIECE / 2; n++, at += step) {
-            put(out_base, at, values[n] = finished(f, values[n], values[n], false));
-        }
-    } else {
-        const i64 c_at = place(c, row(0), column(0)), c_step = w.down * c.row + w.across * c.column;
-        UNROLL for (int n = 0; n < PIECE / 2; n++) {
-            addends[n] = f.adds && inside(n) ? get(PORT_C, c_base, c_at + n * c_step) : real_number(0);
-        }
-        UNROLL for (int n = 0; n < PIECE / 2; n++, at += step) {
-            values[n] = finished(f, values[n], addends[n], row(n) == column(n));
-            if (inside(n)) put(out_base, at, values[n]);
-        }
-    }
-    if (f.upper <= UNUSED) return;
-
-    UNROLL for (int n = 0; n < PIECE / 2; n++) staged(n) = values[n];
-    __syncwarp();
-    w = walk(!runs_by_rows(out), 16, PIECE, lane, 32);
-    at = place(out, column(0), row(0)), step = w.down * out.column + w.across * out.row;
-    UNROLL for (int n = 0; n < PIECE / 2; n++) {
-        values[n] = f.upper == MIRRORED ? conjugated(staged(n), f.hermitian) : real_number(0);
-    }
-    if (f.upper == ADDEND) UNROLL for (int n = 0; n < PIECE / 2; n++) {
-        if (inside(n)) values[n] = get(PORT_C, c_base, place(c, column(n), row(n)));
-    }
-    UNROLL for (int n = 0; n < PIECE / 2; n++, at += step) {
-        if (whole || (row(n) < out.rows && column(n) < row(n))) put(out_base, at, values[n]);
-    }
-}
-
 // Calls `visit(tile, index in the batch)` for this cluster's share. The list has the longest sums first, and is dealt
 // out forwards and backwards in turn, which evens the shares.
 template <typename Visit> DEVICE void each_tile(const Arguments& p, const Tile* tiles, Visit visit) {
@@ -158,12 +116,13 @@ template <typename Visit> DEVICE void each_tile(const Arguments& p, const Tile* 
     }
 }
 
+// SPLIT, the first two buffers hold the rows' facts in place of the factors.
 extern "C" __global__ __launch_bounds__(384, 1)
 #if CLUSTER > 1
 __cluster_dims__(CLUSTER, 1, 1)
 #endif
 void multiply_on_tensor_cores(
-    const u8* c_base, u8* out_base, const Tile* tiles, const RowFacts* a_facts, const RowFacts* b_facts, u8* alarm,
+    const u8* a_base, const u8* b_base, const u8* c_base, u8* out_base, const Tile* tiles, u8* alarm,
     const __grid_constant__ Arguments p
 ) {
     extern __shared__ __align__(1024) u8 memory[];
@@ -191,12 +150,12 @@ void multiply_on_tensor_cores(
                 asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(filled), "r"(STAGE_BYTES) : "memory");
                 UNROLL for (int box = 0; box < A_BOXES; box++) {
                     const int plane = index * p.a_batched * PLANES + box / 2;
-                    load_box(a + box * BOX_BYTES, &p.a, A_ALONG_DEPTH, tile.top + box % 2 * 64, k, plane, filled, false);
+                    load_box(a + box * BOX_BYTES, &p.a_map, A_ALONG_DEPTH, tile.top + box % 2 * 64, k, plane, filled, false);
                 }
                 UNROLL for (int n = 0; n < B_BOXES; n += CLUSTER) {
                     const int box = n + GROUP % CLUSTER, plane = index * p.b_batched * PLANES + box / (COLUMNS / 64);
                     const int line = tile.left + box % (COLUMNS / 64) * 64;
-                    load_box(b + box * BOX_BYTES, &p.b, B_ALONG_DEPTH, line, k, plane, filled, CLUSTER > 1);
+                    load_box(b + box * BOX_BYTES, &p.b_map, B_ALONG_DEPTH, line, k, plane, filled, CLUSTER > 1);
                 }
             }
         });
@@ -212,8 +171,19 @@ void multiply_on_tensor_cores(
             // Tensor cores truncate as they add, so the leading product leaves them after every 64 terms.
             f32 leading[SUMS], trailing[SUMS] = {};
 #endif
+            // The cluster loads what any of its rows needs; these 64 let the rest go by.
+            const int diagonal = (tile.top + warp / 4 * 64) * PARTS;
+            const int begin = p.side < 0 ? min(diagonal, (tile.end - 1) / 64 * 64) : tile.begin;
+            const int end = p.side > 0 ? min(diagonal + 64 * PARTS, tile.end) : tile.end;
+            const auto let_go_by = [&](int from, int to) {
+                for (int k = from; k < to; k += 64, advance()) {
+                    wait_for(full + 8 * stage, phase);
+                    release(empty + 8 * stage);
+                }
+            };
+            let_go_by(tile.begin, begin);
             u32 previous = 0;
-            for (int k = tile.begin; k < tile.end; k += 64, previous = stage, advance()) {
+            for (int k = begin; k < end; k += 64, previous = stage, advance()) {
                 const u32 a = ring + stage * STAGE_BYTES + warp / 4 * BOX_BYTES, b = ring + stage * STAGE_BYTES + A_BOXES * BOX_BYTES;
                 wait_for(full + 8 * stage, phase);
 #if SPLIT
@@ -223,13 +193,12 @@ void multiply_on_tensor_cores(
                 multiply_boxes(trailing, a, b + B_BOXES / 2 * BOX_BYTES, true);
                 multiply_boxes(trailing, a + 2 * BOX_BYTES, b, true);
 #else
-                const int first_row = tile.top + warp / 4 * 64;
-                if (p.side && p.side * (k - first_row) >= 0) mask(memory + (a - ring), p, first_row, k);
+                if (p.side && k == diagonal) mask(memory + (a - ring), p);
                 asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
                 multiply_boxes(sums, a, b, true);
 #endif
                 asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" ::: "memory");
-                if (k > tile.begin) release(empty + 8 * previous);
+                if (k > begin) release(empty + 8 * previous);
 #if SPLIT
                 pin(leading);
                 UNROLL for (int n = 0; n < SUMS; n++) sums[n] += leading[n];
@@ -237,25 +206,22 @@ void multiply_on_tensor_cores(
             }
             asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
             release(empty + 8 * previous);
+            let_go_by((end + 63) / 64 * 64, tile.end);
 
-            bool doubtful = false;
 #if SPLIT
             pin(trailing);
             UNROLL for (int n = 0; n < SUMS; n++) sums[n] = fma(trailing[n], 0x1p-11f, sums[n]);
-            const RowFacts* const rows = a_facts + index * p.a_batched * p.a_lines + top;
-            doubtful = unscale(sums, rows, b_facts + index * p.b_batched * p.b_lines + tile.left / PARTS);
+            const RowFacts* const rows = (const RowFacts*)a_base + index * p.a_batched * p.a_lines + top;
+            const RowFacts* const columns = (const RowFacts*)b_base + index * p.b_batched * p.b_lines + tile.left / PARTS;
+            if (unscale(sums, rows, columns) | !all_finite(sums)) *alarm = 1;
 #else
             pin(sums);
+            const bool spoiled = p.side && __any_sync(~0u, !all_finite(sums));
 #endif
-            if (p.checked) {
-                f32 nan_if_any[4] = {};
-                UNROLL for (int n = 0; n < SUMS; n++) nan_if_any[n % 4] = fma(sums[n], 0.0f, nan_if_any[n % 4]);
-                if (doubtful || nan_if_any[0] + nan_if_any[1] + nan_if_any[2] + nan_if_any[3] != 0) *alarm = 1;
-            }
 
             const Matrix c = in_batch(p.c, index), out = in_batch(p.out, index);
             f32* const piece = (f32*)(memory + STAGES * STAGE_BYTES + warp * PIECE_BYTES);
-            _Pragma("unroll 1") for (int turn = 0; turn < COLUMNS / 32; turn++) {
+            ROLLED for (int turn = 0; turn < COLUMNS / 32; turn++) {
                 const int left = tile.left / PARTS + turn * PIECE;
                 if (top >= out.rows || left >= out.columns || (p.finish.upper != PRODUCT && left >= top + 16)) break;
                 __syncwarp();
@@ -266,7 +232,11 @@ void multiply_on_tensor_cores(
                     }
                 }
                 __syncwarp();
-                write_piece((Number*)piece, c_base, out_base, c, out, p.finish, top, left);
+#if !SPLIT
+                if (spoiled) mend_piece(piece, a_base, b_base, p.a, p.b, index, p.side, top, left);
+                __syncwarp();
+#endif
+                write_piece((Number*)piece, c_base, out_base, c, out, p.finish, p.aligned, top, left);
             }
         });
         if (CLUSTER > 1) cluster_barrier();

@@ -1,36 +1,9 @@
-// a x = alpha b for a lower triangular a, by substitution: no block is inverted, so it is backward stable.
+// a x = alpha b for a lower triangular a.
 //
 // A group takes a strip of columns through all the rows. CHAINED, it takes one block of rows, and waits for the groups
 // above it as it needs their results. It draws its block from a counter, so those groups have already started.
 
 typedef struct { Matrix a, b, x; Finish finish; i64 chains; } Arguments;
-
-// NaN where it would be too small to hold full precision.
-DEVICE Number reciprocal(Number pivot) {
-    return magnitude(pivot) < LARGEST_PIVOT ? quotient(real_number(1), pivot) : real_number(as_float(0x7fc00000u));
-}
-
-// One column of a DEPTH x DEPTH triangle, in place. A quotient is a product with the reciprocal, corrected once
-// (Markstein, 1990). Anything not finite spreads to the last row, and sends the column to the loop that divides.
-DIVERGENT void substitute(LOCAL const Number* a, LOCAL const Number* reciprocals, LOCAL Number* column, GLOBAL u8* alarm) {
-    Number x[DEPTH];
-    UNROLL for (int i = 0; i < DEPTH; i++) {
-        Number rest = column[i * B_LINE];
-        UNROLL for (int k = 0; k < i; k++) rest = fused(negated(a[i * A_LINE + k]), x[k], rest);
-        const Number guess = times(rest, reciprocals[i]);
-        x[i] = fused(fused(negated(a[i * A_LINE + i]), guess, rest), reciprocals[i], guess);
-    }
-    if (is_finite(magnitude(x[DEPTH - 1]))) {
-        UNROLL for (int i = 0; i < DEPTH; i++) column[i * B_LINE] = x[i];
-        return;
-    }
-    _Pragma("unroll 1") for (int i = 0; i < DEPTH; i++) {
-        Number rest = column[i * B_LINE];
-        _Pragma("unroll 1") for (int k = 0; k < i; k++) rest = fused(negated(a[i * A_LINE + k]), column[k * B_LINE], rest);
-        if (magnitude(a[i * A_LINE + i]) == 0) *alarm = 1;
-        column[i * B_LINE] = quotient(rest, a[i * A_LINE + i]);
-    }
-}
 
 DEVICE void write_solved(LOCAL const Number* solved, GLOBAL u8* base, Matrix x, int top, int left) {
     const Walk w = tile_walk(x, DEPTH, COLUMNS);

@@ -27,8 +27,8 @@ KERNEL(THREADS) void split_rows(GLOBAL const u8* base, GLOBAL u8* planes, GLOBAL
     const u32 strips = (p.m.columns + WIDTH - 1) / WIDTH, blocks = (p.m.rows + SIDE - 1) / SIDE, group = GROUP;
     const int left = group % strips * WIDTH, top = group / strips % blocks * SIDE;
     const u32 index = group / strips / blocks;
-    // The product reads a triangle up to the end of its own block of rows, and no further.
-    if (p.m.reach <= 0 && left / PRODUCT_ROWS > top / PRODUCT_ROWS) return;
+    // The product uses a triangle's boxes up to the one on the diagonal.
+    if (p.m.reach <= 0 && left >= top + SIDE) return;
     const Matrix m = in_batch(p.m, index);
     GLOBAL RowFacts* const facts = (GLOBAL RowFacts*)row_facts + index * p.lines + top;
 

@@ -9,7 +9,7 @@ from tilecli_kernels import arithmetic, codecs, ir
 from tilecli_kernels.arithmetic import Number, from_parts, parts
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.gpu.dialects import Dialect
-from tilecli_kernels.gpu.unit import Source, Unit, value_type
+from tilecli_kernels.gpu.unit import Source, Unit, unrolled, value_type
 from tilecli_kernels.kernel import Port, stored_parts
 
 # `Matrix` and, by whether the working type is wide, `Finish` of numbers.cu.
@@ -31,7 +31,7 @@ class Template(Unit):
     def __init__(self, dialect: Dialect, working: DType, **constants: object) -> None:
         super().__init__(dialect)
         self.working, self.precision = working, codecs.carrier(working)
-        macros = {"PARTS": working.parts, **constants}
+        macros = {"PARTS": working.parts, "LARGEST_PIVOT": "0x1p1000" if working.is_wide else "0x1p110f", **constants}
         lines = (f"#define {name} {int(value) if isinstance(value, bool) else value}" for name, value in macros.items())
         self.define("constants", "\n".join(lines))
         pair = f"struct __attribute__((aligned({working.size}))) {{ Real re, im; }}"
@@ -68,12 +68,20 @@ class Template(Unit):
         self.define("ports", f"enum {{ {', '.join(f'PORT_{name}' for name in ports)} }};")
         self.function("Number", "get", ["int port", "GLOBAL const u8* base", "i64 at"], cases)
 
-    def writes(self, dtype: DType, *, saturate: bool = False) -> None:
-        """`void put(base, element offset, Number)`, which rounds once."""
+    def writes(self, dtype: DType, *, saturate: bool = False, run: int = 0) -> None:
+        """`void put(base, element offset, Number)`, which rounds once, and `put_run` for `run` aligned neighbours."""
         value, names = self._parameter("value")
         lines, stored = self.statements(stored_parts(value, dtype, saturate=saturate), names)
-        lines += [f"const {value_type(dtype)} v[] = {{{', '.join(stored)}}};", f"{self.store(dtype, 1)}(base, at, v);"]
-        self.function("void", "put", ["GLOBAL u8* base", "i64 at", "Number value"], lines)
+        lines += [f"v[{dtype.parts} * n + {part}] = {each};" for part, each in enumerate(stored)]
+
+        def storing(count: int, element: str) -> list[str]:
+            each = unrolled("n", count, [f"const Number value = {element};", *lines])
+            return [f"{value_type(dtype)} v[{count * dtype.parts}];", each, f"{self.store(dtype, count)}(base, at, v);"]
+
+        self.function("void", "put", ["GLOBAL u8* base", "i64 at", "Number given"], storing(1, "given"))
+        if run:
+            parameters = ["GLOBAL u8* base", "i64 at", "const Number* given"]
+            self.function("void", "put_run", parameters, storing(run, "given[n]"))
 
     def completed(self, name: str, threads: int, *files: str) -> Source:
         """With numbers.cu and these files, the last of which holds the kernel."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tilecli_kernels import codecs, dtypes, ir
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.gpu.dialects import Dialect
-from tilecli_kernels.gpu.unit import Source
+from tilecli_kernels.gpu.unit import VECTOR_BYTES, Source
 from tilecli_kernels.kernel import Port
 from tilecli_kernels.matrix.template import Template
 
@@ -39,7 +39,7 @@ class Variant(NamedTuple):
 @cache
 def split_source(dialect: Dialect, working: DType, port: Port) -> Source:
     """Takes the matrix, the planes and the rows' facts, then a `MATRIX` and the rest of split.cu's `Arguments`."""
-    template = Template(dialect, working, THREADS=256, PRODUCT_ROWS=LARGEST_TILE)
+    template = Template(dialect, working, THREADS=256)
     template.reads({"A": port})
     given = ir.node("parameter", ir.F32, (), 0)
     lines, (rounded,) = template.statements([codecs.round_to(given, dtypes.F16)], {given: "x"})
@@ -70,13 +70,14 @@ def product_source(dialect: Dialect, working: DType, variant: Variant, c: Port, 
         COLUMNS=variant.columns,
         CLUSTER=variant.cluster,
         STAGES=stages,
+        RUN=VECTOR_BYTES // out.size,
         A_ALONG_DEPTH=variant.a_along_depth,
         B_ALONG_DEPTH=variant.b_along_depth,
         ONE=hex(variant.factors.bias << variant.factors.fraction_bits),
     )
-    template.reads({"C": c})
-    template.writes(out, saturate=saturate)
+    template.reads({"A": Port(variant.factors), "B": Port(variant.factors), "C": c})
+    template.writes(out, saturate=saturate, run=VECTOR_BYTES // out.size)
     parameters = [f"f32 (&sums)[{variant.columns // 2}]", "u64 a", "u64 b", "bool adding"]
     template.function("void", "wgmma", parameters, [_wgmma(variant)])
-    source = template.completed("multiply_on_tensor_cores", 384, "scales.cu", "hopper.cu")
+    source = template.completed("multiply_on_tensor_cores", 384, "scales.cu", "pieces.cu", "hopper.cu")
     return source._replace(dynamic_shared=stages * stage_bytes + _PIECES_AND_BARRIERS)

@@ -1,22 +1,5 @@
 // Tiles on their way from global memory, through registers, to shared memory.
 
-#ifdef __OPENCL_VERSION__
-#define GLOBAL_BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
-#define FENCE() mem_fence(CLK_GLOBAL_MEM_FENCE)
-// For a function with loops that only some threads call: inlined, PoCL 3.1 runs it for all of them or for none.
-#define DIVERGENT __attribute__((noinline))
-#define BOUNDS THREADS
-#else
-#define GLOBAL_BARRIER() __syncthreads()
-#define FENCE() __threadfence()
-#define DIVERGENT DEVICE
-// Unbounded, the compiler spends every register on addresses, and too few threads fit to hide their loads.
-#define BOUNDS THREADS, RESIDENT_THREADS / THREADS
-#define atomic_inc(counter) atomicAdd(counter, 1)
-#define atomic_add atomicAdd
-#define atomic_max atomicMax
-#endif
-
 DEVICE Walk tile_walk(Matrix m, int height, int width) { return walk(runs_by_rows(m), height, width, THREAD, THREADS); }
 
 // Only starts the loads, so that other work can hide them.

@@ -56,9 +56,7 @@ def multiply_source(
 @cache
 def solve_source(dialect: Dialect, working: DType, tile: Tile, a: Port, b: Port, chained: bool) -> Source:
     """Takes the buffers of a, b, x, the alarm and the counters, then three `MATRIX`, a `FINISH` and the chains."""
-    template = tile.template(
-        dialect, working, CHAINED=chained, LARGEST_PIVOT="0x1p1000" if working.is_wide else "0x1p110f"
-    )
+    template = tile.template(dialect, working, CHAINED=chained, A_DOWN="A_LINE", A_ACROSS=1, X_DOWN="B_LINE")
     template.reads({"A": a, "B": b, "SOLVED": None})
     template.writes(working)
-    return template.completed("solve_tiles", tile.threads, "tiles.cu", "sums.cu", "solve.cu")
+    return template.completed("solve_tiles", tile.threads, "tiles.cu", "sums.cu", "substitution.cu", "solve.cu")

@@ -1,0 +1,79 @@
+"""The product and the solve on Hopper's f64 tensor cores, for real matrices of 32 or 64 bits."""
+
+from functools import cache
+from typing import NamedTuple
+
+from tilecli_kernels.dtypes import DType
+from tilecli_kernels.gpu.dialects import Dialect
+from tilecli_kernels.gpu.unit import Source
+from tilecli_kernels.kernel import Port
+from tilecli_kernels.matrix.template import Template
+
+_DEPTH = 16
+
+
+class Tile(NamedTuple):
+    """A group's results, its warps each way, its ring's stages, and the groups that should fit on a multiprocessor."""
+
+    rows: int
+    columns: int
+    warps_down: int
+    warps_across: int
+    stages: int
+    resident: int
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps_down * self.warps_across
+
+
+class Variant(NamedTuple):
+    """A factor lies `along_depth` if the terms of a sum are adjacent."""
+
+    dtype: DType
+    tile: Tile
+    a_along_depth: bool
+    b_along_depth: bool
+
+    def template(self, dialect: Dialect, **constants: object) -> Template:
+        tile = self.tile
+        return Template(
+            dialect,
+            self.dtype,
+            ROWS=tile.rows,
+            COLUMNS=tile.columns,
+            WARPS_DOWN=tile.warps_down,
+            WARPS_ACROSS=tile.warps_across,
+            THREADS=tile.threads,
+            STAGES=tile.stages,
+            RESIDENT_GROUPS=tile.resident,
+            A_ALONG_DEPTH=self.a_along_depth,
+            B_ALONG_DEPTH=self.b_along_depth,
+            **constants,
+        )
+
+    def completed(self, template: Template, name: str, *files: str) -> Source:
+        size, tile = self.dtype.size, self.tile
+        tiles = (tile.rows, self.a_along_depth), (tile.columns, self.b_along_depth)
+        elements = sum(lines * (_DEPTH + 4) if along else _DEPTH * (lines + 32 // size) for lines, along in tiles)
+        source = template.completed(name, tile.threads, "doubles.cu", *files)
+        return source._replace(dynamic_shared=tile.stages * elements * size)
+
+
+@cache
+def multiply_source(dialect: Dialect, variant: Variant, symmetric: bool, c: Port, out: DType, saturate: bool) -> Source:
+    """Takes the buffers of a, b, c and out, then their four `MATRIX`, a `FINISH`, and whether out is aligned."""
+    template = variant.template(dialect, SYMMETRIC=symmetric)
+    template.reads({"C": c})
+    template.writes(out, saturate=saturate, run=2)
+    return variant.completed(template, "multiply_doubles", "doubles_multiply.cu")
+
+
+@cache
+def solve_source(dialect: Dialect, variant: Variant) -> Source:
+    """Takes the buffers of a, b, x, the alarm and the counters, then three `MATRIX`, a `FINISH` and the chains."""
+    template = variant.template(
+        dialect, A_DOWN="ATile::line_step", A_ACROSS="ATile::term_step", X_DOWN="BTile::term_step"
+    )
+    template.writes(variant.dtype)
+    return variant.completed(template, "solve_doubles", "substitution.cu", "doubles_solve.cu")

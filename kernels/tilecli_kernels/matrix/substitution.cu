@@ -1,0 +1,34 @@
+// Solves a DEPTH x DEPTH lower triangle in shared memory, a column to a thread. No block is inverted, so it is
+// backward stable. The includer gives the triangle's and the column's strides.
+
+// NaN where it would be too small to hold full precision.
+DEVICE Number reciprocal(Number pivot) {
+    return magnitude(pivot) < LARGEST_PIVOT ? quotient(real_number(1), pivot) : real_number(as_float(0x7fc00000u));
+}
+
+// A quotient is a product with the reciprocal, corrected once (Markstein, 1990). Anything not finite spreads to the
+// last row, and sends the column to the loop that divides.
+DIVERGENT void substitute(LOCAL const Number* a, LOCAL const Number* reciprocals, LOCAL Number* column, GLOBAL u8* alarm) {
+    Number x[DEPTH];
+    UNROLL for (int i = 0; i < DEPTH; i++) x[i] = column[i * X_DOWN];
+    // Four unknowns at a time, so that the later rows' updates are independent and their reads are wide.
+    UNROLL for (int first = 0; first < DEPTH; first += 4) UNROLL for (int i = first; i < DEPTH; i++) {
+        UNROLL for (int k = first; k < first + 4; k++) {
+            if (k < i) x[i] = fused(negated(a[i * A_DOWN + k * A_ACROSS]), x[k], x[i]);
+        }
+        if (i < first + 4) {
+            const Number guess = times(x[i], reciprocals[i]);
+            x[i] = fused(fused(negated(a[i * (A_DOWN + A_ACROSS)]), guess, x[i]), reciprocals[i], guess);
+        }
+    }
+    if (is_finite(magnitude(x[DEPTH - 1]))) {
+        UNROLL for (int i = 0; i < DEPTH; i++) column[i * X_DOWN] = x[i];
+        return;
+    }
+    ROLLED for (int i = 0; i < DEPTH; i++) {
+        Number rest = column[i * X_DOWN];
+        ROLLED for (int k = 0; k < i; k++) rest = fused(negated(a[i * A_DOWN + k * A_ACROSS]), column[k * X_DOWN], rest);
+        if (magnitude(a[i * (A_DOWN + A_ACROSS)]) == 0) *alarm = 1;
+        column[i * X_DOWN] = quotient(rest, a[i * (A_DOWN + A_ACROSS)]);
+    }
+}
