@@ -20,7 +20,7 @@ _GPU_BAND = 1 << 30
 # Below this, a thread spends more time in Python than in moving bytes, so fewer threads get larger chunks.
 _LEAST_CHUNK = 1 << 20
 # A chunk that crosses a band needs a tile's height as well as long rows: at 3 MiB, writing took twice as long.
-_CROSSING_CHUNK = 16 << 20
+_LEAST_CROSSING, _CROSSING_CHUNK = 8 << 20, 16 << 20
 _MOST_CROSSING = 64 << 20
 
 
@@ -77,11 +77,11 @@ class Carrier:
 Step = Callable[[Carrier, View, View, memoryview], None]
 
 
-def _cut(device: Device, shape: Shape, traffic: Sequence[Traffic], room: int, least: int = 0) -> tuple[Shape, int]:
+def _cut(device: Device, shape: Shape, traffic: Sequence[Traffic], room: int, wanted: int = 0) -> tuple[Shape, int]:
     """The extents of a chunk, and how many threads may each have one."""
     room = min(room, _MOST_IN_CHUNKS)
-    wanted = min(device.chunk_bytes, max(room // device.workers, _LEAST_CHUNK))
-    budget = min(max(wanted, least), device.largest_buffer(), room)
+    wanted = wanted or min(device.chunk_bytes, max(room // device.workers, _LEAST_CHUNK))
+    budget = min(wanted, device.largest_buffer(), room)
     extents = chunks.box_extents(shape, traffic, budget)
     if extents == shape:
         return extents, 1
@@ -143,7 +143,8 @@ class Pass:
         if not banded:
             return _cut(self._device, band, traffic, room)
         room = min(room, _MOST_CROSSING)
-        return _cut(self._device, band, traffic, room, min(_CROSSING_CHUNK, room // min(self._device.workers, 2)))
+        wanted = min(_CROSSING_CHUNK, max(room // self._device.workers, _LEAST_CROSSING), room // 2)
+        return _cut(self._device, band, traffic, room, wanted)
 
     def _plan_bands(self) -> None:
         everything = list(self._traffic.values())

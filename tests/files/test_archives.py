@@ -10,7 +10,7 @@ import safetensors
 import safetensors.numpy
 
 from files.disk import assert_same, load, npy_bytes, read, refusal, save
-from tilecli.files import Destination, open_array
+from tilecli.files import Destination, member_spellings, open_array
 from tilecli.host import numpy_dtype
 from tilecli_kernels import dtypes
 
@@ -31,6 +31,8 @@ def test_members(path, write):
     for name, array in members.items():
         assert_same(load(f"{path}:{name}"), array)
     assert_same(load(f"{path}:w@uint32"), (2 * X).view("u4"))
+    assert sorted(member_spellings(path)) == sorted(f"{path}:{name}" for name in members)
+    assert [member_spellings(spelling) for spelling in (f"{path}:w", "gone")] == [[f"{path}:w"], ["gone"]]
     assert "`h.0.weight`" in refusal(load, path)
     assert "did you mean `h.0.weight`" in refusal(load, f"{path}:h.0.wieght")
     assert "shape of its own" in refusal(load, f"{path}:w@f32:6")

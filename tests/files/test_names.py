@@ -18,7 +18,8 @@ def is_harmless(text):
 @pytest.mark.parametrize("name", [*NAMES, "\udcff"], ids=ascii)
 def test_a_file_name_in_a_table_and_an_error(cli, name):
     np.save(f"{name}.npy", np.ones(2))
-    assert cli.json("mul", f"{name}.npy", 2, "-o", f"{name}.out")["output"] == f"{name}.out"
+    output = cli.json("mul", f"{name}.npy", 2, "-o", f"{name}.out")["output"]
+    assert output == f"{name}.out".encode(errors="backslashreplace").decode()
     assert np.load(f"{name}.out").tolist() == [2, 2]
     for shown in (cli.run("info", f"{name}.npy").out, cli.refuses("mul", f"{name}.npy@e4m3", 2)):
         assert is_harmless(shown)

@@ -2,12 +2,13 @@
 
 from tilecli.files.atomic import same_file, write_file
 from tilecli.files.destination import Destination
-from tilecli.files.operands import open_array, operand_path
+from tilecli.files.operands import member_spellings, open_array, operand_path
 from tilecli.files.storage import FileStorage, scratch, verify_unchanged
 
 __all__ = [
     "Destination",
     "FileStorage",
+    "member_spellings",
     "open_array",
     "operand_path",
     "same_file",

@@ -1,5 +1,8 @@
 """From an operand's spelling to a view of its elements. Only headers are read."""
 
+import os
+from contextlib import suppress
+
 from tilecli.errors import InputError
 from tilecli.files import formats, npy
 from tilecli.files.failures import disk_errors, placed
@@ -16,6 +19,20 @@ from tilecli_kernels.dtypes import DType
 def operand_path(spelling: str, folder: str = "") -> str:
     """The file that an operand names, whether it exists yet or not."""
     return split_operand(spelling, folder)[0]
+
+
+def member_spellings(spelling: str, folder: str = "") -> list[str]:
+    """An operand for each member of an archive of several; anything else as it is, for `open_array` to judge."""
+    path, rest = split_operand(spelling, folder)
+    if not rest and path != "-" and os.path.isfile(path):
+        with suppress(InputError):
+            source = open_source(path)
+            if (form := formats.sniff(source)) and form != "npy":
+                from tilecli.files import archives
+
+                if len(names := archives.read_index(source, form).names) > 1:
+                    return [f"{spelling}:{name}" for name in names]
+    return [spelling]
 
 
 def open_array(spelling: str, folder: str = "") -> View:
