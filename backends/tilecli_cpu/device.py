@@ -22,11 +22,11 @@ _ELEMENTS_IN_A_PIECE = 1 << 22
 
 
 class CpuDevice(Device):
-    chunk_bytes = 3 << 20
-
     def __init__(self, info: DeviceInfo, jit: Jit | None = None) -> None:
         self.info = info
         self.workers = threads.core_count()
+        # Small chunks stay in a core's cache, but more than eight threads would queue for the GIL between them.
+        self.chunk_bytes = (3 if self.workers <= 8 else 6) << 20
         self._jit = jit or Jit()
 
     def matrix_engine(self) -> "Engine":
