@@ -27,22 +27,22 @@ class _Settings(TypedDict, total=False):
     check: bool
     memory: int | str | None
 
-def add(a: _Operand, *more: _Operand, per_row: _Operand | None = ..., per_col: _Operand | None = ..., **settings: Unpack[_Settings]) -> _Result:
+def add(a: _Operand, *more: _Operand, per_row: _Operand | None = ..., per_col: _Operand | None = ..., per_block: _Operand | None = ..., block: tuple[int, ...] | int | str | None = ..., **settings: Unpack[_Settings]) -> _Result:
     """Add arrays and numbers."""
 
-def sub(a: _Operand, *more: _Operand, per_row: _Operand | None = ..., per_col: _Operand | None = ..., **settings: Unpack[_Settings]) -> _Result:
+def sub(a: _Operand, *more: _Operand, per_row: _Operand | None = ..., per_col: _Operand | None = ..., per_block: _Operand | None = ..., block: tuple[int, ...] | int | str | None = ..., **settings: Unpack[_Settings]) -> _Result:
     """Subtract arrays and numbers from the first."""
 
-def mul(a: _Operand, *more: _Operand, per_row: _Operand | None = ..., per_col: _Operand | None = ..., **settings: Unpack[_Settings]) -> _Result:
+def mul(a: _Operand, *more: _Operand, per_row: _Operand | None = ..., per_col: _Operand | None = ..., per_block: _Operand | None = ..., block: tuple[int, ...] | int | str | None = ..., **settings: Unpack[_Settings]) -> _Result:
     """Multiply arrays and numbers, element by element."""
 
-def div(a: _Operand, *more: _Operand, per_row: _Operand | None = ..., per_col: _Operand | None = ..., **settings: Unpack[_Settings]) -> _Result:
+def div(a: _Operand, *more: _Operand, per_row: _Operand | None = ..., per_col: _Operand | None = ..., per_block: _Operand | None = ..., block: tuple[int, ...] | int | str | None = ..., **settings: Unpack[_Settings]) -> _Result:
     """Divide the first operand by the others, element by element."""
 
-def min(a: _Operand, *more: _Operand, per_row: _Operand | None = ..., per_col: _Operand | None = ..., **settings: Unpack[_Settings]) -> _Result:
+def min(a: _Operand, *more: _Operand, per_row: _Operand | None = ..., per_col: _Operand | None = ..., per_block: _Operand | None = ..., block: tuple[int, ...] | int | str | None = ..., **settings: Unpack[_Settings]) -> _Result:
     """Take the least of each element. NaN is passed on, and -0 is below +0."""
 
-def max(a: _Operand, *more: _Operand, per_row: _Operand | None = ..., per_col: _Operand | None = ..., **settings: Unpack[_Settings]) -> _Result:
+def max(a: _Operand, *more: _Operand, per_row: _Operand | None = ..., per_col: _Operand | None = ..., per_block: _Operand | None = ..., block: tuple[int, ...] | int | str | None = ..., **settings: Unpack[_Settings]) -> _Result:
     """Take the greatest of each element. NaN is passed on, and +0 is above -0."""
 
 def axpby(x: _Operand, y: _Operand | None = ..., *, alpha: complex = ..., beta: complex | None = ..., mask: _Operand | None = ..., **settings: Unpack[_Settings]) -> _Result:
@@ -62,6 +62,12 @@ def triu(x: _Operand, *, k: int = ..., fill: complex = ..., **settings: Unpack[_
 
 def transpose(x: _Operand, **settings: Unpack[_Settings]) -> _Result:
     """Exchange rows and columns."""
+
+def reduce(kind: Literal["sum", "prod", "mean", "min", "max", "absmax"], x: _Operand, *, by: Literal["row", "col"] | None = ..., **settings: Unpack[_Settings]) -> _Result:
+    """Reduce each row, each column or a whole array to one value."""
+
+def evaluate(expr: str, *, explain: bool = ..., **arrays_and_settings: Any) -> _Result:
+    """Compute an expression in as few passes over the data as it allows."""
 
 def gen(shape: tuple[int, ...] | int | str, *, dist: Literal["normal", "uniform", "grid", "edge"] = ..., structure: Literal["lower", "upper", "spd"] | None = ..., seed: int = ..., **settings: Unpack[_Settings]) -> _Result:
     """Generate reproducible inputs; f32 unless --dtype says otherwise."""

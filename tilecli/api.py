@@ -14,7 +14,7 @@ from tilecli.errors import InputError
 from tilecli.jobs import execute
 from tilecli.kinds import Named
 from tilecli.planning.fusion import whole
-from tilecli.planning.plan import MapStep
+from tilecli.planning.steps import MapStep
 from tilecli.requests import Request, make_request
 from tilecli.streaming import Machine
 from tilecli.views import View
@@ -217,7 +217,7 @@ def _updates_safely(request: Request, target: View, given: Sequence[Any]) -> boo
     if others or not isinstance(step, MapStep) or step.fused.watched or request.settings.check:
         return False
     own = (read for read in step.reads if read.node.op == "input" and read.node.attribute == request.replaced)
-    if any(read.axes != whole(step.node).axes for read in own) or not all(map(_is_array, given)):
+    if any(read.axes != whole(request.root).axes for read in own) or not all(map(_is_array, given)):
         return False
     first, last = _extent(target)
     spans = [_extent(view) for view in request.arrays if view is not target]

@@ -12,6 +12,8 @@ _DECLARED_AT = {
     "max": "operations.arithmetic:maximum",
     **{name: f"operations.arithmetic:{name}" for name in ("axpby", "fma", "cast")},
     **{name: f"operations.layout:{name}" for name in ("tril", "triu", "transpose")},
+    "reduce": "operations.reduce:reduce",
+    "eval": "operations.evaluate:evaluate",
     "gen": "operations.generate:gen",
     **{name: f"operations.matrix:{name}" for name in ("trmm", "trsm", "symm", "hemm", "gemm")},
     **{name: f"operations.matrix:{name}" for name in ("syrk", "herk", "syr2k", "her2k")},

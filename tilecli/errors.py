@@ -6,6 +6,8 @@ from collections.abc import Iterable
 
 class TileError(Exception):
     exit_code = 3
+    # A printable line of the user's text, and a line of carets under the place in it.
+    excerpt: tuple[str, str] | None = None
 
     def __init__(self, message: str, hint: str | None = None, place: str | None = None) -> None:
         super().__init__(message, hint, place)

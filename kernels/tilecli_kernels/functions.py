@@ -38,7 +38,7 @@ def _scaled(x: Value, rounded: Value) -> Value:
     """x times two to the whole number in `rounded`; in two halves, so that only the last product rounds."""
     form = float_format(x.type)
     whole, half = rounded.bits << form.fraction_bits, (rounded.bits >> 1) << form.fraction_bits
-    one = x.lift(1.0).attribute
+    one: int = x.lift(1.0).attribute
     return x * (half + one).as_float * (whole - half + one).as_float
 
 

@@ -43,9 +43,9 @@ class Geometry(NamedTuple):
             return Geometry((1,), ((1,),) * len(self.strides))
         return Geometry(tuple(shape), tuple(zip(*steps, strict=True)))
 
-    def inner_step(self, port: int) -> int | None:
-        """A port's stride along the last axis, where it is worth compiling for."""
-        step = self.strides[port][-1]
+    def inner_step(self, port: int, axis: int = -1) -> int | None:
+        """A port's stride along the last axis, or another, where it is worth compiling for."""
+        step = self.strides[port][axis]
         return step if step in (0, 1) else None
 
     def is_dense(self, port: int) -> bool:
@@ -72,6 +72,32 @@ def map_geometry(kernel: Kernel, given: Geometry) -> tuple[Geometry, tuple[int, 
         if across and min(geometry.shape[axis], geometry.shape[last]) >= _LEAST_TILED_EXTENT:
             return geometry.reordered([*(other for other in outer if other != axis), axis, last]), across
     return geometry, ()
+
+
+def leading_input(kernel: Kernel, geometry: Geometry) -> int:
+    """The input with the most bytes, whose layout a reduction follows."""
+
+    def nbytes(index: int) -> int:
+        extents = (extent for extent, stride in zip(geometry.shape, geometry.strides[index], strict=True) if stride)
+        return math.prod(extents) * kernel.ports[index].dtype.size * (kernel.ports[index].role == "memory")
+
+    return max(range(len(kernel.inputs)), key=nbytes, default=0)
+
+
+def row_geometry(kernel: Kernel, given: Geometry) -> Geometry:
+    """For a kernel with reductions: the last axis as it is, after at least one other, in its leading input's order."""
+    *outer, last = range(len(given.shape))
+    lead = given.strides[leading_input(kernel, given)]
+    rows = given.reordered(sorted(outer, key=lambda axis: -abs(lead[axis]))).merged()
+    steps = [strides[last] if given.shape[last] > 1 else 0 for strides in given.strides]
+    return Geometry(
+        (*rows.shape, given.shape[last]), tuple((*s, step) for s, step in zip(rows.strides, steps, strict=True))
+    )
+
+
+def floor_power_of_two(count: int) -> int:
+    """The greatest one that is no larger, and at least 1."""
+    return 1 << max(count.bit_length() - 1, 0)
 
 
 def argument_format(ports: int, scalars: Iterable[Type]) -> struct.Struct:

@@ -7,8 +7,9 @@ from tilecli import graph
 from tilecli.declaration import Takes, operation
 from tilecli.errors import InputError
 from tilecli.graph import Node
-from tilecli.kinds import OPERAND, SCALAR
-from tilecli.operations.broadcasts import along_columns, along_rows
+from tilecli.kinds import OPERAND, SCALAR, SHAPE
+from tilecli.operations.broadcasts import along_blocks, along_columns, along_rows, block_of
+from tilecli.views import Shape
 from tilecli_kernels.dtypes import DType
 
 Operand = Annotated[Node, Takes(OPERAND, "An array or a number.")]
@@ -27,18 +28,28 @@ def _chain(op: str, summary: str) -> Callable[..., Node]:
         *more: Annotated[Node, Takes(OPERAND, "Further arrays or numbers, taken left to right.")],
         per_row: Annotated[Node | None, Takes(OPERAND, "A last operand with one value for each row.")] = None,
         per_col: Annotated[Node | None, Takes(OPERAND, "A last operand with one value for each column.")] = None,
+        per_block: Annotated[Node | None, Takes(OPERAND, "A last operand with one value for each block.")] = None,
+        block: Annotated[Shape | None, Takes(SHAPE, "The blocks' rows and columns, like 128x128.")] = None,
         dtype: DType | None = None,
     ) -> Node:
         operands = [a, *more]
         shape = graph.broadcast(*(operand.shape for operand in operands))
-        if per_row and per_col:
-            raise InputError("--per-row and --per-col go one at a time", "combine them with `tilecli eval`")
+        if sum(map(bool, (per_row, per_col, per_block))) > 1:
+            raise InputError(
+                "--per-row, --per-col and --per-block go one at a time", "combine them with `tilecli eval`"
+            )
+        if (per_block is None) != (block is None):
+            raise InputError("--per-block and --block go together", "for example, --per-block s.npy --block 128x128")
+        if per_block and block is not None:
+            operands.append(along_blocks(per_block, block_of(block), shape))
         if per_row:
             operands.append(along_rows(per_row, shape))
         if per_col:
             operands.append(along_columns(per_col, shape))
         if len(operands) < 2:
-            raise InputError(f"`{op}` needs a second operand", "give an array, a number, --per-row or --per-col")
+            raise InputError(
+                f"`{op}` needs a second operand", "give an array, a number, --per-row, --per-col or --per-block"
+            )
         dtype = dtype or graph.common_type(*operands)
         first, *rest = _common(*operands)
         result = graph.typed(first, first.dtype, shape)

@@ -1,4 +1,4 @@
-"""Vectors with one value for each row or column. Rows and columns are the last two axes."""
+"""Operands with one value for each row, column or block. Rows and columns are the last two axes."""
 
 from tilecli import graph
 from tilecli.errors import InputError
@@ -33,7 +33,31 @@ def _along(vector: Node, shape: Shape, axis: int, line: str) -> Node:
     placed = graph.rearranged(vector, (*batch, running, None) if axis == -2 else (*batch, None, running))
     if len(shape) == 1 and not batch:
         placed = graph.rearranged(vector, (running,))
-    if graph.broadcast(shape, placed.shape) != shape:
-        message = f"values of shape {given} are more than one for each {line} of {shape}"
-        raise InputError(message, "their leading axes must match the array's batch")
+    _require_batch(placed.shape[:-2], given, shape, line)
     return placed
+
+
+def block_of(sides: Shape) -> tuple[int, int]:
+    """Its rows and columns; one number means a square."""
+    if len(sides) not in (1, 2) or min(sides) < 1:
+        raise InputError(f"{'x'.join(map(str, sides))} is not a block", "give its rows and columns, each at least 1")
+    return sides[0], sides[-1]
+
+
+def along_blocks(values: Node, block: tuple[int, int], shape: Shape) -> Node:
+    """(..., M / rows, N / columns), each rounded up, repeated over an array of shape (..., M, N)."""
+    if len(shape) < 2:
+        raise InputError(f"an array of shape {shape} has no blocks", "rows and columns are the last two axes")
+    grid = tuple(-(-extent // side) for extent, side in zip(shape[-2:], block, strict=True))
+    if values.shape[-2:] != grid:
+        message = f"values of shape {values.shape} are not one for each {block[0]}x{block[1]} block of {shape}"
+        raise InputError(message, f"that takes shape {grid}, as short blocks at the edges count")
+    _require_batch(values.shape[:-2], values.shape, shape, "block")
+    return graph.spread(values, block, shape[-2:])
+
+
+def _require_batch(batch: Shape, given: Shape, shape: Shape, part: str) -> None:
+    pairs = zip(batch[::-1], shape[-3::-1], strict=False)
+    if len(batch) > len(shape[:-2]) or any(own not in (1, extent) for own, extent in pairs):
+        message = f"values of shape {given} are not one for each {part} of {shape}"
+        raise InputError(message, "their leading axes must match the array's batch")

@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tilecli import graph
@@ -12,6 +12,7 @@ from tilecli.streaming import ALARM
 from tilecli.views import Axes, View, broadcast_axes
 from tilecli_kernels import codecs, dtypes, ir
 from tilecli_kernels.arithmetic import Number, as_complex, from_parts, parts
+from tilecli_kernels.folds import fold
 from tilecli_kernels.ir import Value
 from tilecli_kernels.kernel import Kernel, Port, input_element, scalar_argument, stored_parts
 from tilecli_kernels.operators import OPERATORS
@@ -22,10 +23,26 @@ class Placed(NamedTuple):
 
     node: Node
     axes: Axes
+    # The kernel's axes along which it has one value for each block, with the blocks' sides.
+    blocks: tuple[tuple[int, int], ...] = ()
 
     @property
     def operands(self) -> "list[Placed]":
-        return [self._through(arg, broadcast_axes(arg.shape, len(self.node.shape))) for arg in self.node.args]
+        """A reduction's operand runs along the kernel's last axis."""
+        rank = len(self.node.shape)
+        placed = Placed(self.node, (*self.axes[:-1], rank - 1)) if self.node.op == "reduce" else self
+        return [placed._through(arg, broadcast_axes(arg.shape, rank)) for arg in self.node.args]
+
+    @property
+    def compact(self) -> "Placed":
+        """What a `spread` repeats."""
+        source, first = self.operands[0].source, len(self.node.shape) - 2
+        sides = (
+            (index, self.node.attribute[axis - first])
+            for index, axis in enumerate(self.axes)
+            if axis is not None and axis >= first and source.axes[index] is not None
+        )
+        return source._replace(blocks=tuple((index, side) for index, side in sides if side > 1))
 
     @property
     def source(self) -> "Placed":
@@ -59,51 +76,69 @@ def position_view(node: Node) -> View:
 
 
 class Fusion:
-    """Lowers everything between a root and the stored nodes below it."""
+    """Lowers everything between the nodes that one kernel stores and the stored nodes below them."""
 
-    def __init__(self, stored: Mapping[Node, Port], *, wide: bool, saturate: bool) -> None:
-        self._stored, self._wide, self._saturate = stored, wide, saturate
+    def __init__(self, stored: Mapping[Node, Port], own: Sequence[Node], *, wide: bool, saturate: bool) -> None:
+        self._stored, self._own, self._wide, self._saturate = stored, own, wide, saturate
         self._reads: dict[Placed, Port] = {}
         self._scalars: list[tuple[ir.Type, float]] = []
         self._arguments: dict[tuple[Node, ir.Type], Number] = {}
         self._alarms: dict[Value, Node] = {}
         self._numbers: dict[Placed, Number] = {}
 
-    def fuse(self, root: Node) -> Fused:
-        """`root` is a cast, which storing performs."""
-        (operand,) = self._operands(whole(root))
-        for placed in ir.postorder([operand], self._operands):
-            if placed.node.op != "scalar":
-                self._numbers[placed] = self._lower(placed)
-        number = self._truth(operand) if root.dtype == dtypes.BOOL else self._float(operand, root)
+    def fuse(self) -> Fused:
+        results = [self._result(whole(node)) for node in self._own]
         kernel = Kernel(
             inputs=tuple(self._reads.values()),
-            outputs=(Port(root.dtype), *[ALARM] * len(self._alarms)),
+            outputs=(*(self._stored[node] for node in self._own), *[ALARM] * len(self._alarms)),
             scalars=tuple(type for type, _ in self._scalars),
-            results=(stored_parts(number, root.dtype, saturate=self._saturate), *((each,) for each in self._alarms)),
+            results=(*results, *((each,) for each in self._alarms)),
         )
         return Fused(
             kernel, tuple(self._reads), tuple(value for _, value in self._scalars), tuple(self._alarms.values())
         )
 
+    def _result(self, root: Placed) -> tuple[Value, ...]:
+        """Storing performs a cast; any other node is stored as it is."""
+        node, is_cast = root.node, root.node.op == "cast"
+        last = self._operands(root)[0] if is_cast else root
+        for placed in ir.postorder([last], self._operands):
+            if placed.node.op != "scalar" and placed not in self._numbers:
+                self._numbers[placed] = self._lower(placed)
+        number = self._truth(last) if node.dtype == dtypes.BOOL else self._float(last, node)
+        return stored_parts(number, self._stored[node].dtype, saturate=self._saturate and is_cast)
+
+    def _is_read(self, node: Node) -> bool:
+        return node in self._stored and node not in self._own
+
     def _operands(self, placed: Placed) -> list[Placed]:
-        return [] if placed.node in self._stored else [operand.source for operand in placed.operands]
+        node = placed.node
+        if self._is_read(node):
+            return []
+        if node.op == "spread":
+            return [placed.compact]
+        if node.op == "reduce" and node in self._own:
+            return [whole(node.args[0]).source]
+        return [operand.source for operand in placed.operands]
 
     def _lower(self, placed: Placed) -> Number:
         node, operands = placed.node, self._operands(placed)
-        if node in self._stored:
+        if self._is_read(node):
             return self._read(placed, self._stored[node])
         if node.op == "position":
             (index,) = parts(self._read(placed, position_view(node).port))
             return index >= 0 if node.dtype == dtypes.BOOL else index
+        if node.op == "spread" and node.dtype == dtypes.BOOL:
+            return self._truth(operands[0])
         if node.op == "cast":
             exact = parts(self._float(operands[0], node))
             rounded = from_parts(*(codecs.round_to(value, node.dtype, saturate=self._saturate) for value in exact))
             return as_complex(rounded) if node.dtype.is_complex else rounded
         precision = graph.precision(node, self._wide)
-        if node.op == "typed":
+        if node.op in ("typed", "spread", "reduce"):
             number = self._working(operands[0], precision)
-            return as_complex(number) if node.dtype.is_complex else number
+            number = as_complex(number) if node.dtype.is_complex else number
+            return fold(node.attribute.kind, number) if node.op == "reduce" else number
         operator = OPERATORS[node.op]
         conditions, values = operands[: operator.conditions], operands[operator.conditions :]
         return operator.function(*map(self._truth, conditions), *(self._working(value, precision) for value in values))
@@ -129,7 +164,7 @@ class Fusion:
         if node.op == "scalar":
             return self._scalar(node, precision)
         number = self._numbers[placed]
-        if node.dtype in (dtypes.I64, dtypes.U64):
+        if node.dtype in (dtypes.I64, dtypes.U64) and node.op == "input":
             number, inexact = _exact_f64(parts(number)[0], signed=node.dtype == dtypes.I64)
             self._alarms[inexact] = node
         return from_parts(*(value.to(precision) for value in parts(number)))

@@ -1,106 +1,128 @@
 """A graph as a list of steps. A plan holds no data, so it serves any arrays of the same types and shapes."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import NamedTuple
 
 from tilecli import graph
-from tilecli.errors import InputError
 from tilecli.graph import Node
-from tilecli.planning.fusion import Fused, Fusion, Placed, position_view, whole
+from tilecli.planning import reducing, stretches
+from tilecli.planning.fusion import Fusion, Placed, whole
+from tilecli.planning.steps import BlockStep, MapStep, ReduceStep, RoutineStep, RowStep, Step
+from tilecli.planning.stretches import Stretch
 from tilecli.streaming import Machine
-from tilecli.views import Shape, View
-from tilecli_kernels import ir
+from tilecli.views import View
+from tilecli_kernels import dtypes, ir
+from tilecli_kernels.dtypes import DType
 from tilecli_kernels.kernel import Port
-
-Stored = Mapping[Node, View]
-
-
-class Step(Protocol):
-    @property
-    def node(self) -> Node:
-        """What it computes and stores."""
-
-    @property
-    def reads(self) -> Sequence[Placed]: ...
-
-    def run(self, machine: Machine, stored: Stored, result: View) -> None: ...
-
-
-def view_of(placed: Placed, stored: Stored, shape: Shape) -> View:
-    view = position_view(placed.node) if placed.node.op == "position" else stored[placed.node]
-    return view.rearranged(placed.axes, shape)
-
-
-class MapStep(NamedTuple):
-    node: Node
-    fused: Fused
-
-    @property
-    def reads(self) -> Sequence[Placed]:
-        return self.fused.reads
-
-    def run(self, machine: Machine, stored: Stored, result: View) -> None:
-        inputs = [view_of(placed, stored, result.shape) for placed in self.fused.reads]
-        raised = machine.run(self.fused.kernel, inputs, [result], self.fused.scalars)
-        if any(raised):
-            place = getattr(stored[self.fused.watched[raised.index(True)]].memory, "path", None)
-            hint = "convert it to floating point first if rounding is acceptable"
-            raise InputError("a 64-bit integer is too large for f64 to hold exactly", hint, place)
-
-
-class RoutineStep(NamedTuple):
-    node: Node
-    routine: Node
-    reads: tuple[Placed, ...]
-    saturate: bool
-
-    def run(self, machine: Machine, stored: Stored, result: View) -> None:
-        operands = [
-            view_of(placed, stored, arg.shape) for placed, arg in zip(self.reads, self.routine.args, strict=True)
-        ]
-        self.routine.attribute.run(machine, operands, result, saturate=self.saturate)
 
 
 class Plan(NamedTuple):
     inputs: tuple[Node, ...]
     steps: tuple[Step, ...]
+    # How each stored node is stored, and the one that goes straight into the job's result.
+    ports: Mapping[Node, Port]
+    outlet: Node
+    # For each step, the nodes that no later one reads.
+    spent: tuple[tuple[Node, ...], ...]
     flops: float
+    # The plan with rows reduced apart from the maps around them, if this one fuses any.
+    apart: "Callable[[], Plan] | None"
 
-    def run(self, machine: Machine, arrays: Sequence[View], result: View) -> None:
+    def suited(self, machine: Machine, arrays: Sequence[View]) -> "Plan":
+        """The plan for these arrays' layouts and the machine's memory."""
+        if self.apart is None:
+            return self
         stored = {node: arrays[node.attribute] for node in self.inputs}
-        for index, step in enumerate(self.steps[:-1]):
-            stored[step.node] = machine.temporary(step.node.dtype, step.node.shape)
-            step.run(machine, stored, stored[step.node])
-            needed = {placed.node for later in self.steps[index + 1 :] for placed in later.reads}
-            stored = {node: view for node, view in stored.items() if node in needed}
-        self.steps[-1].run(machine, stored, result)
+        suits = all(step.suits(machine, stored) for step in self.steps if isinstance(step, RowStep))
+        return self if suits else self.apart()
+
+    def run(self, machine: Machine, arrays: Sequence[View], result: View, kept: dict[Node, View] | None = None) -> None:
+        """`kept` receives each routine's result, and the arrays under its operands."""
+        plan = self.suited(machine, arrays)
+        stored = {node: arrays[node.attribute] for node in plan.inputs}
+        stored[plan.outlet] = result if result.shape else result.broadcast(plan.outlet.shape)
+        for step, spent in zip(plan.steps, plan.spent, strict=True):
+            for node in step.nodes:
+                if node not in stored:
+                    # Matrix routines pass over their operands many times, so those stay in memory where they fit.
+                    sources = () if plan.flops else arrays
+                    stored[node] = reducing.room_beside(machine, sources, plan.ports[node].dtype, node.shape)
+            step.run(machine, stored)
+            if kept is not None and isinstance(step, RoutineStep):
+                (node,) = step.nodes
+                kept[node] = stored[node]
+                kept |= {whole(x).source.node: stored[read.node] for x, read in zip(node.args, step.reads, strict=True)}
+            for node in spent:
+                del stored[node]
 
 
-def make_plan(root: Node, ports: Sequence[Port], *, saturate: bool = False) -> Plan:
-    """`root` comes from `graph.finished`, and `ports` describe the job's arrays."""
-    nodes = ir.in_order([root])
+def make_plan(
+    root: Node, ports: Sequence[Port], *, saturate: bool = False, fuse: bool = True, rows: bool = True
+) -> Plan:
+    """`root` comes from `graph.finished`, and `ports` describe the job's arrays.
+
+    Without `fuse`, each node is a kernel of its own. Without `rows`, no reduction joins the map above it.
+    """
+    nodes, wide = ir.in_order([root]), graph.works_in_f64(root)
     inputs = tuple(node for node in nodes if node.op == "input")
-    routines = [node for node in nodes if node.op == "routine"]
+    rounded = cache(lambda node: node if node.op in ("input", "routine") else graph.finished(node))
+    operands = {
+        node: tuple(Placed(rounded(source.node), source.axes) for source in (whole(arg).source for arg in node.args))
+        for node in nodes
+        if node.op == "routine"
+    }
+    cuts = stretches.cut(root, operands, fuse=fuse, rows=rows)
     stored = {node: ports[node.attribute] for node in inputs}
-    wide = graph.works_in_f64(root)
-    steps: list[Step] = []
+    stored |= {node: Port(_stored_type(node, wide)) for node in (*operands, *cuts)}
+    made = {stretch: _step(stretch, stored, wide=wide, saturate=saturate) for stretch in dict.fromkeys(cuts.values())}
+    writers: dict[Node, Step] = {node: made[stretch] for node, stretch in cuts.items()}
+    writers |= {node: RoutineStep((node,), reads, saturate) for node, reads in operands.items()}
+    outlet = _outlet(root, writers, stored, saturate)
 
-    def add_map(cast: Node) -> None:
-        steps.append(MapStep(cast, Fusion(stored, wide=wide, saturate=saturate).fuse(cast)))
-        stored[cast] = Port(cast.dtype)
+    def needs(first: Node) -> list[Node]:
+        return [writers[placed.node].nodes[0] for placed in writers[first].reads if placed.node in writers]
 
-    def stored_operand(operand: Node) -> Placed:
-        source = whole(operand).source
-        if source.node in stored:
-            return source
-        rounded = graph.finished(source.node)
-        add_map(rounded)
-        return Placed(rounded, source.axes)
+    steps = tuple(writers[first] for first in ir.postorder([writers[outlet].nodes[0]], needs))
+    last_read = {
+        placed.node: index for index, step in enumerate(steps) for placed in step.reads if placed.node in writers
+    }
+    spent = tuple(tuple(node for node, last in last_read.items() if last == index) for index in range(len(steps)))
+    apart = partial(make_plan, root, ports, saturate=saturate, rows=False)
+    flops = sum(node.attribute.flops for node in operands)
+    fuses_rows = any(isinstance(step, RowStep) for step in steps)
+    return Plan(inputs, steps, stored, outlet, spent, flops, cache(apart) if fuses_rows else None)
 
-    for routine in routines:
-        node = root if root.args == (routine,) else routine
-        steps.append(RoutineStep(node, routine, tuple(map(stored_operand, routine.args)), saturate))
-        stored[node] = Port(node.dtype)
-    if root not in stored:
-        add_map(root)
-    return Plan(inputs, tuple(steps), sum(routine.attribute.flops for routine in routines))
+
+def _stored_type(node: Node, wide: bool) -> DType:
+    """Storing a value does not round it."""
+    if node.op in ("cast", "routine") or node.dtype == dtypes.BOOL:
+        return node.dtype
+    real = dtypes.F64 if graph.precision(node, wide) == ir.F64 else dtypes.F32
+    return real.complex if node.dtype.is_complex else real
+
+
+def _step(stretch: Stretch, stored: Mapping[Node, Port], *, wide: bool, saturate: bool) -> Step:
+    nodes = tuple(stretch.nodes)
+    fused = Fusion(stored, nodes, wide=wide, saturate=saturate).fuse()
+    common = nodes, fused.reads, fused, stretch.shape
+    if nodes[0].op == "reduce":
+        return ReduceStep(*common, stretch.blocks)
+    if stretch.blocks:
+        return BlockStep(*common, stretch.blocks)
+    return RowStep(*common) if stretch.fused_reductions else MapStep(*common)
+
+
+def _outlet(root: Node, writers: Mapping[Node, Step], stored: Mapping[Node, Port], saturate: bool) -> Node:
+    """The root, or what it would only copy. A routine rounds to the result's type itself."""
+    (below,) = root.args
+    if below.op == "routine":
+        return below
+    if below.op == "view" and not below.shape:
+        below = below.args[0]
+    step = writers.get(below)
+    return (
+        below
+        if isinstance(step, ReduceStep) and not (step.sides or saturate) and stored[below] == stored[root]
+        else root
+    )

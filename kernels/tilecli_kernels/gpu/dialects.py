@@ -76,6 +76,9 @@ _FMA_TO_ODD = f"""f32 r; {_ptx("fma.rm.f32", "a0", "a1", "a2")}
 if (as_uint(r) & 1) return r;
 {_ptx("fma.rp.f32", "a0", "a1", "a2")} return r;"""
 
+# The word of the warp's thread whose number differs in the bits of a1.
+_EXCHANGE = 'u32 r; asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=r"(r) : "r"(a0), "r"(a1)); return r;'
+
 _NAN_PASSING = {
     "minimum_f32": f"f32 r; {_ptx('min.NaN.f32', 'a0', 'a1')} return r;",
     "maximum_f32": f"f32 r; {_ptx('max.NaN.f32', 'a0', 'a1')} return r;",
@@ -125,6 +128,7 @@ return word;"""
 def with_ptx(dialect: Dialect, capability: int) -> Dialect:
     """The dialect with the instructions of an NVIDIA GPU of this compute capability (90 for 9.0)."""
     routines = {**dialect.routines, "fma_to_odd_f32": _FMA_TO_ODD, "short_fma_to_odd_f32": _FMA_TO_ODD}
+    routines["exchange_i32"] = _EXCHANGE
     word_codecs = {}
     if capability >= 80:
         routines |= _NAN_PASSING

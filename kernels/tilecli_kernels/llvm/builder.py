@@ -101,6 +101,17 @@ class Builder:
         """A vector of one element, repeated."""
         return single if width == 1 else self.shuffle(vector_type(type, 1), single, "poison", [0] * width)
 
+    def stack(self, type: Type, count: str | int) -> str:
+        return self.emit(f"alloca {scalar_type(type)}, i64 {count}, align 64")
+
+    def load(self, array: str, index: str | int, type: Type, width: int) -> str:
+        pointer = self.emit(f"getelementptr {scalar_type(type)}, ptr {array}, i64 {index}")
+        return self.emit(f"load {vector_type(type, width)}, ptr {pointer}, align 1")
+
+    def store(self, array: str, index: str | int, type: Type, width: int, vector: str) -> None:
+        pointer = self.emit(f"getelementptr {scalar_type(type)}, ptr {array}, i64 {index}")
+        self.do(f"store {vector_type(type, width)} {vector}, ptr {pointer}, align 1")
+
     def _begin(self, label: str) -> None:
         self._lines.append(f"{label}:")
         self._block = label
@@ -108,16 +119,35 @@ class Builder:
     @contextmanager
     def loop(self, start: str | int, stop: str | int, step: int = 1) -> Iterator[str]:
         """Yields the counter of `for (i = start; i < stop; i += step)`."""
+        with self.carrying_loop(start, stop, step, (), ()) as (counter, _):
+            yield counter
+
+    @contextmanager
+    def carrying_loop(
+        self, start: str | int, stop: str | int, step: int, types: Sequence[str], initial: Sequence[str]
+    ) -> Iterator[tuple[str, list[str]]]:
+        """Also yields a list of values. The body puts their next ones in it, and afterwards it holds their last."""
         label, before = f"loop{len(self._lines)}", self._block
+
+        def merged() -> list[str]:
+            pairs = enumerate(zip(types, initial, strict=True))
+            return [
+                self.emit(f"phi {t} [{first}, %{before}], [%{label}.{n}, %{label}.latch]") for n, (t, first) in pairs
+            ]
+
         self.do(f"br i1 {self.index('icmp slt', start, stop)}, label %{label}, label %{label}.end")
         self._begin(label)
         counter = self.emit(f"phi i64 [{start}, %{before}], [%{label}.next, %{label}.latch]")
-        yield counter
+        carried = merged()
+        yield counter, carried
         self.do(f"br label %{label}.latch")
         self._begin(f"{label}.latch")
+        for n, (type, value) in enumerate(zip(types, carried, strict=True)):
+            self.do(f"%{label}.{n} = bitcast {type} {value} to {type}")
         self.do(f"%{label}.next = add i64 {counter}, {step}")
         self.do(f"br i1 {self.index('icmp slt', f'%{label}.next', stop)}, label %{label}, label %{label}.end")
         self._begin(f"{label}.end")
+        carried[:] = merged()
 
     @contextmanager
     def when(self, condition: str) -> Iterator[None]:

@@ -33,6 +33,11 @@ class Row(NamedTuple):
     step: str | int
 
 
+def vector_width(kernel: Kernel) -> int:
+    """Two AVX2 registers of f32, which also fill one with the 16-bit lanes of the narrow codecs."""
+    return 8 if any(port.dtype.is_wide or port.dtype.is_complex for port in kernel.ports) else 16
+
+
 class Frame(Builder):
     def __init__(self, processor: Processor, kernel: Kernel, rank: int) -> None:
         super().__init__(processor)
@@ -42,8 +47,7 @@ class Frame(Builder):
         self._scalars = [self._next_word(vector_type(type, 1)) for type in kernel.scalars]
         self.shape = [self._next_word("i64") for _ in range(rank)]
         self.strides = [[self._next_word("i64") for _ in range(rank)] for _ in kernel.ports]
-        # Two AVX2 registers of f32, which also fill one with the 16-bit lanes of the narrow codecs.
-        self.width = 8 if any(port.dtype.is_wide or port.dtype.is_complex for port in kernel.ports) else 16
+        self.width = vector_width(kernel)
 
     def finish(self) -> str:
         return self.module("ptr noalias %words, i64 %begin, i64 %end")
@@ -88,7 +92,7 @@ class Frame(Builder):
             return {value: self.splat(one, carrier, width) for value, one in self.read(port, row, 0, 1).items()}
         start = self.advance(port, row.start, column, row.step)
         if given.role == "position":
-            return {element[0]: self._ramp(start, row.step, carrier, width)}
+            return {element[0]: self.ramp(start, row.step, carrier, width)}
         raw = ir.node("parameter", codecs.raw_type(dtype), (), 0)
         stored = f"i{dtype.part_bits}"
         vector = f"<{width * dtype.parts} x {stored}>"
@@ -144,7 +148,7 @@ class Frame(Builder):
             for part in range(dtype.parts)
         ]
 
-    def _ramp(self, start: str, step: str | int, type: ir.Type, width: int) -> str:
+    def ramp(self, start: str, step: str | int, type: ir.Type, width: int) -> str:
         def repeated(number: str | int) -> str:
             single = self.emit(f"bitcast i64 {number} to <1 x i64>")
             narrowed = single if type == ir.I64 else self.emit(f"trunc <1 x i64> {single} to {vector_type(type, 1)}")

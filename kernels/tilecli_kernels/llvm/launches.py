@@ -2,7 +2,8 @@
 
 from functools import lru_cache
 
-from tilecli_kernels.geometry import Geometry, map_geometry
+from tilecli_kernels.folds import has_folds
+from tilecli_kernels.geometry import Geometry, map_geometry, row_geometry
 from tilecli_kernels.kernel import Kernel
 from tilecli_kernels.llvm import maps
 from tilecli_kernels.llvm.builder import Processor
@@ -11,4 +12,8 @@ from tilecli_kernels.llvm.frame import Launch
 
 @lru_cache(maxsize=4096)
 def plan_launch(kernel: Kernel, given: Geometry, processor: Processor) -> Launch:
+    if has_folds(kernel):
+        from tilecli_kernels.llvm import rows
+
+        return rows.plan(kernel, row_geometry(kernel, given), processor)
     return maps.plan(kernel, *map_geometry(kernel, given), processor)

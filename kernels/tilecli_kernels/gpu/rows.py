@@ -1,0 +1,231 @@
+"""The GPU's kernels with reductions. There are no atomics, so a result repeats exactly."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cache
+
+from tilecli_kernels import folds, ir
+from tilecli_kernels.arithmetic import parts
+from tilecli_kernels.folds import Fold, Parts, Pass
+from tilecli_kernels.geometry import Geometry
+from tilecli_kernels.gpu.dialects import Dialect
+from tilecli_kernels.gpu.frame import Frame, Launch, Target
+from tilecli_kernels.gpu.teams import Teams, form_teams
+from tilecli_kernels.gpu.unit import Source, block, c_type, unrolled
+from tilecli_kernels.ir import Value
+from tilecli_kernels.kernel import Kernel, input_element, scalar_argument
+
+_WARP = 32
+# The partial results that each thread reads from shared memory in one round.
+_RADIX = 16
+_EXCHANGE = "exchange_i32"
+
+Names = dict[Value, str]
+
+
+def plan(kernel: Kernel, geometry: Geometry, misalignments: tuple[int, ...], target: Target) -> Launch:
+    teams = form_teams(kernel, geometry, misalignments, target)
+    extents = (*geometry.shape[:-2], geometry.shape[-2] // (teams.lanes if teams.across else 1), 1)
+    groups = -(-math.prod(extents) // (teams.threads // teams.size))
+    return Launch.of(_source(kernel, teams, target.dialect), groups, kernel, geometry, extents)
+
+
+@cache
+def _source(kernel: Kernel, teams: Teams, dialect: Dialect) -> Source:
+    return _RowWriter(Frame(dialect, kernel, teams.rank, teams.narrow_index), teams).source()
+
+
+class _RowWriter:
+    """A thread's vector `n` starts at element `i` of its row. A value of the whole row is an array over `lane` too."""
+
+    def __init__(self, frame: Frame, teams: Teams) -> None:
+        self._frame, self._teams, self._ports = frame, teams, frame.kernel.ports
+        self._schedule = folds.schedule(frame.kernel, teams.moving, keeping=teams.on_chip)
+        self._rows, self._own = (teams.lanes, "lane") if teams.across else (1, "0")
+        self._steady: Names = {scalar_argument(n, type): f"p.scalar{n}" for n, type in enumerate(frame.kernel.scalars)}
+        self._kept = {value: f"kept{n}" for n, value in enumerate(self._schedule.kept)}
+        self._folds = [fold for each in self._schedule.passes for fold in each.folds]
+        self._loaded: set[int] = set()
+        self._boards: dict[str, None] = {}
+
+    def source(self) -> Source:
+        frame, teams = self._frame, self._teams
+        body = self._locate()
+        for port in self._schedule.row_inputs:
+            body += [frame.declare(port, self._rows), self._read(port, self._rows, f"row{port}")]
+            self._steady |= self._element(port, self._own)
+        body += [f"{frame.vector(self._ports[n].dtype, teams.lanes)} raw{n}[{teams.vectors}];" for n in teams.streamed]
+        body += [f"{c_type(value.type)} {name}[{teams.vectors}][{teams.lanes}];" for value, name in self._kept.items()]
+        for each in self._schedule.passes:
+            body += self._walk(each)
+        for port in self._schedule.row_outputs:
+            results = folds.results_of(frame.kernel, port)
+            lines = self._assign(self._targets(port), results, self._steady)
+            write = [frame.declare(port, self._rows), unrolled("lane", self._rows, lines)]
+            body.append(block("if (present && member == 0)", [*write, self._write(port, self._rows, f"row{port}")]))
+        return frame.finish("rows", teams.threads, [*self._boards, *body])
+
+    def _locate(self) -> list[str]:
+        """A team past the last row repeats it without writing, since every thread must reach each barrier."""
+        frame, teams = self._frame, self._teams
+        count = teams.threads // teams.size
+        member, team = (f"/ {count}", f"% {count}") if teams.across else (f"% {teams.size}", f"/ {teams.size}")
+        return [
+            f"const int member = THREAD {member};",
+            f"const Index team = (Index)GROUP * {count} + THREAD {team};",
+            f"const Index teams = {' * '.join(f'(Index)p.extent[{axis}]' for axis in range(teams.rank - 1))};",
+            f"const Index length = (Index)p.shape[{teams.rank - 1}];",
+            "const bool present = team < teams;",
+            *frame.coordinates("present ? team : teams - 1"),
+            *[f"c[{teams.rank - 2}] *= {teams.lanes};"] * teams.across,
+            *(f"const Index row{port} = {frame.offset(port, 0)};" for port in range(len(self._ports))),
+        ]
+
+    def _at(self, port: int) -> str:
+        return (
+            f"row{port} + i * {self._frame.stride(port, -1, None if self._teams.across else self._teams.steps[port])}"
+        )
+
+    def _lane_at(self, port: int, at: str) -> str:
+        return f"{at} + lane * {self._frame.stride(port, -1 - self._teams.across, self._teams.steps[port])}"
+
+    def _read(self, port: int, lanes: int, at: str) -> str:
+        if self._teams.whole[port]:
+            return self._frame.read(self._ports[port], lanes, f"a{port}", at, f"x{port}")
+        return unrolled("lane", lanes, [self._frame.read_lane(port, self._lane_at(port, at))])
+
+    def _write(self, port: int, lanes: int, at: str) -> str:
+        frame, given = self._frame, self._ports[port]
+        if self._teams.whole[port] or given.role == "alarm":
+            return frame.write(port, lanes, at)
+        store = f"{frame.store(given.dtype, 1)}(a{port}, {self._lane_at(port, at)}, {frame.lane(port)});"
+        return unrolled("lane", lanes, [store])
+
+    def _targets(self, port: int, lane: str = "lane") -> list[str]:
+        count = self._ports[port].dtype.parts
+        return [f"x{port}[{lane}]" if count == 1 else f"x{port}[2 * {lane} + {part}]" for part in range(count)]
+
+    def _element(self, port: int, lane: str) -> Names:
+        return dict(zip(parts(input_element(port, self._ports[port])), self._targets(port, lane), strict=True))
+
+    def _assign(self, targets: Sequence[str], values: Sequence[Value], known: Mapping[Value, str]) -> list[str]:
+        lines, results = self._frame.statements(values, known)
+        return [*lines, *(f"{target} = {result};" for target, result in zip(targets, results, strict=True))]
+
+    def _variables(self, fold: Fold, name: str, index: str | int = "lane", count: int | None = None) -> list[str]:
+        number = self._folds.index(fold)
+        return [f"{name}{number}[{part}][{index}]" for part in range(count or len(fold.terms))]
+
+    def _declare(self, fold: Fold, name: str, length: int, initial: Parts = ()) -> list[str]:
+        shape = f"[{len(initial or fold.terms)}][{length}]"
+        declaration = f"{c_type(fold.type)} {name}{self._folds.index(fold)}{shape};"
+        if not initial:
+            return [declaration]
+        targets = self._variables(fold, name, count=len(initial))
+        return [declaration, unrolled("lane", length, self._assign(targets, initial, {}))]
+
+    def _combine(self, fold: Fold, targets: Sequence[str], operands: Sequence[Sequence[str]], chained: int = 0) -> str:
+        """A tree over the operands; the first `chained` of them, none or one, join at the top."""
+        values = [fold.placeholders(n) for n in range(len(operands))]
+        known = {
+            v: name for each, names in zip(values, operands, strict=True) for v, name in zip(each, names, strict=True)
+        }
+        tree = fold.combined([*values[:chained], fold.combined(values[chained:])])
+        return block("", self._assign(targets, tree, known)).lstrip()
+
+    def _walk(self, walk: Pass) -> list[str]:
+        teams, lines = self._teams, list[str]()
+        if fresh := [value for value in walk.steady if value not in self._steady]:
+            names = [f"steady{len(self._steady) + n}" for n in range(len(fresh))]
+            lines += [f"{c_type(value.type)} {name}[{self._rows}];" for value, name in zip(fresh, names, strict=True)]
+            assigned = self._assign([f"{name}[lane]" for name in names], fresh, self._steady)
+            lines.append(unrolled("lane", self._rows, assigned))
+            self._steady |= {value: f"{name}[{self._own}]" for value, name in zip(fresh, names, strict=True)}
+        batch = [line for fold in walk.folds for line in self._declare(fold, "batch", self._rows, fold.identity)]
+        ahead = [port for port in walk.reads if port in teams.streamed and port not in self._loaded]
+        loads = [
+            f"raw{n}[n] = {self._frame.load(self._ports[n].dtype, teams.lanes)}(a{n}, {self._at(n)});" for n in ahead
+        ]
+        batch += [self._each_vector(body) for body in (loads, self._elements(walk)) if body]
+        if teams.on_chip:
+            self._loaded.update(ahead)
+            lines += batch
+        else:
+            lines += [line for fold in walk.folds for line in self._declare(fold, "total", self._rows, fold.start)]
+            span = teams.vectors * teams.size * (1 if teams.across else teams.lanes)
+            batch += map(self._accumulate, walk.folds)
+            lines.append(block(f"for (Index first = 0; first < length; first += {span})", batch))
+        for fold in walk.folds:
+            name = "batch" if teams.on_chip else "total"
+            lines.append(unrolled("lane", self._rows, self._join_team(fold, self._variables(fold, name))))
+            self._steady |= zip(fold.results, self._variables(fold, name, self._own), strict=True)
+        return lines
+
+    def _each_vector(self, body: list[str]) -> str:
+        teams = self._teams
+        index = f"(n * {teams.size} + member) * {1 if teams.across else teams.lanes}"
+        if teams.certain < teams.vectors:
+            body = [block(f"if (n < {teams.certain} || i < length)" if teams.certain else "if (i < length)", body)]
+        return unrolled("n", teams.vectors, [f"const Index i = {'first + ' * (not teams.on_chip)}{index};", *body])
+
+    def _elements(self, walk: Pass) -> list[str]:
+        """Computes and writes one vector, and adds it to the batch."""
+        frame, lanes = self._frame, self._teams.lanes
+        lines = [frame.declare(port, lanes) for port in (*walk.reads, *walk.writes)]
+        known = self._steady | {value: f"{self._kept[value]}[n][lane]" for value in walk.recalled}
+        for port in walk.reads:
+            known |= self._element(port, "lane")
+            if port in self._teams.streamed:
+                lines.append(f"{frame.decode(self._ports[port], lanes)}(raw{port}[n], x{port});")
+            else:
+                lines.append(self._read(port, lanes, self._at(port)))
+        targets, values = [f"{self._kept[value]}[n][lane]" for value in walk.keeps], list(walk.keeps)
+        for fold in walk.folds:
+            lines += self._declare(fold, "term", lanes)
+            targets += self._variables(fold, "term")
+            values += fold.terms
+        for port in walk.writes:
+            targets += self._targets(port)
+            values += folds.results_of(frame.kernel, port)
+        lines.append(unrolled("lane", lanes, self._assign(targets, values, known)))
+        for fold in walk.folds:
+            batch = self._variables(fold, "batch")
+            terms = [self._variables(fold, "term", lane) for lane in (["lane"] if self._teams.across else range(lanes))]
+            lines.append(unrolled("lane", self._rows, [self._combine(fold, batch, [batch, *terms], chained=1)]))
+        return [*lines, *(f"if (present) {self._write(port, lanes, self._at(port))}" for port in walk.writes)]
+
+    def _accumulate(self, fold: Fold) -> str:
+        state, batch = fold.placeholders("state", len(fold.start)), fold.placeholders("batch")
+        totals = self._variables(fold, "total", count=len(state))
+        known = dict(zip(state + batch, totals + self._variables(fold, "batch"), strict=True))
+        return unrolled("lane", self._rows, self._assign(totals, fold.accumulated(state, batch), known))
+
+    def _join_team(self, fold: Fold, own: list[str]) -> list[str]:
+        """Leaves every member with the team's result: by shuffles within a warp, then through shared memory."""
+        teams, lines = self._teams, list[str]()
+        distance = teams.threads // teams.size if teams.across else 1
+        end = distance * teams.size
+        while _EXCHANGE in self._frame.dialect.routines and distance < min(end, _WARP):
+            others = [f"{self._exchange(fold.type)}({name}, {distance})" for name in own]
+            taken = [f"const {c_type(fold.type)} other{part} = {other};" for part, other in enumerate(others)]
+            joined = self._combine(fold, own, [own, [f"other{part}" for part in range(len(own))]])
+            lines.append(block("", [*taken, joined]).lstrip())
+            distance *= 2
+        while distance < end:
+            radix, boards = min(end // distance, _RADIX), [f"board{part}_{fold.type.name}" for part in range(len(own))]
+            self._boards |= dict.fromkeys(f"SHARED {c_type(fold.type)} {board}[{teams.threads}];" for board in boards)
+            lines += [f"{board}[THREAD] = {name};" for board, name in zip(boards, own, strict=True)]
+            first = f"(THREAD & ~{(radix - 1) * distance})"
+            operands = [[f"{board}[{first} + {n * distance}]" for board in boards] for n in range(radix)]
+            lines += ["BARRIER();", self._combine(fold, own, operands), "BARRIER();"]
+            distance *= radix
+        return lines
+
+    def _exchange(self, type: ir.Type) -> str:
+        """`T exchange(T value, distance)` gives the value of the thread whose number differs by that bit."""
+        frame = self._frame
+        word = frame.function("u32", _EXCHANGE, ["u32 a0", "u32 a1"], [frame.dialect.routines[_EXCHANGE]])
+        result = f"as_float({word}(as_uint(x), bit))"
+        if type == ir.F64:
+            result = f"as_double((u64){word}(as_ulong(x) >> 32, bit) << 32 | {word}((u32)as_ulong(x), bit))"
+        return frame.function(type.name, f"exchange_{type.name}", [f"{type.name} x", "u32 bit"], [f"return {result};"])

@@ -1,0 +1,109 @@
+"""How the threads of a GPU share out a kernel with reductions: a team of them to each row, or to a vector of rows."""
+
+from typing import NamedTuple
+
+from tilecli_kernels import folds
+from tilecli_kernels.geometry import Geometry, floor_power_of_two, leading_input
+from tilecli_kernels.gpu.frame import Target, is_aligned, vector_lanes
+from tilecli_kernels.kernel import Kernel
+
+THREADS = 256
+MOST_THREADS = 512
+# What a thread loads before it computes, where a row passes through in batches.
+BYTES_IN_FLIGHT = 64
+MOST_IN_A_BATCH = 16
+# The registers' bytes that a thread fills with a row that stays on chip: by choice, and at most.
+HELD_BYTES, MOST_HELD_BYTES = 128, 256
+# The vectors that a thread may have; a few sizes, so that most new shapes compile nothing.
+_VECTOR_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+_WARP = 32
+
+
+class Teams(NamedTuple):
+    rank: int
+    narrow_index: bool
+    # Whether a vector's lanes are neighbouring rows, rather than neighbours in one row.
+    across: bool
+    threads: int
+    size: int
+    lanes: int
+    vectors: int
+    # Whether one batch covers the row, so that it stays in registers from pass to pass.
+    on_chip: bool
+    # How many of a batch's vectors need no bounds check.
+    certain: int
+    moving: tuple[bool, ...]
+    # Each port's stride from lane to lane where it is compiled in, and whether its vectors are whole accesses.
+    steps: tuple[int | None, ...]
+    whole: tuple[bool, ...]
+    # The inputs that come from memory rather than the cache, and so are loaded ahead.
+    streamed: tuple[int, ...]
+
+
+def form_teams(kernel: Kernel, geometry: Geometry, misalignments: tuple[int, ...], target: Target) -> Teams:
+    ports, (*_, rows, length) = kernel.ports, geometry.shape
+    *_, row_stride, step = geometry.strides[leading_input(kernel, geometry)]
+    across = step != 1 and row_stride == 1 and rows > 1
+    axis = len(geometry.shape) - 1 - across
+    steps = tuple(geometry.inner_step(n, axis) for n in range(len(ports)))
+    moving = tuple(strides[-1] != 0 for strides in geometry.strides)
+    full = [n for n, port in enumerate(ports) if port.role == "memory" and all(geometry.strides[n])]
+
+    def is_whole(n: int, lanes: int) -> bool:
+        others = [s for a, s in enumerate(geometry.strides[n]) if a != axis and geometry.shape[a] > 1]
+        contiguous = steps[n] == 1 and is_aligned(ports[n].dtype.size, lanes, misalignments[n], others)
+        return ports[n].role == "memory" and (lanes == 1 or contiguous)
+
+    lanes = vector_lanes(kernel, full)
+    while lanes > 1 and (geometry.shape[axis] % lanes or not all(is_whole(n, lanes) for n in full)):
+        lanes //= 2
+    streamed = tuple(n for n in full if n < len(kernel.inputs))
+    loaded = lanes * sum(ports[n].dtype.size for n in streamed) or 16
+    count = length if across else length // lanes
+    threads = floor_power_of_two(min(THREADS, target.max_threads))
+    batch = min(-(-BYTES_IN_FLIGHT // loaded), MOST_IN_A_BATCH)
+    held = lanes * _held_bytes(kernel, moving, streamed)
+    if across:
+        size = min(max(threads // min(_WARP, _ceiling(rows // lanes)), 1), floor_power_of_two(count // batch))
+    else:
+        wanted = min(max(HELD_BYTES // held, 1), 2 * MOST_IN_A_BATCH) if held else batch
+        # A team's loads should together fill a memory transaction.
+        least = floor_power_of_two(min(count * loaded // 16, count, 4))
+        most = floor_power_of_two(min(MOST_THREADS, target.max_threads)) if held else threads
+        size = min(max(_ceiling(-(-count // wanted)), least), most)
+    needed = -(-count // size)
+    on_chip = needed <= (min(max(MOST_HELD_BYTES // held, 1), _VECTOR_COUNTS[-1]) if held else batch)
+    vectors = next(n for n in _VECTOR_COUNTS if n >= needed) if on_chip else batch
+    filled = max(n for n in (0, *_VECTOR_COUNTS) if n <= count // size) if on_chip else 0
+    return Teams(
+        rank=len(geometry.shape),
+        narrow_index=geometry.fits_32_bits,
+        across=across,
+        threads=max(threads, size),
+        size=size,
+        lanes=lanes,
+        vectors=vectors,
+        on_chip=on_chip,
+        certain=filled if count % (size * vectors) else vectors,
+        moving=moving,
+        steps=steps,
+        whole=tuple(is_whole(n, lanes) for n in range(len(ports))),
+        streamed=streamed,
+    )
+
+
+def _ceiling(count: int) -> int:
+    """The least power of two that is no smaller."""
+    return 1 << (count - 1).bit_length()
+
+
+def _held_bytes(kernel: Kernel, moving: tuple[bool, ...], streamed: tuple[int, ...]) -> int:
+    """The most that an element holds in registers between two passes; 0 if there is only one."""
+    passes = folds.schedule(kernel, moving, keeping=True).passes
+
+    def between(cut: int) -> int:
+        ports = {port for later in passes[cut:] for port in later.reads if port in streamed}
+        kept = {v for later in passes[cut:] for v in later.recalled} & {v for each in passes[:cut] for v in each.keeps}
+        return max(sum(kernel.ports[port].dtype.size for port in ports) + sum(v.type.bits // 8 for v in kept), 4)
+
+    return max(map(between, range(1, len(passes))), default=0)

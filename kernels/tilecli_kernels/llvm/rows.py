@@ -1,0 +1,213 @@
+"""The CPU's kernels with reductions. A vector runs along one row, or across neighbouring rows if those are contiguous.
+
+There is no scalar tail: the last vector is moved back to end with the data, and its repeated lanes count once.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import NamedTuple
+
+from tilecli_kernels import folds, ir
+from tilecli_kernels.folds import Fold, Parts, Pass
+from tilecli_kernels.geometry import Geometry, floor_power_of_two, leading_input
+from tilecli_kernels.ir import Value
+from tilecli_kernels.kernel import Kernel
+from tilecli_kernels.llvm.builder import Processor, vector_type
+from tilecli_kernels.llvm.frame import Frame, Launch, Row, vector_width
+
+# Rows taken side by side; their running totals stay in the first-level cache.
+TILE = 2048
+# Vectors that are added plainly before their sum joins the total. Across rows each is a stream of its own, and more
+# than the cache's ways would evict each other.
+BATCH_ALONG, BATCH_ACROSS = 16, 8
+MOST_KEPT_BYTES = 1 << 19
+
+
+class Variant(NamedTuple):
+    rank: int
+    across: bool
+    width: int
+    keeping: bool
+    moving: tuple[bool, ...]
+    # Each port's stride from lane to lane, where it is compiled in.
+    steps: tuple[int | None, ...]
+
+
+def plan(kernel: Kernel, geometry: Geometry, processor: Processor) -> Launch:
+    *batch, rows, length = geometry.shape
+    *_, row_stride, step = geometry.strides[leading_input(kernel, geometry)]
+    width = vector_width(kernel)
+    across = (step != 1 and row_stride == 1 and rows >= 8) or length < min(width, rows)
+    moving = tuple(strides[-1] != 0 for strides in geometry.strides)
+    kept = sum(value.type.bits // 8 for value in folds.schedule(kernel, moving, keeping=True).kept)
+    variant = Variant(
+        rank=len(geometry.shape),
+        across=across,
+        width=min(width, floor_power_of_two(rows if across else length)),
+        keeping=not across and kept * length <= MOST_KEPT_BYTES,
+        moving=moving,
+        steps=tuple(geometry.inner_step(port, -2 if across else -1) for port in range(len(kernel.ports))),
+    )
+    units = math.prod(batch) * (-(-rows // TILE) if across else rows)
+    return Launch.of(_source(kernel, variant, processor), units, kernel, geometry)
+
+
+@cache
+def _source(kernel: Kernel, variant: Variant, processor: Processor) -> str:
+    return _RowWriter(Frame(processor, kernel, variant.rank), variant).source()
+
+
+class Slot(NamedTuple):
+    """The rows of one vector: the first, and its place among the running totals."""
+
+    row: str | int
+    number: str | int
+
+
+class _RowWriter:
+    def __init__(self, frame: Frame, variant: Variant) -> None:
+        self._frame, self._variant, self._width = frame, variant, variant.width
+        self._schedule = folds.schedule(frame.kernel, variant.moving, keeping=variant.keeping)
+        self._length, self._scalars = frame.shape[-1], frame.scalars(variant.width)
+        rows = TILE if variant.across else variant.width
+        self._totals = {
+            fold: [frame.stack(fold.type, rows) for _ in fold.start]
+            for each in self._schedule.passes
+            for fold in each.folds
+        }
+        padded = frame.index("add", self._length, variant.width)
+        self._kept = {value: frame.stack(value.type, padded) for value in self._schedule.kept}
+
+    def source(self) -> str:
+        """Its units are rows, or tiles of them."""
+        frame, extents = self._frame, self._frame.shape[:-1]
+        if self._variant.across:
+            extents[-1] = frame.index("udiv", frame.index("add", extents[-1], TILE - 1), TILE)
+        with frame.loop("%begin", "%end") as unit:
+            coordinates = frame.coordinates(unit, extents)
+            self._first = frame.index("mul", coordinates.pop(), TILE) if self._variant.across else "0"
+            self._starts = [frame.address(port, coordinates) for port in range(len(frame.kernel.ports))]
+            for each in self._schedule.passes:
+                self._walk(each)
+            self._write_row_outputs()
+        return frame.finish()
+
+    @contextmanager
+    def _slots(self) -> Iterator[Slot]:
+        if not self._variant.across:
+            yield Slot(0, 0)
+            return
+        frame, rows = self._frame, self._frame.shape[-2]
+        count = frame.index("smin", frame.index("sub", rows, self._first), TILE)
+        with frame.loop(0, count, self._width) as number:
+            row = frame.index("add", self._first, number)
+            yield Slot(frame.index("smin", row, frame.index("sub", rows, self._width)), number)
+
+    def _vector_at(self, port: int, slot: Slot, column: str | int) -> tuple[Row, str | int]:
+        frame, step = self._frame, self._variant.steps[port]
+        if not self._variant.across:
+            return Row(self._starts[port], frame.strides[port][-1] if step is None else step), column
+        start = frame.advance(port, self._starts[port], column, frame.strides[port][-1])
+        return Row(start, frame.strides[port][-2] if step is None else step), slot.row
+
+    def _evaluate(self, roots: Sequence[Value], known: Mapping[Value, str] | None = None) -> list[str]:
+        return self._frame.evaluate(roots, known or {}, self._width)
+
+    def _combine(self, fold: Fold, a: Sequence[str], b: Sequence[str]) -> list[str]:
+        left, right = fold.placeholders("left"), fold.placeholders("right")
+        return self._evaluate(fold.combined([left, right]), dict(zip(left + right, [*a, *b], strict=True)))
+
+    def _load_total(self, fold: Fold, slot: Slot, count: int) -> list[str]:
+        return [self._frame.load(space, slot.number, fold.type, self._width) for space in self._totals[fold][:count]]
+
+    def _store_total(self, fold: Fold, slot: Slot, values: Sequence[str]) -> None:
+        for space, value in zip(self._totals[fold], values, strict=False):
+            self._frame.store(space, slot.number, fold.type, self._width, value)
+
+    def _row_values(self, wanted: Parts, slot: Slot) -> dict[Value, str]:
+        known = dict(self._scalars)
+        for value in ir.postorder(wanted, lambda each: () if each.op == "fold" else each.args):
+            if value.op == "fold" and value not in known:
+                fold = Fold.behind(value)
+                known |= zip(fold.results, self._load_total(fold, slot, len(fold.terms)), strict=True)
+            elif value.op == "input" and value not in known:
+                port: int = value.attribute.port
+                known |= self._frame.read(port, *self._vector_at(port, slot, 0), self._width)
+        return dict(zip(wanted, self._evaluate(wanted, known), strict=True))
+
+    def _walk(self, walk: Pass) -> None:
+        frame, across = self._frame, self._variant.across
+        step, batch = (1, BATCH_ACROSS) if across else (self._width, BATCH_ALONG * self._width)
+        with self._slots() as slot:
+            for fold in walk.folds:
+                self._store_total(fold, slot, self._evaluate(fold.start))
+        with frame.loop(0, self._length, batch) as first, self._slots() as slot:
+            known = self._row_values(walk.steady, slot)
+            last = frame.index("smin", frame.index("add", first, batch), self._length)
+            identities = [part for fold in walk.folds for part in fold.identity]
+            types = [vector_type(part.type, self._width) for part in identities]
+            with frame.carrying_loop(first, last, step, types, self._evaluate(identities)) as (index, carried):
+                terms, before = self._elements(walk, slot, index, known), iter(carried)
+                carried[:] = [
+                    part
+                    for fold in walk.folds
+                    for part in self._combine(fold, [next(before) for _ in fold.terms], terms[fold])
+                ]
+            sums = iter(carried)
+            for fold in walk.folds:
+                state, added = fold.placeholders("state", len(fold.start)), fold.placeholders("batch")
+                values = [*self._load_total(fold, slot, len(state)), *(next(sums) for _ in added)]
+                bound = dict(zip(state + added, values, strict=True))
+                self._store_total(fold, slot, self._evaluate(fold.accumulated(state, added), bound))
+        for fold in () if across else walk.folds:
+            self._join_lanes(fold)
+
+    def _elements(self, walk: Pass, slot: Slot, index: str, steady: Mapping[Value, str]) -> dict[Fold, list[str]]:
+        """Computes and writes one vector, and returns its terms."""
+        frame, width, across = self._frame, self._width, self._variant.across
+        column = index if across else frame.index("smin", index, frame.index("sub", self._length, width))
+        known = {
+            **steady,
+            **{value: frame.load(self._kept[value], index, value.type, width) for value in walk.recalled},
+        }
+        for port in walk.reads:
+            known |= frame.read(port, *self._vector_at(port, slot, column), width)
+        roots = [*walk.keeps, *(term for fold in walk.folds for term in fold.terms)]
+        roots += [part for port in walk.writes for part in folds.results_of(frame.kernel, port)]
+        known |= zip(roots, self._evaluate(roots, known), strict=True)
+        for value in walk.keeps:
+            frame.store(self._kept[value], index, value.type, width, known[value])
+        for port in walk.writes:
+            values = [known[part] for part in folds.results_of(frame.kernel, port)]
+            frame.write(port, *self._vector_at(port, slot, column), width, values)
+        lane = ir.node("parameter", ir.I32, (), "lane")
+        known[lane] = frame.ramp(frame.index("sub", column, index), 1, ir.I32, width)
+
+        def counted_once(fold: Fold) -> Sequence[Value]:
+            if across or fold.kind in ("min", "max"):
+                return fold.terms
+            return [ir.select(lane < 0, none, term) for none, term in zip(fold.identity, fold.terms, strict=True)]
+
+        return {fold: self._evaluate(counted_once(fold), known) for fold in walk.folds}
+
+    def _join_lanes(self, fold: Fold) -> None:
+        """A butterfly, which leaves the result in every lane."""
+        values, vector = self._load_total(fold, Slot(0, 0), len(fold.terms)), vector_type(fold.type, self._width)
+        for bit in reversed(range(self._width.bit_length() - 1)):
+            partners = [lane ^ (1 << bit) for lane in range(self._width)]
+            values = self._combine(fold, values, [self._frame.shuffle(vector, v, "poison", partners) for v in values])
+        self._store_total(fold, Slot(0, 0), values)
+
+    def _write_row_outputs(self) -> None:
+        frame, width = self._frame, self._width if self._variant.across else 1
+        for port in self._schedule.row_outputs:
+            with self._slots() as slot:
+                results = folds.results_of(frame.kernel, port)
+                known = self._row_values(results, slot)
+                values = [
+                    frame.shuffle(vector_type(part.type, self._width), known[part], "poison", range(width))
+                    for part in results
+                ]
+                frame.write(port, *self._vector_at(port, slot, 0), width, values)

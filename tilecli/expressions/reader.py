@@ -1,0 +1,219 @@
+"""Walks an expression's syntax tree, and builds its graph."""
+
+import ast
+import inspect
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from tilecli import commands, graph, kinds
+from tilecli.declaration import Command, parameters_of
+from tilecli.errors import InputError, suggestion
+from tilecli.expressions import vocabulary
+from tilecli.expressions.source import Source
+from tilecli.expressions.terms import Place, Term, Terms
+from tilecli.expressions.vocabulary import FUNCTIONS, MATRIX_COMMANDS, Function, logical, ordered
+from tilecli.graph import Node
+from tilecli_kernels import dtypes, ir
+
+_AND = Function(partial(logical, "and"))
+_OPERATORS: dict[type[ast.AST], Function] = {
+    ast.Add: Function(vocabulary.add),
+    ast.Sub: Function(vocabulary.subtract),
+    ast.Mult: Function(partial(graph.apply, "mul")),
+    ast.Div: Function(partial(graph.apply, "div")),
+    ast.Pow: Function(vocabulary.power),
+    ast.USub: Function(vocabulary.negate),
+    ast.UAdd: Function(lambda x: x),
+    ast.BitAnd: _AND,
+    ast.BitOr: Function(partial(logical, "or")),
+    ast.Invert: Function(partial(logical, "not")),
+    ast.Lt: Function(partial(ordered, "lt")),
+    ast.LtE: Function(partial(ordered, "le")),
+    ast.Gt: Function(lambda a, b: ordered("lt", b, a)),
+    ast.GtE: Function(lambda a, b: ordered("le", b, a)),
+    ast.Eq: Function(vocabulary.equal),
+    ast.NotEq: Function(lambda a, b: graph.apply("not", vocabulary.equal(a, b))),
+}
+_INDICES = {"row": Function(vocabulary.row, "frame"), "col": Function(vocabulary.col, "frame")}
+_CONSTANTS = {"inf": math.inf, "nan": math.nan, "pi": math.pi}
+_BRACKETS = "use & | and ~, with comparisons in brackets: (x > 0) & (y < 1)"
+# What to write instead of Python that expressions lack.
+_INSTEAD: dict[type[ast.AST], str] = {
+    ast.BitXor: "a power is written **",
+    ast.BoolOp: _BRACKETS,
+    ast.Not: _BRACKETS,
+    ast.IfExp: "use where(condition, a, b)",
+    ast.Attribute: "call functions by their bare names, as in exp(x) or transpose(x)",
+    ast.Subscript: "choose elements with where, row and col: where(row < 2, x, 0)",
+}
+_OTHER_NAMES = {"minimum": "min", "maximum": "max", "clamp": "clip", "matmul": "gemm", "ln": "log"}
+
+
+def read(text: str, given: Mapping[str, Node]) -> Node:
+    """The graph of the last statement's value."""
+    return _Reader(Source(text), given).result()
+
+
+def _unsupported(node: ast.AST, what: str) -> InputError:
+    return InputError(f"{what} is not part of expressions", _INSTEAD.get(type(node)))
+
+
+class _Reader:
+    def __init__(self, source: Source, given: Mapping[str, Node]) -> None:
+        self._source, self._terms = source, Terms(source, list(given.values()))
+        self._names: dict[str, Term] = dict(given)
+        self._values: dict[ast.expr, Term] = {}
+
+    def result(self) -> Node:
+        for statement in self._source.statements():
+            with self._source.at(statement):
+                last = self._statement(statement)
+        return self._terms.settled(last)
+
+    def _statement(self, statement: ast.stmt) -> Term:
+        targets: Sequence[ast.expr]
+        match statement:
+            case ast.Expr(value):
+                targets, term = [], self._evaluate(value)
+            case ast.Assign(targets, value):
+                term = self._evaluate(value)
+            case ast.AugAssign(ast.Name() as target, op, value):
+                targets, term = [target], self._operate(op, [self._evaluate(target), self._evaluate(value)], statement)
+            case _:
+                raise InputError("this statement is not part of expressions", "write NAME = VALUE, or a value")
+        for each in targets:
+            if not isinstance(each, ast.Name):
+                with self._source.at(each):
+                    raise InputError("only a name can be given a value", _INSTEAD.get(type(each)))
+            self._names[each.id] = term
+        return term
+
+    def _evaluate(self, root: ast.expr) -> Term:
+        for node in ir.postorder([root], self._operands):
+            with self._source.at(node):
+                self._values[node] = self._value(node)
+        return self._values[root]
+
+    def _operands(self, node: ast.expr) -> list[ast.expr]:
+        match node:
+            case ast.BinOp(left, _, right):
+                return [left, right]
+            case ast.UnaryOp(_, operand):
+                return [operand]
+            case ast.Compare(left, _, others):
+                return [left, *others]
+            case ast.Call(ast.Name(name), args, keywords) if name in FUNCTIONS:
+                return [*args, *(keyword.value for keyword in keywords)]
+            case ast.Call(ast.Name(name), args) if name in MATRIX_COMMANDS:
+                return args
+        return []
+
+    def _value(self, node: ast.expr) -> Term:
+        operands = [self._values[operand] for operand in self._operands(node)]
+        match node:
+            case ast.Constant(int() | float() | complex() as value) if not isinstance(value, bool):
+                digits = self._source.text_of(node).replace("_", "")
+                return self._terms.number(
+                    kinds.parse_scalar(value if type(value) is int and value < 1 << 64 else digits)
+                )
+            case ast.Constant():
+                raise InputError("this is not a number", "give an array as NAME=FILE, and use its name")
+            case ast.Name(name):
+                return self._named(name, node)
+            case ast.BinOp(op=op) | ast.UnaryOp(op=op):
+                return self._operate(op, operands, node)
+            case ast.Compare():
+                return self._compare(node, operands)
+            case ast.Call(ast.Name(name)) if name in MATRIX_COMMANDS:
+                return self._matrix(commands.find(name), operands, node.keywords)
+            case ast.Call(ast.Name(name) as called):
+                with self._source.at(called):
+                    function = _function(name)
+                return self._terms.call(function, self._arguments(name, operands, node), node)
+        raise _unsupported(getattr(node, "func", node), "this")
+
+    def _named(self, name: str, place: Place) -> Term:
+        if name in self._names:
+            return self._names[name]
+        if name in _CONSTANTS:
+            return self._terms.number(_CONSTANTS[name])
+        if name in _INDICES:
+            return self._terms.call(_INDICES[name], [], place)
+        if name in FUNCTIONS or name in MATRIX_COMMANDS:
+            raise InputError(f"`{name}` is a function", f"call it, as in {name}(x)")
+        nearest = suggestion(name, [*self._names, *_CONSTANTS, *_INDICES])
+        raise InputError(f"`{name}` is not defined", nearest if nearest.endswith("?") else f"give it as {name}=FILE")
+
+    def _operate(self, op: ast.AST, operands: list[Term], place: Place) -> Term:
+        if isinstance(op, ast.MatMult):
+            return self._matrix(commands.find("gemm"), operands, [])
+        if type(op) not in _OPERATORS:
+            raise _unsupported(op, "this operator")
+        return self._terms.call(_OPERATORS[type(op)], operands, place)
+
+    def _compare(self, node: ast.Compare, operands: list[Term]) -> Term:
+        """A chain such as `0 < x < 1` holds where each link does."""
+        for side in self._operands(node):
+            # In Python's syntax, `a < b & c < d` compares with `b & c`.
+            if isinstance(side, ast.BinOp) and isinstance(side.op, ast.BitAnd | ast.BitOr):
+                joined = [self._terms.settled(self._values[each]) for each in (side.left, side.right)]
+                if len(operands) > 2 or any(each.dtype != dtypes.BOOL for each in joined):
+                    raise InputError("& and | bind more tightly than a comparison", _BRACKETS)
+        result, *others = (self._operate(op, operands[n : n + 2], node) for n, op in enumerate(node.ops))
+        for other in others:
+            result = self._terms.call(_AND, [result, other], node)
+        return result
+
+    def _arguments(self, name: str, operands: list[Term], call: ast.Call) -> list[Term]:
+        """In the order of the function's parameters."""
+        signature = inspect.signature(FUNCTIONS[name].build)
+        parameters = list(signature.parameters.values())[FUNCTIONS[name].works_on == "frame" :]
+        named = {
+            keyword.arg or "**": term for keyword, term in zip(call.keywords, operands[len(call.args) :], strict=True)
+        }
+        try:
+            bound = signature.replace(parameters=parameters).bind(*operands[: len(call.args)], **named)
+        except TypeError as error:
+            usage = f"write {name}({', '.join('...' if p.kind == p.VAR_POSITIONAL else p.name for p in parameters)})"
+            if f"row_{name}" in FUNCTIONS:
+                usage += f"; row_{name}(x) and col_{name}(x) reduce one axis" + f", and a{name}(x) all" * (
+                    name in ("min", "max")
+                )
+            raise InputError(f"`{name}`: {error}", usage) from None
+        bound.apply_defaults()
+        return list(bound.args)
+
+    def _matrix(self, command: Command, operands: list[Term], keywords: Sequence[ast.keyword]) -> Node:
+        """Its options are those of the command."""
+        declared = {parameter.name: parameter for parameter in parameters_of(command.function)}
+        named: dict[str, Any] = {}
+        for keyword in keywords:
+            with self._source.at(keyword):
+                if keyword.arg not in declared:
+                    message = f"`{command.name}` has no option `{keyword.arg or '**'}`"
+                    raise InputError(message, suggestion(keyword.arg or "", declared))
+                named[keyword.arg] = self._option(declared[keyword.arg].kind, keyword.value)
+        arguments = command.bind([self._terms.settled(operand) for operand in operands], named)
+        key = command.name, *((name, x if isinstance(x, Node) else repr(x)) for name, x in arguments.items())
+        return self._terms.once(key, lambda: command.call(arguments))
+
+    def _option(self, kind: kinds.Kind, value: ast.expr) -> Any:
+        if kind.is_operand:
+            return self._terms.settled(self._evaluate(value))
+        if isinstance(value, ast.Constant) and isinstance(value.value, str):
+            return kind.parse(value.value)
+        if kind is not kinds.SCALAR:  # a choice needs no quotes, which are awkward in a shell
+            return kind.parse(self._source.text_of(value).replace(" ", ""))
+        number = vocabulary.number_of(self._terms.settled(self._evaluate(value)))
+        if number is None:
+            raise InputError("this option takes a number", "multiply by an array outside the call")
+        return number
+
+
+def _function(name: str) -> Function:
+    if name not in FUNCTIONS:
+        hint = suggestion(_OTHER_NAMES.get(name, name), [*FUNCTIONS, *MATRIX_COMMANDS])
+        raise InputError(f"there is no function `{name}`", hint)
+    return FUNCTIONS[name]

@@ -1,0 +1,86 @@
+"""An expression's text: its syntax tree, its limits, and errors that point into it."""
+
+import ast
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tilecli.errors import InputError
+from tilecli.reports.text import printable, width
+
+MOST_BYTES, MOST_LEVELS, MOST_NODES = 64 << 10, 200, 2000
+# The characters of a long line that an excerpt shows on each side of a place.
+_CONTEXT = 50
+_TOO_DEEP = f"the expression has more than {MOST_LEVELS} levels or {MOST_NODES:,} nodes"
+_SPLIT_IT = "compute it in several jobs"
+
+
+class Source:
+    def __init__(self, text: str) -> None:
+        if len(text.encode(errors="replace")) > MOST_BYTES:
+            raise InputError(f"the expression is longer than {MOST_BYTES >> 10} KiB", _SPLIT_IT)
+        # Indentation means nothing here, and comes with text from YAML or a triple-quoted string.
+        self._lines = [line.strip() for line in re.split(r"\r\n?|\n", text.removeprefix("\ufeff"))]
+
+    def statements(self) -> list[ast.stmt]:
+        for number, line in enumerate(self._lines, 1):
+            if found := re.search("[\0\ud800-\udfff]", line):
+                raise self._error("this character is not text", None, number, *found.span())
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                statements = ast.parse("\n".join(self._lines)).body
+        except (RecursionError, MemoryError):
+            raise InputError(_TOO_DEEP, _SPLIT_IT) from None
+        except SyntaxError as error:
+            message = _TOO_DEEP if "too many nested" in error.msg else error.msg.partition(";")[0]
+            number = min(error.lineno or 1, len(self._lines))
+            start = min((error.offset or MOST_BYTES) - 1, len(self._lines[number - 1]))
+            hint = "an expression has Python's syntax, with `;` or new lines between statements"
+            raise self._error(message, hint, number, start, start + 1) from None
+        if not statements:
+            raise InputError("the expression is empty", "write one like 'a*x + y'")
+        self._check_size(statements)
+        return statements
+
+    def _check_size(self, statements: list[ast.stmt]) -> None:
+        """A run such as `a + b + c` is one level, however long."""
+        pending: list[tuple[ast.AST, int]] = [(statement, 0) for statement in statements]
+        count = 0
+        while pending:
+            node, level = pending.pop()
+            count += isinstance(node, ast.expr)
+            if isinstance(node, ast.expr) and (level > MOST_LEVELS or count > MOST_NODES):
+                limit = f"{MOST_LEVELS} levels" if level > MOST_LEVELS else f"{MOST_NODES:,} nodes"
+                with self.at(node):
+                    raise InputError(f"the expression has more than {limit}", _SPLIT_IT)
+            for child in ast.iter_child_nodes(node):
+                in_run = isinstance(node, ast.BinOp) and isinstance(child, ast.BinOp) and child is node.left
+                if not (isinstance(child, ast.Name) and child is getattr(node, "func", None)):
+                    pending.append((child, level + (isinstance(child, ast.expr) and not in_run)))
+
+    def text_of(self, node: ast.expr) -> str:
+        """Of a node on one line."""
+        return self._lines[node.lineno - 1].encode()[node.col_offset : node.end_col_offset].decode()
+
+    @contextmanager
+    def at(self, node: ast.expr | ast.stmt | ast.keyword) -> Iterator[None]:
+        """Gives this node's place to the errors that have none yet."""
+        try:
+            yield
+        except InputError as error:
+            if error.excerpt:
+                raise
+            line = self._lines[node.lineno - 1].encode()  # a node's columns count bytes
+            end = node.end_col_offset if node.end_lineno == node.lineno else len(line)
+            span = len(line[: node.col_offset].decode()), len(line[:end].decode())
+            raise self._error(str(error), error.hint, node.lineno, *span) from None
+
+    def _error(self, message: str, hint: str | None, number: int, start: int, end: int) -> InputError:
+        line, end = self._lines[number - 1], min(end, start + 2 * _CONTEXT)
+        before = "..." * (start > _CONTEXT) + printable(line[max(start - _CONTEXT, 0) : start])
+        marked = printable(line[start:end])
+        after = printable(line[end : end + _CONTEXT]) + "..." * (len(line) > end + _CONTEXT)
+        error = InputError(message, hint, f"expression:{number}:{start + 1}")
+        error.excerpt = before + marked + after, " " * width(before) + "^" * max(width(marked), 1)
+        return error

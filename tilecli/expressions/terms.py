@@ -1,0 +1,89 @@
+"""Applies functions to terms. `row`, `per_row(v)` and their kin wait for the shape of what they are combined with."""
+
+import ast
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+from tilecli import graph
+from tilecli.expressions.source import Source
+from tilecli.expressions.vocabulary import Function
+from tilecli.graph import Node
+from tilecli.views import Shape, broadcast_axes
+from tilecli_kernels import ir
+
+Place = ast.expr | ast.stmt
+
+
+@dataclass(frozen=True, eq=False)
+class Waiting:
+    """A stretch of elementwise work that needs its frame: the shape of the arrays in it, once it is complete."""
+
+    function: Function
+    args: "tuple[Term, ...]"
+    place: Place
+    # One array of each shape among its operands.
+    arrays: tuple[Node, ...]
+
+
+Term = Node | Waiting
+
+
+class Terms:
+    """Equal calls give one node, so shared terms are computed once."""
+
+    def __init__(self, source: Source, given: Sequence[Node]) -> None:
+        self._source = source
+        # The frame of a stretch with no array in it.
+        self._largest = max((x.shape for x in given), key=lambda shape: (len(shape) > 1, math.prod(shape)), default=())
+        self._made: dict[Hashable, Node] = {}
+        self._settled: dict[tuple[Waiting, Shape], Node] = {}
+
+    def once(self, key: Hashable, make: Callable[[], Node]) -> Node:
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+    def number(self, value: complex) -> Node:
+        return self.once(repr(value), lambda: graph.scalar(value))
+
+    def call(self, function: Function, args: Sequence[Term], place: Place) -> Term:
+        if function.works_on == "frame":
+            return Waiting(function, tuple(map(self.settled, args)), place, ())
+        if function.works_on == "elements" and any(isinstance(arg, Waiting) for arg in args):
+            found = (x for arg in args for x in (arg.arrays if isinstance(arg, Waiting) else [arg]) if x.shape)
+            arrays = tuple({(x.shape, x.reduced): x for x in found}.values())
+            _frame(arrays)  # a mismatch is an error at this place
+            return Waiting(function, tuple(args), place, arrays)
+        return self._built(function, *map(self.settled, args))
+
+    def _built(self, function: Function, *args: Node | Shape) -> Node:
+        args = tuple(self.number(x.attribute) if isinstance(x, Node) and x.op == "scalar" else x for x in args)
+        return self.once((function, *args), lambda: function.build(*args))
+
+    def settled(self, term: Term) -> Node:
+        if isinstance(term, Node):
+            return term
+        frame, done = _frame(term.arrays), self._settled
+
+        def unsettled(waiting: Waiting) -> list[Waiting]:
+            return [arg for arg in waiting.args if isinstance(arg, Waiting) and (arg, frame) not in done]
+
+        for each in ir.postorder([term], unsettled):
+            args = [arg if isinstance(arg, Node) else done[arg, frame] for arg in each.args]
+            # With no array beside them, indices are those of the largest one given.
+            leading = [frame if args else frame or self._largest] if each.function.works_on == "frame" else []
+            with self._source.at(each.place):
+                done[each, frame] = self._built(each.function, *leading, *args)
+        node = done[term, frame]
+        if frame or any(each.op == "input" for each in ir.in_order([node])):
+            return node
+        axes = broadcast_axes(node.shape, len(self._largest))
+        return self.once((node, self._largest), lambda: graph.rearranged(node, axes, self._largest))
+
+
+def _frame(arrays: Sequence[Node]) -> Shape:
+    """Beside reductions alone, it is the shape of their operand."""
+    shape = graph.broadcast((), *(x.shape for x in graph.lined_up(*arrays)))
+    operands = [x.reduced.shape for x in arrays if x.reduced and not x.reduced.block]
+    return max(operands, key=math.prod) if operands and len(operands) == len(arrays) else shape

@@ -1,0 +1,202 @@
+"""The functions of expressions, each a composition of graph nodes."""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Literal, NamedTuple
+
+from tilecli import graph
+from tilecli.errors import InputError
+from tilecli.graph import Node, Position
+from tilecli.operations import broadcasts, layout
+from tilecli.operations.reduce import KINDS, of_blocks, of_lines
+from tilecli.views import Shape
+from tilecli_kernels import dtypes, ir
+from tilecli_kernels.dtypes import DType
+
+MOST_EXPONENT = 64
+_ZERO, _ONE = graph.scalar(0), graph.scalar(1)
+_ON_NUMBERS: dict[str, Callable[..., complex]] = {
+    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg")},
+    "div": operator.truediv,
+    "sqrt": math.sqrt,
+}
+
+
+class Function(NamedTuple):
+    build: Callable[..., Node]
+    # "elements": it works element by element. "arrays": it needs whole operands. "frame": it first takes the shape of
+    # what it is combined with.
+    works_on: Literal["elements", "arrays", "frame"] = "elements"
+
+
+def number_of(x: Node) -> complex | None:
+    """The value of plain arithmetic on numbers."""
+    if x.shape or not x.weak:
+        return None
+    values: dict[Node, complex] = {}
+    try:
+        for node in ir.in_order([x]):
+            values[node] = node.attribute if node.op == "scalar" else _ON_NUMBERS[node.op](*map(values.get, node.args))
+    except (KeyError, ArithmeticError, ValueError, TypeError):
+        return None
+    return values[x]
+
+
+def _integer(x: Node) -> int | None:
+    number = number_of(x)
+    return int(number) if isinstance(number, float) and number.is_integer() and abs(number) <= 2**53 else None
+
+
+def _whole(x: Node, name: str) -> int:
+    if (number := _integer(x)) is None:
+        raise InputError(f"{name} must be a whole number")
+    return number
+
+
+def _block(r: Node, c: Node) -> tuple[int, int]:
+    return broadcasts.block_of((_whole(r, "a block's side"), _whole(c, "a block's side")))
+
+
+def _offset(a: Node, b: Node, sign: int) -> Node | None:
+    """a + sign*b as one position, if each is an index or a whole number; a kernel then keeps it in integers."""
+    indices = [x for x in (a, b) if x.op == "position" and x.dtype != dtypes.BOOL]
+    if not indices or any(x not in indices and _integer(x) is None for x in (a, b)):
+        return None
+    shape = graph.broadcast(a.shape, b.shape)
+    if any(len(x.shape) != len(shape) for x in indices):
+        return None
+    first, second = (x.attribute if x in indices else Position((0,) * len(shape), _integer(x) or 0) for x in (a, b))
+    steps = tuple(p + sign * q for p, q in zip(first.steps, second.steps, strict=True))
+    start = first.start + sign * second.start
+    return graph.position(shape, steps, start) if max(map(abs, steps)) < 1 << 10 and abs(start) <= 2**53 else None
+
+
+def add(a: Node, b: Node) -> Node:
+    return _offset(a, b, 1) or a + b
+
+
+def subtract(a: Node, b: Node) -> Node:
+    return _offset(a, b, -1) or graph.apply("sub", a, b)
+
+
+def negate(x: Node) -> Node:
+    return graph.scalar(-x.attribute) if x.op == "scalar" else graph.apply("neg", x)
+
+
+def ordered(op: str, a: Node, b: Node) -> Node:
+    """`op` is lt or le."""
+    if gap := _offset(b, a, -1):
+        return graph.half_plane(gap.shape, gap.attribute.steps, gap.attribute.start - (op == "lt"))
+    return graph.apply(op, a, b)
+
+
+def equal(a: Node, b: Node) -> Node:
+    if _offset(a, b, -1):
+        return graph.apply("and", ordered("le", a, b), ordered("le", b, a))
+    return graph.apply("eq", a, b)
+
+
+def logical(op: str, *conditions: Node) -> Node:
+    if any(x.weak for x in conditions):
+        raise InputError("& | and ~ take conditions, not numbers", "put comparisons in brackets: (x > 0) & (y < 1)")
+    return graph.apply(op, *conditions)
+
+
+def power(x: Node, n: Node) -> Node:
+    """By repeated squaring, and a negative power as one over the positive one."""
+    count = _integer(n)
+    if count is not None and x.op == "scalar" and x.attribute:
+        try:
+            if value := x.attribute**count:
+                return graph.scalar(value)
+        except OverflowError:
+            pass
+        raise InputError("this power is out of range, even in f64")
+    if count is None or abs(count) > MOST_EXPONENT:
+        message = f"the exponent must be a whole number from -{MOST_EXPONENT} to {MOST_EXPONENT}"
+        raise InputError(message, "use sqrt, rsqrt or exp2, or exp(y * log(x))")
+    if count == 0:
+        return _ONE if x.weak else graph.like(_ONE, x)
+    result = x
+    for bit in f"{abs(count):b}"[1:]:
+        result = result * result * x if bit == "1" else result * result
+    return graph.apply("div", _ONE, result) if count < 0 else result
+
+
+def row(frame: Shape) -> Node:
+    if len(frame) < 2:
+        raise InputError(f"an array of shape {frame} has no rows", "`col` is the index along the last axis")
+    return graph.position((frame[-2], 1), (1, 0))
+
+
+def col(frame: Shape) -> Node:
+    if not frame:
+        raise InputError("there is no array whose columns this could count", "give one as NAME=FILE")
+    return graph.position((1, frame[-1]), (0, 1)) if len(frame) > 1 else graph.position(frame, (1,))
+
+
+def _per_line(along: Callable[[Node, Shape], Node], axis: int) -> Function:
+    def per_line(frame: Shape, v: Node) -> Node:
+        """Where nothing else has that axis, as in an outer product, the vector's own length counts."""
+        shape = [*(1,) * (-axis - len(frame)), *frame] if frame else [1, 1]
+        if shape[axis] == 1 and v.shape:
+            shape[axis] = v.shape[-2] if len(v.shape) > 1 and v.shape[-1] == 1 else v.shape[-1]
+        return along(v, tuple(shape))
+
+    return Function(per_line, "frame")
+
+
+def _per_block(frame: Shape, s: Node, r: Node, c: Node) -> Node:
+    block = _block(r, c)
+    if not frame and len(s.shape) > 1:
+        frame = s.reduced.shape if s.reduced else (*s.shape[:-2], s.shape[-2] * block[0], s.shape[-1] * block[1])
+    return broadcasts.along_blocks(s, block, frame)
+
+
+def _triangle(keep: Callable[..., Node]) -> Function:
+    return Function(lambda x, k=_ZERO, fill=_ZERO: keep(x, k=_whole(k, "k"), fill=fill), "arrays")
+
+
+def _cast(dtype: DType) -> Function:
+    # A matrix routine first rounds to its own type.
+    return Function(lambda x: graph.cast(graph.typed(x, x.dtype) if x.op == "routine" else x, dtype))
+
+
+def _unary(op: str) -> Function:
+    return Function(lambda x: graph.apply(op, x))
+
+
+def _extreme(op: str) -> Function:
+    return Function(lambda a, b, *more: reduce(partial(graph.apply, op), [a, b, *more]))
+
+
+def _reductions(kind: str) -> dict[str, Function]:
+    return {
+        f"a{kind}" if kind in ("min", "max") else kind: Function(lambda x: of_lines(kind, x, None), "arrays"),
+        f"row_{kind}": Function(lambda x: of_lines(kind, x, "row"), "arrays"),
+        f"col_{kind}": Function(lambda x: of_lines(kind, x, "col"), "arrays"),
+        f"block_{kind}": Function(lambda x, r, c: of_blocks(kind, x, _block(r, c)), "arrays"),
+    }
+
+
+FUNCTIONS: dict[str, Function] = {
+    **{op: _unary(op) for op in ("abs", "sqrt", "rsqrt", "exp", "exp2", "log", "log2", "tanh", "sigmoid")},
+    **{op: _unary(op) for op in ("conj", "real", "imag", "isnan", "isfinite")},
+    "fma": Function(lambda a, b, c: graph.apply("fma", a, b, c)),
+    "min": _extreme("min"),
+    "max": _extreme("max"),
+    "clip": Function(lambda x, low, high: graph.apply("min", graph.apply("max", x, low), high)),
+    "relu": Function(lambda x: graph.apply("max", x, _ZERO)),
+    "where": Function(lambda condition, a, b: graph.apply("where", condition, a, b)),
+    "per_row": _per_line(broadcasts.along_rows, -2),
+    "per_col": _per_line(broadcasts.along_columns, -1),
+    "per_block": Function(_per_block, "frame"),
+    "tril": _triangle(layout.tril),
+    "triu": _triangle(layout.triu),
+    "transpose": Function(layout.transpose, "arrays"),
+    **{name: function for kind in KINDS for name, function in _reductions(kind).items()},
+    **{dtype.name: _cast(dtype) for dtype in dtypes.FLOATS},
+}
+MATRIX_COMMANDS = ("trmm", "trsm", "symm", "hemm", "syrk", "herk", "syr2k", "her2k", "gemm")

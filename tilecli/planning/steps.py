@@ -1,0 +1,150 @@
+"""The kinds of step in a plan. Each reads stored nodes, and fills the room that was made for its own."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from tilecli.errors import InputError
+from tilecli.graph import Node
+from tilecli.planning import blocks, reducing
+from tilecli.planning.fusion import Fused, Placed, position_view
+from tilecli.streaming import Machine
+from tilecli.views import Shape, View
+
+Stored = Mapping[Node, View]
+
+# Shorter strided rows still share their cache lines with their neighbours, and smaller arrays stay in the cache.
+_LONGEST_STRIDED_ROW, _LARGEST_CACHED = 32, 1 << 18
+
+
+def view_of(placed: Placed, stored: Stored, shape: Shape) -> View:
+    view = position_view(placed.node) if placed.node.op == "position" else stored[placed.node]
+    return view.rearranged(placed.axes, shape)
+
+
+def _refuse_if_raised(raised: Sequence[bool], fused: Fused, stored: Stored) -> None:
+    if any(raised):
+        place = getattr(stored[fused.watched[raised.index(True)]].memory, "path", None)
+        hint = "convert it to floating point first if rounding is acceptable"
+        raise InputError("a 64-bit integer is too large for f64 to hold exactly", hint, place)
+
+
+def _coarse_axes(reads: Sequence[Placed]) -> list[set[int]]:
+    return [{axis for axis, _ in placed.blocks} for placed in reads]
+
+
+class MapStep(NamedTuple):
+    nodes: tuple[Node, ...]
+    reads: tuple[Placed, ...]
+    fused: Fused
+    shape: Shape
+
+    def run(self, machine: Machine, stored: Stored) -> None:
+        inputs = [view_of(placed, stored, self.shape) for placed in self.reads]
+        raised = machine.run(self.fused.kernel, inputs, [stored[self.nodes[0]]], self.fused.scalars)
+        _refuse_if_raised(raised, self.fused, stored)
+
+
+class BlockStep(NamedTuple):
+    """A map that reads one value for each block."""
+
+    nodes: tuple[Node, ...]
+    reads: tuple[Placed, ...]
+    fused: Fused
+    shape: Shape
+    sides: dict[int, int]
+
+    def run(self, machine: Machine, stored: Stored) -> None:
+        views = [*(view_of(placed, stored, self.shape) for placed in self.reads), stored[self.nodes[0]]]
+        coarse, sides = [*_coarse_axes(self.reads), set()], self.sides.copy()
+        last, length = len(self.shape) - 1, self.shape[-1]
+        # A file is read and written in whole rows, so their short last blocks are split off only on the device.
+        late = length % sides.get(last, 1) != 0 and length <= reducing.longest_row(machine, views)
+        side = sides.pop(last) if late else 1
+        flags = [last in axes for axes in coarse] + [False] * len(self.fused.watched)
+
+        def pieces(rows: list[View]) -> list[list[View]]:
+            return blocks.split(rows, flags, len(rows[0].shape) - 1, length, side) if late else [rows]
+
+        views = [view[(slice(-(-length // side)),)] if flag else view for view, flag in zip(views, flags, strict=False)]
+        for *inputs, output in blocks.regions(views, coarse, self.shape, sides):
+            raised = machine.run(
+                self.fused.kernel, inputs, [output], self.fused.scalars, whole_axes=int(late), pieces=pieces
+            )
+            _refuse_if_raised(raised, self.fused, stored)
+
+
+class RowStep(NamedTuple):
+    """A map with reductions along its rows. Its result has a value for each element, or one for each row."""
+
+    nodes: tuple[Node, ...]
+    reads: tuple[Placed, ...]
+    fused: Fused
+    shape: Shape
+
+    def suits(self, machine: Machine, stored: Stored) -> bool:
+        """Whether its rows fit in a chunk, and run along the arrays rather than across them."""
+        views = [view_of(placed, stored, self.shape) for placed in self.reads if placed.node in stored]
+        length, widest = self.shape[-1], View.dense(None, self.fused.kernel.outputs[0].dtype, ())
+        if length > _LONGEST_STRIDED_ROW and math.prod(self.shape) > _LARGEST_CACHED:
+            lead = max(views, key=lambda view: view.nbytes, default=None)
+            if lead and abs(lead.strides[-1]) > 1 and 1 in lead.strides:
+                return False
+        return length <= reducing.longest_row(machine, [*views, widest])
+
+    def run(self, machine: Machine, stored: Stored) -> None:
+        inputs = [view_of(placed, stored, self.shape) for placed in self.reads]
+        output = stored[self.nodes[0]].broadcast(self.shape)
+        raised = machine.run(self.fused.kernel, inputs, [output], self.fused.scalars, whole_axes=1)
+        _refuse_if_raised(raised, self.fused, stored)
+
+
+class ReduceStep(NamedTuple):
+    """Reductions with the same boxes, fused with the maps below them."""
+
+    nodes: tuple[Node, ...]
+    reads: tuple[Placed, ...]
+    fused: Fused
+    shape: Shape
+    sides: dict[int, int]
+
+    def run(self, machine: Machine, stored: Stored) -> None:
+        inputs = [view_of(placed, stored, self.shape) for placed in self.reads]
+        outputs, box = [stored[node] for node in self.nodes], self.nodes[0].attribute.box
+        axes = [axis for axis, side in enumerate(box) if side != 1]
+        if not self.sides or 0 in self.shape:
+            self._reduce(machine, stored, inputs, outputs, axes, self.shape)
+            return
+        # A whole axis along which an operand has blocks is reduced within each block first.
+        twice = [axis for axis in self.sides if box[axis] is None]
+        shape = tuple(-(-self.shape[a] // self.sides[a]) if a in twice else n for a, n in enumerate(outputs[0].shape))
+        firsts = [reducing.room_beside(machine, inputs, view.dtype, shape) for view in outputs] if twice else outputs
+        coarse, count = [*_coarse_axes(self.reads), *[set(axes)] * len(outputs)], len(inputs)
+        within = [blocks.within_block(axis, self.sides) for axis in axes]
+        for *views, space in blocks.regions(
+            [*inputs, *firsts, View.dense(None, outputs[0].dtype, self.shape)], [*coarse, set()], self.shape, self.sides
+        ):
+            self._reduce(machine, stored, views[:count], views[count:], within, space.shape)
+        if twice:
+            reducing.reduce_axes(machine, reducing.refolding(self.fused.kernel), firsts, outputs, twice)
+
+    def _reduce(
+        self, machine: Machine, stored: Stored, inputs: list[View], outputs: list[View], axes: list[int], shape: Shape
+    ) -> None:
+        kernel, scalars = self.fused.kernel, self.fused.scalars
+        raised = reducing.reduce_axes(machine, kernel, inputs, outputs, axes, scalars, shape=shape)
+        _refuse_if_raised(raised, self.fused, stored)
+
+
+class RoutineStep(NamedTuple):
+    nodes: tuple[Node, ...]
+    reads: tuple[Placed, ...]
+    saturate: bool
+
+    def run(self, machine: Machine, stored: Stored) -> None:
+        (node,) = self.nodes
+        operands = [view_of(placed, stored, arg.shape) for placed, arg in zip(self.reads, node.args, strict=True)]
+        node.attribute.run(machine, operands, stored[node], saturate=self.saturate)
+
+
+Step = MapStep | BlockStep | RowStep | ReduceStep | RoutineStep
