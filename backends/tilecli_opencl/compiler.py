@@ -1,6 +1,7 @@
 """OpenCL C to kernels."""
 
 import contextlib
+import warnings
 from functools import cache
 
 import pyopencl as cl
@@ -15,7 +16,9 @@ _OPTIONS = ["-cl-fp32-correctly-rounded-divide-sqrt", "-w"]
 
 def build(context: cl.Context, source: Source) -> cl.Kernel:
     try:
-        return cl.Kernel(_program(context, source.text), source.name)
+        # NVIDIA's driver leaves a log after every build.
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+            return cl.Kernel(_program(context, source.text), source.name)
     except cl.Error as error:
         lines = str(error).splitlines()
         cause = next((line for line in lines if "error:" in line), lines[0])

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING
 
+import numpy as np
 import pyopencl as cl
 from pyopencl.characterize import nv_compute_capability
 
@@ -56,21 +57,24 @@ class OpenClDevice(GpuDevice):
             timed = cl.command_queue_properties.PROFILING_ENABLE
             self.queue = cl.CommandQueue(cl.Context([device]), device, timed)
             self._memory = Memory(self.queue)
+            self.processors, self.capability = device.max_compute_units, self._ptx_capability(device)
+            dialect = dialects.with_ptx(dialects.OPENCL, self.capability) if self.capability else dialects.OPENCL
             threads = min(device.max_work_group_size, device.max_work_item_sizes[0])
             # The skeletons divide their tiles among a power of two of threads.
-            self.target = Target(self._dialect(device), 1 << threads.bit_length() - 1, device.local_mem_size)
+            self.target = Target(dialect, 1 << threads.bit_length() - 1, device.local_mem_size)
         probes.check_arithmetic(self)
 
-    def _dialect(self, device: cl.Device) -> dialects.Dialect:
-        """NVIDIA's driver takes inline PTX, although it does not promise to."""
-        if not (capability := nv_compute_capability(device)):
-            return dialects.OPENCL
-        dialect = dialects.with_ptx(dialects.OPENCL, 10 * capability[0] + capability[1])
+    def _ptx_capability(self, device: cl.Device) -> int | None:
+        """Of an NVIDIA GPU (90 for 9.0), if its driver takes inline PTX, which it does not promise to."""
+        if not (version := nv_compute_capability(device)):
+            return None
+        capability = 10 * version[0] + version[1]
         try:
-            compiler.build(self.queue.context, probes.instructions_source(dialect))
+            source = probes.instructions_source(dialects.with_ptx(dialects.OPENCL, capability))
+            compiler.build(self.queue.context, source)
         except DeviceError:
-            return dialects.OPENCL
-        return dialect
+            return None
+        return capability
 
     def matrix_engine(self) -> "Engine":
         from tilecli_opencl.engine import engine_for
@@ -97,24 +101,24 @@ class OpenClDevice(GpuDevice):
     def upload(self, source: HostBuffer, target: OpenClBuffer, start: int, nbytes: int) -> None:
         if nbytes:
             with self._translated:
-                cl.enqueue_copy(self.queue, target.handle, source.window(0, nbytes), dst_offset=start)
+                cl.enqueue_copy(self.queue, target.handle, np.asarray(source.window(0, nbytes)), dst_offset=start)
 
     def download(self, source: OpenClBuffer, start: int, nbytes: int, target: HostBuffer) -> None:
         if nbytes:
             with self._translated:
-                cl.enqueue_copy(self.queue, target.window(0, nbytes), source.handle, src_offset=start)
+                cl.enqueue_copy(self.queue, np.asarray(target.window(0, nbytes)), source.handle, src_offset=start)
 
     def launch(self, source: Source, groups: int, buffers: Sequence[OpenClBuffer], words: bytes) -> None:
         if source not in self._kernels:
             with clock.stage("compile"), self._compiling:
                 if source not in self._kernels:
-                    self._kernels[source] = compiler.build(self.queue.context, source)
-        kernel = self._kernels[source]
+                    kernel = compiler.build(self.queue.context, source)
+                    # Without the types, PyOpenCL takes 10 µs to find them at each launch.
+                    kernel.set_arg_types([*[None] * len(buffers), np.dtype(f"V{len(words)}")])
+                    self._kernels[source] = kernel
+        handles = [buffer.handle for buffer in buffers]
         with self._translated, self._launching:  # a kernel's arguments are state that the threads share
-            for index, buffer in enumerate(buffers):
-                kernel.set_arg(index, buffer.handle)
-            kernel.set_arg(len(buffers), words)
-            cl.enqueue_nd_range_kernel(self.queue, kernel, (groups * source.threads,), (source.threads,))
+            self._kernels[source](self.queue, (groups * source.threads,), (source.threads,), *handles, words)
 
     def wait(self) -> None:
         with self._translated:

@@ -1,72 +1,107 @@
-"""Matrix work without a BLAS: large products are packed for the fast kernel, and the rest go to the portable tiles."""
+"""Matrix work without a BLAS: large products are packed for the fast kernel, and the rest go to the portable tiles.
+
+The thresholds were measured on an H100.
+"""
 
 import struct
 
-from tilecli.backend.gpu import GpuDevice
-from tilecli.matrix import elements
+from tilecli.matrix import blocks, elements
 from tilecli.matrix.engine import Engine
-from tilecli.matrix.problems import Factor, Product, diagonal_of
+from tilecli.matrix.problems import ALL, Factor, Product, diagonal_of
 from tilecli.matrix.tiled import TiledEngine, finish_words, matrix_words
 from tilecli.views import View
-from tilecli_kernels import dtypes, ir
+from tilecli_kernels import arithmetic, ir
 from tilecli_kernels.arithmetic import Number
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.gpu.unit import VECTOR_BYTES
-from tilecli_kernels.kernel import Port
 from tilecli_kernels.matrix import packed
 from tilecli_kernels.matrix.packed import Blocking
 from tilecli_kernels.matrix.template import EVERYWHERE, MATRIX
+from tilecli_opencl.device import OpenClDevice
 
-BLOCKINGS = {
-    dtypes.F32: Blocking(128, 128, 16, 8, 8),
-    dtypes.F64: Blocking(128, 128, 8, 8, 8),
-    dtypes.C64: Blocking(128, 64, 8, 8, 4),
-    dtypes.C128: Blocking(64, 64, 8, 4, 4),
-}
-PACKED_FROM_FLOPS = 1 << 30
+# With fewer multiplications for each processor, one launch beats a faster kernel that needs several.
+PACKED_FROM = 1 << 22
+# A sum is shared among groups in stretches of at least this many terms, and in at most this many.
+LEAST_STRETCH = 256
+MOST_STRETCHES = 32
 
 
-def engine_for(device: GpuDevice) -> Engine:
-    return PackedEngine(device)
+def engine_for(device: OpenClDevice) -> Engine:
+    """The smallest of the portable tiles needs 32 threads, and the largest the local memory of a full profile."""
+    has_tiles = device.target.max_threads >= 32 and device.target.shared_bytes >= 32 << 10
+    return PackedEngine(device) if has_tiles else Engine(device)
 
 
 class PackedEngine(TiledEngine):
+    device: OpenClDevice
+
     def take_product(self, product: Product) -> bool:
         rows, columns, depth = product.extents
-        if rows * columns * depth < PACKED_FROM_FLOPS:
+        blocking = packed.blocking_for(product.working, self.device.capability)
+        small = product.out.size * depth * product.working.parts**2 < PACKED_FROM * self.device.processors
+        if small and depth < 4 * LEAST_STRETCH:
+            return super().take_product(product)
+        stretches = self._stretches(product, blocking)
+        # Most of a large tile would hang over the edge.
+        thin = 2 * rows <= blocking.rows or 2 * columns <= blocking.columns
+        plain = small or thin or blocking.threads > self.device.target.max_threads
+        if plain and stretches == 1:
             return super().take_product(product)
         if not product.is_bare or product.a.form in ("symmetric", "hermitian"):
             return False
-        self.multiply_packed(product, BLOCKINGS[product.working])
+        if stretches > 1:
+            self._multiply_in_stretches(product, stretches)
+        else:
+            self.multiply_packed(product, blocking)
         return True
+
+    def _stretches(self, product: Product, blocking: Blocking) -> int:
+        """Into how many parts to cut each sum, so that a small result still fills the device."""
+        rows, columns, depth = product.extents
+        if product.out.shape[0] > 1 or product.a.form == "triangular":
+            return 1
+        wanted = 2 * self.device.processors // blocking.groups(rows, columns)
+        # The partial sums take no more room than a factor.
+        most = min(wanted, depth // max(LEAST_STRETCH, min(rows, columns)), MOST_STRETCHES)
+        return 1 << max(most, 1).bit_length() - 1
+
+    def _multiply_in_stretches(self, product: Product, count: int) -> None:
+        """Each stretch is one matrix of a batch, and their results are added in a fixed order."""
+        (rows, columns, depth), a, b, out = product.extents, product.a.view, product.b.view, product.out
+        length = depth // count
+        a = a.laid_out((count, rows, length), (length * a.strides[2], *a.strides[1:]))
+        b = b.laid_out((count, length, columns), (length * b.strides[1], *b.strides[1:]))
+        sums = self.device.empty(product.working, (count, rows, columns))
+        blocks.multiply(self, product.over(a, b, sums).bare(sums))
+        terms = [sums[slice(n, n + 1), ALL, ALL] for n in range(count)]
+        elements.apply(self.device, _total, terms + [out] * (product.beta != 0), out)
+        if count * length < depth:
+            self.multiply_tiles(product.part(ALL, ALL, slice(count * length, depth)).bare(out, adding=True))
 
     def multiply_packed(self, product: Product, blocking: Blocking) -> None:
         """A bare product whose `a` is general or triangular."""
-        a, out, working = product.a, product.out, product.working
-        a_columns = self._packed(a.transposed, working)
-        shared = product.is_rank_update and a.conjugated == product.b.conjugated
-        b_rows = a_columns if shared else self._packed(product.b, working)
-        near = 0 if a.diagonal != "zero" else -1
-        back, reach = (
-            (EVERYWHERE,) * 2 if a.form == "general" else (EVERYWHERE, near) if a.lower else (near, EVERYWHERE)
-        )
-        left = a_columns.transposed
+        a, b, out, working = product.a, product.b, product.out, product.working
+        left = self._packed(a.transposed, working).transposed
+        once = product.is_rank_update and a.conjugated == b.conjugated
+        right = left.transposed if once else self._packed(b, working)
+        back = reach = EVERYWHERE
+        if a.form == "triangular":
+            nearest = -1 if a.diagonal == "zero" else 0
+            back, reach = (EVERYWHERE, nearest) if a.lower else (nearest, EVERYWHERE)
         words = MATRIX.pack(left.offset, *left.strides, *left.shape[1:], reach, 0, 0)
-        words += matrix_words(b_rows) + matrix_words(out) + finish_words(product) + struct.pack("q", back)
-        batch, rows, columns = out.shape
-        groups = batch * -(-rows // blocking.rows) * -(-columns // blocking.columns)
+        words += matrix_words(right) + matrix_words(out) + finish_words(product) + struct.pack("q", back)
         source = packed.multiply_source(self.device.target.dialect, working, blocking)
-        self.device.launch(source, groups, [left.memory, b_rows.memory, out.memory], words)
+        groups = out.shape[0] * blocking.groups(*out.shape[1:])
+        self.device.launch(source, groups, [left.memory, right.memory, out.memory], words)
 
     def _packed(self, factor: Factor, working: DType) -> View:
         """The factor's matrix in the working type, each row a run of whole, aligned vectors."""
         view, lanes = factor.view, VECTOR_BYTES // working.size
-        batch_stride, row_stride, step = view.strides
-        aligned = not any(count % lanes for count in (view.offset, batch_stride, row_stride, view.shape[-1]))
-        as_stored = view.port == Port(working) and not factor.conjugated and factor.diagonal != "unit"
-        if as_stored and aligned and step == 1 and abs(row_stride) < 1 << 31:
+        (batch, rows, columns), (batch_stride, row_stride, step) = view.shape, view.strides
+        aligned = not any(count % lanes for count in (view.offset, batch_stride, row_stride, columns))
+        as_stored = blocks.has_type(view, working) and not factor.conjugated and factor.diagonal != "unit"
+        if as_stored and aligned and step == 1 and 0 <= row_stride < 1 << 32:
             return view
-        batch, rows, columns = view.shape
         line = -(-columns // lanes) * lanes
         room = self.device.empty(working, (batch if batch_stride else 1, rows, line))
         copy = room.laid_out(view.shape, (rows * line if batch_stride else 0, line, 1))
@@ -78,3 +113,8 @@ class PackedEngine(TiledEngine):
 
 def _one() -> list[Number]:
     return [ir.constant(1, ir.F32)]
+
+
+def _total(*terms: Number) -> list[Number]:
+    half = len(terms) // 2
+    return [arithmetic.add(*_total(*terms[:half]), *_total(*terms[half:]))] if half else [*terms]

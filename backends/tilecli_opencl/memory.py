@@ -1,6 +1,7 @@
 """A device's buffers, and host memory that it reaches at full speed."""
 
 import threading
+from typing import cast
 
 import numpy as np
 import pyopencl as cl
@@ -20,7 +21,7 @@ class OpenClBuffer:
     # OpenCL hides addresses, but aligns every buffer for its widest vector.
     address = 0
 
-    def __init__(self, handle: cl.MemoryObjectHolder, nbytes: int, owner: "Memory") -> None:
+    def __init__(self, handle: cl.Buffer, nbytes: int, owner: "Memory") -> None:
         self.handle, self.nbytes, self.owner = handle, nbytes, owner
 
 
@@ -48,12 +49,12 @@ class Memory:
         with self._allocating:
             if self._pool.managed_bytes - self._pool.active_bytes > self._usable // 8:
                 self._pool.free_held()
-            return OpenClBuffer(self._pool.allocate(nbytes or 1), nbytes, self)
+            return OpenClBuffer(cast(cl.Buffer, self._pool.allocate(nbytes or 1)), nbytes, self)
 
     def staging(self, nbytes: int) -> HostBuffer:
         if self._is_hosts or not _PINNED_FROM <= nbytes <= self.largest:
             return HostBuffer.allocate(nbytes)
         pinned = cl.Buffer(self._queue.context, cl.mem_flags.ALLOC_HOST_PTR, nbytes)
-        access = cl.map_flags.READ | cl.map_flags.WRITE
+        access = cast(cl.map_flags, cl.map_flags.READ | cl.map_flags.WRITE)
         mapped, _ = cl.enqueue_map_buffer(self._queue, pinned, access, 0, (nbytes,), np.dtype(np.uint8))
         return HostBuffer(mapped.ctypes.data, nbytes, mapped)

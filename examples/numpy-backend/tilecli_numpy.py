@@ -86,7 +86,8 @@ def compute(value: ir.Value, args: list[Any], shape: tuple[int, ...]) -> Any:
         case "call":
             return evaluate(value.attribute.result, dict(zip(value.attribute.parameters, args, strict=True)), shape)
         case "fold":
-            return fold(*value.attribute, [np.broadcast_to(arg, shape) for arg in args])
+            kind, part = value.attribute
+            return fold(kind, part, [np.broadcast_to(arg, shape) for arg in args])
     return PRIMITIVES[value.op](*args)
 
 

@@ -75,10 +75,12 @@ def _backend(name: str) -> Backend:
 def devices(name: str) -> list[DeviceInfo]:
     """A backend's devices, of which there is at least one."""
     with _blaming(name):
-        found = [info._replace(backend=name) for info in _backend(name).devices()]
+        found = list(_backend(name).devices())
+        if not all(isinstance(info, DeviceInfo) for info in found):
+            raise TypeError("devices() must give a list of DeviceInfo")
         if not found:
             raise DeviceError("it has no device", "check its driver, or use --backend cpu")
-    return found
+    return [info._replace(backend=name) for info in found]
 
 
 def open_device(info: DeviceInfo) -> Device:

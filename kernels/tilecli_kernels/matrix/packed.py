@@ -3,6 +3,7 @@
 from functools import cache
 from typing import NamedTuple
 
+from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.gpu.dialects import Dialect
 from tilecli_kernels.gpu.unit import Source
@@ -17,14 +18,33 @@ class Blocking(NamedTuple):
     depth: int
     tall: int
     wide: int
-    zigzag: int = 0
+    # Whether Hopper's f64 tensor cores form the sums, through inline PTX.
+    tensor_cores: bool = False
 
     @property
     def threads(self) -> int:
         return self.rows // self.tall * self.columns // self.wide
 
-    def shared_bytes(self, working: DType) -> int:
-        return 2 * self.depth * (self.rows + self.columns) * working.size
+    def groups(self, rows: int, columns: int) -> int:
+        return -(-rows // self.rows) * -(-columns // self.columns)
+
+
+# Measured on an H100. The plain ones fit in the 32 KiB of local memory that OpenCL promises.
+_PLAIN = {
+    dtypes.F32: Blocking(128, 64, 16, 8, 8),
+    dtypes.F64: Blocking(128, 64, 8, 8, 8),
+    dtypes.C64: Blocking(64, 64, 16, 8, 4),
+    dtypes.C128: Blocking(64, 64, 8, 8, 4),
+}
+_HOPPER = _PLAIN | {
+    dtypes.F64: Blocking(128, 64, 8, 8, 8, tensor_cores=True),
+    dtypes.C128: Blocking(64, 64, 8, 4, 8, tensor_cores=True),
+}
+
+
+def blocking_for(working: DType, capability: int | None) -> Blocking:
+    """`capability` is that of an NVIDIA GPU whose compiler takes PTX."""
+    return (_HOPPER if capability == 90 else _PLAIN)[working]
 
 
 @cache
