@@ -36,7 +36,7 @@ def sweep_table(records: Sequence[Record]) -> RenderableType:
             cells += [f"{median / found['baseline'] - 1:+.0%}" if found["baseline"] else "none"] if gated else []
             peak = f"{found['peak_of']} at {three_digits(found['peak'])} {found['unit']}"
             notes.setdefault(f"{record.backend}: {record.device}", {})[peak] = None
-        row = (Text(printable(cell)) for cell in (found["case"], record.backend or "-", *cells))
+        row = (Text(printable(cell)) for cell in (record.label, record.backend or "-", *cells))
         table.add_row(*row, style="red" if record.exit_code else None)
     lines = (f"{device}; peak: {', '.join(peaks)}" for device, peaks in notes.items())
     return Group(table, *(Text(printable(line), style="dim") for line in lines))

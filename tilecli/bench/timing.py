@@ -20,6 +20,9 @@ from tilecli_kernels.kernel import trace
 LEAST_SAMPLES, MOST_SAMPLES = 7, 200
 # Sampling stops when the median's standard error is this share of it, or after this long.
 SETTLED, PATIENCE_SECONDS = 0.005, 1.0
+# By whether the device is a GPU: several times its last cache, and a product large enough to fill it.
+BALLAST_BYTES = {True: 256 << 20, False: 128 << 20}
+GEMM_ORDER = {True: 4096, False: 1024}
 
 
 class Timing(NamedTuple):
@@ -45,8 +48,7 @@ class Stopwatch:
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
-        # Several times the last cache of the devices of each kind.
-        count = min(1 << (26 if machine.device.info.is_gpu else 25), machine.budget // 16)
+        count = min(BALLAST_BYTES[machine.device.info.is_gpu], machine.budget // 4) // dtypes.F32.size
         self._ballast = generate(machine, Operand((count,), dtypes.F32, 0))
         self._flag = machine.device.empty(dtypes.BOOL, ()).broadcast((count,))
         self._gemm_rates: dict[DType, float] = {}
@@ -83,7 +85,7 @@ class Stopwatch:
     def gemm_rate(self, dtype: DType) -> float:
         """The flops each second of a large square `gemm`."""
         if dtype not in self._gemm_rates:
-            order = 4096 if self.machine.device.info.is_gpu else 1024
+            order = GEMM_ORDER[self.machine.device.info.is_gpu]
             request, result = Case("gemm", (order, order), dtype).prepare(self.machine)
             self._gemm_rates[dtype] = request.plan.flops / self.time_request(request, result).median
         return self._gemm_rates[dtype]

@@ -15,7 +15,7 @@ from tilecli.declaration import BACKEND, DeviceName, Takes, tool
 from tilecli.errors import InputError, as_tile_error
 from tilecli.jobs import Session, execute
 from tilecli.kinds import Kind, several
-from tilecli.records import Outcome, Record
+from tilecli.records import Interrupted, InterruptionError, Outcome, Record
 from tilecli.streaming import Machine
 from tilecli.views import Shape
 from tilecli_kernels import dtypes
@@ -70,25 +70,32 @@ def bench(
     earlier = Baseline(baseline, tolerance) if baseline else None
     if plot:
         display.check_plot_path(plot)
-    records: list[Record] = []
+    runs = [
+        (case, Record(case.op, case.label, "skipped", name, dtype=case.dtype.name, shape=case.shape, flops=flops[case]))
+        for name, case in itertools.product(backend, cases)
+    ]
+    records = [record for _, record in runs]
+    outcome = Outcome(records, display=lambda: display.sweep_table(records), shows_table=False)
     stopwatches: dict[Device, Stopwatch] = {}
-    for name, case in itertools.product(backend, cases):
-        record = Record(case.op, case.label, dtype=case.dtype.name, shape=case.shape, details={"case": case.label})
-        records.append(record)
-        began, record.backend, record.flops = time.perf_counter(), name, flops[case]
+    for done, (case, record) in enumerate(runs, 1):
+        session.announce(case.label)
+        began, record.status, record.details["case"] = time.perf_counter(), "ok", case.label
         try:
-            chosen = session.machine(record, name, device, None).device
+            chosen = session.machine(record, record.backend, device, None).device
             if chosen not in stopwatches:
                 stopwatches[chosen] = Stopwatch(Machine(chosen))
             _measure(case, stopwatches[chosen], earlier, record)
         except Exception as error:
             record.fail(as_tile_error(error))
+        except KeyboardInterrupt:
+            record.fail(InterruptionError("interrupted"))
+            raise Interrupted(outcome) from None
         record.seconds["total"] = time.perf_counter() - began
         if session.progress:
-            session.progress(len(records) / (len(backend) * len(cases)))
+            session.progress(done / len(runs))
     if plot:
         display.plot(records, ["x".join(map(str, extents)) for extents in shape], plot)
-    return Outcome(records, display=lambda: display.sweep_table(records), own_table=True)
+    return outcome
 
 
 def _measure(case: Case, stopwatch: Stopwatch, baseline: Baseline | None, record: Record) -> None:

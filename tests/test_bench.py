@@ -1,0 +1,114 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from tilecli.bench import timing
+from tilecli.bench.baseline import Baseline
+from tilecli.bench.cases import Case
+from tilecli.bench.timing import Stopwatch, Timing
+from tilecli.commands import NAMES, find
+from tilecli.planning.plan import Plan
+from tilecli_kernels import dtypes
+
+
+@pytest.fixture(autouse=True)
+def _small_ballast(monkeypatch):
+    monkeypatch.setattr(timing, "BALLAST_BYTES", dict.fromkeys((False, True), 1 << 12))
+    monkeypatch.setattr(timing, "GEMM_ORDER", dict.fromkeys((False, True), 32))
+    monkeypatch.setattr(timing, "PATIENCE_SECONDS", 0)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Each sampling takes the next of these times, and the last stays."""
+    times = [1e-3]
+    monkeypatch.setattr(
+        Stopwatch, "time_request", lambda *_: Timing([times.pop(0) if len(times) > 1 else times[0]] * 7)
+    )
+    return times
+
+
+def test_lists_are_crossed(cli, backend):
+    jobs = cli.json("bench", "axpby,tril", "--shape", "8x8,3x40", "--dtype", "f32,bf16", "--backend", backend)["jobs"]
+    assert len({job["name"] for job in jobs}) == 8
+    assert {(job["status"], job["backend"]) for job in jobs} == {("ok", backend)}
+    first = jobs[0]
+    assert (first["name"], first["bytes"]) == ("axpby 8x8 f32", 3 * 4 * 64)
+    assert first["details"]["rate"] == pytest.approx(first["bytes"] / first["seconds"]["kernel"] / 1e9)
+    assert len(first["details"]["samples"]) >= 7
+
+
+def test_every_operation_can_be_timed(cli, clock):
+    operations = [name for name in NAMES if find(name).is_operation]
+    jobs = cli.json("bench", ",".join(operations), "--shape", "2x12x20")["jobs"]
+    assert [(job["op"], job["status"]) for job in jobs] == [(name, "ok") for name in operations]
+
+
+def test_options_reach_the_operation():
+    assert Case("trsm", (10, 30), dtypes.F32).flops() == 10 * 10 * 30
+    assert Case("trsm", (10, 30), dtypes.F32, "--side R --uplo upper").flops() == 10 * 30 * 30
+    assert Case("eval", (10, 10), dtypes.F32, "'x @ y'").flops() == 2000
+
+
+def test_a_wrong_result_is_not_timed(cli, monkeypatch):
+    run = Plan.run
+    monkeypatch.setattr(Plan, "run", lambda plan, machine, arrays, result: run(plan, machine, arrays[::-1], result))
+    (job,) = cli.json("bench", "sub", "--shape", "64", code=1)["jobs"]
+    assert job["status"] == "failed"
+    assert "samples" not in job["details"]
+
+
+def test_the_baseline_gate(cli, clock):
+    words = ["bench", "add", "--shape", "64"]
+    cli.run(*words, "--report", "base.json")
+    words += ["--baseline", "base.json"]
+    clock[:] = [1.09e-3]
+    assert "+9%" in cli.run(*words).out
+    clock[:] = [1.2e-3]
+    assert "20% slower" in cli.run(*words, code=1).err
+    cli.run(*words, "--tolerance", "0.25")
+    clock[:] = [2e-3, 2e-3, 1e-3]
+    cli.run(*words)
+    assert "has no baseline" in cli.run(*words, "--dtype", "f16", code=1).err
+    cli.run(*words, "--report", "base.json", code=2)
+
+
+def test_noise_does_not_fail_the_gate(tmp_path):
+    job = {"backend": "cpu", "seconds": {"kernel": 1.0}, "details": {"case": "a", "spread": 0.3}}
+    (tmp_path / "base.json").write_text(json.dumps({"jobs": [job]}), encoding="utf-16")
+    baseline = Baseline(str(tmp_path / "base.json"), 0.1)
+    assert baseline.objection("a", "cpu", Timing([1.25] * 7)) is None
+    assert baseline.objection("a", "cpu", Timing([1.1, 1.3, 1.4, 1.5, 1.7])) is None
+    assert baseline.objection("a", "cpu", Timing([1.4] * 7)).exit_code == 1
+
+
+@pytest.mark.parametrize(
+    "text", ["", "[]", '{"jobs": 3}', '{"jobs": [{"details": {"spread": 0}}]}', "[" * 100_000], ids=range(5)
+)
+def test_what_is_no_baseline_is_refused(cli, text):
+    Path("base.json").write_text(text)
+    assert "base.json" in cli.run("bench", "add", "--baseline", "base.json", code=2).err
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["axpbi"], "did you mean `axpby`"),
+        (["trsm", "--shape", "64"], "rows and columns"),
+        (["add", "--shape", "0x4"], "empty"),
+        (["add", "--options=-o x.npy"], "does not apply"),
+        (["add", "--options='"], "quotation"),
+        (["add", "--plot", "a.gif"], ".png"),
+        (["add", "--tolerance", "-1"], "--tolerance"),
+        (["add", "--baseline", "gone.json"], "gone.json"),
+    ],
+)
+def test_a_bad_sweep_is_refused(cli, words, said):
+    assert said in cli.run("bench", *words, code=2).err
+
+
+def test_the_plot_has_a_line_for_each_type(cli, clock):
+    cli.run("bench", "add,gemm", "--shape", "8x8,16x16", "--dtype", "f16,f32", "--plot", "out/sweep.svg")
+    picture = Path("out/sweep.svg").read_text()
+    assert all(label in picture for label in ("add f16 cpu", "gemm f32 cpu", "16x16", "GFLOP/s"))
