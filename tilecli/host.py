@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import mmap
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from tilecli.errors import DeviceMemoryError, InputError
@@ -88,6 +89,7 @@ def _untyped(view: View, element: str) -> "NDArray[Any]":
     return np.asarray(_ArrayInterface(view, np.dtype(element).str))
 
 
+@cache
 def numpy_dtype(dtype: DType) -> "np.dtype[Any]":
     import numpy as np
 
@@ -96,6 +98,7 @@ def numpy_dtype(dtype: DType) -> "np.dtype[Any]":
     return np.dtype(dtype.numpy_name)
 
 
+@cache
 def element_type(numpy_type: "np.dtype[Any]") -> DType:
     """The type of a NumPy or CuPy array, including the spellings that `np.load` gives narrow types."""
     if numpy_type.names and len(numpy_type.names) == 1:

@@ -12,6 +12,10 @@ INTERRUPTED = 130
 def console() -> None:
     """The installed script. Collecting during imports and tearing modules down would be a fifth of a small job."""
     gc.set_threshold(100_000)
+    # A result file must not get the descriptor of a stream that the caller closed. Output to it still fails.
+    for name, flags, mode in (("stdin", os.O_RDONLY, "r"), ("stdout", os.O_RDONLY, "w"), ("stderr", os.O_WRONLY, "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, os.fdopen(os.open(os.devnull, flags), mode))
     for ending in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(ending) == signal.SIG_DFL:
             signal.signal(ending, signal.default_int_handler)
