@@ -25,11 +25,14 @@ class Variant(NamedTuple):
     side: int
     # Where the output's rows start anywhere, each row of a tile moves left, by less than this, to a sector's start.
     skew: int
+    padding: int
     across: tuple[int, ...]
     across_lanes: int
     # The ports that move along the rows in whole vectors of `lanes`.
     vectored: tuple[int, ...]
     lanes: int
+    # Whether a row may end within a vector.
+    ragged: bool
     steps: tuple[int | None, ...]
 
 
@@ -38,6 +41,7 @@ def plan(
 ) -> Launch | None:
     """None if no tile fits in shared memory."""
     ports = kernel.ports
+    *batch, rows, columns = geometry.shape
     steps = tuple(geometry.inner_step(n) for n in range(len(ports)))
     along = [n for n, port in enumerate(ports) if port.role == "memory" and steps[n] == 1]
     stored = [n for n in range(len(kernel.inputs), len(ports)) if ports[n].role == "memory"]
@@ -48,24 +52,36 @@ def plan(
         return is_aligned(ports[port].dtype.size, lanes, misalignments[port], strides)
 
     across_lanes, lanes, skew = vector_lanes(kernel, across), vector_lanes(kernel, along), 0
-    while across_lanes > 1 and not all(aligned(n, across_lanes) for n in across):
+    while across_lanes > 1 and (rows % across_lanes or not all(aligned(n, across_lanes) for n in across)):
         across_lanes //= 2
     vectored = [n for n in along if aligned(n, lanes)]
     if len(stored) == 1 and stored[0] in along and stored[0] not in vectored:
         vectored, skew = stored, SECTOR_BYTES // ports[stored[0]].dtype.size
     elif not set(stored) <= set(vectored):
         vectored, lanes = [], 1
+    # An odd pitch spreads a tile's column over the banks, unless it cancels the shift from row to row.
+    padding = 3 if skew and geometry.strides[stored[0]][-2] % 4 == 1 else 1
     held = sum(ports[n].dtype.parts * -(-codecs.carrier(ports[n].dtype).bits // 8) for n in across)
     room = min(MOST_SHARED_BYTES, target.shared_bytes)
     longest = min(2 * max(min(geometry.shape[-2:]), skew) - 1, target.max_threads)
     sides = (side for side in (64, 32, 16) if skew <= side <= longest)
-    side = next((side for side in sides if (side + skew) * (side + 1) * held <= room), None)
+    side = next((side for side in sides if (side + skew) * (side + padding) * held <= room), None)
     if side is None:
         return None
-    threads = min(THREADS, target.max_threads, side * side // lanes)
-    rank, narrow_index = len(geometry.shape), geometry.fits_32_bits
-    variant = Variant(rank, narrow_index, threads, side, skew, across, across_lanes, tuple(vectored), lanes, steps)
-    *batch, rows, columns = geometry.shape
+    variant = Variant(
+        rank=len(geometry.shape),
+        narrow_index=geometry.fits_32_bits,
+        threads=min(THREADS, target.max_threads, side * side // lanes),
+        side=side,
+        skew=skew,
+        padding=padding,
+        across=across,
+        across_lanes=across_lanes,
+        vectored=tuple(vectored),
+        lanes=lanes,
+        ragged=bool(skew or columns % lanes),
+        steps=steps,
+    )
     tiles = [*batch, -(-rows // side), -(-(columns + skew) // side)]
     return Launch.of(_source(kernel, variant, target.dialect), math.prod(tiles), kernel, geometry, tiles)
 
@@ -74,39 +90,46 @@ def plan(
 def _source(kernel: Kernel, variant: Variant, dialect: Dialect) -> Source:
     frame = Frame(dialect, kernel, variant.rank, variant.narrow_index)
     side, skew, row, column = variant.side, variant.skew, variant.rank - 2, variant.rank - 1
-    edge = variant._replace(across_lanes=1, lanes=1)
-    inside = f"c[{row}] < (Index)p.shape[{row}] && c[{column}] >= 0 && c[{column}] < (Index)p.shape[{column}]"
+    rows, columns = f"(Index)p.shape[{row}]", f"(Index)p.shape[{column}]"
 
-    def visit(lanes: int, runs: int, place: list[str], body: list[str], *, whole: bool) -> str:
+    def visit(lanes: int, runs: int, body: list[str]) -> str:
         """Covers `runs` runs of a side's length, with neighbouring threads side by side; `v` is the run."""
         at_once = variant.threads * lanes // side
-        head = [f"const int u = THREAD % {side // lanes} * {lanes}, v = THREAD / {side // lanes} + n * {at_once};"]
-        guards = [f"v < {runs}"] * bool(runs % at_once) + [inside] * (not whole)
-        each = [*head, *place, *([block(f"if ({' && '.join(guards)})", body)] if guards else body)]
-        turns = -(-runs // at_once)
-        return unrolled("n", turns, each) if whole else block(f"for (int n = 0; n < {turns}; n++)", each)
+        head = f"const int u = THREAD % {side // lanes} * {lanes}, v = THREAD / {side // lanes} + n * {at_once};"
+        return unrolled(
+            "n", -(-runs // at_once), [head, *([block(f"if (v < {runs})", body)] if runs % at_once else body)]
+        )
 
-    def fill(each: Variant, *, whole: bool) -> list[str]:
-        lanes, place = each.across_lanes, [f"c[{row}] = top + u; c[{column}] = left - {skew} + v;"]
-        body = [statement for port in each.across for statement in _into_tile(frame, port, lanes)]
-        return [visit(lanes, side + skew, place, body, whole=whole)]
+    def fill(*clamps: str) -> list[str]:
+        lanes, place = variant.across_lanes, f"c[{row}] = top + u; c[{column}] = left - {skew} + v;"
+        copies = (statement for port in variant.across for statement in _into_tile(frame, port, lanes))
+        return [visit(lanes, side + skew, [place, *clamps, *copies])]
 
-    def drain(each: Variant, *, whole: bool) -> list[str]:
+    def drain(lanes: int, body: list[str]) -> list[str]:
         place = [f"c[{row}] = top + v; c[{column}] = left;", f"const int shift = {_shift(frame, variant)};"]
-        return [visit(each.lanes, side, [*place, f"c[{column}] += u - shift;"], _from_tile(frame, each), whole=whole)]
+        return [visit(lanes, side, [*place, f"c[{column}] += u - shift;", *body])]
 
-    # The odd row length spreads a column of the tile over the banks.
+    # At an edge, loading a neighbour again rather than branching keeps all of a thread's loads in flight.
+    clamps = [
+        f"c[{row}] = min(c[{row}], {rows} - {variant.across_lanes});",
+        f"c[{column}] = max(min(c[{column}], {columns} - 1), (Index)0);",
+    ]
+    inside = f"if (c[{row}] < {rows} && c[{column}] >= 0 && c[{column}] < {columns})"
+    at_edge = variant._replace(lanes=1) if variant.ragged else variant
     tiles = [(port, kernel.ports[port].dtype) for port in variant.across]
     body = [
-        *(f"SHARED {value_type(dtype)} tile{port}[{dtype.parts}][{side + skew}][{side + 1}];" for port, dtype in tiles),
+        *(
+            f"SHARED {value_type(t)} tile{port}[{t.parts}][{side + skew}][{side + variant.padding}];"
+            for port, t in tiles
+        ),
         *frame.coordinates("(Index)GROUP"),
         f"const Index top = c[{row}] * {side}, left = c[{column}] * {side};",
         f"const bool whole = top + {side} <= p.shape[{row}] && left >= {skew} && left + {side} <= p.shape[{column}];",
-        block("if (whole)", fill(variant, whole=True)),
-        block("else", fill(edge, whole=False)),
+        block("if (whole)", fill()),
+        block("else", fill(*clamps)),
         "BARRIER();",
-        block("if (whole)", drain(variant, whole=True)),
-        block("else", drain(edge, whole=False)),
+        block("if (whole)", drain(variant.lanes, _from_tile(frame, variant))),
+        block("else", drain(at_edge.lanes, [block(inside, _from_tile(frame, at_edge))])),
     ]
     return frame.finish("tiled_map", variant.threads, body)
 
