@@ -11,6 +11,7 @@ from tilecli import clock, commands, files, kept
 from tilecli.backend import registry
 from tilecli.declaration import Command
 from tilecli.errors import as_tile_error
+from tilecli.graph import Node
 from tilecli.records import Display, Interrupted, Outcome, Record, stacked
 from tilecli.reports.preview import Corners, preview
 from tilecli.requests import Request, make_request, map_operands, path_options
@@ -118,7 +119,7 @@ def _run_operation(command: Command, job: Job, session: Session, record: Record)
     machine = _machine_for(request, session, record)
     request = request._replace(arrays=[kept.direct(array, machine.device) for array in request.arrays])
     displays = [_explain(request, machine, record)] if job.arguments.get("explain") else []
-    with clock.stage("write"), ExitStack() as committing:
+    with clock.stage("write" if destination else "kernel"), ExitStack() as committing:
         file = destination and committing.enter_context(destination.create(root.dtype, root.shape, request.arrays))
         result = _room_for_result(request, machine, session, file)
         record.bytes = result.nbytes + sum(request.arrays[node.attribute].nbytes for node in request.plan.inputs)
@@ -150,16 +151,17 @@ def _explain(request: Request, machine: Machine, record: Record) -> Display:
 
 def execute(request: Request, machine: Machine, result: View) -> dict[str, Any]:
     """Fills the result and checks it if asked; returns details for the record."""
+    intermediates: dict[Node, View] = {}
     with clock.stage("kernel"):
-        request.plan.run(machine, request.arrays, result)
+        request.plan.run(machine, request.arrays, result, intermediates if request.settings.check else None)
         if clock.current():
             machine.device.wait()
     if not request.settings.check:
         return {}
-    from tilecli.reference import verify
-
     with clock.stage("check"):
-        return {"check": verify(request, result, machine)}
+        from tilecli.reference import verify
+
+        return {"check": verify(request, result, machine, intermediates)}
 
 
 def _room_for_result(request: Request, machine: Machine, session: Session, file: View | None) -> View:
