@@ -1,5 +1,6 @@
 import json
 import os
+import tracemalloc
 import zipfile
 from pathlib import Path
 
@@ -72,6 +73,20 @@ def test_archives_zipped_by_hand(method):
         archive.writestr("__MACOSX/data/._x.npy", b"attributes")
     for spelling in ("x.zip", "x.zip:data/x", "x.zip:data/x.npy"):
         assert_same(load(spelling), x)
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_a_member_that_packs_well_is_unpacked_in_little_memory(method):
+    with zipfile.ZipFile("x.npz", "w", method) as archive:
+        archive.writestr("x.npy", npy_bytes(np.append(np.zeros(3 << 20), 7)))
+    tracemalloc.start()
+    try:
+        view = open_array("x.npz")
+        assert read(view[-2:,]).tolist() == [0, 7]
+        view.memory.verify_unchanged()
+        assert tracemalloc.get_traced_memory()[1] < 16 << 20
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("write", [np.savez, np.savez_compressed])

@@ -3,6 +3,7 @@
 import io
 import random
 import warnings
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -35,17 +36,21 @@ WORDS += [
 ]
 
 
-def npz_bytes(write):
+def npz_bytes(method):
     stream = io.BytesIO()
-    write(stream, a=X, b=X.T)
+    with zipfile.ZipFile(stream, "w") as archive:
+        for name, array in {"a.npy": X, "b.npy": X.T}.items():
+            archive.writestr(zipfile.ZipInfo(name), npy_bytes(array), method)
     return stream.getvalue()
 
 
 FORMATS = {
     "npy": (npy_bytes(X), "", np.load),
     "npy3": (npy_bytes(X.T.astype(">f8"), (3, 0)), "", np.load),
-    "npz": (npz_bytes(np.savez), ":a", lambda path: X),  # the checksum lets no other values through
-    "deflated": (npz_bytes(np.savez_compressed), ":b", lambda path: X.T),
+    "npz": (npz_bytes(zipfile.ZIP_STORED), ":a", lambda path: X),  # the checksum lets no other values through
+    "deflated": (npz_bytes(zipfile.ZIP_DEFLATED), ":b", lambda path: X.T),
+    "bzip2": (npz_bytes(zipfile.ZIP_BZIP2), ":a", lambda path: X),
+    "lzma": (npz_bytes(zipfile.ZIP_LZMA), ":a", lambda path: X),
     "safetensors": (
         safetensors.numpy.save({"a": X, "b": X}),
         ":a",

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-NAMES = ["a b [red]c[/x]", "=1+1@f32:2", "a|b`<i>&\"'", "a\x1b[2J\x07\r\nb\u202e", ":smile:"]
+NAMES = ["a b [red]c[1]", "=1+1@f32:2", "a|b`<i>&\"'", "a\x1b[2J\x07\r\nb\u202e", ":smile:"]
 
 
 def is_harmless(text):

@@ -148,8 +148,10 @@ BROKEN = [
     (header(shape=f"({10**15},)"), "cut short"),
     (header(shape=f"({2**62 + 6},)"), "larger than any file"),
     (header(shape=str((1,) * 32 + (6,))), "33 axes"),
-    (header(shape="(" * 20000), "header"),
-    (header(shape="-" * 20000 + "6"), "header"),
+    (header(shape="(" * 1000), "header"),
+    (header(shape="-" * 1900 + "6"), "header"),
+    (header(shape="(" + "1," * 30000 + ")"), "header"),
+    (header(descr=str([(f"f{n}", "<f4") for n in range(1000)])), "records"),
     (header(shape="open('ran', 'w')"), "header"),
 ]
 
@@ -161,6 +163,12 @@ def test_what_is_no_array_is_refused_by_name(content, cause):
     assert message.startswith("bad.npy: ")
     assert cause in message
     assert os.listdir() == ["bad.npy"]
+
+
+def test_the_longest_header():
+    text = b"{'descr': '<f4', 'fortran_order': False, 'shape': (2, 3)}".ljust(1 << 20)
+    Path("x.npy").write_bytes(b"\x93NUMPY\2\0" + len(text).to_bytes(4, "little") + text + X.tobytes())
+    assert_same(load("x.npy"), X)
 
 
 def test_missing_files_and_folders():

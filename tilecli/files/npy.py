@@ -13,6 +13,8 @@ from tilecli_kernels.dtypes import DType
 
 MAGIC = b"\x93NUMPY"
 MAX_HEADER = 1 << 20
+# Padding aside, no array of numbers has a header this long.
+_MAX_WORDING = 2048
 _ALIGNMENT = 64
 _KIND_CODES = {"float": "f", "complex": "c", "int": "i", "uint": "u", "bool": "b"}
 _BY_CODE = {f"{_KIND_CODES[dtype.kind]}{dtype.size}": dtype for dtype in dtypes.ALL}
@@ -51,15 +53,18 @@ def read_header(read: Callable[[int], bytes]) -> tuple[Layout, int]:
     if length > MAX_HEADER:
         raise InputError(f"its header claims {length:,} bytes, and the limit is 1 MiB", DAMAGED)
     text = exactly(length).decode("utf-8" if major == 3 else "latin-1", "replace")
+    text = " ".join(text.strip(" \t\r\n\0").split())
+    if len(text) > _MAX_WORDING:  # parsing takes some 500 bytes of memory for each byte
+        raise _records() if re.search(r"descr.: ?\[", text) else InputError("its header describes no array", DAMAGED)
     return _parse(text), len(magic) + length_bytes + length
 
 
-@lru_cache(16)
+@lru_cache(256)
 def _parse(text: str) -> Layout:
     # Python 2 wrote sizes as `2L`. Escapes occur only in the field names of records, and a bad one prints a warning.
     text = re.sub(r"(?<=\d)L(?=\s*[,)])", "", text).replace("\\", "/")
     try:
-        fields = ast.literal_eval(text.strip(" \t\r\n\0"))
+        fields = ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, OverflowError):
         fields = None
     if not isinstance(fields, dict) or fields.keys() != {"descr", "fortran_order", "shape"}:
@@ -79,8 +84,12 @@ def _element(descr: object) -> Layout:
             if element.width == named.size and (element.dtype == named or inner.lstrip("<>|=")[0] in "Vu"):
                 return element._replace(dtype=named, spelling=name)
     if isinstance(descr, list):
-        raise InputError("it holds records, not plain numbers", "save one field: `numpy.save(path, array['name'])`")
+        raise _records()
     raise InputError("its `descr` does not name a type", DAMAGED)
+
+
+def _records() -> InputError:
+    return InputError("it holds records, not plain numbers", "save one field: `numpy.save(path, array['name'])`")
 
 
 def _plain_element(descr: str) -> Layout:

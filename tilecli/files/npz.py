@@ -1,19 +1,17 @@
 """Zip archives of .npy members. A stored member is read and written where it lies, at the speed of a plain file."""
 
-import lzma
 import struct
 import threading
 import zipfile
-import zlib
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 
 from zlib_ng import zlib_ng
 
 from tilecli.errors import InputError, TileError
 from tilecli.files import npy
 from tilecli.files.failures import changed, disk_errors
+from tilecli.files.inflating import inflated
 from tilecli.files.layout import DAMAGED, Layout, require_size
 from tilecli.files.runs import Runs
 from tilecli.files.sources import PIECE, Cursor, Source, Spool, read_at, write_at
@@ -36,29 +34,20 @@ _FIRST_DAY = 0x21  # 1980-01-01: the same result is always the same bytes
 _MAX_NAME = 0xFFFF
 
 
-@contextmanager
-def _zip_errors(source: Source) -> Iterator[None]:
-    try:
-        yield
-    except TileError:
-        raise
-    except NotImplementedError as error:
-        raise InputError(f"it cannot be unpacked: {error}", "write it with `numpy.savez`") from None
-    except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error, OSError, EOFError, ValueError) as error:
-        source.verify()
-        raise InputError(f"the archive is cut short or damaged ({str(error) or 'it ends early'})", DAMAGED) from None
-
-
 class Index:
     """The members of an archive."""
 
     metadata = None
 
     def __init__(self, source: Source) -> None:
-        with _zip_errors(source), zipfile.ZipFile(Cursor(source)) as archive:
-            # macOS adds a folder of attributes to what it zips.
-            files = [file for file in archive.infolist() if file.filename[-1:] not in ("", "/")]
-            files = [file for file in files if not file.filename.startswith("__MACOSX/")]
+        try:
+            files = zipfile.ZipFile(Cursor(source)).infolist()
+        except TileError:
+            raise
+        except (zipfile.BadZipFile, NotImplementedError, struct.error, OSError, ValueError) as error:
+            raise InputError(f"the archive is cut short or damaged ({error})", DAMAGED) from None
+        # macOS adds a folder of attributes to what it zips.
+        files = [file for file in files if not (file.filename.endswith("/") or file.filename.startswith("__MACOSX/"))]
         self.names = [file.filename.removesuffix(".npy") for file in files]
         self._files = dict(zip(self.names, files, strict=True))
         self._counts = Counter(self.names)
@@ -69,36 +58,43 @@ class Index:
             raise InputError("the archive has several members of this name", "write it again with distinct names")
         if file.flag_bits & _ENCRYPTED:
             raise InputError("it is encrypted", "unzip it first")
-        with _zip_errors(source), _unpacking(source, file) as (start, member):
-            layout, header_size = npy.read_header(member.read)
-        require_size(layout.nbytes, file.file_size - header_size)
-        if file.compress_type != zipfile.ZIP_STORED:
-            return layout, FileStorage(Spool(f"{source.path}:{name}", _inflated(source, file), source), header_size)
-        require_size(layout.nbytes, min(file.compress_size, source.size() - start) - header_size)
+        start = _data_start(source, file)
+        if file.compress_type == zipfile.ZIP_STORED:
+            require_size(file.file_size, min(file.compress_size, source.size() - start))
+            read = Cursor(source, start).read
+        else:
+            read = _reader(inflated(source, start, file))  # apart from the spool, which needs a scratch file
+            source, start = Spool(f"{source.path}:{name}", inflated(source, start, file), source), 0
         checksum = Checksum(start, start + file.file_size)
-        checksum.add_from(source, start + header_size)
-        return layout, _StoredMember(source, start + header_size, checksum, file.CRC)
+
+        def read_and_add(count: int) -> bytes:
+            checksum.add(checksum.reached, memoryview(data := read(count)))
+            return data
+
+        layout, header_size = npy.read_header(read_and_add)
+        require_size(layout.nbytes, file.file_size - header_size)
+        return layout, _Member(source, start + header_size, checksum, file.CRC)
 
 
-@contextmanager
-def _unpacking(source: Source, file: zipfile.ZipInfo) -> Iterator[tuple[int, zipfile.ZipExtFile]]:
-    """Where a member's bytes start, and a reader of them. `ZipFile.open` would parse the directory again."""
-    cursor = Cursor(source)
-    cursor.seek(file.header_offset)
-    signature, *_, name_size, extra_size = _LOCAL.unpack(cursor.read(_LOCAL.size))
-    if signature != b"PK\3\4":
-        raise zipfile.BadZipFile("a member is not where the directory says")
-    start = cursor.seek(name_size + extra_size, 1)
-    with zipfile.ZipExtFile(cursor, "r", file) as member:
-        yield start, member
+def _reader(pieces: Iterator[bytes]) -> Callable[[int], bytes]:
+    waiting = bytearray()
+
+    def read(count: int) -> bytes:
+        while len(waiting) < count and (piece := next(pieces, None)):
+            waiting.extend(piece)
+        data, waiting[:count] = bytes(waiting[:count]), b""
+        return data
+
+    return read
 
 
-def _inflated(source: Source, file: zipfile.ZipInfo) -> Iterator[bytes]:
-    with _zip_errors(source), _unpacking(source, file) as (_, member):
-        while piece := member.read(PIECE):
-            yield piece
-        if member.tell() != file.file_size:
-            raise EOFError
+def _data_start(source: Source, file: zipfile.ZipInfo) -> int:
+    at = file.header_offset
+    record = Cursor(source, at).read(_LOCAL.size) if 0 <= at < source.size() else b""
+    if len(record) < _LOCAL.size or not record.startswith(b"PK\3\4"):
+        raise InputError("it is not where the archive's directory says", DAMAGED)
+    *_, name_size, extra_size = _LOCAL.unpack(record)
+    return at + _LOCAL.size + int(name_size + extra_size)
 
 
 class Checksum:
@@ -110,7 +106,7 @@ class Checksum:
         self._lock = threading.Lock()
 
     def add(self, position: int, data: memoryview) -> None:
-        if position >= self.reached:
+        if data.nbytes and position >= self.reached:
             value = zlib_ng.crc32(data)
             with self._lock:
                 self._ahead[position] = (value, data.nbytes)
@@ -121,7 +117,7 @@ class Checksum:
 
     def add_view(self, view: View, start: int, data: memoryview) -> None:
         runs = Runs.of(view, start)
-        if data.nbytes and not runs.loops:
+        if not runs.loops:
             self.add(runs.start, data)
 
     def add_from(self, source: Source, stop: int) -> int:
@@ -130,13 +126,13 @@ class Checksum:
         while (position := self.reached) < stop:
             piece = buffer[: stop - position]
             with disk_errors("read it", source.path):
-                if read_at(source.descriptor(), piece, position) < len(piece):
+                if read_at(source.descriptor(position + len(piece)), piece, position) < len(piece):
                     raise changed(source.path)
             self.add(position, piece)
         return self.value
 
 
-class _StoredMember(FileStorage):
+class _Member(FileStorage):
     def __init__(self, source: Source, start: int, checksum: Checksum, expected: int) -> None:
         super().__init__(source, start)
         self._checksum, self._expected = checksum, expected

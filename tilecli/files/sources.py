@@ -188,8 +188,8 @@ class Spool(Source):
 class Cursor(io.RawIOBase):
     """A source as a file object with a position of its own. A read is short only at the end."""
 
-    def __init__(self, source: Source) -> None:
-        self._source, self._position = source, 0
+    def __init__(self, source: Source, position: int = 0) -> None:
+        self._source, self._position = source, position
 
     def readable(self) -> bool:
         return True
