@@ -14,7 +14,7 @@ from tilecli.errors import as_tile_error
 from tilecli.graph import Node
 from tilecli.records import Display, Interrupted, Outcome, Record, stacked
 from tilecli.reports.preview import Corners, preview
-from tilecli.requests import Request, make_request, map_operands, path_options
+from tilecli.requests import Request, make_request, path_options, tool_arguments
 from tilecli.streaming import Machine, Progress
 from tilecli.views import View
 
@@ -101,7 +101,7 @@ def _run_tool(command: Command, job: Job, session: Session, record: Record) -> O
     paths = {name: os.path.join(job.folder, path) for name, path in path_options(command, job.arguments).items()}
     for path in paths.values():
         session.guard(path)
-    outcome: Outcome = command.call(map_operands(command, job.arguments, opened) | paths, session)
+    outcome: Outcome = command.call(tool_arguments(command, job.arguments, opened, job.folder) | paths, session)
     files.verify_unchanged(views)
     if not outcome.records:  # a report needs one
         record.details["result"] = outcome.document

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
 from tilecli import commands, files
-from tilecli.batch import sweeps
-from tilecli.batch.entries import BatchFile, Entry
+from tilecli.batch import document, entries, sweeps
+from tilecli.batch.entries import BatchFile, Entry, Given
 from tilecli.batch.state import State
 from tilecli.batch.steps import File, Link, Read, Step
 from tilecli.batch.sweeps import Draft
@@ -17,14 +18,33 @@ from tilecli.files import Destination
 from tilecli.files.atomic import Target, inherited_descriptor
 from tilecli.files.sources import DiskFile
 from tilecli.files.spelling import split_operand, split_output, split_type
-from tilecli.requests import READ_PATH, make_request, map_operands, path_options
+from tilecli.jobs import Session
+from tilecli.requests import READ_PATH, files_named, make_request, path_options, tool_arguments
 from tilecli.views import View
 
 # The memory of a result that does not exist yet.
 _UNMADE = object()
 
 
-class Checker:
+def checked(path: str, folder: str, flags: Mapping[str, str], state: State, session: Session) -> list[Step]:
+    """The steps of the batch file at `path`. `flags` are the options given to `run`."""
+    root = document.load(path)
+    try:
+        batch = entries.read(path, root)
+        for name in ("backend", "device"):  # as defaults, they reach workers and --resume too
+            if value := os.environ.get(f"TILECLI_{name.upper()}"):
+                batch.defaults.setdefault(name, Given(value, 1))
+        return _Checker(batch, folder, state, session.guard).steps(flags, session.announce)
+    except TileError:
+        # This failure goes into the report, which must not replace an operand of a job that was not reached.
+        with suppress(InputError):
+            for text in set(document.texts_in(root)):
+                for named in files_named(text, folder):
+                    session.guard(named)
+        raise
+
+
+class _Checker:
     def __init__(self, batch: BatchFile, folder: str, state: State, guard: Callable[[str], None]) -> None:
         self._batch, self._folder, self._state, self._guard = batch, folder, state, guard
         self._real_folder = cache(os.path.realpath)
@@ -100,7 +120,8 @@ class Checker:
                 self._culprit = "output"
                 self._write(step, step.job.arguments["output"], request.destination.path)
         else:
-            map_operands(command, step.job.arguments, opener)
+            getattr(command.function, "validate", lambda arguments: None)(step.job.arguments)
+            tool_arguments(command, step.job.arguments, opener, self._folder)
             for self._culprit, spelling in path_options(command, step.job.arguments).items():
                 self._use_path(step, spelling, is_read=command.parameters[self._culprit].kind == READ_PATH)
         self._name(step)

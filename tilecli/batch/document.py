@@ -18,6 +18,7 @@ MOST_NODES = 1_000_000
 _STANDARD_TAGS = {None, "!"} | {f"tag:yaml.org,2002:{t}" for t in ("str", "int", "float", "bool", "null", "seq", "map")}
 _NULLS = ("~", "null", "Null", "NULL")
 _SPECIAL_FLOAT = re.compile(r"([+-]?)\.(inf|nan)", re.IGNORECASE)
+_TOO_DEEP = (f"it is nested deeper than the limit, {MOST_LEVELS} levels", "flatten it")
 _QUOTE_IT = 'put quotes round a value with braces, `: ` or a leading `*`, as in "out/{stem}.npy"'
 
 
@@ -53,10 +54,13 @@ def load(path: str) -> Value:
         return _Composer(path, yaml.parse(data, yaml.CBaseLoader)).document()
     except yaml.MarkedYAMLError as error:
         assert error.problem_mark
+        place = f"{path}:{error.problem_mark.line + 1}"
+        if "nesting depth" in str(error.problem):  # libyaml's scanner runs ahead, and may meet its own limit first
+            raise InputError(*_TOO_DEEP, place) from None
         opened = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
         has_tab = any(b"\t" in line for line in data.splitlines()[error.problem_mark.line :][:1])
         hint = "indent with spaces, not tabs" if has_tab else f"check the indentation and brackets, and {_QUOTE_IT}"
-        raise InputError(f"bad YAML: {error.problem}{opened}", hint, f"{path}:{error.problem_mark.line + 1}") from None
+        raise InputError(f"bad YAML: {error.problem}{opened}", hint, place) from None
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1
         raise InputError(f"it is not text: {error.reason}", "save the batch file as UTF-8", f"{path}:{line}") from None
@@ -109,7 +113,7 @@ class _Composer:
     def _count(self, nodes: int, levels: int, line: int) -> None:
         self._nodes += nodes
         if levels > MOST_LEVELS:
-            raise self._error(line, f"it is nested deeper than the limit, {MOST_LEVELS} levels", "flatten it")
+            raise self._error(line, *_TOO_DEEP)
         if self._nodes > MOST_NODES:
             message = f"with its aliases expanded it has more than the limit of {MOST_NODES:,} nodes"
             raise self._error(line, message, "use `matrix` or `each`, or split it")
@@ -134,6 +138,14 @@ class _Composer:
                     if option_name(name) not in given:
                         keys[name], keys.lines[name] = inherited, source.lines[name]
         return keys
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif value:
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from texts_in(each)
 
 
 def option_name(key: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from tilecli import commands
-from tilecli.batch import document, templates
+from tilecli.batch import templates
 from tilecli.batch.document import Items, Keys, Value, option_name
 from tilecli.declaration import Command
 from tilecli.errors import InputError, TileError, suggestion
@@ -58,8 +58,8 @@ def job_commands() -> Iterable[Command]:
     return (commands.find(name) for name in commands.NAMES if name != "run")
 
 
-def read(path: str) -> BatchFile:
-    root, batch = document.load(path), BatchFile(path, {}, [])
+def read(path: str, root: Value) -> BatchFile:
+    batch = BatchFile(path, {}, [])
     if not isinstance(root, Keys):
         raise batch.error(1, "a batch file is a mapping with a list under `jobs:`", _EXAMPLE)
     for key in root:

@@ -71,9 +71,10 @@ class _History:
             if (file := step.writes) and file.writers[0] is step:
                 if file.is_input and _derives_from(step, file):
                     self._changed_in_place.add(file)
-                ledger = state.ledger(file.real_path)
-                if file in relevant and step not in forced and (entry := ledger.current(ledger.entries())):
-                    self._found[file] = entry
+                if file in relevant and step not in forced:
+                    ledger = state.ledger(file.real_path)
+                    if entry := ledger.current(ledger.entries(may_be_lost=not file.is_input)):
+                        self._found[file] = entry
         for step in steps:
             self._entries[step] = self._entry(step)
 

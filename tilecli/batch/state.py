@@ -9,7 +9,7 @@ import hashlib
 import json
 import os
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tilecli.errors import InputError, TileError
 from tilecli.files.atomic import Target
@@ -64,26 +64,25 @@ class Ledger(NamedTuple):
     path: str
     output: str
 
-    def entries(self) -> list[Entry]:
-        hint = "remove it once you know that no in-place job would be applied twice, or run without --resume"
+    def entries(self, *, may_be_lost: bool = False) -> list[Entry]:
+        """A damaged ledger counts as empty if it `may_be_lost`: that is, if its output can safely be made again."""
         try:
             with open(self.path, "rb") as file:
                 stored = json.load(file)
-            if stored["version"] != VERSION:
-                message = (
-                    f"the state of {self.output} has version {stored['version']}, and this tilecli reads {VERSION}"
-                )
-                raise InputError(message, "resume with the tilecli that wrote it, or run without --resume", self.path)
-            entries = [Entry(**entry) for entry in stored["entries"]]
-            if all(type(e.writes) is int and e.writes > 0 and {*map(type, e[1:])} == {str} for e in entries):
-                return entries
+            version = int(stored["version"])
+            entries = [Entry(**entry) for entry in stored["entries"]] if version == VERSION else []
+            is_sound = all(type(e.writes) is int and e.writes > 0 and {*map(type, e[1:])} == {str} for e in entries)
         except (FileNotFoundError, NotADirectoryError):
             return []
-        except InputError:
-            raise
-        except (OSError, ValueError, KeyError, TypeError, RecursionError):
-            pass
-        raise InputError(f"the state of {self.output} is damaged or unreadable", hint, self.path)
+        except (OSError, ValueError, KeyError, TypeError, RecursionError, OverflowError):
+            version, is_sound = VERSION, False
+        if version != VERSION:
+            message = f"the state of {self.output} has version {version}, and this tilecli reads version {VERSION}"
+            raise InputError(message, "resume with the tilecli that wrote it, or run without --resume", self.path)
+        if not (is_sound or may_be_lost):
+            hint = "if no job has changed that file yet, remove the state; else put the original file back first"
+            raise InputError(f"the state of {self.output} is damaged or unreadable", hint, self.path)
+        return entries if is_sound else []
 
     def current(self, among: list[Entry]) -> Entry | None:
         """The latest entry that is true of the output now. A checksum outlasts a kill, a copy and a `touch`."""
@@ -96,18 +95,30 @@ class Ledger(NamedTuple):
                 return entry
         return None
 
-    def store(self, entries: list[Entry], *, durable: bool) -> None:
-        stored: dict[str, Any] = {"version": VERSION, "output": self.output, "entries": [e._asdict() for e in entries]}
-        with Target(self.path).draft(durable) as draft, disk_errors("write it", self.path):
-            write_at(draft.source.descriptor(), memoryview(json.dumps(stored).encode()), 0)
+    def _encoded(self, entries: list[Entry]) -> bytes:
+        return json.dumps(
+            {"version": VERSION, "output": self.output, "entries": [e._asdict() for e in entries]}
+        ).encode()
+
+    def note(self, entry: Entry) -> None:
+        """For a ledger that may be lost, at a third of the cost of `store`."""
+        with suppress(OSError):
+            if not os.path.isdir(os.path.dirname(self.path)):
+                os.makedirs(os.path.dirname(self.path), exist_ok=True)
+            with open(self.path, "wb", buffering=0) as file:
+                file.write(self._encoded([entry]))
+
+    def store(self, entries: list[Entry]) -> None:
+        """Whole or not at all, and on the disk: not even a power cut lets the result's rename overtake this one."""
+        with Target(self.path).draft(durable=True) as draft, disk_errors("write it", self.path):
+            write_at(draft.source.descriptor(), memoryview(self._encoded(entries)), 0)
             draft.settle()
-        if durable:  # so that not even a power cut lets the result's rename overtake this one
-            with suppress(OSError):
-                folder = os.open(os.path.dirname(self.path), os.O_RDONLY)
-                try:
-                    os.fsync(folder)
-                finally:
-                    os.close(folder)
+        with suppress(OSError):  # some file systems cannot sync a folder
+            folder = os.open(os.path.dirname(self.path), os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
 
 
 class Journal:
@@ -131,12 +142,15 @@ class Journal:
             raise InputError("another run has just applied this job", "run one at a time", self._ledger.output)
         with disk_errors("read it", self._ledger.output):
             self._entry = self._entry._replace(checksum=_checksum(result.memory.source.descriptor()))
-        self._ledger.store([*self._stored(self._previous), self._entry], durable=True)
+        self._ledger.store([*self._stored(self._previous), self._entry])
 
     def after_commit(self) -> None:
-        with suppress(TileError):  # without this, the job is redone or is known by its checksum
-            entry = self._entry._replace(stamp=stamp(self._ledger.output))
-            self._ledger.store([entry], durable=self.destroys_input)
+        entry = self._entry._replace(stamp=stamp(self._ledger.output))
+        if not self.destroys_input:
+            self._ledger.note(entry)
+            return
+        with suppress(TileError):  # the stamp only saves reading the file for its checksum
+            self._ledger.store([entry])
 
 
 class State:

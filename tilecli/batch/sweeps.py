@@ -35,6 +35,7 @@ class Draft(NamedTuple):
         for parameter in commands.find(self.job.command).parameters.values():
             if error.place == parameter.spelling:
                 culprit = error.place = parameter.name
+        error.hint = error.hint or f"see `tilecli {self.job.command} --help`"
         return batch.placed(error, self.lines.get(culprit or "", self.line), self.subject)
 
 
@@ -72,7 +73,7 @@ def drafts(
 ) -> Iterator[Draft]:
     """`flags` are the options given to `run`."""
     common = batch.defaults | {name: Given(value, entry.line) for name, value in flags.items()}
-    mentioned = set(templates.names_in([given.value for given in (common | entry.keys).values()] * bool(entry.matrix)))
+    mentioned = templates.names_in([given.value for given in (common | entry.keys).values()]) if entry.matrix else set()
     for file in files or [None]:
         for values in itertools.product(*(values for values, _ in entry.matrix.values())):
             variables = dict(zip(entry.matrix, values, strict=True))

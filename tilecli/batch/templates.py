@@ -1,9 +1,10 @@
 """`{name}` in a job's values. Only names are substituted, and what they insert is not parsed again."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+from tilecli.batch.document import option_name, texts_in
 from tilecli.errors import InputError, suggestion
 from tilecli.kinds import parse_operand
 
@@ -19,12 +20,8 @@ def as_text(value: Any) -> str:
     return "null" if value is None else str(value)
 
 
-def names_in(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield from (field[1].replace("-", "_") for field in _FIELD.finditer(value) if field[1])
-    elif value:
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from names_in(each)
+def names_in(value: Any) -> set[str]:
+    return {option_name(name) for text in texts_in(value) for name in _FIELD.findall(text) if name}
 
 
 def filled(value: Any, variables: Mapping[str, Any], *, is_path: bool = False) -> Any:
@@ -38,7 +35,7 @@ def filled(value: Any, variables: Mapping[str, Any], *, is_path: bool = False) -
     def inserted(field: re.Match[str]) -> str:
         if not field[1]:
             return field[0][0]
-        name = field[1].replace("-", "_")
+        name = option_name(field[1])
         if name not in variables:
             hint = suggestion(name, variables) if variables else "`matrix` and `each` give names; `{{` is a plain brace"
             raise InputError(f"there is nothing to put in `{field[0]}`", hint)

@@ -17,6 +17,7 @@ from tilecli.files.atomic import inherited_descriptor
 from tilecli.jobs import Job, Session, run_job
 from tilecli.records import Interrupted, InterruptionError, Outcome, Record
 from tilecli.reports.text import printable
+from tilecli.requests import files_named
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -71,7 +72,9 @@ def _run(command: Command, words: Sequence[str]) -> int:
         from tilecli.reports.file import Report
 
         report = Report(shown.report)
-        report.guard_words([*positional, *named.values()])
+        for word in (*positional, *named.values()):  # now, as a job that fails early never opens them all
+            for path in files_named(word):
+                report.guard(path)
         session.guard = report.guard
     outcome = _outcome(command, positional, named, session, watched=sys.stderr.isatty() and not shown.quiet)
     failures = [record for record in outcome.records if record.exit_code]

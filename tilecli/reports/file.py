@@ -1,7 +1,6 @@
 """A report file: refused before any work if it cannot be written, and never written over an array."""
 
 import os
-from collections.abc import Iterable
 
 from tilecli import files
 from tilecli.errors import InputError
@@ -33,13 +32,6 @@ class Report:
             self._is_refused = True
             message = f"the report would replace `{path}`, which is an operand or an output"
             raise InputError(message, "give the report another name", self.path)
-
-    def guard_words(self, words: Iterable[str]) -> None:
-        """Guards each path that the words could mean, as a job that fails early never gets to open them all."""
-        for word in words:
-            for spelling in filter(None, {word, word.partition("=")[2]}):
-                if "\0" not in spelling:
-                    self.guard(files.operand_path(spelling))
 
     def write(self, outcome: Outcome) -> None:
         if not self._is_refused:

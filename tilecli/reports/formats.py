@@ -101,6 +101,10 @@ def as_markdown(outcome: Outcome) -> str:
         *(f"- {_markdown_text(note)}" for note in (table.summary(outcome), *table.notes(outcome), used) if note),
     ]
     for record in outcome.records:
+        facts = _flattened({name: value for name, value in record.details.items() if name not in ("check", "plan")})
+        if said := ", ".join(f"{name} {value}" for name, value in facts if value is not None):
+            lines.append(f"- {_markdown_text(f'{record.label}: {said}')}")
+    for record in outcome.records:
         if record.exit_code:
             # An indented block is shown as it is, and nothing inside it can end it.
             lines += ["", f"### {record.status}: {_markdown_text(record.label)}", ""]

@@ -10,7 +10,7 @@ from tilecli.reports.text import counted, duration, printable, three_digits, wid
 
 _OVERLAPPED = "*"
 _HEADINGS = {"startup": "start-up"}
-_SHORT_HEADINGS = {"startup": "start", "upload": "up", "compile": "comp", "download": "down"}
+_SHORT_HEADINGS = {"start-up": "start", "upload": "up", "compile": "comp", "download": "down"}
 # The headings come again after this many rows, so that they are on any screenful.
 _ROWS_TO_A_HEADING = 40
 _TIMES_IN_SECONDS_FROM = 100
@@ -39,8 +39,12 @@ def rate(record: Record) -> str:
     if record.status != "ok":
         return record.status
     if record.flops and kernel:
-        return f"{three_digits(record.flops / kernel / 1e9, 3)} GFLOP/s"
-    return f"{three_digits(record.bytes / total / 1e9, 3)} GB/s" if record.bytes and total else "ok"
+        return f"{_figure(record.flops / kernel / 1e9)} GFLOP/s"
+    return f"{_figure(record.bytes / total / 1e9)} GB/s" if record.bytes and total else "ok"
+
+
+def _figure(number: float) -> str:
+    return three_digits(number, 2) if number >= 0.005 else "<0.01"
 
 
 def timing_grid(records: Sequence[Record]) -> Grid:
@@ -52,7 +56,7 @@ def timing_grid(records: Sequence[Record]) -> Grid:
 
     def times(seconds: dict[str, float], overlapped: Sequence[str] = ()) -> Iterator[str]:
         for stage in stages:
-            figure = three_digits(seconds[stage] * scale, 2) if seconds.get(stage) else "-"
+            figure = _figure(seconds[stage] * scale) if seconds.get(stage) else "-"
             yield figure + (_OVERLAPPED if stage in overlapped else " " * (stage in marked))
 
     devices = _device_labels(records)
@@ -131,11 +135,16 @@ def timing_table(outcome: Outcome, columns: int) -> list[Line]:
 
 def _fitted(grid: Grid, columns: int) -> tuple[Grid, int]:
     """The roomiest form that fits, and the gap between its columns."""
-    by_heading = {_HEADINGS.get(stage, stage): short for stage, short in _SHORT_HEADINGS.items()}
-    short = grid._replace(headings=[h.replace(h.strip(), by_heading.get(h.strip(), h.strip())) for h in grid.headings])
-    forms = [(grid, 2), (grid, 1), (short, 1)]
-    if grid.headings[1] == "backend" and len({row[1] for row in grid.rows} - {"", "-"}) == 1:  # the notes name it
-        rows = [[row[0], *row[2:]] for row in grid.rows]
-        forms[2:] = [(Grid(["job", *form.headings[2:]], rows, grid.left - 1), 1) for form in (grid, short)]
-    fitting = (form for form in forms if sum(form[0].widths) + form[1] * (len(form[0].headings) - 1) <= columns)
-    return next(fitting, forms[-1])
+    short = [_SHORT_HEADINGS.get(heading.strip(), heading.strip()) for heading in grid.headings]
+    # A place that all jobs share is left to the notes. Others join the name, which can take a line of its own.
+    places = [at for at in range(1, grid.left) if len({row[at] for row in grid.rows} - {"", "-"}) > 1]
+    joined = [
+        [" ".join([row[0], *(f"@{row[at]}" for at in places if row[at] not in ("", "-"))]), *row[grid.left :]]
+        for row in grid.rows
+    ]
+    forms = [(grid, 2), (grid, 1), *[(grid._replace(headings=short), 1)] * bool(places)]
+    forms += [(Grid(["job", *headings[grid.left :]], joined, 1), 1) for headings in (grid.headings, short)]
+    for form, gap in forms:
+        if sum(form.widths) + gap * (len(form.headings) - 1) <= columns:
+            return form, gap
+    return forms[-1]

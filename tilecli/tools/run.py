@@ -38,7 +38,7 @@ def run(
     The whole file is checked before any job runs. The options from --dtype on override the file's `defaults`, and a
     job's own keys override both.
     """
-    from tilecli.batch import checking, entries, resuming, running, state
+    from tilecli.batch import checking, resuming, running, state
 
     if workers is not None and scheduler:
         raise InputError(
@@ -50,13 +50,9 @@ def run(
     flags |= {"saturate": saturate, "check": check}
     given = {name: str(value) for name, value in flags.items() if value is not None}
     cluster = _cluster() if workers or scheduler else None
-    batch = entries.read(file)
-    for name in ("backend", "device"):  # as defaults, they reach workers and --resume too
-        if value := os.environ.get(f"TILECLI_{name.upper()}"):
-            batch.defaults.setdefault(name, entries.Given(value, 1))
     folder = os.path.dirname(file) if os.path.isfile(file) and not file.startswith(("/dev/fd/", "/dev/stdin")) else ""
     stored = state.State(file, folder)
-    steps = checking.Checker(batch, folder, stored, session.guard).steps(given, session.announce)
+    steps = checking.checked(file, folder, given, stored, session)
     agenda = resuming.make_agenda(steps, stored, only=only, resume=resume)
     if dry_run:
         from tilecli.batch import listing

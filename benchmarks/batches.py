@@ -1,0 +1,88 @@
+"""What a batch costs for each job, and how it scales over Dask workers."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import measure
+from tilecli.threads import core_count
+
+JOBS = 1000
+TARGET_SECONDS = 2e-3
+
+
+def _batch(folder, name, jobs):
+    Path(folder, name).write_text("jobs:\n" + "".join(f"  - {json.dumps(job)}\n" for job in jobs))
+    return name
+
+
+def _seconds(folder, batch, *options, repeats=3, keep=False):
+    def clear():
+        for made in ("out", f".{batch}.state"):
+            shutil.rmtree(Path(folder, made), ignore_errors=True)
+
+    return measure.process(["tilecli", "run", batch, *options], folder, repeats, None if keep else clear)[0]
+
+
+def _to_files(count):
+    return [
+        {"op": "axpby", "inputs": ["x.npy", "y.npy"], "alpha": n + 1, "output": f"out/{n}.npy"} for n in range(count)
+    ]
+
+
+def _chained(count):
+    inputs = ["x.npy", *(f"$s{n}" for n in range(count - 1))]
+    jobs = [{"name": f"s{n}", "op": "axpby", "inputs": [x, "y.npy"], "alpha": 0.5} for n, x in enumerate(inputs)]
+    return [*jobs[:-1], jobs[-1] | {"output": "out/last.npy"}]
+
+
+def _each_job(folder, jobs, *options, few=1, **how):
+    """The whole process with all the jobs, less that with a few, which pays the same start-up."""
+    many, start_up = (
+        _seconds(folder, _batch(folder, f"{n}.yaml", jobs(n)), *options, **how) for n in (JOBS + few, few)
+    )
+    return (many - start_up) / JOBS
+
+
+def _small_operands(folder):
+    for name in "xy":
+        np.save(Path(folder, name), np.random.default_rng(0).standard_normal((64, 64), np.float32))
+
+
+def jobs():
+    measure.heading(f"{JOBS:,} jobs of axpby on 64 x 64 f32: the time for each, after start-up")
+    with tempfile.TemporaryDirectory() as folder:
+        _small_operands(folder)
+        for backend in filter(measure.has_backend, ("cpu", "cuda", "opencl")):
+            for case, made in (("file to file", _to_files), ("chained by $name", _chained)):
+                each = _each_job(folder, made, "--backend", backend)
+                measure.report(f"{case}, {backend}", each, "the limit", TARGET_SECONDS, 1)
+        each = _each_job(folder, _to_files, "--resume", keep=True)
+        measure.report("--resume, all up to date", each, "the limit", TARGET_SECONDS, 1)
+
+
+def cluster():
+    measure.heading(f"Dask workers on {core_count()} cores")
+    with tempfile.TemporaryDirectory() as folder:
+        _small_operands(folder)
+        alone, spread = (_each_job(folder, _to_files, *how, few=16, repeats=1) for how in ((), ("--workers", 2)))
+        measure.report("each small job, 2 workers", spread, "one process", alone)
+        one = _batch(folder, "one.yaml", _to_files(1))
+        alone, spread = (_seconds(folder, one, *how, repeats=1) for how in ((), ("--workers", 2)))
+        measure.report("a batch of one job, 2 workers", spread, "one process", alone)
+        # The reference behind --check holds the GIL, so this is work that one process cannot spread over its cores.
+        np.save(Path(folder, "shard"), np.random.default_rng(0).standard_normal((2048, 2048), np.float32))
+        job = {"op": "fma", "inputs": ["shard.npy", "shard.npy", "{n}"], "check": True, "output": "out/{n}.npy"}
+        shards = 16 * core_count()
+        heavy = _batch(folder, "heavy.yaml", [job | {"dtype": "bf16", "matrix": {"n": list(range(shards))}}])
+        alone = _seconds(folder, heavy, repeats=1)
+        for workers in (2**power for power in range(core_count().bit_length())):
+            spread = _seconds(folder, heavy, "--workers", workers, repeats=1)
+            measure.report(f"{shards} checked jobs of fma on 16 MiB, --workers {workers}", spread, "one process", alone)
+
+
+if __name__ == "__main__":
+    measure.run_sections(__doc__, jobs=jobs, cluster=cluster)

@@ -1,0 +1,181 @@
+import csv
+import json
+import math
+import os
+import time
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from markdown_it import MarkdownIt
+
+import tilecli
+from tilecli import jobs
+from tilecli.cli.progress import ProgressBar
+from tilecli.clock import STAGES
+from tilecli.records import Outcome, Record
+from tilecli.reports import formats
+from tilecli.reports.table import timing_table
+from tilecli.reports.text import printable, width
+
+X = np.ones((2, 3), "f4")
+ODD_TEXTS = [
+    *("a b", "[red]x[/red]", "[/]", "a|b\\|c", "<b>&amp;</b>", "]]>", "*a* _b_ `c` ~~d~~", "![a](b)", "www.a.org"),
+    *("=cmd|' /C calc'!A0", "+1", "-2", "@SUM(1)", " =1", "a;=1", 'a",=1', "# a", "1. a", "名前"),
+    *("a\nb", "\x1b[2J", "\0\x07\r\t", "\udcff", "\ufffe\u202e"),
+]
+
+
+def strict(text):
+    return json.loads(text.encode(), parse_constant=pytest.fail)
+
+
+def statuses(path):
+    text = Path(path).read_text()
+    if path.endswith(".json"):
+        return [record["status"] for record in strict(text).get("jobs") or [strict(text)]]
+    if path.endswith(".csv"):
+        return [row["status"] for row in csv.DictReader(text.splitlines())]
+    if path.endswith(".md"):
+        return [cell for line in text.splitlines()[2:] if line[:1] == "|" and (cell := line.split("|")[2].strip())]
+    words = {"failure": "failed", "error": "error", "skipped": "skipped"}
+    cases = ElementTree.fromstring(text).iter("testcase")
+    return [next((words[child.tag] for child in case if child.tag in words), "ok") for case in cases]
+
+
+@pytest.fixture(params=["r.json", "r.csv", "r.md", "r.xml"])
+def report(request):
+    return f"reports/{request.param}"
+
+
+def test_a_report_has_the_versions_and_the_device(cli, report):
+    record = cli.json("add", X, 1, "--report", report)
+    assert statuses(report) == ["ok"]
+    assert tilecli.__version__ in Path(report).read_text() and record["device"] in Path(report).read_text()
+
+
+@pytest.mark.parametrize("words", [("add", "gone.npy", 1), ("axpby", X, "--alpha", "x"), ("run", "gone.yaml")])
+def test_a_failure_is_reported(cli, report, words):
+    cli.run(*words, "--report", report, code=2)
+    assert statuses(report) == ["error"]
+
+
+def test_a_command_without_records_is_reported(cli, report):
+    cli.run("backends", "--report", report)
+    assert "cpu" in Path(report).read_text()
+
+
+def test_an_interruption_is_reported(batch, report, monkeypatch):
+    def interrupt_second(request, *rest, execute=jobs.execute):
+        if request.settings.output == "b.npy":
+            raise KeyboardInterrupt
+        return execute(request, *rest)
+
+    monkeypatch.setattr(jobs, "execute", interrupt_second)
+    batch.jobs(*(f"op: add, inputs: [x.npy, 1], output: {name}.npy" for name in "abc"))
+    assert batch.cli.run("run", batch.path, "--keep-going", "--report", report, code=130).err == "interrupted\n"
+    assert statuses(report) == ["ok", "error", "skipped"] and not batch.has("b.npy")
+    batch.cli.run("add", X, 1, "-o", "b.npy", "--report", report, code=130)
+    assert statuses(report) == ["error"]
+
+
+@pytest.mark.parametrize("path", ["r.txt", "r", "folder.json", "in1.npy/r.json", "array.json"])
+def test_a_bad_report_path_is_refused_before_any_work(cli, path):
+    os.mkdir("folder.json")
+    tilecli.save("array.json", X)
+    assert path in cli.refuses("add", X, 1, "--report", path)
+    assert tilecli.load("array.json").shape == X.shape
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ("add", "dump.csv@uint8:4", 1),
+        ("add", "gone.npy", "dump.csv@uint8:4"),
+        ("axpby", X, X, "--mask", "link@uint8:4", "--alpha", "wrong"),
+        ("add", X, 1, "-o", "./link"),
+        ("run", "dump.csv"),
+        ("run", "b.yaml"),
+    ],
+)
+def test_a_report_never_replaces_an_operand_or_an_output(cli, words):
+    Path("dump.csv").write_text("data")
+    Path("b.yaml").write_text("jobs: [{op: add, inputs: [gone.npy, 1]}, {op: add, inputs: ['link@uint8:4', 1]}]")
+    os.symlink("dump.csv", "link")
+    assert "error" in cli.run(*words, "--report", "dump.csv", code=2).err
+    assert Path("dump.csv").read_text() == "data"
+
+
+def test_a_report_may_not_be_a_future_output(batch):
+    assert "batch.yaml:2" in batch.jobs("op: gen, shape: 2, output: r.json").refusal("--report", "work/r.json")
+
+
+def odd_outcome(text):
+    return Outcome([Record("add", text, "error", "cpu", text, output=text, message=text, exit_code=2)], seconds=1.0)
+
+
+@pytest.mark.parametrize("text", ODD_TEXTS, ids=ascii)
+def test_users_text_stays_text(text):
+    outcome, shown = odd_outcome(text), printable(text)
+    assert strict(formats.as_json(outcome))["jobs"][0]["name"] == text.replace("\udcff", "\\udcff")
+    case = ElementTree.fromstring(formats.as_junit(outcome).encode()).find("*/testcase")
+    assert case.get("name") == case.find("error").text == shown
+    lines = formats.as_csv(outcome).encode().decode().splitlines()
+    [row] = csv.DictReader(lines)
+    assert row["name"].removeprefix("'") == shown
+    assert not any(cell.lstrip().startswith(tuple("=+-@")) for cell in row.values())
+    tokens = MarkdownIt().enable(["table", "strikethrough"]).parse(formats.as_markdown(outcome))
+    inline = [token.children for token in tokens if token.type == "inline"]
+    assert {child.type for children in inline for child in children} == {"text"}
+    assert shown.strip() in ["".join(child.content for child in children) for children in inline]
+    assert all(line.text.isprintable() for line in timing_table(outcome, 80))
+    assert timing_table(outcome, 80)[1].text.startswith(shown)
+
+
+def test_json_is_strict():
+    record = Record("compare", details={"worst": [math.inf, {"at": math.nan}], "least": np.float64("-inf")})
+    assert strict(formats.as_json(Outcome([record])))["details"] == {"worst": ["inf", {"at": "nan"}], "least": "-inf"}
+
+
+def test_junit_cases_have_distinct_names():
+    root = ElementTree.fromstring(formats.as_junit(Outcome([Record("add"), Record("add", status="failed")])))
+    assert [case.get("name") for case in root.iter("testcase")] == ["add", "add #2"]
+    assert (root[0].get("tests"), root[0].get("failures")) == ("2", "1")
+
+
+def busy(name, backend="cuda", device="H100"):
+    seconds = dict.fromkeys(STAGES, 0.0123) | {"total": 0.0987}
+    return Record("trsm", name, "ok", backend, device, flops=5.5e11, seconds=seconds, overlapped=list(STAGES[1:7]))
+
+
+@pytest.mark.parametrize("other", ["cuda", "opencl"])
+def test_the_table_fits_80_columns_and_cuts_nothing(other):
+    names = ["x", "名前" * 4, "forward[shards/model-00001-of-00032.npy,bf16]"]
+    lines = [line.text for line in timing_table(Outcome([*map(busy, names), busy("y", other)], seconds=1.0), 80)]
+    assert max(map(width, lines)) <= 80
+    assert all(any(line.startswith(name) for line in lines) for name in names)
+    assert sum(line.count("12.3") == len(STAGES) and line.endswith(" 44,715 GFLOP/s") for line in lines) == 4
+    assert len({width(line) for line in lines if line.endswith(("GFLOP/s", "rate"))}) == 1
+
+
+def test_a_long_table_repeats_its_headings_and_ends_with_the_count():
+    records = [busy(f"j{n}", device=f"GPU {n % 2}") for n in range(999)] + [Record("add", status="skipped")]
+    lines = [line.text for line in timing_table(Outcome(records, seconds=2.0), 160)]
+    assert any(line.startswith("job") for line in lines[-50:]) and "cuda(b): GPU 1" in lines
+    assert lines[-1] == "1,000 jobs in 2.00 s: 999 ok, 1 skipped"
+
+
+def test_the_progress_bar_shows_only_for_long_work(capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    ProgressBar("quick").close()
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr("tilecli.cli.progress._PATIENCE_SECONDS", 0)
+    bar, shown, deadline = ProgressBar("[/]\x07"), "", time.monotonic() + 20
+    bar.update(0.25)
+    while "25%" not in shown and time.monotonic() < deadline:
+        time.sleep(0.02)
+        shown += capsys.readouterr().err
+    bar.close()
+    assert "25%" in shown and "[/]\\x07" in shown
