@@ -12,7 +12,7 @@ import pytest
 
 from files.disk import assert_same, load, npy_bytes, read, refusal, with_header
 from tilecli.errors import DiskError
-from tilecli.files import open_array, operand_path, runs, scratch
+from tilecli.files import open_array, operand_path, readahead, runs, scratch
 from tilecli_kernels import dtypes
 
 X = np.float32([[0, 1, -2], [0.5, 1.5, 448]])
@@ -205,6 +205,20 @@ def test_any_box_is_read_and_written(order, loop):
     assert_same(read(copy), want)
     assert_same(read(view.laid_out((4,), (sum(view.strides),))), x[(np.arange(4),) * 4])
     assert_same(read(view[:1, :].broadcast(x.shape)), np.broadcast_to(x[..., :1, :], x.shape))
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_file_that_is_not_cached_is_brought_in_once_and_in_order(monkeypatch, cached):
+    x, positions = np.random.default_rng(0).random((1024, 1024)), []
+    np.save("x.npy", x)
+    monkeypatch.setattr(readahead, "_is_cached", lambda descriptor, position: cached)
+    monkeypatch.setattr(readahead, "read_at", lambda descriptor, into, position: positions.append(position))
+    view = open_array("x.npy")
+    read(view[:, :1])
+    assert not positions
+    for box in (np.s_[256:512, :], np.s_[:256, :], np.s_[:, 512:], np.s_[:, :512]):
+        assert_same(read(view[box]), x[box])
+    assert positions == ([] if cached else [*range(128, 8 << 20, 1 << 20)])
 
 
 def test_an_input_that_shrinks_is_an_error(loop):

@@ -8,6 +8,7 @@ from tilecli.files import formats, npy
 from tilecli.files.failures import disk_errors, placed
 from tilecli.files.inputs import open_source
 from tilecli.files.layout import Layout
+from tilecli.files.readahead import ReadAhead
 from tilecli.files.sources import Cursor, DiskFile, Source
 from tilecli.files.spelling import Retyping, split_operand, split_type
 from tilecli.files.storage import FileStorage
@@ -50,6 +51,8 @@ def open_array(spelling: str, folder: str = "") -> View:
         storage.irreplaceable = f"an array of {(layout.dtype or dtype).numpy_name}"
     elif not storage.irreplaceable and layout.dtype != dtype and not layout.is_untyped:
         storage.irreplaceable = "a file of another type"
+    if isinstance(storage.source, DiskFile):
+        storage.read_ahead = ReadAhead(storage.start, storage.start + layout.nbytes)
     strides = c_strides(layout.shape[::-1])[::-1] if layout.fortran else c_strides(layout.shape)
     return View(storage, dtype, layout.shape, strides, 0, layout.swapped)
 

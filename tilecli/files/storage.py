@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from tilecli.files import runs
 from tilecli.files.failures import changed, disk_error, disk_errors
+from tilecli.files.readahead import ReadAhead
 from tilecli.files.sources import Scratch, Source, reserve
 from tilecli.views import Shape, View
 from tilecli_kernels.dtypes import DType
@@ -16,6 +17,7 @@ class FileStorage:
         self.source, self.start = source, start
         # What this is, if it is not a floating-point .npy file.
         self.irreplaceable = irreplaceable
+        self.read_ahead: ReadAhead | None = None
 
     @property
     def path(self) -> str:
@@ -25,7 +27,10 @@ class FileStorage:
         if into.nbytes:
             pattern = runs.Runs.of(view, self.start)
             try:
-                runs.gather(self.source.descriptor(pattern.stop), pattern, into.cast("B"))
+                descriptor = self.source.descriptor(pattern.stop)
+                if self.read_ahead:
+                    self.read_ahead.cover(descriptor, pattern, into.nbytes)
+                runs.gather(descriptor, pattern, into.cast("B"))
             except EOFError:
                 raise changed(self.path) from None
             except OSError as error:
