@@ -19,6 +19,9 @@ _DECLARED_AT = {
     **{name: f"operations.matrix:{name}" for name in ("syrk", "herk", "syr2k", "her2k")},
     "bench": "tools.bench:bench",
     "run": "tools.run:run",
+    "info": "tools.info:info",
+    "compare": "tools.compare:compare",
+    "smoke": "tools.smoke:smoke",
     "backends": "tools.backends:backends",
 }
 

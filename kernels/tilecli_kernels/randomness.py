@@ -82,6 +82,7 @@ def normal(draw: Draw) -> Value:
     """By Box and Muller's method, of which one coordinate is kept."""
     first, second = draw.words()
     share = ((first >> 1).to(draw.precision) + 0.5) * 2.0**-31
+    share = at_most(share, 1 - float_format(draw.precision).eps / 2)  # so that no value is 0
     angle = (second | 1).to(draw.precision) * (math.pi * 2.0**-32)
     return ir.sqrt(_log(share) * -2.0) * _sin(angle)
 

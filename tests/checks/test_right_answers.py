@@ -7,7 +7,7 @@ import pytest
 
 import tilecli
 from support import REALS, TYPES, any_bits, normal
-from tilecli.errors import InputError
+from tilecli.errors import CheckError, InputError
 
 # A longer search is TILECLI_TEST_ROUNDS=1000.
 ROUNDS = range(int(os.environ.get("TILECLI_TEST_ROUNDS", "1")))
@@ -65,6 +65,9 @@ def passes(operation, *operands, **options):
     except InputError as error:
         if not any(cause in error.message for cause in ("singular", "complex", "no values")):
             raise
+    except CheckError as error:
+        given = {name: getattr(value, "dtype", value) for name, value in [*enumerate(operands), *options.items()]}
+        pytest.fail(f"{operation} {given}: {error}")
     return None
 
 
@@ -142,3 +145,39 @@ def test_gen(name, round):
     chance = Chance([round, *name.encode()])
     dist, structure, order = chance.pick("normal", "uniform", "grid", "edge"), chance.pick(None, "l", "u", "spd"), 67
     passes("gen", (2, order, order), dtype=name, dist=dist, structure=structure, seed=chance.pick(0, 2**64 - 1, round))
+
+
+_UNARY = "-({}) abs({}) sqrt({}) rsqrt({}) exp({}) exp2({}) log({}) log2({}) tanh({}) sigmoid({}) relu({}) ({})**2"
+_CASTS = "e4m3({}) e5m2({}) f16({}) bf16({}) f32({}) f64({}) tril({}+x) transpose({}+x) conj({}) real({}) imag({})"
+_BINARY = "({}+{}) ({}-{}) ({}*{}) ({}/{}) min({},{}) max({},{}) fma({},{},x) where({}<{},x,y) where({}==y,{},x)"
+_CHOICES = "where(isnan({}),y,{}) where(isfinite({})&(x>=y),{},2) where(~({}<=x)|(y!=0),0.5,{}) where({},{},y)"
+_MATRICES = "(({}+x)@({}+y)) trmm({}+x,{}+y,uplo='l') trsm({}+x,{}+y,uplo='u',diag='unit') (syrk({}+x)*{})"
+
+
+def _expression(chance, depth):
+    if not depth:
+        return chance.pick("x", "x", "y", "y", "0.5", "-3", "row", "col", "per_row(v)", "per_col(v)")
+    kind = chance.pick("sum", "prod", "mean", "min", "max", "absmax")
+    reductions = f"row_{kind}({{}}+x) col_{kind}({{}}*y) (block_{kind}({{}}+x,4,7)+y) {'a' * (len(kind) == 3 and kind[0] == 'm')}{kind}({{}}+y)"
+    form = chance.pick(*chance.pick(*[_UNARY, _BINARY, reductions] * 3, _CASTS, _CASTS, _CHOICES, _MATRICES).split())
+    return form.format(*(_expression(chance, chance.rng.integers(depth // 2, depth)) for _ in range(2)))
+
+
+@pytest.mark.parametrize("round", ROUNDS)
+@pytest.mark.parametrize("name", TYPES)
+def test_expressions(name, round):
+    chance = Chance([round, 1, *name.encode()])
+    for _ in range(4):
+        order = chance.pick(1, 5, 33, 70)
+        x, y = chance.array((order, order), name), chance.array((order, order), chance.pick(name, *REALS))
+        text = f"{_expression(chance, chance.pick(1, 2, 3, 4))} + 0 * imag(real(x))"
+        passes("evaluate", text, x=x, y=y, v=chance.array((order,), name), **chance.common(name))
+
+
+@pytest.mark.parametrize("round", ROUNDS)
+@pytest.mark.parametrize("kind", ["sum", "prod", "mean", "min", "max", "absmax"])
+def test_reductions(kind, round):
+    chance = Chance([round, *kind.encode()])
+    for _ in range(4):
+        name, shape = chance.pick(*TYPES), (*chance.pick((), (3,)), chance.extent(), chance.pick(chance.extent(), 3000))
+        passes("reduce", kind, chance.array(shape, name), by=chance.pick(None, "row", "col"), **chance.common(name))

@@ -44,7 +44,7 @@ class Draws:
         return self.first.astype(np.uint64) << 32 | self.second if self._dtype.is_wide else self.first
 
     def normal(self) -> Span:
-        share = ((self.first // 2).astype(self._type) + 0.5) / 2**31
+        share = np.minimum(((self.first // 2).astype(self._type) + 0.5) / 2**31, np.nextafter(self._type(1), 0))
         angle = (self.second | 1).view(np.int32) * (np.pi / 2**32)
         values = np.sqrt(-2 * np.log(share, dtype=np.float64)) * np.sin(angle)
         return spans.around(values, abs(values) * (_NORMAL_EPS * np.finfo(self._type).eps), self._type)

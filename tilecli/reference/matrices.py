@@ -39,7 +39,9 @@ class _Sum:
 
     def add(self, scalar: complex, total: Array, size: Array, special: Array) -> None:
         if not cmath.isfinite(scalar):
-            self.special = self.special + np.nan
+            # With nothing to multiply, an infinite scalar may or may not come into play.
+            self.special = self.special + np.where((size != 0) | (special != 0), np.nan, 0)
+            self.size = self.size + np.inf
             return
         self.total = self.total + (total if scalar == 1 else scalar * total)
         self.size = self.size + (size if abs(scalar) == 1 else abs(scalar) * size)
@@ -154,9 +156,13 @@ class _Check:
         found = self._sum(box, step)
         touched = found.special != 0
         centre, size, tiny = found.total, found.size, formats.least_subnormal(working)
-        overflows = ~(found.peak < working.largest / _HEADROOM)
+        most = max([1, *map(abs, self._scalars)])
+        # BLAS may scale a factor before it multiplies.
+        overflows = ~(np.maximum(found.peak, most * found.leverage * (most > 1)) < working.largest / _HEADROOM)
         unknown = ~np.isfinite(size) & ~touched
-        slack = tiny * (self._terms + 4) * dtype.parts * max([1, *map(abs, self._scalars)]) + tiny * found.leverage
+        slack = tiny * (self._terms + 4) * dtype.parts * most + tiny * found.leverage
+        if given.hermitian and len(given.terms) == 2:  # it may be only the imaginary part, which is dropped
+            unknown = unknown | (touched & (below_diagonal(box) == 0))
         if given.is_solve:
             if dtype.real != working:  # the other unknowns were rounded after they were used
                 slack = slack + dtype.eps * size / 2 + formats.least_subnormal(dtype) * found.leverage

@@ -1,0 +1,1 @@
+"""The cases that `smoke` runs, and how it shows them."""

@@ -1,0 +1,251 @@
+"""The `compare` command."""
+
+import math
+import struct
+import threading
+from collections import Counter
+from collections.abc import Mapping
+from decimal import Decimal
+from itertools import pairwise
+from typing import Annotated, Any, NamedTuple
+
+from tilecli import kinds
+from tilecli.declaration import Memory, Takes, tool
+from tilecli.errors import CheckError, InputError
+from tilecli.host import HostBuffer
+from tilecli.jobs import Session
+from tilecli.records import Outcome, Record
+from tilecli.reports.text import counted
+from tilecli.tools import differences
+from tilecli.tools.differences import BIN_ENDS, Criterion, Pairing
+from tilecli.tools.scanning import Chunk, Scanner
+from tilecli.views import View
+from tilecli_kernels import dtypes, ir
+
+WORST_SHOWN = 5
+# The limits of CUTLASS's BLAS 3 tests on the relative Frobenius error, by GOT's type.
+_BLAS3_LIMITS = {dtypes.F64: 1e-15, dtypes.C128: 1e-14}
+_BLAS3_OTHERWISE = 1e-7
+# Squares of numbers between these neither overflow nor underflow in f64.
+_SQUARABLE = 2.0**-480, 2.0**480
+# ULPs are counted in f32 for types of up to 32 bits, which is exact this far.
+_MOST_ULPS = 1 << 23
+
+
+def _tolerance(given: Any) -> float:
+    value = kinds.parse_real(given)
+    if not value >= 0:
+        raise InputError(f"`{given}` is not a tolerance", "give a number that is not negative, such as 1e-5")
+    return value
+
+
+def _ulps(given: Any) -> int:
+    count = kinds.parse_integer(given)
+    if not 0 <= count <= _MOST_ULPS:
+        raise InputError(f"{count} is not from 0 to {_MOST_ULPS:,}", "use --rtol for a wider tolerance")
+    return count
+
+
+_TOLERANCE = kinds.REAL._replace(parse=_tolerance)
+
+
+class Rule(NamedTuple):
+    criterion: Criterion
+    description: str
+    atol: float = 0.0
+    rtol: float = 0.0
+    # The most that the relative Frobenius error may be.
+    norm: float = math.inf
+
+
+class _Element(NamedTuple):
+    """Ordered from the worst."""
+
+    rank: float
+    offset: int
+    details: dict[str, Any]
+
+
+class _Comparison:
+    def __init__(self, scanner: Scanner, rule: Rule, got: View, want: View) -> None:
+        self._scanner, self._rule, self._shape = scanner, rule, got.shape
+        self._pairing, self._lock = Pairing(rule.criterion, got.dtype, want.dtype), threading.Lock()
+        self.counts, self.greatest = Counter[str](), dict.fromkeys(("ulps", "error", "relative"), 0.0)
+        self._squares = {"error": Decimal(0), "wanted": Decimal(0)}
+        self.worst: list[_Element] = []
+
+    def add(self, chunk: Chunk) -> None:
+        rows, tally = self._scanner.rows(chunk), differences.tally(self._pairing)
+        tolerances, scales = (self._rule.atol, self._rule.rtol), dict.fromkeys(self._squares, 1.0)
+        found = self._scanner.tally(tally, rows, (*tolerances, *scales.values()))
+        for name in scales:
+            if 0 < found.get(name, 0) < math.inf and not _SQUARABLE[0] < found[name] < _SQUARABLE[1]:
+                scales[name] = 2.0 ** (600 if found[name] < 1 else -600)
+        if set(scales.values()) != {1.0}:
+            found = self._scanner.tally(tally, rows, (*tolerances, *scales.values()))
+        with self._lock:
+            for name, scale in scales.items():
+                self._squares[name] += Decimal(found.pop(f"{name} squares")) / Decimal(scale) ** 2
+            self.greatest = {name: max(most, found.pop(name)) for name, most in self.greatest.items()}
+            score, _ = found.pop("score"), found.pop("wanted", None)
+            self.counts.update({name: int(count) for name, count in found.items()})
+            is_contender = len(self.worst) < WORST_SHOWN or (-score, chunk.offsets.offset) < self.worst[-1][:2]
+        if score and is_contender:
+            elements = self._worst_of(chunk, rows)
+            with self._lock:
+                self.worst = sorted(self.worst + elements)[:WORST_SHOWN]
+
+    def _worst_of(self, chunk: Chunk, rows: list[View]) -> list[_Element]:
+        """Few chunks get here: only those that beat the worst so far."""
+        import numpy as np
+
+        from tilecli.reference import formats, workspace
+
+        size, (got, want) = rows[0].size, chunk.views
+        table = View.dense(self._scanner.room("ranking", 24 * size), dtypes.F64, (3, size))
+        tolerances = [(ir.F64, self._rule.atol), (ir.F64, self._rule.rtol)]
+        outputs = [table.laid_out((size,), (1,), index * size) for index in range(3)]
+        self._scanner.machine.map(differences.ranking(self._pairing), rows, outputs, tolerances)
+        scores, ulps, errors = workspace.read(table)
+        # The greatest of each stretch gives a floor for the worst few that leaves little to sort.
+        peaks = np.maximum.reduceat(scores, np.arange(0, size, max(size // 256, 1)))
+        picks = np.flatnonzero(scores >= max(np.sort(peaks)[-WORST_SHOWN:][0], math.ulp(0)))
+        offsets = np.full(picks.shape, chunk.offsets.offset)
+        for index, stride in zip(np.unravel_index(picks, got.shape or (1,)), chunk.offsets.strides, strict=False):
+            offsets += index * stride
+        elements = []
+        for chosen in np.lexsort((offsets, -scores[picks]))[:WORST_SHOWN]:
+            at, offset = picks[chosen], int(offsets[chosen])
+            box = tuple(slice(index, index + 1) for index in np.unravel_index(at, got.shape))
+            details: dict[str, Any] = {"index": [int(index) for index in np.unravel_index(offset, self._shape)]}
+            for name, view in (("got", got), ("want", want)):
+                stored = workspace.read_stored(view[box]).reshape(1)
+                details[name] = formats.shown(formats.decoded(stored, view.dtype)[0], view.dtype)
+                details[f"{name}_bits"] = formats.shown_bits(stored[0])
+            measured = scores[at] < math.inf or errors[at] > 0
+            details |= (
+                {"ulps": float(ulps[at]), "error": float(errors[at])} if measured else {"ulps": None, "error": None}
+            )
+            elements.append(_Element(-float(scores[at]), offset, details))
+        return elements
+
+    @property
+    def frobenius(self) -> float:
+        error, wanted = self._squares.values()
+        return float((error / wanted).sqrt()) if wanted and error.is_finite() else math.inf if error else 0.0
+
+    def histogram(self) -> list[dict[str, Any]]:
+        above = [math.prod(self._shape) - self.counts["clashes"], *(self.counts[f"over {end}"] for end in BIN_ENDS), 0]
+        ends = pairwise((-1, *BIN_ENDS, None))
+        return [
+            {"from": (low or 0) + 1, "to": high, "count": more - fewer}
+            for (low, high), (more, fewer) in zip(ends, pairwise(above), strict=True)
+        ]
+
+
+def _validate(arguments: Mapping[str, Any]) -> None:
+    given = [f"--{name}" for name in ("ulp", "rtol", "atol", "norm", "preset") if arguments.get(name) is not None]
+    if len(given) > 1 and given != ["--rtol", "--atol"]:
+        hint = "choose one of --ulp, --rtol with --atol, --norm and --preset"
+        raise InputError(f"{' and '.join(given)} cannot be combined", hint)
+
+
+def _rule(dtype: dtypes.DType, **given: Any) -> Rule:
+    _validate(given)
+    if given["ulp"] is not None:
+        return Rule("ulp", f"within {given['ulp']:,} ULP", given["ulp"])
+    if given["norm"] is not None:
+        return Rule("norm", f"relative Frobenius error of at most {given['norm']:g}", norm=given["norm"])
+    if given["preset"]:
+        limit = _BLAS3_LIMITS.get(dtype, _BLAS3_OTHERWISE)
+        return Rule("norm", f"relative Frobenius error under {limit:g}", norm=math.nextafter(limit, 0))
+    if given["atol"] is None and given["rtol"] is None:
+        return Rule("equal", "equal values")
+    atol, rtol = given["atol"] or 0.0, given["rtol"] or 0.0
+    return Rule("tolerance", f"within {atol:g} + {rtol:g} * |want|", atol, rtol)
+
+
+def _array(operand: kinds.Named | complex, other: object) -> kinds.Named:
+    """A number stands for every element."""
+    if isinstance(operand, kinds.Named):
+        return operand
+    shape = other.operand.shape if isinstance(other, kinds.Named) else ()
+    memory = HostBuffer.allocate(16)
+    memory.window(0, 16)[:] = struct.pack("=dd", operand.real, operand.imag)
+    dtype = dtypes.C128 if isinstance(operand, complex) else dtypes.F64
+    return kinds.Named(str(operand), View(memory, dtype, shape, (0,) * len(shape)))
+
+
+def _failure(rule: Rule, details: Mapping[str, Any]) -> str | None:
+    if details["failures"]:
+        worst = details["worst"][0]
+        what = {"equal": "differ", "norm": "differ in an infinity or NaN"}.get(
+            rule.criterion, f"are not {rule.description}"
+        )
+        return (
+            f"{details['failures']:,} of {counted(details['elements'], 'element')} {what}; "
+            f"the worst, at {worst['index']}, is {worst['got']} for {worst['want']}"
+        )
+    if details["frobenius"] > rule.norm:
+        return f"the relative Frobenius error is {details['frobenius']:.3g}, and the limit is {rule.norm:.3g}"
+    return None
+
+
+@tool()
+def compare(
+    session: Session,
+    got: Annotated[Any, Takes(kinds.OPERAND, "The array to judge.")],
+    want: Annotated[Any, Takes(kinds.OPERAND, "What it should be: an array of the same shape, or a number.")],
+    *,
+    ulp: Annotated[
+        int | None, Takes(kinds.INTEGER._replace(parse=_ulps), "Allow this many ULPs from WANT rounded to GOT's type.")
+    ] = None,
+    rtol: Annotated[float | None, Takes(_TOLERANCE, "Allow an error of atol + rtol * |want|.")] = None,
+    atol: Annotated[float | None, Takes(_TOLERANCE, "As --rtol; each is 0 unless given.")] = None,
+    norm: Annotated[float | None, Takes(_TOLERANCE, "Allow this relative error in the Frobenius norm.")] = None,
+    preset: Annotated[str | None, Takes(kinds.choice("blas3"), "The --norm that suits `gen --dist grid`.")] = None,
+    memory: Memory = None,
+) -> Outcome:
+    """Compare two arrays, and exit 1 unless they agree; by default, on equal values.
+
+    NaN matches only NaN, an infinity only itself, and -0 matches 0.
+    """
+    (got_name, a), (want_name, b) = _array(got, want), _array(want, got)
+    rule = _rule(a.dtype, ulp=ulp, rtol=rtol, atol=atol, norm=norm, preset=preset)
+    place = f"{got_name} against {want_name}"
+    if a.shape != b.shape:
+        hint = "is one of them transposed?" if a.shape[-2:] == b.shape[:-3:-1] else "`compare` does not broadcast"
+        raise CheckError(f"the shapes differ: {a.shape} and {b.shape}", hint, place)
+    record = Record("compare", dtype=a.dtype.name, shape=a.shape, bytes=a.nbytes + b.nbytes)
+    scanner = Scanner(session, record, memory)
+    found = _Comparison(scanner, rule, a, b)
+    scanner.scan([a, b], found.add)
+    if any(count for name, count in found.counts.items() if name.startswith("too long")):
+        raise InputError(
+            "a 64-bit integer is too large for f64 to hold exactly", "compare them `@f64` with --ulp 0", place
+        )
+    record.details = details = {
+        "got": got_name,
+        "want": want_name,
+        "want_dtype": b.dtype.name,
+        "rule": rule.description,
+        "elements": a.size,
+        "failures": found.counts["failures"],
+        "nonfinite_mismatches": found.counts["clashes"],
+        "frobenius": found.frobenius,
+        **{f"max_{name}": most for name, most in found.greatest.items()},
+        "histogram": found.histogram(),
+        "worst": [element.details for element in found.worst],
+    }
+    if failure := _failure(rule, details):
+        record.fail(CheckError(failure, None, place))
+
+    def display() -> Any:
+        from tilecli.tools.displays import comparison
+
+        return comparison(record)
+
+    return Outcome([record], display=display)
+
+
+vars(compare)["validate"] = _validate
