@@ -33,7 +33,7 @@ def inflated(source: Source, start: int, file: zipfile.ZipInfo) -> Iterator[byte
         raise InputError("its compressed data is cut short or damaged", DAMAGED)
 
 
-def _decoder(method: int, cursor: Cursor) -> tuple[Any, bytes, type[Exception]]:
+def _decoder(method: int, cursor: Cursor) -> tuple[Any, bytes, Any]:
     """A decoder, its first input, and what it raises on bad data."""
     if method == zipfile.ZIP_DEFLATED:
         return zlib_ng.decompressobj(-zlib_ng.MAX_WBITS), b"", zlib_ng.error

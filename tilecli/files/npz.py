@@ -61,7 +61,7 @@ class Index:
         start = _data_start(source, file)
         if file.compress_type == zipfile.ZIP_STORED:
             require_size(file.file_size, min(file.compress_size, source.size() - start))
-            read = Cursor(source, start).read
+            read: Callable[[int], bytes] = Cursor(source, start).read
         else:
             read = _reader(inflated(source, start, file))  # apart from the spool, which needs a scratch file
             source, start = Spool(f"{source.path}:{name}", inflated(source, start, file), source), 0
