@@ -1,0 +1,178 @@
+"""Every kind of command through every door, on shapes that nothing was tuned to. The worst gaps are ranked last."""
+
+import json
+import math
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import scipy.linalg
+
+import tilecli
+from measure import cuda_seconds, has_backend, heading, host_seconds, process, python, report, run_sections
+
+# No case should be more than 1.25x behind its peer.
+TARGET = 0.8
+_ratios = []
+
+
+class Case(NamedTuple):
+    name: str
+    op: str
+    # For each of x, y and z: its shape, with n for the case's size and m for its square, then its type and order.
+    arrays: list[str]
+    # The same result from NumPy or CuPy (as np) and their `linalg`.
+    peer: str
+    options: dict = {}  # noqa: RUF012
+    leading: tuple = ()
+
+
+SOFTMAX = "e = exp(x - row_max(x)); e / row_sum(e)"
+CASES = [
+    Case("add", "add", ["n,n f4", "n,n f4"], "x + y"),
+    Case("add, mixed types", "add", ["n,n f2", "n,n f8"], "x + y"),
+    Case("add, Fortran order", "add", ["n,n f4 F", "n,n f4 F"], "np.ascontiguousarray(x + y)"),
+    Case("add, mixed orders", "add", ["n,n f4", "n,n f4 F"], "x + y"),
+    Case("sub, tall", "sub", ["m//3,3 f4", "3, f4"], "x - y"),
+    Case("div, short and wide", "div", ["3,m//3 f8", "3,1 f8"], "x / y"),
+    Case("mul, complex", "mul", ["n,n c8", "n,n c8"], "x * y"),
+    Case("div, complex", "div", ["n,n c16", "n,n c16"], "x / y"),
+    Case("max with a scalar", "eval", ["n,n f4"], "np.maximum(x, 0)", leading=("max(x, 0)",)),
+    Case(
+        "masked axpby",
+        "eval",
+        ["n,n f4", "n,n f4", "n,n ?"],
+        "np.where(z, 2*x + y, y)",
+        leading=("where(z, 2*x + y, y)",),
+    ),
+    Case("fma f16", "fma", ["n,n f2"] * 3, "(x.astype('f4') * y + z).astype('f2')"),
+    Case("cast f64 to f16", "cast", ["n,n f8"], "x.astype('f2')", {"dtype": "f16"}),
+    Case("cast uint8", "cast", ["n,n u1"], "x.astype('f4')", {"dtype": "f32"}),
+    Case("cast int64", "cast", ["n,n i8"], "x.astype('f8')", {"dtype": "f64"}),
+    Case("tril, small matrices", "tril", ["m//49,7,7 f4"], "np.tril(x)"),
+    Case("transpose", "transpose", ["n,n f4"], "np.ascontiguousarray(x.T)"),
+    Case("transpose, tall", "transpose", ["m//3,3 f4"], "np.ascontiguousarray(x.T)"),
+    Case("transpose, small matrices", "transpose", ["m//49,7,7 f8"], "np.ascontiguousarray(x.swapaxes(1, 2))"),
+    Case("sum", "reduce", ["n,n f4"], "x.sum()", leading=("sum",)),
+    Case("sum by row, tall", "reduce", ["m//3,3 f4"], "x.sum(-1, keepdims=True)", {"by": "row"}, ("sum",)),
+    Case("max by column", "reduce", ["n,n f4"], "x.max(-2, keepdims=True)", {"by": "col"}, ("max",)),
+    Case("mean by column, tall", "reduce", ["m//3,3 f8"], "x.mean(-2, keepdims=True)", {"by": "col"}, ("mean",)),
+    Case("exp", "eval", ["n,n f4"], "np.exp(x)", leading=("exp(x)",)),
+    Case("tanh", "eval", ["n,n f4"], "np.tanh(x)", leading=("tanh(x)",)),
+    Case("log f64", "eval", ["n,n f8"], "np.log(abs(x))", leading=("log(abs(x))",)),
+    Case(
+        "softmax",
+        "eval",
+        ["n,n f4"],
+        "(e := np.exp(x - x.max(-1, keepdims=True))) / e.sum(-1, keepdims=True)",
+        leading=(SOFTMAX,),
+    ),
+    Case("gemm, thin", "gemm", ["n,n f4", "n,5 f4"], "x @ y"),
+    Case("gemm, tall", "gemm", ["m//37,37 f8", "37,37 f8"], "x @ y"),
+    Case("gemm, small matrices", "gemm", ["m//81,9,9 f4"] * 2, "x @ y"),
+    Case("syrk, wide", "syrk", ["45,m//45 f4"], "x @ x.T"),
+    Case("trmm, small matrices", "trmm", ["m//576,24,24 f4"] * 2, "np.tril(x) @ y", {"uplo": "lower"}),
+    Case(
+        "trsm, one vector",
+        "trsm",
+        ["n,n f8 L", "n, f8"],
+        "linalg.solve_triangular(x, y, lower=True)",
+        {"uplo": "lower"},
+    ),
+]
+
+
+def make(spelling, order):
+    extents, code, *form = spelling.split()
+    shape = eval(extents, {"n": order, "m": order * order})
+    rng = np.random.default_rng(0)
+    values = np.resize(rng.standard_normal(min(math.prod(shape), 1_000_003)), shape)
+    if code[0] == "c":
+        values = values + 1j * values[::-1]
+    if code[0] in "?ui":
+        values = np.maximum(values, 0) * 40
+    if form == ["L"]:
+        values = np.tril(values) / order + np.eye(order)
+    return values.astype(code, order="F" if form == ["F"] else "C")
+
+
+def _row(door, case, size, ours, peer, theirs):
+    report(f"{case.name}, {size}", ours, peer, theirs, TARGET)
+    _ratios.append((theirs / ours, f"{door}: {case.name}, {size}"))
+
+
+def _size(arrays):
+    nbytes = sum(array.nbytes for array in arrays)
+    return f"{nbytes / 2**20:.0f} MiB" if nbytes > 1 << 20 else f"{nbytes / 2**10:.0f} KiB"
+
+
+def _in_python(door, library, linalg, orders, seconds, fetch):
+    heading(f"{door}: wide sweep")
+    for order in orders:
+        for case in CASES:
+            arrays = [library.asarray(make(spelling, order), order="K") for spelling in case.arrays]
+            named = dict(zip("xyz", arrays, strict=False))
+            if case.op == "eval":
+                ours = partial(tilecli.evaluate, *case.leading, **named)
+            else:
+                ours = partial(getattr(tilecli, case.op), *case.leading, *arrays, **case.options)
+            theirs = partial(eval, compile(case.peer, case.name, "eval"), {"np": library, "linalg": linalg, **named})
+            got, want = (fetch(call().reshape(-1)[:100_000]) for call in (ours, theirs))
+            np.testing.assert_allclose(got, want, rtol=1e-2, atol=1e-3 * abs(want).max(), err_msg=case.name)
+            _row(door, case, _size(arrays), seconds(ours), library.__name__, seconds(theirs))
+
+
+def on_cpu():
+    _in_python("Python, cpu", np, scipy.linalg, (1021, 6007), partial(host_seconds, repeats=5), np.asarray)
+
+
+def on_cuda():
+    if has_backend("cuda"):
+        import cupy
+        from cupyx.scipy import linalg
+
+        _in_python("Python, cuda", cupy, linalg, (9001,), partial(cuda_seconds, repeats=5), cupy.asnumpy)
+
+
+def _from_files(door, orders, copies):
+    heading(f"{door}: wide sweep, whole process")
+    for order in orders:
+        for case in CASES:
+            with tempfile.TemporaryDirectory(dir=".") as folder:
+                arrays = {name: make(spelling, order) for name, spelling in zip("xyz", case.arrays, strict=False)}
+                for name, array in arrays.items():
+                    np.save(f"{folder}/{name}.npy", array)
+                inputs = [*case.leading, *(f"{name}=" * (case.op == "eval") + f"{name}.npy" for name in arrays)]
+                words = [
+                    "tilecli",
+                    case.op,
+                    *inputs,
+                    *(f"--{k}={v}" for k, v in case.options.items()),
+                    "-o",
+                    "out0.npy",
+                ]
+                if copies > 1:
+                    jobs = [
+                        {"op": case.op, "inputs": inputs, "output": f"out{n}.npy", **case.options}
+                        for n in range(copies)
+                    ]
+                    Path(folder, "batch.yaml").write_text(json.dumps({"jobs": jobs}))
+                    words = ["tilecli", "run", "batch.yaml"]
+                loads = "; ".join(f"{name} = np.load('{name}.npy')" for name in arrays)
+                script = f"import numpy as np\n{'from scipy import linalg' * ('linalg' in case.peer)}\n"
+                script += f"for n in range({copies}): {loads}; np.save(f'out{{n}}.npy', {case.peer})"
+
+                def clear(folder=folder):
+                    for path in Path(folder).glob("out*"):
+                        path.unlink()
+
+                ours, theirs = (process(each, folder, 1, clear)[0] for each in (words, python(script)))
+                _row(door, case, _size(arrays.values()), ours, "NumPy script", theirs)
+
+
+if __name__ == "__main__":
+    shell, batch = partial(_from_files, "Shell", (9001,), 1), partial(_from_files, "Batch of 50", (1021,), 50)
+    run_sections(__doc__, cpu=on_cpu, cuda=on_cuda, shell=shell, batch=batch)
+    print("\nThe worst gaps:", *(f"{ratio:.2f} {name}" for ratio, name in sorted(_ratios)[:12]), sep="\n- ")
