@@ -54,15 +54,15 @@ def error(xp, routine, a, b, result):
 
 
 def with_cublas(routine, name, a, b):
-    """cuBLAS's own routine on the same arrays, which it sees transposed. Its solve is in place, so B is copied."""
+    """cuBLAS's own routine on the same arrays; it sees those in C order transposed. Its solve works in place."""
     import cupy
 
     from tilecli.backend import registry
     from tilecli_cuda.matrix.cublas import cublas_of
 
-    call = partial(cublas_of(registry.choose("cuda").device).call)
+    call = cublas_of(registry.choose("cuda").device).call
     order, columns = b.shape[-2:]
-    out = cupy.zeros((order, order), b.dtype) if routine == "syrk" else b.copy()
+    out = cupy.zeros((order, order), b.dtype) if routine == "syrk" else b.copy("K")
     scalars = np.array([1, 0], b.dtype)
     one, zero = (ctypes.c_void_p(scalars.ctypes.data + n * b.itemsize) for n in range(2))
     at_a, at_b, at_out = (ctypes.c_void_p(array.data.ptr) for array in (a, b, out))
@@ -75,28 +75,31 @@ def with_cublas(routine, name, a, b):
         "symm": (right, upper, columns, order, *factors, zero, *result),
         "syrk": (upper, transposed, order, columns, one, at_b, columns, zero, *result),
     }[routine]
+    if not b.flags.c_contiguous:
+        arguments = (0, 0, 0, 0, order, columns, one, at_a, order, at_out, order)
     lists = [cupy.arange(len(x), dtype="u8") * x.strides[0] + x.data.ptr for x in (a, out)]
     if b.ndim == 3:
         at_a, at_out = (ctypes.c_void_p(addresses.data.ptr) for addresses in lists)
         arguments = (right, upper, 0, 0, columns, order, one, at_a, order, at_out, columns, len(b))
 
     def work(alive=(scalars, lists)):
-        if routine == "trsm":
-            out.data.copy_from_device_async(b.data, b.nbytes)
         call(f"{PREFIXES[name].upper()}{routine}{'Batched' if b.ndim == 3 else '_v2'}", *arguments)
         return out
 
     return work
 
 
-def beside_cublas(routine, name, order, columns, target, batch=(), positive=False):
+def beside_cublas(routine, name, order, columns, target, batch=(), positive=False, fortran=False):
     import cupy
 
     a, b = operands(cupy, routine, name, order, columns, batch, positive)
+    a, b = (cupy.asfortranarray(a), cupy.asfortranarray(b)) if fortran else (a, b)
     works = ours(routine, a, b), with_cublas(routine, name, a, b)
     errors = "errors {:.1e} and {:.1e}".format(*(error(cupy, routine, a, b, work()) for work in works))
     mine, theirs = (cuda_seconds(work, 5 if b.size * order > 1 << 38 else 15) for work in works)
-    case = f"{routine} {name} {'x'.join(map(str, (*batch, order, columns)))}{' positive' * positive}"
+    case = (
+        f"{routine} {name} {'x'.join(map(str, (*batch, order, columns)))}{' positive' * positive}{' Fortran' * fortran}"
+    )
     report(case, mine, "cuBLAS", theirs, target, errors)
     return mine
 
@@ -118,8 +121,10 @@ def double():
     for name, order in (("f64", 4096), ("f64", 4099), ("f64", 8192), ("c128", 4096)):
         a, b = operands(cupy, "gemm", name, order, order)
         for routine in (*ROUTINES, "gemm"):
-            solve_target = {4096: 2, 8192: 1.6}.get(order) if name == "f64" else None
-            mine = beside_cublas(routine, name, order, order, (routine == "trsm" and solve_target) or 0.95)
+            target = {4096: 2, 8192: 1.6}.get(order, 0.95) if (routine, name) == ("trsm", "f64") else 0.95
+            mine = beside_cublas(routine, name, order, order, target)
+            if routine == "trsm":  # cuBLAS has a solve for each side, and they differ in speed
+                beside_cublas(routine, name, order, order, target, fortran=True)
             if routine in ("trmm", "symm", "syrk"):
                 useful = cuda_seconds(with_cublas("gemm", name, a, b), 5) / (1 if routine == "symm" else 2)
                 report(f"{routine} {name} {order}x{order}", mine, "GEMM's rate", useful, 0.9)
@@ -127,11 +132,12 @@ def double():
 
 def thin():
     heading("Tall, wide and batched on CUDA")
+    beside_cublas("trsm", "c64", 8192, 64, 3)
     for name in ("f32", "f64"):
         for order, columns in ((8192, 1), (8192, 64), (8192, 512), (1000, 1000), (256, 262144)):
             for routine in ROUTINES:
                 beside_cublas(routine, name, order, columns, 3 if routine == "trsm" and columns == 64 else 0.95)
-        for batch, order in ((4096, 64), (65536, 16), (256, 200)):
+        for batch, order in ((4096, 64), (65536, 16), (1 << 20, 4), (256, 200)):
             beside_cublas("trsm", name, order, order, 3, (batch,))
 
 

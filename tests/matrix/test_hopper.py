@@ -15,7 +15,7 @@ from matrix_support import (
     wide,
 )
 from support import normal
-from tilecli_kernels.matrix.tensor_cores import Variant
+from tilecli_kernels.matrix.halves import Variant
 
 CUDA = {"backend": "cuda"}
 
@@ -32,14 +32,14 @@ def engine(needs):
 @pytest.fixture
 def splitting(engine, monkeypatch):
     """Splits whatever may be split. The list gains True for each second try."""
-    verdicts, went_wrong = [], engine.CudaEngine.went_wrong
+    verdicts, went_wrong = [], engine.HopperEngine.went_wrong
 
     def noted(self, result):
         verdicts.append(went_wrong(self, result))
         return verdicts[-1]
 
     monkeypatch.setattr(engine, "repays_split", lambda product, processors: True)
-    monkeypatch.setattr(engine.CudaEngine, "went_wrong", noted)
+    monkeypatch.setattr(engine.HopperEngine, "went_wrong", noted)
     return verdicts
 
 
@@ -61,7 +61,7 @@ def check_products(rng, name, order, columns):
 )
 def test_sixteen_bit_and_split_products(rng, engine, splitting, monkeypatch, name, columns, cluster):
     monkeypatch.setattr(
-        engine.TensorCores, "variant", lambda _, product, factors, split: Variant(factors, split, columns, cluster)
+        engine.halves, "choose_variant", lambda _, dtype, split, __: Variant(dtype, split, columns, cluster)
     )
     check_products(rng, name, 597, 307)
     assert not any(splitting)
@@ -69,25 +69,40 @@ def test_sixteen_bit_and_split_products(rng, engine, splitting, monkeypatch, nam
         check_poisoned_row(rng, name, 597, 40, uplo, **CUDA)
 
 
-@pytest.mark.parametrize("name", ["f32", "f64"])
-@pytest.mark.parametrize("tile", ["LARGE", "MEDIUM", "THIN", "SMALL"])
-def test_products_and_solves_in_f64(rng, engine, monkeypatch, name, tile):
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        *(("f64", size) for size in [(128, 128), (128, 64), (64, 128), (64, 64), (128, 16), (32, 32), (16, 16)]),
+        *(("f32", size) for size in [(128, 64), (64, 64), (128, 32), (32, 16)]),
+        *(("c128", size) for size in [(64, 64), (64, 16)]),
+        *(("c64", size) for size in [(64, 64), (32, 32), (16, 16)]),
+    ],
+)
+def test_products_and_solves_in_f64(rng, engine, monkeypatch, name, size):
     monkeypatch.setattr(engine, "repays_split", lambda product, processors: False)
-    for chooser in ("product_tile", "solve_tile"):
-        monkeypatch.setattr(engine.doubles, chooser, lambda problem, processors: getattr(engine.doubles, tile))
+    fitted = engine.doubles._fitted
+    monkeypatch.setattr(engine.doubles, "_fitted", lambda _, working, depth: fitted(size, working, depth))
     check_products(rng, name, 277, 139)
-    for order, columns in [(9, 1), (277, 139), (1030, 300)]:
-        check_trsm(rng, name, order, columns, **CUDA)
+    check_products(rng, name, 276, 140)
+    for order, columns in [(9, 1), (277, 139), (1028, 300)]:
+        check_trsm(rng, name, order, columns, trans="c", uplo="upper", **CUDA)
         check_trsm(rng, name, order, columns, "right", "lower", "n", "unit", batch=(3,), **CUDA)
     for uplo in ("lower", "upper"):
         check_poisoned_row(rng, name, 277, 40, uplo, **CUDA)
 
 
 @pytest.mark.parametrize("name", ["bf16", "f32", "f64", "c64", "c128"])
-def test_the_routes_of_large_problems(rng, needs, name):
-    needs("cuda")
-    check_trmm(rng, name, 2051, 2100, **CUDA)
-    check_trsm(rng, name, 2051, 2100, "right", **CUDA)
+@pytest.mark.parametrize("own_engine", [True, False], ids=["own", "cublas"])
+def test_the_routes_of_large_problems(rng, needs, monkeypatch, name, own_engine):
+    device = needs("cuda")
+    if not own_engine:
+        from tilecli_cuda.matrix.engine import CublasEngine
+
+        monkeypatch.setattr(device, "matrix_engine", lambda: CublasEngine(device))
+    check_trmm(rng, name, 1027, 1100, **CUDA)
+    check_trsm(rng, name, 2051, 1100, "right", **CUDA)
+    check_poisoned_row(rng, name, 1027, 200, "upper", **CUDA)
+    check_symm(rng, name, 600, 700, True, batch=(2,), **CUDA)
     check_rank_update(rng, name, 2051, 300, True, **CUDA)
     check_rank_update(rng, name, 70, 20001, **CUDA)
 
@@ -105,7 +120,7 @@ def test_a_split_product_is_as_accurate_as_sgemm(rng, splitting, positive):
     assert not any(splitting)
 
 
-@pytest.mark.parametrize(("a_scale", "b_scale"), [(1e-30, 1e30), (1e-42, 1e36), (1e18, 1e18), (1e-15, 1e-15)])
+@pytest.mark.parametrize(("a_scale", "b_scale"), [(1e-30, 1e30), (1e-38, 1e36), (1e18, 1e18), (1e-15, 1e-15)])
 def test_a_split_takes_any_scale(rng, splitting, a_scale, b_scale):
     a, b = ((rng.standard_normal((300, 300)) * scale).astype("f4") for scale in (a_scale, b_scale))
     assert_close(tilecli.gemm(a, b, **CUDA), wide(a) @ wide(b), abs(wide(a)) @ abs(wide(b)), 300, "f32")

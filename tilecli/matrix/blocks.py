@@ -117,20 +117,15 @@ def solve(engine: Engine, problem: Solve) -> None:
         return elements.copy(engine.device, whole, x, saturate=saturate)
     if engine.take_solve(problem):
         return None
-    if alpha != 1 or not is_same(b, x):
-        elements.copy(engine.device, b, x, alpha)
-        return solve(engine, Solve(a, x, x, working))
     order = x.shape[-2]
     if order <= engine.leaf:
-        return engine.solve_leaf(problem)
+        if alpha != 1 or not is_same(b, x):
+            elements.copy(engine.device, b, x, alpha)
+        return engine.solve_leaf(Solve(a, x, x, working))
     head, tail = halves(order, engine.leaf)
     first, rest = (head, tail) if a.lower else (tail, head)
     known, unknown = x[first, ALL], x[rest, ALL]
-    solve(engine, Solve(a.block(first, first), known, known, working))
-    eliminate(engine, a.block(rest, first), known, unknown)
+    solve(engine, Solve(a.block(first, first), b[first, ALL], known, working, alpha))
+    # X2 = alpha B2 - A21 X1
+    multiply(engine, Product(a.block(rest, first), Factor(known), unknown, working, -1, alpha, b[rest, ALL]))
     return solve(engine, Solve(a.block(rest, rest), unknown, unknown, working))
-
-
-def eliminate(engine: Engine, a: Factor, known: View, unknown: View) -> None:
-    """B2 -= A21 X1"""
-    multiply(engine, Product(a, Factor(known), unknown, unknown.dtype, -1, 1, unknown))

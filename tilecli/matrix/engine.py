@@ -46,13 +46,12 @@ class Engine:
 
     # The order at which the recursion over a triangle stops.
     leaf = 16
+    careful = False
+    # Set by a path that may leave NaNs where none belong, or spell them its own way.
+    unchecked = False
 
     def __init__(self, device: Device) -> None:
-        self.device = device
-        self.alarm = Alarm(device)
-        self.careful = False
-        # Set by a path that may leave NaNs where none belong, or spell them its own way.
-        self.unchecked = False
+        self.device, self.alarm = device, Alarm(device)
 
     def take_product(self, product: Product) -> bool:
         """Computes the product and returns True, or leaves it. Each simpler form and each block is offered in turn."""

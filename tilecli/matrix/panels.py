@@ -198,7 +198,8 @@ def _solve_by_panels(machine: Machine, problem: Solve, budget: int) -> None:
         elements.copy(machine.device, machine.fetch(b[rows, columns]), tile, alpha)
         for span in _before(a, row_spans, rows):
             known = machine.fetch(solved[span, slice(tile.shape[-1])])
-            blocks.eliminate(engine, Factor(machine.fetch(a.view[rows, span]), a.conjugated), known, tile)
+            beside = Factor(machine.fetch(a.view[rows, span]), a.conjugated)
+            blocks.multiply(engine, Product(beside, Factor(known), tile, working, -1, 1, tile))
         blocks.solve(engine, Solve(a.over(machine.fetch(a.view[rows, rows])), tile, tile, working))
 
     for rows, columns in _counted(machine, [(r, s) for s in _spans(x.shape[-1], width) for r in row_spans]):

@@ -12,6 +12,9 @@ from tilecli_kernels.dtypes import DType
 from tilecli_kernels.matrix import tiles
 from tilecli_kernels.matrix.template import EVERYWHERE, FINISH, MATRIX, UPPERS
 
+# One warp runs the substitution, unrolled; a longer one waits on the instruction cache.
+_SOLVED_AT_ONCE = 16
+
 
 def matrix_words(view: View) -> bytes:
     """The kernels' `Matrix`, for a general one."""
@@ -86,7 +89,7 @@ class TiledEngine(Engine):
         """
         a, b, x, working, alpha, _ = problem.as_lower()
         batch, rows, columns = x.shape
-        tile = self.tile(working, rows, min(columns, 32) if rows > 64 else columns)
+        tile = self.tile(working, rows, min(columns, 32) if rows > 64 else columns)._replace(depth=_SOLVED_AT_ONCE)
         groups = chains = batch * -(-columns // tile.columns)
         counters = alarm = self.alarm.arm()
         if chained:

@@ -88,7 +88,8 @@ def _with_addend(shape: Shape, c: Node | None, beta: complex | None, matrix_axes
 
 def _result_type(operands: list[Node], *scalars: complex) -> DType:
     dtype = graph.common_type(*operands, *map(graph.scalar, scalars))
-    return dtypes.F32 if dtype.size == 1 else dtype
+    only_fp8 = all(x.dtype.size == 1 or x.weak for x in operands if x.dtype.is_inexact)
+    return dtypes.F32 if only_fp8 and dtype.is_narrow else dtype
 
 
 def _node(

@@ -1,74 +1,124 @@
-"""Launches real products and solves on Hopper's f64 tensor cores."""
+"""Launches products and solves on Hopper's f64 tensor cores."""
 
 import struct
 
-from tilecli.matrix import blocks
+from tilecli.matrix import blocks, elements
 from tilecli.matrix.problems import Product, Solve, runs_by_rows, with_factors
 from tilecli.matrix.tiled import TiledEngine, factor_words, finish_words, matrix_words, solve_words
-from tilecli_kernels.matrix.doubles import Tile, Variant, multiply_source, solve_source
+from tilecli.views import Shape, View
+from tilecli_kernels.dtypes import DType
+from tilecli_kernels.gpu.unit import VECTOR_BYTES
+from tilecli_kernels.matrix.doubles import Layout, Tile, Variant, multiply_source, solve_source
 
-LARGE = Tile(128, 128, 2, 4, 4, 1)
-MEDIUM = Tile(64, 64, 2, 2, 3, 3)
-THIN = Tile(64, 16, 4, 1, 4, 4)
-SMALL = Tile(16, 16, 1, 1, 2, 16)
+# By (rows, columns), for real numbers. A complex element takes a sum of each part.
+TILES = {
+    (tile.rows, tile.columns): tile
+    for tile in [
+        Tile(128, 128, 2, 4, 4, 1),
+        Tile(128, 64, 2, 2, 3, 2),
+        Tile(64, 128, 1, 4, 3, 2),
+        Tile(64, 64, 2, 2, 3, 3),
+        Tile(128, 32, 8, 1, 4, 2),
+        Tile(128, 16, 8, 1, 4, 2),
+        Tile(32, 32, 2, 2, 6, 3),
+        Tile(32, 16, 2, 1, 8, 4),
+        Tile(16, 16, 1, 1, 2, 16),
+    ]
+}
+COMPLEX_TILES = {
+    (tile.rows, tile.columns): tile
+    for tile in [Tile(64, 64, 2, 2, 3, 2), Tile(64, 16, 4, 1, 4, 2), Tile(32, 32, 2, 2, 3, 3), Tile(16, 16, 1, 1, 2, 8)]
+}
 
 
-def groups_of(tile: Tile, shape: tuple[int, ...]) -> int:
+def groups_of(size: tuple[int, int], shape: Shape) -> int:
     batch, rows, columns = shape
-    return batch * -(-rows // tile.rows) * -(-columns // tile.columns)
+    return batch * -(-rows // size[0]) * -(-columns // size[1])
+
+
+def _fitted(size: tuple[int, int], working: DType, depth: int) -> Tile:
+    """With no more stages than a short sum can fill, which leaves room for more groups."""
+    if working.is_complex:
+        tile = COMPLEX_TILES.get(size) or COMPLEX_TILES[64, 64 if size[1] >= 64 else 16]
+    else:
+        tile = Tile(64, 64, 1, 4, 3, 4) if size == (64, 64) and not working.is_wide else TILES[size]
+    return tile._replace(stages=2, resident=2 * tile.resident) if depth <= 32 and tile.stages > 4 else tile
 
 
 def product_tile(product: Product, processors: int) -> Tile:
-    shape = _, rows, columns = product.out.shape
-    share = 1 if product.upper == "product" else 2
-    if rows <= 32:
-        return SMALL
-    if min(product.extents) >= 1024 and groups_of(LARGE, shape) >= 3 * processors * share:
-        return LARGE
-    return MEDIUM if columns > 32 and groups_of(MEDIUM, shape) >= 2 * processors * share else THIN
+    (rows, columns, depth), shape = product.extents, product.out.shape
+    wanted = processors * (1 if product.upper == "product" else 2)
+    if rows <= 16:
+        size = 16, 16
+    elif columns <= 16:
+        size = 32, 16
+    elif rows <= 32 or columns <= 32 or groups_of((64, 64), shape) < wanted * 3 // 2:
+        size = 32, 32
+    elif min(rows, columns, depth) < 1024 or groups_of((128, 64), shape) < wanted * 6:
+        size = 64, 64
+    else:
+        size = (128, 64) if product.a.form == "general" else (64, 128)
+    return _fitted(size, product.working, depth)
 
 
-def solve_tile(problem: Solve, processors: int) -> Tile:
-    batch, rows, columns = problem.x.shape
-    if rows <= 32:
-        return SMALL
-    if rows >= 2048 and batch * columns >= 2048:
-        return LARGE
-    return MEDIUM if columns > 32 and batch * columns > 512 else THIN
+def solve_tile(problem: Solve) -> Tile:
+    """Few columns make narrow tiles, as each step down the diagonal then takes less time."""
+    batch, order, columns = problem.x.shape
+    if order <= 32:
+        size = (16, 16) if order <= 16 else (32, 32)
+    elif columns <= 32 or batch * columns <= 1024:
+        size = (32, 16) if order <= 64 else (128, 16) if columns <= 16 or batch * columns <= 128 else (128, 32)
+    else:
+        size = (64, 64) if order <= 256 else (128, 64) if order <= 2048 else (128, 128)
+    return _fitted(size, problem.working, order)
+
+
+def _layout(view: View, conjugated: bool = False) -> Layout:
+    """Of (batch, lines, depth)."""
+    along_depth, run = runs_by_rows(view), VECTOR_BYTES // view.dtype.size
+    inner, outer = (2, 1) if along_depth else (1, 2)
+    direction = view.strides[inner]
+    first = (view.memory.address + (view.offset + (direction < 0)) * view.dtype.size) % VECTOR_BYTES
+    aligned = not first and (view.shape[inner] | view.strides[outer] | view.strides[0]) % run == 0
+    return Layout(along_depth, direction * run if aligned and abs(direction) == 1 else 1, conjugated)
 
 
 def multiply(engine: TiledEngine, product: Product, tile: Tile) -> None:
-    """Any real product."""
+    """A product whose `a` is general or triangular."""
     device, working = engine.device, product.working
     if not (blocks.has_type(product.a.view, working) and blocks.has_type(product.b.view, working)):
         product = with_factors(product, lambda factor: blocks.as_type(engine, factor, working))
     product = product.as_lower()
     a, b, out, c = product.a, product.b.view.transposed, product.out, product.c or product.out
-    symmetric = a.form == "symmetric"
-    if symmetric:
-        a = (a if a.lower else a.transposed)._replace(form="general")
-    variant = Variant(working, tile, runs_by_rows(a.view), runs_by_rows(b))
-    source = multiply_source(device.target.dialect, variant, symmetric, c.port, out.dtype, product.saturate)
+    variant = Variant(working, tile, _layout(a.view, a.conjugated), _layout(b, product.b.conjugated))
+    source = multiply_source(device.target.dialect, variant, c.port, out.dtype, product.saturate)
     between, down, across = out.strides
     aligned = across == 1 and (out.memory.address // out.dtype.size + out.offset | between | down) % 2 == 0
     words = factor_words(a) + matrix_words(b) + matrix_words(c) + matrix_words(out) + finish_words(product)
     buffers = [a.view.memory, b.memory, c.memory, out.memory]
-    device.launch(source, groups_of(tile, out.shape), buffers, words + struct.pack("q", aligned))
+    device.launch(source, groups_of(tile[:2], out.shape), buffers, words + struct.pack("q", aligned))
 
 
-def solve(engine: TiledEngine, problem: Solve, tile: Tile) -> bool:
-    """Any real solve whose b has x's type and runs the same way."""
+def multiply_symmetric(engine: TiledEngine, product: Product, tile: Tile) -> None:
+    """As its stored triangle, plus the mirror image of that without the diagonal. out has the working type."""
+    stored = product.a._replace(form="triangular")
+    multiply(engine, product._replace(a=stored), tile)
+    multiply(engine, product._replace(a=stored.transposed._replace(diagonal="zero"), beta=1, c=product.out), tile)
+
+
+def solve(engine: TiledEngine, problem: Solve, tile: Tile) -> None:
+    if not blocks.has_type(problem.b, problem.working) or problem.b.strides[1:] != problem.x.strides[1:]:
+        elements.copy(engine.device, problem.b, problem.x)
+        problem = problem._replace(b=problem.x)
+    if not blocks.has_type(problem.a.view, problem.working):
+        problem = problem._replace(a=blocks.as_type(engine, problem.a, problem.working))
     a, b, x, working, alpha, _ = problem.as_lower()
     batch, order, columns = x.shape
     b, x = b.transposed, x.transposed
-    if not blocks.has_type(b, working) or runs_by_rows(b) != runs_by_rows(x):
-        return False
-    if not blocks.has_type(a.view, working):
-        return solve(engine, problem._replace(a=blocks.as_type(engine, problem.a, working)), tile)
-    source = solve_source(engine.device.target.dialect, Variant(working, tile, runs_by_rows(a.view), runs_by_rows(x)))
+    layout = min(_layout(b), _layout(x), key=lambda each: abs(each.run))
+    source = solve_source(engine.device.target.dialect, Variant(working, tile, _layout(a.view, a.conjugated), layout))
     chains, alarm = batch * -(-columns // tile.columns), engine.alarm.arm()
     counters = engine.zeros((1 + chains,)) if order > tile.rows else alarm
     words = factor_words(a) + matrix_words(b) + matrix_words(x) + solve_words(working, alpha, chains)
     buffers = [a.view.memory, b.memory, x.memory, alarm.memory, counters.memory]
     engine.device.launch(source, chains * -(-order // tile.rows), buffers, words)
-    return True

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 # Tiles that run side by side come from this many rows of tiles, so that they share both factors in the L2 cache.
-BAND = 4
+BAND = 8
 
 
 class Tiling(NamedTuple):

@@ -1,10 +1,11 @@
-// Sums of f32 or f64 products on Hopper's f64 tensor cores, which outrun its f32 units as well as its f64 ones.
+// Sums of real or complex products on Hopper's f64 tensor cores, which outrun its f32 units as well as its f64 ones.
 //
 // A group sums ROWS x COLUMNS results, 16 terms at a time, from a ring of STAGES tiles of each factor. Both factors
 // are given as (lines, depth): a's rows and b's columns. A warp keeps TALL x WIDE fragments of 16 x 8 sums. Its rows
 // interleave with the other warps', so that they share a triangle evenly.
 
 #define DEPTH 16
+#define AHEAD ((STAGES - 1) * DEPTH)
 #define TALL (ROWS / 16 / WARPS_DOWN)
 #define WIDE (COLUMNS / 8 / WARPS_ACROSS)
 #define WARP (THREAD / 32)
@@ -14,45 +15,81 @@
 #define LANE_ROW (THREAD % 32 / 4)
 #define LANE_COLUMN (THREAD % 4 * 2)
 
-// A tile runs the way its matrix does, padded so that a fragment's elements fall in different banks.
-template <int LINES, bool ALONG_DEPTH> struct Tile {
-    static constexpr int line_step = ALONG_DEPTH ? DEPTH + 4 : 1, term_step = ALONG_DEPTH ? 1 : LINES + 32 / sizeof(Real);
-    static constexpr int count = LINES * DEPTH / THREADS;
-    Real elements[ALONG_DEPTH ? LINES * line_step : DEPTH * term_step];
+// A tile runs the way its matrix does, padded so that a fragment's elements fall in different banks. It is copied
+// |RUN| elements at a time; RUN is negative where those lie backwards.
+template <int LINES, bool ALONG_DEPTH, int RUN> struct Tile {
+    static constexpr int inner = ALONG_DEPTH ? DEPTH : LINES, outer = ALONG_DEPTH ? LINES : DEPTH;
+    static constexpr int inner_step = RUN < 0 ? -1 : 1, outer_step = inner + (ALONG_DEPTH ? 4 : 32 / (int)sizeof(Number));
+    static constexpr int line_step = ALONG_DEPTH ? outer_step : inner_step, term_step = ALONG_DEPTH ? inner_step : outer_step;
+    static constexpr int run = RUN * inner_step, stride = THREADS * run / inner, copies = (outer + stride - 1) / stride;
+    Number elements[outer * outer_step];
 
-    __device__ Real& at(int line, int term) { return elements[line * line_step + term * term_step]; }
+    __device__ Number& at(int line, int term) { return elements[(RUN < 0) * (inner - 1) + line * line_step + term * term_step]; }
 
-    static __device__ Walk own_walk() { return walk(ALONG_DEPTH, LINES, DEPTH, THREAD, THREADS); }
+    // One thread's copies. Those outside [begin, end) write zeros.
+    struct Load {
+        const Number* from;
+        i64 step;
+        u32 to;
+        int begin, end;
 
-    // Only starts the copies. What is not stored becomes zero, or comes from across the diagonal.
-    template <bool MIRRORING> __device__ void load(const u8* base, const Matrix& m, int first_line, int first_term) {
-        const Walk w = own_walk();
-        const int line = first_line + w.row, term = first_term + w.column;
-        const Real* from = (const Real*)base + place(m, line, term);
-        const Real* opposite = (const Real*)base + place(m, term, line);
-        // The steps that stay inside the matrix, less the lines of a triangle that end before these terms.
-        const int idle = m.reach <= 0 ? first_term - line : 0, from_step = ALONG_DEPTH ? idle : 0;
-        const int to_step = ALONG_DEPTH ? (term < m.columns ? m.rows - line : 0) : (line < m.rows && idle <= 0 ? m.columns - term : 0);
-        const u32 to = (u32)__cvta_generic_to_shared(&at(w.row, w.column));
-        UNROLL for (int n = 0; n < count; n++) {
-            const int step = n * (w.down + w.across);
-            const bool mirrored = MIRRORING && term - line > n * (w.down - w.across);
-            asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
-                :: "r"(to + n * (w.down * line_step + w.across * term_step) * (int)sizeof(Real)),
-                "l"(mirrored ? opposite : from), "n"(sizeof(Real)),
-                "r"(step >= from_step && step < to_step ? (int)sizeof(Real) : 0));
-            from += w.down * m.row + w.across * m.column;
-            opposite += w.down * m.column + w.across * m.row;
+        // Starts one of `shares` equal shares of them.
+        __device__ void start(int share = 0, int shares = 1) const {
+            UNROLL for (int n = 0; n < copies; n++) if (n * shares / copies == share && (stride <= outer || THREAD < outer * inner / run)) {
+                const u32 target = to + n * stride * outer_step * sizeof(Number);
+                const u32 size = n * stride >= begin && n * stride < end ? run * sizeof(Number) : 0;
+                if (run * sizeof(Number) == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(target), "l"(from + n * step), "r"(size));
+                else asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" :: "r"(target), "l"(from + n * step), "r"(size), "n"(sizeof(Number)));
+            }
         }
+    };
+
+    // Of terms up to `depth`, and leaving out the lines of a triangle that end before these terms.
+    __device__ Load load(const Number* first, const Matrix& m, int first_line, int first_term, int depth) {
+        const int along = THREAD % (inner / run) * run + (RUN < 0) * (run - 1), across = THREAD / (inner / run);
+        const int own_line = ALONG_DEPTH ? across : along, own_term = ALONG_DEPTH ? along : across;
+        const int line = first_line + own_line, term = first_term + own_term, idle = m.reach <= 0 ? first_term - line : 0;
+        return {
+            first + line * m.row + own_term * m.column + first_term * m.column,
+            stride * (ALONG_DEPTH ? m.row : m.column),
+            (u32)__cvta_generic_to_shared(&at(own_line, own_term)),
+            ALONG_DEPTH ? idle : 0,
+            ALONG_DEPTH ? (term < depth ? m.rows - line : 0) : (line < m.rows && idle <= 0 ? depth - term : 0),
+        };
     }
 };
 
-typedef Tile<ROWS, A_ALONG_DEPTH> ATile;
-typedef Tile<COLUMNS, B_ALONG_DEPTH> BTile;
+typedef Tile<ROWS, A_ALONG_DEPTH, A_RUN> ATile;
+typedef Tile<COLUMNS, B_ALONG_DEPTH, B_RUN> BTile;
 struct __align__(16) Stage { ATile a; BTile b; };
-typedef f64 Sums[TALL][WIDE][4];
+typedef f64 Sums[TALL][WIDE][PARTS][4];
+
+DEVICE Number sum_at(const Sums& sums, int i, int j, int n) { return number(sums[i][j][0][n], sums[i][j][PARTS - 1][n]); }
+
+DEVICE Real part_of(Number x, int part) { return ((const Real*)&x)[part]; }
+
+DEVICE void mma(f64 (&sums)[4], const f64 (&a)[4], f64 b0, f64 b1) {
+    asm volatile(
+        "mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+d"(sums[0]), "+d"(sums[1]), "+d"(sums[2]), "+d"(sums[3])
+        : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b0), "d"(b1));
+}
 
 DEVICE void commit_loads() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+struct Loads {
+    ATile::Load a;
+    BTile::Load b;
+
+    __device__ void start() const { a.start(), b.start(), commit_loads(); }
+};
+
+DEVICE const Number* first_of(const u8* base, const Matrix& m, u32 index) { return (const Number*)base + m.start + index * m.batch; }
+
+DEVICE Stage& stage_of(int k) {
+    extern __shared__ Stage ring[];
+    return ring[(u32)k / DEPTH % STAGES];
+}
 
 // After this the oldest stage is whole, and the one before it is free.
 DEVICE void await_stage() {
@@ -60,22 +97,42 @@ DEVICE void await_stage() {
     __syncthreads();
 }
 
-// Eight terms, for the fragments that start at or below `first_row`.
-DEVICE void add_terms(Sums& sums, Stage& stage, int first_term, int first_row) {
+// Eight terms, for the fragments from `first_row` down. `factor(value, row, term)` gives what stands for an element of
+// a, and `between(i)` runs after each row of fragments.
+template <typename Factor, typename Between>
+DEVICE void add_terms(Sums& sums, Stage& stage, int first_term, int first_row, Factor factor, Between between) {
     const int k = first_term + THREAD % 4;
-    f64 b[WIDE][2];
+    f64 b[PARTS][WIDE][2];
     UNROLL for (int j = 0; j < WIDE; j++) UNROLL for (int n = 0; n < 2; n++) {
-        b[j][n] = stage.b.at(FRAGMENT_LEFT(j) + LANE_ROW, k + 4 * n);
+        const Number value = conjugated(stage.b.at(FRAGMENT_LEFT(j) + LANE_ROW, k + 4 * n), B_CONJUGATED);
+        UNROLL for (int part = 0; part < PARTS; part++) b[part][j][n] = part_of(value, part);
     }
     UNROLL for (int i = 0; i < TALL; i++) if (first_row == 0 || FRAGMENT_TOP(i) >= first_row) {
-        f64 a[4];
-        UNROLL for (int n = 0; n < 4; n++) a[n] = stage.a.at(FRAGMENT_TOP(i) + LANE_ROW + n % 2 * 8, k + n / 2 * 4);
-        UNROLL for (int j = 0; j < WIDE; j++) {
-            asm volatile("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-                : "+d"(sums[i][j][0]), "+d"(sums[i][j][1]), "+d"(sums[i][j][2]), "+d"(sums[i][j][3])
-                : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b[j][0]), "d"(b[j][1]));
+        f64 a[PARTS][4];
+        UNROLL for (int n = 0; n < 4; n++) {
+            const int row = FRAGMENT_TOP(i) + LANE_ROW + n % 2 * 8, term = k + n / 2 * 4;
+            const Number value = conjugated(factor(stage.a.at(row, term), row, term), A_CONJUGATED);
+            UNROLL for (int part = 0; part < PARTS; part++) a[part][n] = part_of(value, part);
         }
+        UNROLL for (int j = 0; j < WIDE; j++) UNROLL for (int part = 0; part < PARTS; part++) {
+            mma(sums[i][j][part], a[0], b[part][j][0], b[part][j][1]);
+        }
+#if PARTS == 2
+        UNROLL for (int j = 0; j < WIDE; j++) {
+            mma(sums[i][j][0], a[1], -b[1][j][0], -b[1][j][1]);
+            mma(sums[i][j][1], a[1], b[0][j][0], b[0][j][1]);
+        }
+#endif
+        between(i);
     }
 }
 
-DEVICE bool owns_rows_from(int row) { return row / 16 % WARPS_DOWN == WARP / WARPS_ACROSS; }
+struct AsStored { __device__ Number operator()(Number value, int, int) const { return value; } };
+struct Nothing { __device__ void operator()(int) const {} };
+
+// A whole stage. The next loads start a few at a time: in a burst they would hold up the reads of fragments.
+DEVICE void add_stage(Sums& sums, Stage& stage, const Loads& next) {
+    add_terms(sums, stage, 0, 0, AsStored(), [&](int i) { next.a.start(i, TALL); });
+    add_terms(sums, stage, 8, 0, AsStored(), [&](int i) { next.b.start(i, TALL); });
+    commit_loads();
+}

@@ -1,4 +1,4 @@
-"""The product and the solve on Hopper's f64 tensor cores, for real matrices of 32 or 64 bits."""
+"""The product and the solve on Hopper's f64 tensor cores, for matrices of the working type."""
 
 from functools import cache
 from typing import NamedTuple
@@ -27,13 +27,19 @@ class Tile(NamedTuple):
         return 32 * self.warps_down * self.warps_across
 
 
-class Variant(NamedTuple):
-    """A factor lies `along_depth` if the terms of a sum are adjacent."""
+class Layout(NamedTuple):
+    """A factor lies `along_depth` if the terms of a sum are adjacent. `run` is doubles.cu's RUN."""
 
+    along_depth: bool
+    run: int
+    conjugated: bool = False
+
+
+class Variant(NamedTuple):
     dtype: DType
     tile: Tile
-    a_along_depth: bool
-    b_along_depth: bool
+    a: Layout
+    b: Layout
 
     def template(self, dialect: Dialect, **constants: object) -> Template:
         tile = self.tile
@@ -47,23 +53,27 @@ class Variant(NamedTuple):
             THREADS=tile.threads,
             STAGES=tile.stages,
             RESIDENT_GROUPS=tile.resident,
-            A_ALONG_DEPTH=self.a_along_depth,
-            B_ALONG_DEPTH=self.b_along_depth,
+            A_ALONG_DEPTH=self.a.along_depth,
+            A_RUN=self.a.run,
+            A_CONJUGATED=self.a.conjugated,
+            B_ALONG_DEPTH=self.b.along_depth,
+            B_RUN=self.b.run,
+            B_CONJUGATED=self.b.conjugated,
             **constants,
         )
 
     def completed(self, template: Template, name: str, *files: str) -> Source:
         size, tile = self.dtype.size, self.tile
-        tiles = (tile.rows, self.a_along_depth), (tile.columns, self.b_along_depth)
+        tiles = (tile.rows, self.a.along_depth), (tile.columns, self.b.along_depth)
         elements = sum(lines * (_DEPTH + 4) if along else _DEPTH * (lines + 32 // size) for lines, along in tiles)
         source = template.completed(name, tile.threads, "doubles.cu", *files)
         return source._replace(dynamic_shared=tile.stages * elements * size)
 
 
 @cache
-def multiply_source(dialect: Dialect, variant: Variant, symmetric: bool, c: Port, out: DType, saturate: bool) -> Source:
+def multiply_source(dialect: Dialect, variant: Variant, c: Port, out: DType, saturate: bool) -> Source:
     """Takes the buffers of a, b, c and out, then their four `MATRIX`, a `FINISH`, and whether out is aligned."""
-    template = variant.template(dialect, SYMMETRIC=symmetric)
+    template = variant.template(dialect)
     template.reads({"C": c})
     template.writes(out, saturate=saturate, run=2)
     return variant.completed(template, "multiply_doubles", "doubles_multiply.cu")

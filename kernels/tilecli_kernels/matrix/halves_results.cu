@@ -1,0 +1,90 @@
+// How a warp of halves.cu writes its results: 16 x 32 reals at a time, staged in shared memory.
+
+#define PIECE (32 / PARTS)
+#define PIECE_LINE (34 / PARTS)
+#define PIECE_BYTES (16 * 34 * 4)
+
+// A whole piece, or what lies opposite it, in stores of RUN elements along its rows or its columns.
+DEVICE void write_runs(const Number* piece, bool by_rows, u8* out_base, i64 corner, i64 line_step, Finish f, int kind) {
+    const int shift = by_rows ? __ffs(PIECE / RUN) - 1 : __ffs(16 / RUN) - 1;
+    UNROLL for (int run = THREAD % 32, turn = 0; turn < PIECE / 2 / RUN; run += 32, turn++) {
+        const int line = run >> shift, first = (run - (line << shift)) * RUN;
+        Number values[RUN] = {};
+        if (kind != ZEROS) {
+            if (by_rows) UNROLL for (int n = 0; n < RUN; n++) values[n] = piece[line * PIECE_LINE + first + n];
+            else UNROLL for (int n = 0; n < RUN; n++) values[n] = piece[(first + n) * PIECE_LINE + line];
+            UNROLL for (int n = 0; n < RUN; n++) {
+                values[n] = conjugated(scaled(number(f.alpha[0], f.alpha[1]), values[n]), kind == MIRRORED && f.hermitian);
+            }
+        }
+        put_run(out_base, corner + line * line_step + first, values);
+    }
+}
+
+DEVICE void write_piece(
+    Number* piece, const u8* c_base, u8* out_base, Matrix c, Matrix out, Finish f, bool aligned, int top, int left
+) {
+    const int lane = THREAD % 32;
+    const bool whole = top + 16 <= out.rows && left + PIECE <= out.columns && (f.upper == PRODUCT || left + PIECE <= top);
+    if (whole && aligned && !f.adds && f.upper != ADDEND) {
+        const bool by_rows = out.column == 1;
+        const i64 line = by_rows ? out.row : out.column;
+        write_runs(piece, by_rows, out_base, place(out, top, left), line, f, PRODUCT);
+        if (f.upper > UNUSED) write_runs(piece, !by_rows, out_base, place(out, left, top), line, f, f.upper);
+        return;
+    }
+    Walk w = walk(runs_by_rows(out), 16, PIECE, lane, 32);
+    const auto row = [&](int n) { return top + w.row + n * w.down; };
+    const auto column = [&](int n) { return left + w.column + n * w.across; };
+    const auto inside = [&](int n) {
+        return whole || (row(n) < out.rows && column(n) < out.columns && (f.upper == PRODUCT || column(n) <= row(n)));
+    };
+    const auto staged = [&](int n) -> Number& { return piece[(row(n) - top) * PIECE_LINE + column(n) - left]; };
+    Number values[PIECE / 2], addends[PIECE / 2];
+    i64 at = place(out, row(0), column(0)), step = w.down * out.row + w.across * out.column;
+    const i64 c_at = place(c, row(0), column(0)), c_step = w.down * c.row + w.across * c.column;
+    UNROLL for (int n = 0; n < PIECE / 2; n++) {
+        addends[n] = f.adds && inside(n) ? get(PORT_C, c_base, c_at + n * c_step) : real_number(0);
+    }
+    UNROLL for (int n = 0; n < PIECE / 2; n++, at += step) {
+        values[n] = finished(f, staged(n), addends[n], row(n) == column(n));
+        if (inside(n)) put(out_base, at, values[n]);
+    }
+    if (f.upper <= UNUSED) return;
+
+    UNROLL for (int n = 0; n < PIECE / 2; n++) staged(n) = values[n];
+    __syncwarp();
+    w = walk(!runs_by_rows(out), 16, PIECE, lane, 32);
+    at = place(out, column(0), row(0)), step = w.down * out.column + w.across * out.row;
+    UNROLL for (int n = 0; n < PIECE / 2; n++) {
+        values[n] = f.upper == MIRRORED ? conjugated(staged(n), f.hermitian) : real_number(0);
+    }
+    if (f.upper == ADDEND) UNROLL for (int n = 0; n < PIECE / 2; n++) {
+        if (inside(n)) values[n] = get(PORT_C, c_base, place(c, column(n), row(n)));
+    }
+    UNROLL for (int n = 0; n < PIECE / 2; n++, at += step) {
+        if (whole || (row(n) < out.rows && column(n) < row(n))) put(out_base, at, values[n]);
+    }
+}
+
+#if !SPLIT
+// A triangle's masked zeros turn an infinity or NaN in b into NaNs that do not depend on it. Where the 64 rows of b at
+// the diagonal hold one, the sums that came out NaN are done again, a term at a time.
+DEVICE void mend_piece(
+    Number* piece, const u8* a_base, const u8* b_base, const Matrix& all_a, const Matrix& all_b, u32 index, int side, int top, int left
+) {
+    const Matrix a = in_batch(all_a, index), b = in_batch(all_b, index);
+    const int column = left + THREAD % 32, block = top / 64 * 64;
+    if (column >= b.columns) return;
+    bool spoiled = false;
+    ROLLED for (int k = block; k < min(block + 64, b.rows); k++) spoiled |= !is_finite(get(PORT_B, b_base, place(b, k, column)));
+    ROLLED for (int row = top; spoiled && row < min(top + 16, a.rows); row++) {
+        Number& sum = piece[(row - top) * PIECE_LINE + column - left];
+        if (sum == sum) continue;
+        sum = a.unit ? get(PORT_B, b_base, place(b, row, column)) : 0;
+        ROLLED for (int k = row + side * a.reach; k >= 0 && k < b.rows && sum == sum; k -= side) {
+            sum = fma(get(PORT_A, a_base, place(a, row, k)), get(PORT_B, b_base, place(b, k, column)), sum);
+        }
+    }
+}
+#endif

@@ -1,0 +1,137 @@
+"""Which kernels each problem gets on CUDA, and that they compile. A stand-in for the GPU notes the launches."""
+
+import contextlib
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from tilecli import commands, graph
+from tilecli.backend.protocol import DeviceInfo
+from tilecli.streaming import Machine
+from tilecli.views import View
+from tilecli_kernels import dtypes
+from tilecli_kernels.gpu import dialects
+from tilecli_kernels.gpu.frame import Target
+
+SPLIT = ["split_rows"] * 2
+
+
+@pytest.fixture
+def run(nvrtc, monkeypatch):
+    """`run(capability, routine, type, *shapes)` gives the sources launched, and the names of the cuBLAS calls."""
+    from tilecli_cuda.device import CudaBuffer, CudaDevice
+    from tilecli_cuda.matrix import engine, halves
+
+    started, flag = [], memoryview(bytearray(1))
+
+    class StandIn(CudaDevice):
+        def __init__(self, capability, doubting):
+            self.info, self.selected = DeviceInfo("cuda", 0, "stand-in", True, 1 << 36), contextlib.nullcontext()
+            self.capability, self.processors, self.doubting = capability, 132, doubting
+            self.target = Target(dialects.with_ptx(dialects.CUDA, capability))
+
+        def allocate(self, nbytes):
+            return CudaBuffer(SimpleNamespace(ptr=1 << 20, device_id=0, memset_async=lambda *_: None), nbytes)
+
+        def launch(self, source, groups, buffers, words):
+            started.append(source)
+            flag[0] |= self.doubting and source.name == "multiply_halves"
+
+        def upload(self, *_):
+            pass
+
+        wait = upload
+
+    def noting(name):
+        return lambda *_: started.append(SimpleNamespace(name=name))
+
+    monkeypatch.setattr(engine, "_pinned_flag", lambda device: (View.dense(device.allocate(1), dtypes.BOOL, ()), flag))
+    monkeypatch.setattr(engine, "cublas_of", lambda _: SimpleNamespace(gemm=noting("gemm"), rank_update=noting("syrk")))
+    monkeypatch.setattr(halves, "encode_tensor_map", lambda *_: bytes(128))
+
+    def launches(capability, routine, name, *shapes, doubting=False):
+        device, dtype = StandIn(capability, doubting), dtypes.BY_NAME[name]
+        operands = [graph.array(index, dtype, shape) for index, shape in enumerate(shapes)]
+        node = commands.find(routine).function(*operands, **({} if routine == "gemm" else {"uplo": "lower"}))
+        views = [device.empty(each.dtype, each.shape) for each in (*operands, node)]
+        started.clear()
+        node.attribute.run(Machine(device), views[:-1], views[-1], saturate=False)
+        return started
+
+    return launches
+
+
+def names(sources):
+    return ["map" if source.name.endswith("_map") else source.name for source in sources]
+
+
+N, ODD = (4096, 4096), (4099, 4099)
+
+
+@pytest.mark.parametrize(
+    ("problem", "expected"),
+    [
+        ((90, "trmm", "bf16", N, N), ["multiply_halves"]),
+        ((90, "syrk", "f16", ODD), ["map", "multiply_halves"]),
+        ((90, "gemm", "e4m3", N, N), ["map", "map", "multiply_halves"]),
+        ((90, "trmm", "f32", ODD, ODD), [*SPLIT, *SPLIT, "multiply_halves"]),
+        ((90, "syrk", "f32", N), [*SPLIT, "multiply_halves"]),
+        ((90, "hemm", "c64", N, N), ["map", *SPLIT, *SPLIT, "multiply_halves"]),
+        ((90, "trmm", "f32", N, (4096, 64)), ["multiply_doubles"]),
+        ((90, "symm", "f64", N, N), ["multiply_doubles"] * 2),
+        ((90, "herk", "c128", N), ["multiply_doubles"]),
+        ((90, "syrk", "f32", (256, 262144)), ["gemm", "map", "map"]),
+        ((90, "trsm", "f32", N, (4096,)), ["solve_doubles"]),
+        ((90, "trsm", "f32", (4096, 64, 64), (4096, 64, 64)), ["solve_doubles"]),
+        ((90, "trsm", "f64", N, N), ["solve_doubles", "multiply_doubles", "solve_doubles"]),
+        (
+            (90, "trsm", "f32", (2048, 2048), (2048, 8192)),
+            ["solve_doubles", *SPLIT, *SPLIT, "multiply_halves", "solve_doubles"],
+        ),
+        ((80, "trmm", "f32", (1024, 1024), (1024, 4096)), ["map", "gemm", "gemm", "gemm", "map"]),
+        ((80, "syrk", "f64", N), ["syrk", "map", "map"]),
+        ((80, "trsm", "f32", N, (4096, 64)), ["solve_tiles"]),
+        ((80, "trmm", "bf16", (4096, 64, 64), (4096, 64, 64)), ["multiply_tiles"]),
+    ],
+)
+def test_routes(run, problem, expected):
+    assert names(run(*problem)) == expected
+
+
+def test_a_doubtful_split_is_done_again_in_f64(run):
+    assert names(run(90, "syrk", "f32", N, doubting=True)) == [*SPLIT, "multiply_halves", "multiply_doubles", "map"]
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        (90, "trmm", "bf16", N, N),
+        (90, "herk", "c64", N),
+        (90, "trmm", "c64", (99, 99), (99, 9)),
+        (90, "trsm", "f64", N, (4096, 64)),
+        (75, "trsm", "f32", N, (4096, 9)),
+        (75, "trmm", "f16", (9, 9), (9, 9)),
+    ],
+)
+def test_the_kernels_compile(run, nvrtc, problem):
+    for source in set(run(*problem)):
+        assert nvrtc(source.text, "90a" if problem[0] == 90 else str(problem[0])).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(("side", "lower_only", "parts"), [(0, False, 1), (1, False, 2), (-1, False, 1), (0, True, 2)])
+def test_a_schedule_covers_each_needed_term_and_evens_the_shares(nvrtc, side, lower_only, parts):
+    from tilecli_cuda.matrix.schedule import Tiling, schedule
+
+    order, clusters = 8195, 66
+    tiles = schedule(Tiling(order, order * parts, order * parts, 256, 128, parts, side, lower_only), clusters)
+    top, left, begin, end = tiles.T
+    corners = {(row, column) for row in range(0, order, 256) for column in range(0, order * parts, 128)}
+    assert sorted(zip(top, left, strict=True)) == sorted(
+        c for c in corners if not lower_only or c[1] // parts < c[0] + 256
+    )
+    assert (begin == (top * parts if side < 0 else 0)).all()
+    assert (end == (np.minimum(top + 256, order) if side > 0 else order) * parts).all()
+    rounds, turns = np.divmod(np.arange(len(tiles)), clusters)
+    shares = np.bincount(np.where(rounds % 2, clusters - 1 - turns, turns), end - begin)
+    assert shares.max() < 1.04 * shares.mean()

@@ -1,0 +1,91 @@
+"""The block algorithms over engines that take less than ours do, and the portable kernels' less common forms."""
+
+import numpy as np
+import pytest
+
+from matrix_support import (
+    check_gemm,
+    check_poisoned_row,
+    check_rank_update,
+    check_symm,
+    check_trmm,
+    check_trsm,
+    wide,
+)
+from support import normal
+from tilecli import host
+from tilecli.matrix import blocks
+from tilecli.matrix.engine import Engine
+from tilecli.matrix.problems import Factor
+from tilecli.matrix.tiled import TiledEngine
+from tilecli.streaming import Machine
+
+
+def test_a_backend_without_an_engine_has_every_routine(rng, needs, monkeypatch):
+    device = needs("cpu")
+    monkeypatch.setattr(device, "matrix_engine", lambda: Engine(device))
+    for uplo, diag in (("lower", "non-unit"), ("upper", "unit")):
+        check_trmm(rng, "c64", 70, 9, "left", uplo, "c", diag, backend="cpu")
+        check_trsm(rng, "c64", 70, 9, "right", uplo, "c", diag, backend="cpu")
+    check_symm(rng, "c64", 40, 9, True, backend="cpu")
+    check_rank_update(rng, "c64", 70, 9, True, True, backend="cpu")
+    check_gemm(rng, "c64", 5, 7, 20, "c", "c", backend="cpu")
+    check_poisoned_row(rng, "c64", 40, 9, "lower", backend="cpu")
+
+
+def test_equal_halves_go_as_one_batch(rng, needs, monkeypatch):
+    device, batches = needs("cpu"), []
+
+    class Noting(Engine):
+        def gemm(self, product):
+            batches.append(product.out.shape[:2])
+            super().gemm(product)
+
+    monkeypatch.setattr(device, "matrix_engine", lambda: Noting(device))
+    check_trmm(rng, "c64", 131, 9, backend="cpu")
+    assert batches == [(4, 16), (2, 32), (1, 64), (1, 3)]
+
+
+def test_halves():
+    assert [blocks.halves(order, 16)[0].stop for order in (17, 32, 33, 64, 100)] == [16, 16, 32, 32, 64]
+
+
+def test_a_chained_solve(rng, needs, monkeypatch):
+    device = needs("opencl")
+
+    class Chained(TiledEngine):
+        def take_solve(self, problem):
+            self.solve_tiles(problem, chained=True)
+            return True
+
+    monkeypatch.setattr(device, "matrix_engine", lambda: Chained(device))
+    check_trsm(rng, "f32", 200, 40, batch=(2,), backend="opencl")
+
+
+@pytest.mark.parametrize(("name", "doubled"), [("f32", False), ("c64", True)])
+def test_the_split_into_halves(rng, needs, name, doubled):
+    """Its kernel is portable, so any OpenCL device can show what Hopper is fed."""
+    pytest.importorskip("cupy", reason="CuPy is not installed")
+    from tilecli_cuda.matrix.halves import split
+
+    machine = Machine(needs("opencl"))
+    given = (normal(rng, (1, 70, 100), name) * 2.0 ** rng.integers(-100, 100, (1, 70, 1))).astype(
+        "c8" if doubled else "f4"
+    )
+    given[0, 3, 5] *= 2.0**-35
+    given[0, 4] = 0
+    view = machine.fetch(host.from_numpy(given))
+    operand = split(TiledEngine(machine.device), Factor(view), view.dtype, doubled=doubled)
+    high, low = wide(host.as_numpy(machine.to_host(operand.view)))
+    peaks, lost = host.as_numpy(machine.to_host(operand.facts))[0, :70].T
+
+    reals = given[0].view("f4")
+    assert (peaks == abs(reals).max(1)).all()
+    assert list(lost.view("u4")) == [given.itemsize // 4 * (row == 3) for row in range(70)]
+    want = wide(reals) * 2.0 ** (15 - np.frexp(wide(peaks))[1][:, None])
+    if doubled:
+        re, im = want[:, ::2], want[:, 1::2]
+        want = np.stack([np.stack([re, -im], -1), np.stack([im, re], -1)], 1).reshape(140, 200)
+    joined = high + low / 2048
+    assert (abs(joined[:, : want.shape[1]] - want) <= np.maximum(2.0**-23 * abs(want), 2.0**-36)).all()
+    assert not joined[:, want.shape[1] :].any()

@@ -1,0 +1,109 @@
+"""Operands that exceed `--memory` or the device go by batch and by panel."""
+
+import weakref
+
+import numpy as np
+import pytest
+
+import tilecli
+from matrix_support import (
+    assert_close,
+    check_gemm,
+    check_poisoned_row,
+    check_rank_update,
+    check_symm,
+    check_trmm,
+    check_trsm,
+    triangular,
+    wide,
+)
+from support import normal
+from tilecli.errors import DeviceMemoryError, InputError
+
+
+@pytest.mark.parametrize("name", ["bf16", "c64"])
+def test_panels(rng, backend, name):
+    if (backend, name) in (("opencl", "bf16"), ("opencl", "c64"), ("cpu", "bf16")):
+        pytest.skip("the same steps as elsewhere, and many kernels to compile")
+    call = {"backend": backend, "memory": "400K"}
+    for side, uplo, trans, diag in [
+        ("left", "lower", "n", "non-unit"),
+        ("right", "lower", "c", "unit"),
+        ("left", "upper", "n", "unit"),
+    ]:
+        check_trmm(rng, name, 170, 100, side, uplo, trans, diag, batch=(2,), **call)
+        check_trsm(rng, name, 170, 100, side, uplo, trans, diag, **call)
+        check_symm(rng, name, 170, 100, True, side, uplo, **call)
+    check_trsm(rng, name, 40, 1000, **call)
+    for paired, uplo, beta in [(False, None, 1.5), (True, "upper", 1.5), (True, "lower", None), (False, "lower", 0)]:
+        check_rank_update(rng, name, 170, 100, True, paired, uplo, "n", beta, **call)
+    check_gemm(rng, name, 100, 170, 300, "c", **call)
+    check_poisoned_row(rng, name, 170, 100, "lower", **call)
+
+
+@pytest.fixture
+def ledger(needs, monkeypatch):
+    """The bytes of the CPU's buffers that are alive, their peak, and a limit past which allocation fails."""
+    device, state = needs("cpu"), {"alive": 0, "peak": 0, "limit": 1 << 60}
+    allocate = device.allocate
+
+    class Counted:
+        def __init__(self, owner, nbytes):
+            self.owner = owner
+            weakref.finalize(self, lambda: state.update(alive=state["alive"] - nbytes))
+
+    def counted(nbytes):
+        if state["alive"] + nbytes > state["limit"]:
+            raise DeviceMemoryError("no room")
+        buffer = allocate(nbytes)
+        buffer.owner = Counted(buffer.owner, nbytes)
+        state["alive"] += nbytes
+        state["peak"] = max(state["peak"], state["alive"])
+        return buffer
+
+    monkeypatch.setattr(device, "allocate", counted)
+    monkeypatch.setattr(device, "staging", counted)
+    return state
+
+
+@pytest.mark.parametrize("shape", [(600, 600), (5, 200, 200), (3000, 12, 12)])
+@pytest.mark.parametrize("routine", ["trmm", "trsm", "symm", "syr2k"])
+def test_files_stay_within_the_memory_limit(cli, rng, ledger, routine, shape):
+    a = triangular(rng, shape, "f16")[1].astype("f2")
+    words = [
+        routine,
+        cli.file(a),
+        cli.file(normal(rng, shape, "f16")),
+        "--uplo",
+        "lower",
+        "--dtype",
+        "f32",
+        "--backend",
+        "cpu",
+    ]
+    whole = cli.result(*words)
+    ledger["peak"] = 0
+    cli.run(*words, "--memory", "1M", "-o", "limited.npy")
+    assert 0 < ledger["peak"] <= 1 << 20
+    np.testing.assert_allclose(tilecli.load("limited.npy"), whole, atol=1e-4)
+
+
+def test_a_device_with_less_room_than_it_said_gets_smaller_pieces(cli, rng, ledger):
+    a, b = normal(rng, (500, 500), "f16"), normal(rng, (500, 500), "f16")
+    words = ["gemm", cli.file(a), cli.file(b), "--backend", "cpu"]
+    ledger["limit"] = 1 << 20
+    cli.run(*words, "-o", "out.npy")
+    ledger["limit"] = 1 << 60
+    assert_close(tilecli.load("out.npy"), wide(a) @ wide(b), abs(wide(a)) @ abs(wide(b)), 500, "f16")
+    ledger["limit"] = 100
+    assert "no room" in cli.refuses(*words, code=3)
+
+
+@pytest.mark.parametrize("shape", [(300, 300), (2000, 12, 12)])
+def test_a_zero_pivot_keeps_its_index_in_the_whole(cli, rng, shape):
+    a = triangular(rng, shape, "f32")[0]
+    a[(-1,) * len(shape)] = 0
+    message = cli.refuses("trsm", a, np.ones(shape, "f4"), "--uplo", "lower", "--memory", "200K")
+    assert f"A[{', '.join(str(extent - 1) for extent in shape)}]" in message
+    with pytest.raises(InputError, match="singular"):
+        tilecli.trsm(a, np.ones(shape, "f4"), uplo="lower", memory="200K")
