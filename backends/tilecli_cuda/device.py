@@ -66,15 +66,16 @@ class CudaDevice(GpuDevice):
         with self.selected:
             runtime.free(0)  # creates the context
             self.capability = int(cupy.cuda.Device(info.number).compute_capability)
+            self.processors: int = runtime.deviceGetAttribute(runtime.cudaDevAttrMultiProcessorCount, info.number)
         self.target = Target(dialects.with_ptx(dialects.CUDA, self.capability))
         self._functions: dict[Source, Any] = {}
         self._compiling = threading.Lock()
         self._thread = threading.local()
 
     def matrix_engine(self) -> "Engine":
-        from tilecli_cuda.matrix.engine import CudaEngine
+        from tilecli_cuda.matrix.engine import CublasEngine, HopperEngine
 
-        return CudaEngine(self)
+        return (HopperEngine if self.capability == 90 else CublasEngine)(self)
 
     def holds(self, memory: object) -> bool:
         return isinstance(memory, CudaBuffer) and memory.pointer.device_id == self.info.number
