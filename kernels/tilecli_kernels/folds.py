@@ -92,6 +92,11 @@ class Pass(NamedTuple):
     recalled: Parts
     keeps: Parts = ()
 
+    def roots(self, kernel: Kernel) -> list[Value]:
+        """All that it computes for an element: what it keeps, its folds' terms, and what it writes."""
+        terms = (term for each in self.folds for term in each.terms)
+        return [*self.keeps, *terms, *(part for port in self.writes for part in results_of(kernel, port))]
+
 
 class Schedule(NamedTuple):
     passes: tuple[Pass, ...]
@@ -120,8 +125,7 @@ def schedule(kernel: Kernel, moving: tuple[bool, ...], *, keeping: bool) -> Sche
 
     def plan_pass(index: int, writes: list[int]) -> Pass:
         folds = tuple(dict.fromkeys(Fold.behind(v) for v in values if v.op == "fold" and level[v] == index + 1))
-        roots = [term for each in folds for term in each.terms]
-        roots += [part for port in writes for part in results_of(kernel, port)]
+        roots = Pass(folds, tuple(writes), (), (), ()).roots(kernel)
 
         def is_kept(value: Value) -> bool:
             return keeping and value in computed and cost[value] >= _WORTH_KEEPING and value.type.is_float

@@ -24,8 +24,9 @@ def _polynomial(x: Value, table: Mapping[Type, Sequence[float]]) -> Value:
 
 
 def _rounder(type: Type) -> float:
-    """Adding this rounds a small number to a whole one, which the sum's low bits then hold."""
-    return 1.5 * 2.0 ** float_format(type).fraction_bits
+    """Adding this rounds a small number to a whole one, which the sum's low bits then hold with twice the bias."""
+    form = float_format(type)
+    return 1.5 * 2.0**form.fraction_bits + 2 * form.bias
 
 
 def _past_range(type: Type) -> int:
@@ -34,12 +35,11 @@ def _past_range(type: Type) -> int:
     return form.bias + form.fraction_bits + 4
 
 
-def _scaled(x: Value, rounded: Value) -> Value:
-    """x times two to the whole number in `rounded`; in two halves, so that only the last product rounds."""
+def _scaled(x: Value, whole: Value, rounded: Value) -> Value:
+    """x * 2**whole, in two halves, so that only the last product rounds. `rounded` is `whole` plus `_rounder`."""
     form = float_format(x.type)
-    whole, half = rounded.bits << form.fraction_bits, (rounded.bits >> 1) << form.fraction_bits
-    one: int = x.lift(1.0).attribute
-    return x * (half + one).as_float * (whole - half + one).as_float
+    half = fma(whole, 0.5, _rounder(x.type) - form.bias).bits << form.fraction_bits
+    return x * half.as_float * ((rounded.bits << form.fraction_bits) - half).as_float
 
 
 @routine
@@ -48,15 +48,16 @@ def exp(x: Value) -> Value:
     rounded = fma(x, _LOG2_E[x.type][0], _rounder(x.type))
     whole, (high, low) = rounded - _rounder(x.type), _LN2[x.type]
     rest = fma(whole, -low, fma(whole, -high, x))
-    return _scaled(fma(fma(_polynomial(rest, polynomials.EXP), rest, 1.0), rest, 1.0), rounded)
+    return _scaled(fma(fma(_polynomial(rest, polynomials.EXP), rest, 1.0), rest, 1.0), whole, rounded)
 
 
 @routine
 def exp2(x: Value) -> Value:
     x = clamp(x, x.lift(_past_range(x.type)))
     rounded = x + _rounder(x.type)
-    rest = x - (rounded - _rounder(x.type))
-    return _scaled(fma(_polynomial(rest, polynomials.EXP2), rest, 1.0), rounded)
+    whole = rounded - _rounder(x.type)
+    rest = x - whole
+    return _scaled(fma(_polynomial(rest, polynomials.EXP2), rest, 1.0), whole, rounded)
 
 
 def _exponent_and_rest(x: Value) -> tuple[Value, Value]:

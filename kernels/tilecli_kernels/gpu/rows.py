@@ -10,6 +10,7 @@ from tilecli_kernels.folds import Fold, Parts, Pass
 from tilecli_kernels.geometry import Geometry
 from tilecli_kernels.gpu.dialects import Dialect
 from tilecli_kernels.gpu.frame import Frame, Launch, Target
+from tilecli_kernels.gpu.quotients import Shortcut, shortcut
 from tilecli_kernels.gpu.teams import Teams, form_teams
 from tilecli_kernels.gpu.unit import Source, block, c_type, unrolled
 from tilecli_kernels.ir import Value
@@ -135,7 +136,9 @@ class _RowWriter:
 
     def _walk(self, walk: Pass) -> list[str]:
         teams, lines = self._teams, list[str]()
-        if fresh := [value for value in walk.steady if value not in self._steady]:
+        quick = shortcut(walk.roots(self._frame.kernel), walk.steady, walk.recalled)
+        needed = dict.fromkeys([*walk.steady, *(quick.steady if quick else ())])
+        if fresh := [value for value in needed if value not in self._steady]:
             names = [f"steady{len(self._steady) + n}" for n in range(len(fresh))]
             lines += [f"{c_type(value.type)} {name}[{self._rows}];" for value, name in zip(fresh, names, strict=True)]
             assigned = self._assign([f"{name}[lane]" for name in names], fresh, self._steady)
@@ -146,7 +149,7 @@ class _RowWriter:
         loads = [
             f"raw{n}[n] = {self._frame.load(self._ports[n].dtype, teams.lanes)}(a{n}, {self._at(n)});" for n in ahead
         ]
-        batch += [self._each_vector(body) for body in (loads, self._elements(walk)) if body]
+        batch += [self._each_vector(body) for body in (loads, self._elements(walk, quick)) if body]
         if teams.on_chip:
             self._loaded.update(ahead)
             lines += batch
@@ -168,7 +171,7 @@ class _RowWriter:
             body = [block(f"if (n < {teams.certain} || i < length)" if teams.certain else "if (i < length)", body)]
         return unrolled("n", teams.vectors, [f"const Index i = {'first + ' * (not teams.on_chip)}{index};", *body])
 
-    def _elements(self, walk: Pass) -> list[str]:
+    def _elements(self, walk: Pass, quick: Shortcut | None) -> list[str]:
         """Computes and writes one vector, and adds it to the batch."""
         frame, lanes = self._frame, self._teams.lanes
         lines = [frame.declare(port, lanes) for port in (*walk.reads, *walk.writes)]
@@ -179,15 +182,17 @@ class _RowWriter:
                 lines.append(f"{frame.decode(self._ports[port], lanes)}(raw{port}[n], x{port});")
             else:
                 lines.append(self._read(port, lanes, self._at(port)))
-        targets, values = [f"{self._kept[value]}[n][lane]" for value in walk.keeps], list(walk.keeps)
-        for fold in walk.folds:
-            lines += self._declare(fold, "term", lanes)
-            targets += self._variables(fold, "term")
-            values += fold.terms
-        for port in walk.writes:
-            targets += self._targets(port)
-            values += folds.results_of(frame.kernel, port)
-        lines.append(unrolled("lane", lanes, self._assign(targets, values, known)))
+        lines += [line for fold in walk.folds for line in self._declare(fold, "term", lanes)]
+        targets = [f"{self._kept[value]}[n][lane]" for value in walk.keeps]
+        targets += [name for fold in walk.folds for name in self._variables(fold, "term")]
+        targets += [name for port in walk.writes for name in self._targets(port)]
+        plain = unrolled("lane", lanes, self._assign(targets, walk.roots(frame.kernel), known))
+        if quick:
+            doubt = ir.node("parameter", ir.BOOL, (), "doubt")
+            tried = self._assign([*targets, "doubt"], [*quick.roots, doubt | quick.doubt], known | {doubt: "doubt"})
+            lines += ["bool doubt = false;", unrolled("lane", lanes, tried), block("if (doubt)", [plain])]
+        else:
+            lines.append(plain)
         for fold in walk.folds:
             batch = self._variables(fold, "batch")
             terms = [self._variables(fold, "term", lane) for lane in (["lane"] if self._teams.across else range(lanes))]
@@ -202,24 +207,33 @@ class _RowWriter:
 
     def _join_team(self, fold: Fold, own: list[str]) -> list[str]:
         """Leaves every member with the team's result: by shuffles within a warp, then through shared memory."""
-        teams, lines = self._teams, list[str]()
+        teams, shuffles = self._teams, _EXCHANGE in self._frame.dialect.routines
         distance = teams.threads // teams.size if teams.across else 1
         end = distance * teams.size
-        while _EXCHANGE in self._frame.dialect.routines and distance < min(end, _WARP):
-            others = [f"{self._exchange(fold.type)}({name}, {distance})" for name in own]
-            taken = [f"const {c_type(fold.type)} other{part} = {other};" for part, other in enumerate(others)]
-            joined = self._combine(fold, own, [own, [f"other{part}" for part in range(len(own))]])
-            lines.append(block("", [*taken, joined]).lstrip())
-            distance *= 2
+        lines = self._butterfly(fold, own, distance, min(end, _WARP)) if shuffles else []
+        distance = max(distance, _WARP) if shuffles else distance
         while distance < end:
             radix, boards = min(end // distance, _RADIX), [f"board{part}_{fold.type.name}" for part in range(len(own))]
             self._boards |= dict.fromkeys(f"SHARED {c_type(fold.type)} {board}[{teams.threads}];" for board in boards)
-            lines += [f"{board}[THREAD] = {name};" for board, name in zip(boards, own, strict=True)]
-            first = f"(THREAD & ~{(radix - 1) * distance})"
-            operands = [[f"{board}[{first} + {n * distance}]" for board in boards] for n in range(radix)]
-            lines += ["BARRIER();", self._combine(fold, own, operands), "BARRIER();"]
+            lines += [*(f"{board}[THREAD] = {name};" for board, name in zip(boards, own, strict=True)), "BARRIER();"]
+            # Where a whole warp is of one team, its threads read one partial result each.
+            spread = shuffles and not teams.across
+            picks = [f"THREAD % {radix}"] if spread else map(str, range(radix))
+            places = [f"(THREAD & ~{(radix - 1) * distance}) + {pick} * {distance}" for pick in picks]
+            lines += [self._combine(fold, own, [[f"{board}[{at}]" for board in boards] for at in places]), "BARRIER();"]
+            lines += self._butterfly(fold, own, 1, radix) if spread else []
             distance *= radix
         return lines
+
+    def _butterfly(self, fold: Fold, own: list[str], distance: int, end: int) -> list[str]:
+        if distance >= end:
+            return []
+        others = [f"other{part}" for part in range(len(own))]
+        taken = (
+            f"const {c_type(fold.type)} {other} = {self._exchange(fold.type)}({name}, {distance} << step);"
+            for other, name in zip(others, own, strict=True)
+        )
+        return [unrolled("step", (end // distance).bit_length() - 1, [*taken, self._combine(fold, own, [own, others])])]
 
     def _exchange(self, type: ir.Type) -> str:
         """`T exchange(T value, distance)` gives the value of the thread whose number differs by that bit."""

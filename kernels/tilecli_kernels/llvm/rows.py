@@ -174,8 +174,7 @@ class _RowWriter:
         }
         for port in walk.reads:
             known |= frame.read(port, *self._vector_at(port, slot, column), width)
-        roots = [*walk.keeps, *(term for fold in walk.folds for term in fold.terms)]
-        roots += [part for port in walk.writes for part in folds.results_of(frame.kernel, port)]
+        roots = walk.roots(frame.kernel)
         known |= zip(roots, self._evaluate(roots, known), strict=True)
         for value in walk.keeps:
             frame.store(self._kept[value], index, value.type, width, known[value])

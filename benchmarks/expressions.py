@@ -1,0 +1,176 @@
+"""Reductions, softmax and fused chains beside numexpr, SciPy, CuPy, PyTorch and torch.compile."""
+
+import os
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import tilecli
+from elementwise import random_array
+from measure import (
+    cuda_copy_rate,
+    cuda_seconds,
+    has_backend,
+    heading,
+    host_seconds,
+    installed,
+    process,
+    python,
+    report,
+    run_sections,
+)
+
+SQUARE = (16384, 16384)
+SOFTMAX = "e = exp(x - row_max(x)); e / row_sum(e)"
+LAYER_NORM = "d = x - row_mean(x); d * rsqrt(row_mean(d * d) + 1e-5)"
+# Each is also valid Python over NumPy, CuPy and PyTorch, and numexpr's syntax.
+CHAINS = {
+    "normalise and scale": "(x - r) / c * y + 0.5",
+    "polynomial": "((0.25 * x + 0.75) * x - 1.5) * x - 2 * y",
+    "gated GELU": "0.5 * x * (1 + tanh(0.7978846 * (x + 0.044715 * x * x * x))) * y",
+}
+
+
+def _size(shape):
+    return "x".join(map(str, shape))
+
+
+def _chain_operands(library, shape, name):
+    shapes = {"x": shape, "y": shape, "r": (shape[0], 1), "c": (1, shape[1])}
+    return {key: random_array(library, each, name, seed) for seed, (key, each) in enumerate(shapes.items())}
+
+
+def _as_function(text, library):
+    return eval(f"lambda x, y, r, c: {text}", {"tanh": library.tanh})
+
+
+def _resident_cases():
+    """Each case: the expression, its operand's shape and type, and its share of the copy rate."""
+    for name in ("f32", "bf16", "e4m3"):
+        for text in ("row_sum(x)", "col_sum(x)", "sum(x)", "row_max(x)", "col_absmax(x)", "block_absmax(x, 128, 128)"):
+            yield text, SQUARE, name, 0.95
+    for shape in [(12001, 12001), (1 << 26, 3), (1 << 21, 128), (4, 1 << 26)]:
+        for name in ("f32", "f16"):
+            yield from ((text, shape, name, 0.95) for text in ("row_sum(x)", "col_sum(x)"))
+    yield from ((text, SQUARE, "f64", 0.95) for text in ("row_sum(x)", "col_mean(x)"))
+    for name in ("f32", "f16", "bf16"):
+        for shape in [SQUARE, (1 << 16, 4096), (1 << 18, 1024), (1 << 21, 128), (1 << 16, 4099), (2048, 128256)]:
+            yield SOFTMAX, shape, name, 0.85
+        yield f"x = tril(x, 0, -inf); {SOFTMAX}", (16, 4096, 4096), name, 0.85
+        yield LAYER_NORM, (1 << 16, 4096), name, 0.85
+        yield from ((f"{function}(x)", SQUARE, name, 0.85) for function in ("exp", "log", "tanh", "sigmoid"))
+
+
+def resident():
+    if not has_backend("cuda"):
+        return
+    import cupy
+
+    heading(f"CUDA, operands on the device; the copy rate is {cuda_copy_rate() / 1e12:.2f} TB/s")
+    for text, shape, name, share in _resident_cases():
+        x = random_array(cupy, shape, name)
+        corner = x[..., :64, :] if shape[-2] > 64 else x[..., : 1 << 17]
+        tilecli.evaluate(text, x=corner, check=True)
+        moved = x.nbytes + tilecli.evaluate(text, x=x).nbytes
+        label = text.replace(SOFTMAX, "softmax").replace(LAYER_NORM, "layer norm")
+        ours = cuda_seconds(partial(tilecli.evaluate, text, x=x))
+        report(f"{label}, {name} {_size(shape)}", ours, "copy", moved / cuda_copy_rate(), share)
+
+
+def resident_peers():
+    if not (has_backend("cuda") and installed("torch")):
+        return
+    import cupy
+    import torch
+
+    def tensor(array):
+        return torch.from_dlpack(array.view("u1")).view(getattr(torch, array.dtype.name))
+
+    heading(f"CUDA, {_size(SQUARE)} operands on the device")
+    for name in ("f32", "f16"):
+        arrays = _chain_operands(cupy, SQUARE, name)
+        tensors = {key: tensor(array) for key, array in arrays.items()}
+        for case, text in CHAINS.items():
+            ours, eager = cuda_seconds(partial(tilecli.evaluate, text, **arrays)), _as_function(text, torch)
+            report(f"{case}, {name}", ours, "CuPy", cuda_seconds(partial(_as_function(text, cupy), **arrays), 5), 2)
+            report(f"{case}, {name}", ours, "PyTorch", cuda_seconds(partial(eager, **tensors), 5), 2)
+        peers = {
+            SOFTMAX: lambda x: torch.softmax(x, -1),
+            "row_sum(x)": lambda x: x.sum(-1, dtype=torch.float32),
+            "col_sum(x)": lambda x: x.sum(-2, dtype=torch.float32),
+        }
+        for text, peer in peers.items():
+            case, ours = text.replace(SOFTMAX, "softmax"), cuda_seconds(partial(tilecli.evaluate, text, x=arrays["x"]))
+            report(f"{case}, {name}", ours, "PyTorch", cuda_seconds(partial(peer, tensors["x"])), 0.95)
+            if name == "f16":
+                compiled = partial(torch.compile(peer, dynamic=False), tensors["x"])
+                report(f"{case}, {name}", ours, "torch.compile", cuda_seconds(compiled), 0.95)
+
+
+def in_memory():
+    import numexpr
+    from scipy.special import softmax
+
+    shape = (8192, 8192)
+    heading(f"CPU, {_size(shape)} f32 operands in memory")
+    arrays = _chain_operands(np, shape, "f32")
+    for case, text in CHAINS.items():
+        ours = partial(tilecli.evaluate, text, **arrays, backend="cpu")
+        np.testing.assert_allclose(ours(), _as_function(text, np)(**arrays), rtol=1e-4, atol=1e-5)
+        # numexpr would make the literals f64, so it gets them as f32 variables.
+        words = text.replace("(", "( ").replace(")", " )").split()
+        numbers = {f"k{n}": np.float32(word) for n, word in enumerate(words) if word[0].isdigit()}
+        typed = " ".join(f"k{n}" if f"k{n}" in numbers else word for n, word in enumerate(words))
+        report(case, host_seconds(ours), "numexpr", host_seconds(partial(numexpr.evaluate, typed, arrays | numbers)), 2)
+    for extents in (shape, (1 << 24, 3), (1 << 20, 64)):
+        x = random_array(np, extents, "f32")
+        peers = {"row_sum(x)": partial(x.sum, -1), "col_sum(x)": partial(x.sum, -2), "amax(x)": x.max}
+        for text, peer in (peers | {SOFTMAX: partial(softmax, x, -1)}).items():
+            ours = host_seconds(partial(tilecli.evaluate, text, x=x, backend="cpu"))
+            case = f"{text.replace(SOFTMAX, 'softmax')}, {_size(extents)}"
+            report(case, ours, "SciPy" if text == SOFTMAX else "NumPy", host_seconds(peer, 3))
+
+
+def from_files():
+    heading(f"File to file, whole process: f32 {_size(SQUARE)}")
+    load = "import numpy as np; x = np.load('x.npy'); np.save('theirs.npy', "
+    cases = {
+        "softmax": (
+            ["eval", SOFTMAX, "x=x.npy"],
+            "SciPy",
+            f"from scipy.special import softmax; {load}softmax(x, -1))",
+            2.5,
+        ),
+        "sum by row": (["reduce", "sum", "x.npy", "--by", "row"], "NumPy", f"{load}x.sum(-1, keepdims=True))", None),
+        "sum by column": (["reduce", "sum", "x.npy", "--by", "col"], "NumPy", f"{load}x.sum(-2, keepdims=True))", None),
+    }
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        tilecli.save(f"{folder}/x.npy", np.tile(random_array(np, (1024, SQUARE[1]), "f32"), (16, 1)))
+        os.sync()
+
+        def timed(words, output):
+            return process(words, folder, 3, before=lambda: Path(folder, output).unlink(missing_ok=True))
+
+        for case, (words, peer, script, target) in cases.items():
+            ours, peak = timed(["tilecli", *words, "-o", "ours.npy"], "ours.npy")
+            theirs, _ = timed(python(script), "theirs.npy")
+            got, want = (np.load(f"{folder}/{name}.npy", "r")[:64] for name in ("ours", "theirs"))
+            np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-5 * abs(want).max())
+            report(case, ours, peer, theirs, target, f"{peak:.0f} MiB")
+
+
+def small_call():
+    heading("A small repeated Python call")
+    libraries = {"NumPy": np} | ({"CuPy": __import__("cupy")} if has_backend("cuda") else {})
+    for label, library in libraries.items():
+        x, y = (random_array(library, (16, 64), "f32", seed) for seed in range(2))
+        for text in ("2 * x + y", SOFTMAX, "sum(x * y)"):
+            operands = {"x": x, "y": y} if "y" in text else {"x": x}
+            ours = host_seconds(partial(tilecli.evaluate, text, **operands), 2001)
+            report(f"{text.replace(SOFTMAX, 'softmax')}, {label} arrays", ours, "the limit", 100e-6, 1)
+
+
+if __name__ == "__main__":
+    run_sections(__doc__, resident=resident, peers=resident_peers, memory=in_memory, files=from_files, small=small_call)
