@@ -69,7 +69,9 @@ def added(machine, x, y):
     return read(result)
 
 
-@pytest.mark.parametrize("shape", [(301, 333), (37, 50, 61), (3, 40_000), (40_000, 3), (100_001,)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(301, 333), (37, 50, 61), (70, 300, 3), (3, 40_000), (40_000, 3), (100_001,)], ids=str
+)
 def test_every_mix_of_orders(cli, rng, backend, shape):
     x, y = rng.random((2, *shape), "f4")
     for first, second in [(x, np.asfortranarray(y).astype(">f4")), (np.asfortranarray(x), y[..., :1])]:
