@@ -16,6 +16,8 @@ _BUILT_INS = [
     "void __attribute__((convergent)) barrier(cl_mem_fence_flags)",
     "void mem_fence(cl_mem_fence_flags)",
     "uint atomic_inc(volatile __global uint*)",
+    "uint atomic_add(volatile __global uint*, uint)",
+    "uint atomic_max(volatile __global uint*, uint)",
     "float vload_half(size_t, const __private half*)",
     "void vstore_half_rte(float, size_t, __private half*)",
     *(f"{t} {name}({t})" for t in _FLOATS for name in ("fabs", "sqrt")),
