@@ -53,7 +53,7 @@ def test_options_reach_the_operation():
 
 def test_a_wrong_result_is_not_timed(cli, monkeypatch):
     run = Plan.run
-    monkeypatch.setattr(Plan, "run", lambda plan, machine, arrays, result: run(plan, machine, arrays[::-1], result))
+    monkeypatch.setattr(Plan, "run", lambda plan, machine, arrays, *rest: run(plan, machine, arrays[::-1], *rest))
     (job,) = cli.json("bench", "sub", "--shape", "64", code=1)["jobs"]
     assert job["status"] == "failed"
     assert "samples" not in job["details"]

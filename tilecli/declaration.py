@@ -96,6 +96,8 @@ class Command:
     replaces: str | None = None
     # Whether its JSON is {"jobs": [...]} rather than one record.
     many_records: bool = False
+    # Raises what can be said against a tool's arguments without opening anything, so that a batch can ask first.
+    validate: Callable[[Mapping[str, Any]], object] = lambda arguments: None
 
     @property
     def description(self) -> str:
@@ -162,5 +164,7 @@ def operation(*, replaces: str | None = None) -> Callable[[Function], Function]:
     return _declaring(is_operation=True, replaces=replaces)
 
 
-def tool(*, many_records: bool = False) -> Callable[[Function], Function]:
-    return _declaring(is_operation=False, many_records=many_records)
+def tool(
+    *, many_records: bool = False, validate: Callable[[Mapping[str, Any]], object] = Command.validate
+) -> Callable[[Function], Function]:
+    return _declaring(is_operation=False, many_records=many_records, validate=validate)

@@ -49,7 +49,7 @@ def check_plot_path(path: str) -> None:
         raise InputError("--plot needs matplotlib", 'in the tilecli checkout, run `pip install ".[plot]"`')
 
 
-def plot(records: Sequence[Record], shapes: Sequence[str], path: str) -> None:
+def plot(records: Sequence[Record], path: str) -> None:
     """A panel for each unit, and in it a line across the shapes for each operation, type and backend."""
     from matplotlib.figure import Figure
 
@@ -59,11 +59,12 @@ def plot(records: Sequence[Record], shapes: Sequence[str], path: str) -> None:
             panels[record.details["unit"]][f"{record.op} {record.dtype} {record.backend}"].append(record)
     if not panels:
         return
+    shapes = list(dict.fromkeys(record.shape or () for record in records))
     figure = Figure(figsize=(max(8, 3 + 0.9 * len(shapes)), 4.5 * len(panels)), layout="constrained")
     for axes, (unit, lines) in zip(figure.subplots(len(panels), squeeze=False)[:, 0], panels.items(), strict=True):
         peaks = set()
         for number, (label, line) in enumerate(lines.items()):
-            places = [shapes.index("x".join(map(str, record.shape or ()))) for record in line]
+            places = [shapes.index(record.shape or ()) for record in line]
             rates = [record.details["rate"] for record in line]
             errors = [record.details["rate"] * record.details["spread"] / 2 for record in line]
             drawn = axes.errorbar(places, rates, errors, marker="osD^v"[number // 10 % 5], capsize=3, label=label)
@@ -71,7 +72,7 @@ def plot(records: Sequence[Record], shapes: Sequence[str], path: str) -> None:
             if peak not in peaks:
                 peaks.add(peak)
                 axes.axhline(peak[0], linestyle=":", color=drawn.lines[0].get_color(), label=peak[1])
-        axes.set_xticks(range(len(shapes)), shapes, rotation=20)
+        axes.set_xticks(range(len(shapes)), ["x".join(map(str, shape)) for shape in shapes], rotation=20)
         axes.set(xlabel="shape", ylabel=f"{unit} (median; bars span the middle half)", ylim=(0, None))
         axes.grid(alpha=0.3)
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)

@@ -3,11 +3,12 @@
 import itertools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 from tilecli import kinds
 from tilecli.backend.protocol import Device
+from tilecli.bench import display
 from tilecli.bench.baseline import Baseline
 from tilecli.bench.cases import Case
 from tilecli.bench.timing import Stopwatch, Timing
@@ -16,6 +17,7 @@ from tilecli.errors import InputError, as_tile_error
 from tilecli.jobs import Session, execute
 from tilecli.kinds import Kind, several
 from tilecli.records import Interrupted, InterruptionError, Outcome, Record
+from tilecli.requests import READ_PATH
 from tilecli.streaming import Machine
 from tilecli.views import Shape
 from tilecli_kernels import dtypes
@@ -38,7 +40,20 @@ def _shapes(given: Any) -> tuple[Shape, ...]:
 _SHAPES = Kind("SHAPE,...", _shapes, kinds.SHAPE.schema)
 
 
-@tool(many_records=True)
+def _cases(arguments: Mapping[str, Any]) -> dict[Case, float]:
+    """Each case and its flops, once all that needs no data is checked."""
+    lists = arguments["operation"], arguments.get("dtype") or [dtypes.F32], arguments.get("shape") or [(2048, 2048)]
+    if math.prod(map(len, (*lists, arguments.get("backend") or [None]))) > MOST_CASES:
+        raise InputError(f"the sweep has more than {MOST_CASES:,} cases", "shorten its lists")
+    if not 0 <= arguments.get("tolerance", 0) < math.inf:
+        raise InputError(f"{arguments['tolerance']} is not a share", "0.1 allows 10%", "--tolerance")
+    if arguments.get("plot"):
+        display.check_plot_path(arguments["plot"])
+    cases = (Case(op, shape, dtype, arguments.get("options") or "") for op, dtype, shape in itertools.product(*lists))
+    return {case: case.flops() for case in cases}
+
+
+@tool(many_records=True, validate=_cases)
 def bench(
     session: Session,
     operation: Annotated[Sequence[str], Takes(several(kinds.TEXT), "An operation, or a comma list of them.")],
@@ -50,7 +65,7 @@ def bench(
     options: Annotated[
         str | None, Takes(kinds.TEXT, "The operation's own words, as in --options='--side right'.")
     ] = None,
-    baseline: Annotated[str | None, Takes(kinds.PATH, "An earlier run's JSON; a slower or new case fails.")] = None,
+    baseline: Annotated[str | None, Takes(READ_PATH, "An earlier run's JSON; a slower or new case fails.")] = None,
     tolerance: Annotated[float, Takes(kinds.REAL, "The share by which a case may be slower.")] = 0.1,
     plot: Annotated[str | None, Takes(kinds.PATH, "Draw the sweep to a .png, .svg or .pdf file.")] = None,
 ) -> Outcome:
@@ -58,21 +73,12 @@ def bench(
 
     Each case runs on generated operands that lie on the device, and is checked before it is timed.
     """
-    from tilecli.bench import display
-
-    shape, dtype, backend = shape or [(2048, 2048)], dtype or [dtypes.F32], backend or [None]
-    if math.prod(map(len, (operation, shape, dtype, backend))) > MOST_CASES:
-        raise InputError(f"the sweep has more than {MOST_CASES:,} cases", "shorten its lists")
-    if not 0 <= tolerance < math.inf:
-        raise InputError(f"{tolerance} is not a share", "0.1 allows 10%", "--tolerance")
-    cases = [Case(op, extents, type, options or "") for op, type, extents in itertools.product(operation, dtype, shape)]
-    flops = {case: case.flops() for case in cases}
+    given = {"operation": operation, "shape": shape, "dtype": dtype, "backend": backend, "options": options}
+    flops = _cases(given | {"tolerance": tolerance, "plot": plot})
     earlier = Baseline(baseline, tolerance) if baseline else None
-    if plot:
-        display.check_plot_path(plot)
     runs = [
         (case, Record(case.op, case.label, "skipped", name, dtype=case.dtype.name, shape=case.shape, flops=flops[case]))
-        for name, case in itertools.product(backend, cases)
+        for name, case in itertools.product(backend or [None], flops)
     ]
     records = [record for _, record in runs]
     outcome = Outcome(records, display=lambda: display.sweep_table(records), shows_table=False)
@@ -94,7 +100,7 @@ def bench(
         if session.progress:
             session.progress(done / len(runs))
     if plot:
-        display.plot(records, ["x".join(map(str, extents)) for extents in shape], plot)
+        display.plot(records, plot)
     return outcome
 
 
