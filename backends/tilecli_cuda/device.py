@@ -69,7 +69,7 @@ class CudaDevice(GpuDevice):
             self.processors: int = runtime.deviceGetAttribute(runtime.cudaDevAttrMultiProcessorCount, info.number)
         self.target = Target(dialects.with_ptx(dialects.CUDA, self.capability))
         self._functions: dict[Source, Any] = {}
-        self._compiling = threading.Lock()
+        self._compiling: dict[Source, threading.Lock] = {}
         self._thread = threading.local()
 
     def matrix_engine(self) -> "Engine":
@@ -111,7 +111,7 @@ class CudaDevice(GpuDevice):
     def function(self, source: Source) -> Any:
         """The source's kernel, as a `cupy.cuda.Function`."""
         if source not in self._functions:
-            with clock.stage("compile"), self._compiling, self.selected:
+            with clock.stage("compile"), self._compiling.setdefault(source, threading.Lock()), self.selected:
                 if source not in self._functions:
                     module = cupy.cuda.Module()
                     module.load(compile_source(source.text, "90a" if self.capability == 90 else str(self.capability)))
