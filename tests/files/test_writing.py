@@ -1,6 +1,7 @@
 import errno
 import os
 import stat
+import struct
 import threading
 from pathlib import Path
 
@@ -115,6 +116,20 @@ def test_links_are_followed_and_permissions_kept(drafts):
     assert os.path.islink("link.npy")
     assert_same(np.load("store/x.npy"), -X)
     assert_same(np.load("store/new.npy"), X)
+
+
+def test_attributes_are_kept_and_a_folder_s_default_list_adds_no_readers(drafts):
+    np.save("x.npy", X)
+    owner, one_user, group, mask, others = 1, 2, 4, 16, 32
+    entries = (struct.pack("<HHI", tag, 6, 1234) for tag in (owner, one_user, group, mask, others))
+    try:
+        os.setxattr("x.npy", "user.origin", b"lab")
+        os.setxattr(".", "system.posix_acl_default", struct.pack("<I", 2) + b"".join(entries))
+    except (OSError, AttributeError):
+        pytest.skip("this file system has no extended attributes")
+    save("x.npy", -X)
+    assert os.getxattr("x.npy", "user.origin") == b"lab"
+    assert "system.posix_acl_access" not in os.listxattr("x.npy")
 
 
 def test_a_new_file_follows_the_umask(drafts):

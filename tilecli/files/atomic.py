@@ -140,6 +140,8 @@ def _keep_permissions(descriptor: int, old_path: str, old: os.stat_result) -> No
         os.fchown(descriptor, -1, old.st_gid)
     except OSError:
         mode &= ~0o070 | (mode & 0o007) << 3  # our own group gets no more than everyone had
+    with suppress(OSError, AttributeError):  # the folder's default list may let in more than the old file did
+        os.removexattr(descriptor, "system.posix_acl_access")
     with suppress(OSError, AttributeError):  # access control lists are among these, on the systems that have them
         for name in os.listxattr(old_path):
             with suppress(OSError):

@@ -17,6 +17,7 @@ _HINTS = {
     errno.EPIPE: "the program at the other end of the pipe stopped reading",
     errno.EBADF: "it is closed, or not open for this; check the shell's redirections",
     errno.ENOENT: "check the path",
+    errno.EBUSY: "a file that is mounted by itself cannot be replaced; mount its folder",
     errno.EMFILE: "raise the limit on open files (`ulimit -n`)",
 }
 

@@ -45,12 +45,7 @@ def open_array(spelling: str, folder: str = "") -> View:
             dtype = _retyped(layout, retyping.dtype) if retyping else _own_type(layout, path + rest)
     finally:
         source.rest()
-    if not (isinstance(source, DiskFile) and source.location):
-        storage.irreplaceable = "a stream"
-    elif not storage.irreplaceable and not (layout.dtype or dtype).is_inexact:
-        storage.irreplaceable = f"an array of {(layout.dtype or dtype).numpy_name}"
-    elif not storage.irreplaceable and layout.dtype != dtype and not layout.is_untyped:
-        storage.irreplaceable = "a file of another type"
+    storage.irreplaceable = storage.irreplaceable or _why_irreplaceable(source, layout, dtype)
     if isinstance(storage.source, DiskFile):
         storage.read_ahead = ReadAhead(storage.start, storage.start + layout.nbytes)
     strides = c_strides(layout.shape[::-1])[::-1] if layout.fortran else c_strides(layout.shape)
@@ -84,6 +79,16 @@ def _open(source: Source, rest: str) -> tuple[Layout, FileStorage, Retyping | No
         layout, storage = index.open(source, name)
     storage.irreplaceable = "a member of an archive"
     return layout, storage, retyping
+
+
+def _why_irreplaceable(source: Source, layout: Layout, dtype: DType) -> str | None:
+    """Of a .npy file that is read as `dtype`."""
+    stored = layout.dtype or dtype
+    if not (isinstance(source, DiskFile) and source.location):
+        return "a stream"
+    if not stored.is_inexact:
+        return f"an array of {stored.numpy_name}"
+    return None if stored == dtype or layout.is_untyped else "a file of another type"
 
 
 def _require_dump(source: Source, layout: Layout) -> None:
