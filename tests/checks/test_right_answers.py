@@ -158,7 +158,8 @@ def _expression(chance, depth):
     if not depth:
         return chance.pick("x", "x", "y", "y", "0.5", "-3", "row", "col", "per_row(v)", "per_col(v)")
     kind = chance.pick("sum", "prod", "mean", "min", "max", "absmax")
-    reductions = f"row_{kind}({{}}+x) col_{kind}({{}}*y) (block_{kind}({{}}+x,4,7)+y) {'a' * (len(kind) == 3 and kind[0] == 'm')}{kind}({{}}+y)"
+    whole = {"min": "amin", "max": "amax"}.get(kind, kind)
+    reductions = f"row_{kind}({{}}+x) col_{kind}({{}}*y) (block_{kind}({{}}+x,4,7)+y) {whole}({{}}+y)"
     form = chance.pick(*chance.pick(*[_UNARY, _BINARY, reductions] * 3, _CASTS, _CASTS, _CHOICES, _MATRICES).split())
     return form.format(*(_expression(chance, chance.rng.integers(depth // 2, depth)) for _ in range(2)))
 

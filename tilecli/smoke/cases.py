@@ -1,7 +1,7 @@
 """One case for each operation and type. Options rotate with the type, so that every one is met."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -63,10 +63,10 @@ class Maker:
         generator, box = Generator("edge", None, int(self._random.integers(1 << 32))), tuple(slice(0, n) for n in shape)
         return formats.joined([span.low for span in generated.expected(generator, dtype or self.dtype, shape, box)])
 
-    def poisoned(self, a: Array, uplo: str) -> View:
-        """NaN in the triangle that must not be read."""
+    def square(self, a: Array, uplo: str, bound: Bound) -> View:
+        """The other triangle has NaN in one trial. Only numbers expose a fast path, as a NaN would have it redone."""
         lower = np.tri(len(a), dtype=bool)
-        return self.array(np.where(lower if uplo == "lower" else lower.T, a, np.nan))
+        return self.array(np.where(lower if uplo == "lower" else lower.T, a, np.nan) if bound == "exact" else a)
 
     def data(self) -> Iterator[tuple[Callable[[Shape], Array], int, int, Bound]]:
         """The distributions, orders and columns that a matrix routine is tried on, and what each is held to."""
@@ -150,16 +150,15 @@ def _triangular(make: Maker) -> Iterator[Trial]:
             "diag": make.rotating("non-unit", "non-unit", "unit", every=2),
         }
         if make.op == "trsm":
-            if bound == "exact":
-                continue
-            a = a / (2 * math.sqrt(order)) + 3 * np.eye(order)
-        yield Trial([make.poisoned(a, options["uplo"]), b], options, bound)
+            a = a / (8 * math.sqrt(order)) + 3 * np.eye(order)
+        # No solve is exact.
+        yield Trial([make.square(a, options["uplo"], bound), b], options, "random" if make.op == "trsm" else bound)
 
 
 def _symmetric(make: Maker) -> Iterator[Trial]:
     for draw, order, columns, bound in make.data():
         (b, options), (c, _) = (_beside(make, draw, order, columns) for _ in range(2))
-        yield Trial([make.poisoned(draw((order, order)), options["uplo"]), b, c], options | {"beta": -2}, bound)
+        yield Trial([make.square(draw((order, order)), options["uplo"], bound), b, c], options | {"beta": -2}, bound)
 
 
 def _rank_update(factors: int, make: Maker) -> Iterator[Trial]:
@@ -197,8 +196,17 @@ _TRIALS: dict[str, Callable[[Maker], Iterator[Trial]]] = {
 OPERATIONS = tuple(_TRIALS)
 
 
-def applies(op: str, dtype: DType) -> bool:
-    return not (op in ("min", "max") and dtype.is_complex)
+def crossed(operations: Sequence[str], types: Sequence[DType]) -> list[tuple[str, DType]]:
+    return [(op, dtype) for op in operations for dtype in types if not (op in ("min", "max") and dtype.is_complex)]
+
+
+def sampled(operations: Sequence[str]) -> list[tuple[str, DType]]:
+    """Every operation and every type, but not every pair: two types for most, and one for each matrix routine."""
+    pairs = []
+    for op in operations:
+        turn, every = OPERATIONS.index(op), 4 if op in OPERATIONS[: OPERATIONS.index("trmm")] else 8
+        pairs += crossed([op], dtypes.FLOATS[turn % every :: every])
+    return pairs
 
 
 def trials(op: str, dtype: DType, *, is_gpu: bool) -> Iterator[Trial]:

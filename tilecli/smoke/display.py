@@ -10,12 +10,13 @@ from rich.text import Text
 
 from tilecli.records import Record
 from tilecli.reports.text import duration, printable
+from tilecli_kernels import dtypes
 
 _STYLES = {"ok": "green", "failed": "bold red", "error": "bold red"}
 
 
 def _grid(records: Sequence[Record]) -> Table:
-    types = list(dict.fromkeys(record.dtype or "" for record in records))
+    types = [dtype.name for dtype in dtypes.FLOATS if any(record.dtype == dtype.name for record in records)]
     table = Table("", *types, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for op, row in groupby(records, lambda record: record.op):
         cells = {record.dtype: Text(record.status, style=_STYLES[record.status]) for record in row}

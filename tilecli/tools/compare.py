@@ -2,32 +2,24 @@
 
 import math
 import struct
-import threading
-from collections import Counter
 from collections.abc import Mapping
-from decimal import Decimal
-from itertools import pairwise
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 from tilecli import kinds
 from tilecli.declaration import Memory, Takes, tool
 from tilecli.errors import CheckError, InputError
 from tilecli.host import HostBuffer
+from tilecli.inspection.comparison import Comparison, Rule
+from tilecli.inspection.scanning import Scanner
 from tilecli.jobs import Session
 from tilecli.records import Outcome, Record
 from tilecli.reports.text import counted
-from tilecli.tools import differences
-from tilecli.tools.differences import BIN_ENDS, Criterion, Pairing
-from tilecli.tools.scanning import Chunk, Scanner
 from tilecli.views import View
-from tilecli_kernels import dtypes, ir
+from tilecli_kernels import dtypes
 
-WORST_SHOWN = 5
 # The limits of CUTLASS's BLAS 3 tests on the relative Frobenius error, by GOT's type.
 _BLAS3_LIMITS = {dtypes.F64: 1e-15, dtypes.C128: 1e-14}
 _BLAS3_OTHERWISE = 1e-7
-# Squares of numbers between these neither overflow nor underflow in f64.
-_SQUARABLE = 2.0**-480, 2.0**480
 # ULPs are counted in f32 for types of up to 32 bits, which is exact this far.
 _MOST_ULPS = 1 << 23
 
@@ -47,100 +39,6 @@ def _ulps(given: Any) -> int:
 
 
 _TOLERANCE = kinds.REAL._replace(parse=_tolerance)
-
-
-class Rule(NamedTuple):
-    criterion: Criterion
-    description: str
-    atol: float = 0.0
-    rtol: float = 0.0
-    # The most that the relative Frobenius error may be.
-    norm: float = math.inf
-
-
-class _Element(NamedTuple):
-    """Ordered from the worst."""
-
-    rank: float
-    offset: int
-    details: dict[str, Any]
-
-
-class _Comparison:
-    def __init__(self, scanner: Scanner, rule: Rule, got: View, want: View) -> None:
-        self._scanner, self._rule, self._shape = scanner, rule, got.shape
-        self._pairing, self._lock = Pairing(rule.criterion, got.dtype, want.dtype), threading.Lock()
-        self.counts, self.greatest = Counter[str](), dict.fromkeys(("ulps", "error", "relative"), 0.0)
-        self._squares = {"error": Decimal(0), "wanted": Decimal(0)}
-        self.worst: list[_Element] = []
-
-    def add(self, chunk: Chunk) -> None:
-        rows, tally = self._scanner.rows(chunk), differences.tally(self._pairing)
-        tolerances, scales = (self._rule.atol, self._rule.rtol), dict.fromkeys(self._squares, 1.0)
-        found = self._scanner.tally(tally, rows, (*tolerances, *scales.values()))
-        for name in scales:
-            if 0 < found.get(name, 0) < math.inf and not _SQUARABLE[0] < found[name] < _SQUARABLE[1]:
-                scales[name] = 2.0 ** (600 if found[name] < 1 else -600)
-        if set(scales.values()) != {1.0}:
-            found = self._scanner.tally(tally, rows, (*tolerances, *scales.values()))
-        with self._lock:
-            for name, scale in scales.items():
-                self._squares[name] += Decimal(found.pop(f"{name} squares")) / Decimal(scale) ** 2
-            self.greatest = {name: max(most, found.pop(name)) for name, most in self.greatest.items()}
-            score, _ = found.pop("score"), found.pop("wanted", None)
-            self.counts.update({name: int(count) for name, count in found.items()})
-            is_contender = len(self.worst) < WORST_SHOWN or (-score, chunk.offsets.offset) < self.worst[-1][:2]
-        if score and is_contender:
-            elements = self._worst_of(chunk, rows)
-            with self._lock:
-                self.worst = sorted(self.worst + elements)[:WORST_SHOWN]
-
-    def _worst_of(self, chunk: Chunk, rows: list[View]) -> list[_Element]:
-        """Few chunks get here: only those that beat the worst so far."""
-        import numpy as np
-
-        from tilecli.reference import formats, workspace
-
-        size, (got, want) = rows[0].size, chunk.views
-        table = View.dense(self._scanner.room("ranking", 24 * size), dtypes.F64, (3, size))
-        tolerances = [(ir.F64, self._rule.atol), (ir.F64, self._rule.rtol)]
-        outputs = [table.laid_out((size,), (1,), index * size) for index in range(3)]
-        self._scanner.machine.map(differences.ranking(self._pairing), rows, outputs, tolerances)
-        scores, ulps, errors = workspace.read(table)
-        # The greatest of each stretch gives a floor for the worst few that leaves little to sort.
-        peaks = np.maximum.reduceat(scores, np.arange(0, size, max(size // 256, 1)))
-        picks = np.flatnonzero(scores >= max(np.sort(peaks)[-WORST_SHOWN:][0], math.ulp(0)))
-        offsets = np.full(picks.shape, chunk.offsets.offset)
-        for index, stride in zip(np.unravel_index(picks, got.shape or (1,)), chunk.offsets.strides, strict=False):
-            offsets += index * stride
-        elements = []
-        for chosen in np.lexsort((offsets, -scores[picks]))[:WORST_SHOWN]:
-            at, offset = picks[chosen], int(offsets[chosen])
-            box = tuple(slice(index, index + 1) for index in np.unravel_index(at, got.shape))
-            details: dict[str, Any] = {"index": [int(index) for index in np.unravel_index(offset, self._shape)]}
-            for name, view in (("got", got), ("want", want)):
-                stored = workspace.read_stored(view[box]).reshape(1)
-                details[name] = formats.shown(formats.decoded(stored, view.dtype)[0], view.dtype)
-                details[f"{name}_bits"] = formats.shown_bits(stored[0])
-            measured = scores[at] < math.inf or errors[at] > 0
-            details |= (
-                {"ulps": float(ulps[at]), "error": float(errors[at])} if measured else {"ulps": None, "error": None}
-            )
-            elements.append(_Element(-float(scores[at]), offset, details))
-        return elements
-
-    @property
-    def frobenius(self) -> float:
-        error, wanted = self._squares.values()
-        return float((error / wanted).sqrt()) if wanted and error.is_finite() else math.inf if error else 0.0
-
-    def histogram(self) -> list[dict[str, Any]]:
-        above = [math.prod(self._shape) - self.counts["clashes"], *(self.counts[f"over {end}"] for end in BIN_ENDS), 0]
-        ends = pairwise((-1, *BIN_ENDS, None))
-        return [
-            {"from": (low or 0) + 1, "to": high, "count": more - fewer}
-            for (low, high), (more, fewer) in zip(ends, pairwise(above), strict=True)
-        ]
 
 
 def _validate(arguments: Mapping[str, Any]) -> None:
@@ -191,7 +89,7 @@ def _failure(rule: Rule, details: Mapping[str, Any]) -> str | None:
     return None
 
 
-@tool()
+@tool(validate=_validate)
 def compare(
     session: Session,
     got: Annotated[Any, Takes(kinds.OPERAND, "The array to judge.")],
@@ -218,7 +116,7 @@ def compare(
         raise CheckError(f"the shapes differ: {a.shape} and {b.shape}", hint, place)
     record = Record("compare", dtype=a.dtype.name, shape=a.shape, bytes=a.nbytes + b.nbytes)
     scanner = Scanner(session, record, memory)
-    found = _Comparison(scanner, rule, a, b)
+    found = Comparison(scanner, rule, a, b)
     scanner.scan([a, b], found.add)
     if any(count for name, count in found.counts.items() if name.startswith("too long")):
         raise InputError(
@@ -241,11 +139,8 @@ def compare(
         record.fail(CheckError(failure, None, place))
 
     def display() -> Any:
-        from tilecli.tools.displays import comparison
+        from tilecli.inspection.displays import comparison
 
         return comparison(record)
 
     return Outcome([record], display=display)
-
-
-vars(compare)["validate"] = _validate

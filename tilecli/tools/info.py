@@ -10,9 +10,9 @@ from typing import Annotated, Any
 from tilecli import kinds
 from tilecli.declaration import Memory, Takes, tool
 from tilecli.errors import InputError
+from tilecli.inspection.scanning import Chunk, Scanner, Tally, Terms, count_of
 from tilecli.jobs import Session
 from tilecli.records import Outcome, Record
-from tilecli.tools.scanning import Chunk, Scanner, Tally, Terms, count_of
 from tilecli.views import View, c_strides
 from tilecli_kernels import dtypes, ir
 from tilecli_kernels.arithmetic import Number, parts
@@ -92,7 +92,7 @@ def _validate(arguments: Mapping[str, Any]) -> None:
             raise InputError(f"{operand:g} is a number, not an array", "for a file of that name, start with ./")
 
 
-@tool()
+@tool(validate=_validate)
 def info(
     session: Session,
     *file: Annotated[Any, Takes(kinds.OPERAND, "Arrays, or archives of them.")],
@@ -112,11 +112,8 @@ def info(
     record.details["arrays"] = arrays
 
     def display() -> Any:
-        from tilecli.tools.displays import inventory
+        from tilecli.inspection.displays import inventory
 
         return inventory(arrays)
 
     return Outcome([record], display=display, shows_table=False)
-
-
-vars(info)["validate"] = _validate

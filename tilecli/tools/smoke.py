@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from tilecli import clock, commands, kinds, threads
 from tilecli.backend import registry
+from tilecli.backend.gpu import GpuDevice
 from tilecli.backend.protocol import Device
 from tilecli.declaration import BACKEND, Takes, tool
 from tilecli.errors import DeviceError, InputError, as_tile_error, suggestion
@@ -32,9 +33,9 @@ def has_nvidia_gpu() -> bool:
     """The bus shows one that has no driver, and nvidia-smi one that a virtual machine keeps off the bus."""
     for device in Path("/sys/bus/pci/devices").glob("*"):
         with contextlib.suppress(OSError):
-            if (device / "vendor").read_text().strip() == _NVIDIA_VENDOR:  # noqa: SIM102
-                if (device / "class").read_text().startswith(_DISPLAY_CLASS):
-                    return True
+            vendor, kind = ((device / name).read_text() for name in ("vendor", "class"))
+            if vendor.startswith(_NVIDIA_VENDOR) and kind.startswith(_DISPLAY_CLASS):
+                return True
     with contextlib.suppress(OSError, subprocess.TimeoutExpired):
         if b"GPU " in subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=20).stdout:
             return True
@@ -120,7 +121,9 @@ def _operation(given: Any) -> str:
 def smoke(
     session: Session,
     *operations: Annotated[str, Takes(kinds.TEXT._replace(parse=_operation), "Only these operations.")],
-    types: Annotated[Sequence[DType], Takes(kinds.several(kinds.DTYPE), "Only these types.")] = dtypes.FLOATS,
+    types: Annotated[
+        Sequence[DType], Takes(kinds.several(kinds.DTYPE), "These types, each with every operation.")
+    ] = (),
     backend: Annotated[str | None, Takes(BACKEND, "Only this backend; else TILECLI_BACKEND, else all.")] = None,
     device: Annotated[
         str | None,
@@ -136,7 +139,7 @@ def smoke(
     began, records = time.perf_counter(), list[Record]()
     named = registry.backend_name(backend or os.environ.get("TILECLI_BACKEND") or registry.AUTO)
     device = device or os.environ.get("TILECLI_DEVICE") or None
-    pairs = [(op, dtype) for op in operations or cases.OPERATIONS for dtype in types if cases.applies(op, dtype)]
+    operations = tuple(dict.fromkeys(operations)) or cases.OPERATIONS
     for name in sorted(registry.plugins()) if named == registry.AUTO else [named]:
         found = list(_devices(name, device))
         for each in found:
@@ -145,6 +148,9 @@ def smoke(
                 is_needed = name == named or (name == "cuda" and has_nvidia_gpu())
                 records.append(record.fail(each) if is_needed else record)
                 continue
+            # A driver that runs GPU kernels on the processor, as PoCL does, takes about a second to compile each.
+            is_slow = isinstance(each, GpuDevice) and not each.info.is_gpu and not types
+            pairs = cases.sampled(operations) if is_slow else cases.crossed(operations, types or dtypes.FLOATS)
             try:
                 records += _run_cases(session, each, pairs, f"{name} {each.info.number}" if found[1:] else name)
             except Interrupted as interruption:

@@ -1,0 +1,66 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tilecli
+from support import TYPES
+
+
+def described(cli, *words):
+    return cli.json("info", *words)["details"]["arrays"]
+
+
+@pytest.mark.parametrize("name", ["e4m3", "bf16", "f32", "f64"])
+def test_counts_and_range(cli, name):
+    x = tilecli.gen((301, 211), dist="edge", dtype=name)
+    (found,) = described(cli, x, "--memory", "128K")
+    wide = x.astype("f8")
+    finite, tiny = wide[np.isfinite(wide)], float(ml_dtypes.finfo(TYPES[name]).smallest_normal)
+    assert found == {
+        "name": "in1.npy",
+        "dtype": name,
+        "shape": [301, 211],
+        "elements": x.size,
+        "bytes": x.nbytes,
+        "order": "C",
+        "byte_order": "little",
+        "min": finite.min(),
+        "max": finite.max(),
+        "nan": np.isnan(wide).sum(),
+        "zero": (wide == 0).sum(),
+        "subnormal": ((abs(wide) > 0) & (abs(wide) < tiny)).sum(),
+        "positive_infinity": (wide == np.inf).sum(),
+        "negative_infinity": (wide == -np.inf).sum(),
+    }
+
+
+@pytest.mark.parametrize(
+    ("array", "expected"),
+    [
+        (
+            np.array([[1, 2], [0, -4]], ">f4", order="F"),
+            {"order": "Fortran", "byte_order": "big", "min": -4, "zero": 1},
+        ),
+        (np.complex64([0, 3j, complex(np.nan, np.inf), -2 + 1e-40j]), {"min": -2, "max": 3, "nan": 1, "subnormal": 1}),
+        (np.uint64([0, 2**64 - 1, 5]), {"min": 0, "max": 2**64 - 1, "zero": 1}),
+        (np.int64([-(2**53) - 1, 7]), {"min": -(2**53) - 1, "max": 7}),
+        (np.array([True, False, False]), {"dtype": "bool", "max": 1, "zero": 2}),
+        (np.float32([np.nan, np.inf]), {"min": None, "max": None}),
+        (np.ones((0, 3), "f4"), {"min": None, "elements": 0}),
+        (np.array(2.5, "f4"), {"shape": [], "min": 2.5}),
+    ],
+)
+def test_other_arrays(cli, array, expected):
+    np.save("x.npy", array)
+    assert described(cli, "x.npy")[0].items() >= expected.items()
+
+
+def test_it_lists_the_members_of_an_archive(cli):
+    np.savez("[b]both.npz", a=np.float32([1, 2]), b=np.zeros((2, 3), "f4"))
+    lines = [" ".join(line.split()) for line in cli.run("info", "[b]both.npz").out.splitlines()]
+    assert lines[2:] == ["[b]both.npz:a 2 f32 C 8 B 1 2 0 0 0 0 0", "[b]both.npz:b 2x3 f32 C 24 B 0 0 0 0 0 0 6"]
+
+
+@pytest.mark.parametrize("words", [[], ["2"], ["gone.npy"]])
+def test_refusals(cli, words):
+    assert "hint" in cli.run("info", *words, code=2).err

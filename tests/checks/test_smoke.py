@@ -1,0 +1,46 @@
+import pytest
+
+from tilecli import commands
+from tilecli.errors import DeviceError
+from tilecli.smoke import cases
+from tilecli.tools import smoke
+from tilecli_kernels import dtypes
+
+
+def cannot_start(info):
+    raise DeviceError("no driver", "install one")
+
+
+def test_it_covers_every_operation_and_type():
+    assert set(cases.OPERATIONS) == {name for name in commands.NAMES if commands.find(name).is_operation}
+    operations, types = zip(*cases.sampled(cases.OPERATIONS), strict=True)
+    assert set(operations) == set(cases.OPERATIONS) and set(types) == set(dtypes.FLOATS)
+
+
+def test_it_passes(cli, backend, needs):
+    # All of it would take PoCL longer than the rest of the suite.
+    chosen = ["axpby"] if backend != "cpu" and not needs(backend).info.is_gpu else []
+    jobs = cli.json("smoke", *chosen, "--backend", backend)["jobs"]
+    assert len({job["name"] for job in jobs}) == len(jobs) == (2 if chosen else 188)
+    assert {job["status"] for job in jobs} == {"ok"}
+
+
+def test_it_names_the_backends_that_do_not_start(cli, plug_in, monkeypatch):
+    plug_in(cuda=cannot_start)
+    monkeypatch.setattr(smoke, "has_nvidia_gpu", lambda: False)
+    shown = cli.run("smoke", "add", "--types", "f32").out
+    assert "not run: backend cuda: no driver (install one)" in shown and "1 of 1 cases passed" in shown
+
+
+def test_an_nvidia_gpu_without_cuda_is_an_error(cli, plug_in, monkeypatch):
+    plug_in(cuda=cannot_start)
+    monkeypatch.setattr(smoke, "has_nvidia_gpu", lambda: True)
+    jobs = cli.json("smoke", "add", "--types", "f32", code=3)["jobs"]
+    assert [(job["backend"], job["status"]) for job in jobs] == [("cpu", "ok"), ("cuda", "error")]
+    cli.run("smoke", "add", "--types", "f32", "--backend", "cpu")
+
+
+@pytest.mark.parametrize(("words", "said"), [(["--backend", "toy"], "no driver"), (["--device", "7"], "nothing ran")])
+def test_running_nothing_is_an_error(cli, plug_in, words, said):
+    plug_in(toy=cannot_start)
+    assert said in cli.run("smoke", *words, code=3).err

@@ -1,0 +1,171 @@
+"""Checking can fail: planted faults are caught, and each allowance is no wider than it is said to be."""
+
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tilecli
+from support import TYPES, normal
+from tilecli.errors import CheckError
+from tilecli.host import as_numpy
+from tilecli.planning.plan import Plan
+from tilecli_cpu.device import CpuDevice
+from tilecli_kernels import ir
+
+
+def rewritten(kernel, change):
+    new = {}
+    for value in ir.in_order(kernel.roots):
+        new[value] = change(ir.node(value.op, value.type, tuple(map(new.get, value.args)), value.attribute))
+    return kernel._replace(results=tuple(tuple(map(new.get, result)) for result in kernel.results))
+
+
+class UnfusedFma(CpuDevice):
+    def run(self, kernel, views, scalars=()):
+        unfused = rewritten(kernel, lambda x: x.args[0] * x.args[1] + x.args[2] if x.op == "fma" else x)
+        super().run(unfused, views, scalars)
+
+
+class FlushedSubnormals(CpuDevice):
+    def run(self, kernel, views, scalars=()):
+        def flush(x):
+            return ir.select(abs(x) < 2.0**-126, x * 0.0, x) if x.op == "mul" and x.type == ir.F32 else x
+
+        super().run(rewritten(kernel, flush), views, scalars)
+
+
+class SkippedTail(CpuDevice):
+    def run(self, kernel, views, scalars=()):
+        super().run(kernel, [view[(slice(view.shape[-1] // 16 * 16),)] for view in views], scalars)
+
+
+class WrongTriangle(CpuDevice):
+    def matrix_engine(self):
+        engine = super().matrix_engine()
+        take = engine.take_product
+        engine.take_product = lambda product: take(product._replace(a=product.a._replace(lower=not product.a.lower)))
+        return engine
+
+
+@cache
+def operands():
+    a, b = (normal(np.random.default_rng(seed), (70, 70), "f32") for seed in range(2))
+    return {"a": a, "b": b, "c": -(a * b)}
+
+
+FAULTS = {
+    UnfusedFma: ["fma", "a", "b", "c"],
+    FlushedSubnormals: ["mul", "a", "1e-38"],
+    SkippedTail: ["add", "a", "b"],
+    WrongTriangle: ["trmm", "a", "b", "--uplo", "lower"],
+}
+
+
+@pytest.mark.parametrize("device", FAULTS)
+def test_check_catches_a_planted_fault_and_keeps_the_destination(cli, plug_in, device):
+    plug_in(faulty=device)
+    words = [*(operands().get(word, word) for word in FAULTS[device]), "-o", "out.npy", "--check"]
+    assert cli.json(*words, "--backend", "cpu")["details"]["check"]["unjudged"] == 0
+    right = Path("out.npy").read_bytes()
+    record = cli.json(*words, "--backend", "faulty", code=1)
+    assert record["status"] == "failed" and "wrong; the worst, at [" in record["message"]
+    assert Path("out.npy").read_bytes() == right
+
+
+@pytest.mark.parametrize("device", FAULTS)
+def test_smoke_catches_a_planted_fault(cli, plug_in, device):
+    plug_in(faulty=device)
+    jobs = cli.json("smoke", FAULTS[device][0], "--types", "f32", code=1)["jobs"]
+    assert {job["backend"]: job["status"] for job in jobs} == {"cpu": "ok", "faulty": "failed"}
+
+
+@pytest.fixture
+def spoil(monkeypatch):
+    """`spoil(change)` applies a change to the last element of every result, before it is checked."""
+    run = Plan.run
+
+    def spoil(change):
+        def spoiled(plan, machine, arrays, result, kept):
+            run(plan, machine, arrays, result, kept)
+            last = as_numpy(result).reshape(-1)[-1:]
+            last[...] = change(last)
+
+        monkeypatch.setattr(Plan, "run", spoiled)
+
+    return spoil
+
+
+def ulps_up(count):
+    def change(x):
+        part = x.view(x.real.dtype)[:1]
+        part.view(f"u{part.itemsize}")[...] += count
+        return x
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "ulps"),
+    [
+        *((text, name, 1) for text in ("x * y + 1", "fma(x, y, x)") for name in ("e4m3", "bf16", "f64", "c64")),
+        ("x - row_max(y)", "f32", 1),
+        ("exp(x)", "f32", 5),
+        ("log(x)", "f64", 5),
+        ("tanh(x)", "bf16", 1),
+        ("x / y", "c128", 40),
+        ("col_sum(x)", "f32", 50),
+        ("sum(x)", "f64", 70),
+        ("row_prod(x)", "f32", 100),
+        ("block_mean(x, 8, 16)", "f64", 60),
+        ("e = exp(x - row_max(x)); e / row_sum(e)", "f32", 70),
+        ("x @ y", "f32", 130),
+        ("x @ y", "c128", 500),
+        ("(x @ y) @ x + 1", "bf16", 1),
+        ("trsm(x / 64, y, uplo='u', diag='unit')", "f64", 250),
+        ("syrk(x)", "bf16", 2),
+    ],
+)
+def test_allowances_are_tight(spoil, rng, text, name, ulps):
+    x, y = (rng.uniform(1, 1.5, (40, 40)).astype(TYPES[name]) for _ in range(2))
+    tilecli.evaluate(text, x=x, y=y, check=True)
+    spoil(ulps_up(ulps))
+    with pytest.raises(CheckError, match=r"1 of [\d,]+ elements? of the result is wrong"):
+        tilecli.evaluate(text, x=x, y=y, check=True)
+
+
+def test_the_worst_element_is_named_with_its_bits(spoil):
+    spoil(ulps_up(3))
+    said = r"the worst, at \[1, 2\], is 2.0000007 \(0x40000003\), and should be 2.0 \(0x40000000\): 3 ULP away"
+    with pytest.raises(CheckError, match=said):
+        tilecli.add(np.ones((2, 3), "f4"), 1, check=True)
+
+
+@pytest.mark.parametrize("value", [0.0, np.nan])
+def test_the_signs_of_zero_and_nan_count(spoil, value):
+    spoil(np.negative)
+    with pytest.raises(CheckError):
+        tilecli.mul(np.float32([value]), 1, check=True)
+
+
+@pytest.mark.parametrize(("planted", "answer"), [(np.nan, 1), (np.inf, np.nan), (np.inf, -np.inf), (1, np.nan)])
+def test_what_is_not_finite_must_reach_exactly_what_depends_on_it(spoil, planted, answer):
+    b = np.ones((20, 20), "f4")
+    b[3, -1] = planted
+    tilecli.trmm(np.tri(20, dtype="f4"), b, check=True)
+    spoil(lambda _: answer)
+    with pytest.raises(CheckError, match=r"at \[19, 19\]"):
+        tilecli.trmm(np.tri(20, dtype="f4"), b, check=True)
+
+
+def test_a_full_rank_update_must_be_exactly_symmetric(monkeypatch, rng):
+    run = Plan.run
+
+    def lopsided(plan, machine, arrays, result, kept):
+        run(plan, machine, arrays, result, kept)
+        as_numpy(result).view("u4")[2, 7] += 1
+
+    monkeypatch.setattr(Plan, "run", lopsided)
+    with pytest.raises(CheckError, match=r"at \[2, 7\]"):
+        tilecli.syrk(normal(rng, (9, 30), "f32"), check=True)

@@ -1,0 +1,1 @@
+"""The passes of `compare` and `info` over their arrays, and their displays."""

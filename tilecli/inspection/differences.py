@@ -1,0 +1,157 @@
+"""How far one element is from another, as the kernels of `compare` compute it."""
+
+import math
+from collections.abc import Callable
+from functools import cache, reduce
+from typing import Literal, NamedTuple
+
+from tilecli.inspection.scanning import Tally, Terms, count_of
+from tilecli.planning.fusion import _exact_f64 as exact_f64
+from tilecli_kernels import arithmetic, codecs, dtypes, ir
+from tilecli_kernels.arithmetic import Number, as_complex, from_parts, parts
+from tilecli_kernels.dtypes import DType
+from tilecli_kernels.ir import F32, F64, I32, Value, at_least, select
+
+Criterion = Literal["equal", "ulp", "tolerance", "norm"]
+# The most ULPs in each of the histogram's bins but the last.
+BIN_ENDS = (0, 1, 2, 4, 16, 256, 65536)
+
+
+class Pairing(NamedTuple):
+    criterion: Criterion
+    got: DType
+    want: DType
+    # Of the errors. f32 is twice as fast, and serves where they are far from its limits and from the tolerance.
+    precision: ir.Type
+
+
+class Difference(NamedTuple):
+    """Infinities and NaNs that match count as equal. Where they do not, `clashes` is true and the measures are 0."""
+
+    clashes: Value
+    fails: Value
+    ulps: Value
+    gaps: Number
+    wanted: Number
+    # What the worst elements are chosen by; 0 for equal ones.
+    score: Value
+    # Whether a 64-bit integer lost digits on its way to f64.
+    too_long: list[Value]
+
+
+def _floats(x: Number, dtype: DType, precision: ir.Type) -> tuple[Number, list[Value]]:
+    if dtype in (dtypes.I64, dtypes.U64):
+        value, inexact = exact_f64(parts(x)[0], signed=dtype == dtypes.I64)
+        return value, [inexact]
+    return from_parts(*(part.to(precision) for part in parts(x))), []
+
+
+def _unsigned_f64(x: Value) -> Value:
+    """Each half is put under the exponent that makes its last bit count 1, as AVX2 has no such conversion."""
+    high, low = (((half & 0xFFFFFFFF) | (1075 << 52)).as_float - 2.0**52 for half in (x >> 32, x))
+    return high * 2.0**32 + low
+
+
+def _steps(got: Value, want: Value, dtype: DType, *, clamps: bool) -> Value:
+    """How many of the type's values apart they are, after rounding; with both zeros as one value."""
+    ranks = []
+    for x in (got, want):
+        carried = codecs.to_carrier(x, dtype, saturate=clamps and x is want)
+        code = codecs.encode(carried, dtype).to_unsigned(I32) if dtype.is_narrow else carried.bits
+        magnitude = code & ((1 << (dtype.part_bits - 1)) - 1)
+        ranks.append(select(code.equals(magnitude), magnitude, -magnitude))
+    apart = select(ranks[0] < ranks[1], ranks[1] - ranks[0], ranks[0] - ranks[1])
+    if dtype.is_wide:
+        return _unsigned_f64(apart)
+    return apart.to(F32) if dtype.is_narrow else (apart >> 1).to(F32) * 2.0 + (apart & 1).to(F32)
+
+
+def _finite_pairs(got: Number, want: Number) -> tuple[Value, list[tuple[Value, Value]]]:
+    """Whether an infinity or NaN is unmatched, and the parts with zeros in the place of all that cannot be measured."""
+    both_nan = parts(arithmetic.is_nan(got))[0] & parts(arithmetic.is_nan(want))[0]
+    pairs = list(zip(parts(got), parts(want), strict=True))
+    finite = [(abs(g) < math.inf) & (abs(w) < math.inf) for g, w in pairs]
+    clashes = reduce(Value.__or__, (~ok & g.differs(w) for ok, (g, w) in zip(finite, pairs, strict=True))) & ~both_nan
+    if len(pairs) == 2:
+        finite = [ok & ~(clashes | both_nan) for ok in finite]
+    return clashes, [(select(ok, g, 0.0), select(ok, w, 0.0)) for ok, (g, w) in zip(finite, pairs, strict=True)]
+
+
+def _difference(pairing: Pairing, got: Number, want: Number, atol: Value, rtol: Value) -> Difference:
+    criterion, dtype, precision = pairing.criterion, pairing.got.real, pairing.precision
+    holder = F64 if dtype.is_wide or pairing.want.is_wide else F32
+    (got, got_too_long), (want, want_too_long) = _floats(got, dtype, holder), _floats(want, pairing.want, holder)
+    if criterion == "ulp" and dtype.is_inexact and dtype != pairing.want.real:
+        want = from_parts(*(codecs.round_to(part, dtype).to(holder) for part in parts(want)))
+    if pairing.got.is_complex or pairing.want.is_complex:
+        got, want = as_complex(got), as_complex(want)
+    clashes, pairs = _finite_pairs(got, want)
+    gaps = from_parts(*(g.to(precision) - w.to(precision) for g, w in pairs))
+    wanted = from_parts(*(w.to(precision) for _, w in pairs))
+    error, size = arithmetic.magnitude(gaps), arithmetic.magnitude(wanted)
+    ulps = error
+    if dtype.is_inexact:
+        ulps = reduce(at_least, (_steps(g, w, dtype, clamps=dtype != pairing.want.real) for g, w in pairs))
+    if criterion == "tolerance":
+        allowed = atol.to(precision) + select(size > 0.0, rtol.to(precision) * size, 0.0)
+        # Errors where none is allowed rank first, by their size.
+        share = error / (at_least(allowed, 2.0**-900) if precision == F64 else allowed)
+        form = arithmetic.float_format(precision)
+        fails = error > allowed
+        score = select(error > 0.0, ir.at_most(at_least(share, 2.0 ** (1 - form.bias)), form.largest), 0.0)
+    elif criterion == "norm":
+        fails, score = clashes, error
+    elif criterion == "ulp":
+        fails, score = ulps > atol.to(ulps.type), ulps
+    else:  # a wider WANT may differ by less than a ULP
+        fails = error > 0.0
+        score = select(fails, at_least(ulps, 0.5), 0.0)
+    score = select(clashes, math.inf, score)
+    return Difference(clashes, fails | clashes, ulps, gaps, wanted, score, got_too_long + want_too_long)
+
+
+def _squares(name: str, x: Number, scale: Value) -> Terms:
+    scaled = [part * scale if part.type == F64 else part for part in parts(x)]
+    return {f"{name} squares": ("sum", reduce(Value.__add__, (part * part for part in scaled)))}
+
+
+@cache
+def tally(pairing: Pairing) -> Tally:
+    """Its scalars are the absolute (or ULP) and relative tolerances, and factors that keep f64 squares in range."""
+
+    def terms(got: Number, want: Number, atol: Value, rtol: Value, error_scale: Value, wanted_scale: Value) -> Terms:
+        found = _difference(pairing, got, want, atol, rtol)
+        error, size = arithmetic.magnitude(found.gaps), arithmetic.magnitude(found.wanted)
+        return {
+            "failures": count_of(found.fails),
+            "clashes": count_of(found.clashes),
+            **{f"over {end}": count_of(found.ulps.to(F32) > float(end)) for end in BIN_ENDS},
+            **{f"too long {index}": count_of(flag) for index, flag in enumerate(found.too_long)},
+            **_squares("error", found.gaps, error_scale),
+            **_squares("wanted", found.wanted, wanted_scale),
+            "ulps": ("max", found.ulps),
+            "error": ("max", error),
+            "wanted": ("max", size),
+            "relative": ("max", select(size > 0.0, error / size, 0.0)),
+            "score": ("max", found.score),
+        }
+
+    return terms
+
+
+def agreement(got: Number, want: Number, one: Value) -> Terms:
+    """All that there is to know of two chunks of one type, if they turn out to be equal and finite."""
+    differs = reduce(Value.__or__, (g.differs(w) for g, w in zip(parts(got), parts(want), strict=True)))
+    size = reduce(at_least, map(abs, parts(want)))
+    return {"wanted": ("max", select(differs, math.inf, size)), **_squares("wanted", want, one)}
+
+
+@cache
+def ranking(pairing: Pairing) -> Callable[..., list[Number]]:
+    """Each element's score, ULPs and error."""
+
+    def measures(got: Number, want: Number, atol: Value, rtol: Value) -> list[Number]:
+        found = _difference(pairing, got, want, atol, rtol)
+        return [found.score, found.ulps, arithmetic.magnitude(found.gaps)]
+
+    return measures
