@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -119,8 +119,8 @@ def _run_operation(command: Command, job: Job, session: Session, record: Record)
     machine = _machine_for(request, session, record)
     request = request._replace(arrays=[kept.direct(array, machine.device) for array in request.arrays])
     displays = [_explain(request, machine, record)] if job.arguments.get("explain") else []
-    with clock.stage("write" if destination else "kernel"), ExitStack() as committing:
-        file = destination and committing.enter_context(destination.create(root.dtype, root.shape, request.arrays))
+    creating = destination.create(root.dtype, root.shape, request.arrays) if destination else nullcontext()
+    with clock.stage("write" if destination else "kernel"), creating as file:
         result = _room_for_result(request, machine, session, file)
         record.bytes = result.nbytes + sum(request.arrays[node.attribute].nbytes for node in request.plan.inputs)
         record.details |= execute(request, machine, result)

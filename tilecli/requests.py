@@ -51,9 +51,9 @@ def tool_arguments(command: Command, arguments: Mapping[str, Any], opener: Opene
     """Each array as `Named(spelling, view)`. Among a list of operands, an archive stands for all its members."""
 
     def opened(operand: Any) -> Any:
-        if isinstance(operand, str):
-            return kinds.Named(operand, opener(operand))
-        return operand if isinstance(operand, float | complex) else opener(operand)
+        if isinstance(operand, float | complex):
+            return operand
+        return kinds.Named(operand if isinstance(operand, str) else "an array", opener(operand))
 
     def members(operand: Any) -> Sequence[Any]:
         return member_spellings(operand, folder) if isinstance(operand, str) else [operand]

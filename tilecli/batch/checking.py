@@ -86,7 +86,7 @@ class _Checker:
 
     def _without_own_outputs(self, entry: Entry, drafts: list[Draft]) -> list[Draft]:
         """On a second run, `each` may match what the first wrote. Any other such file would be a lost input."""
-        inputs = [self._file(os.path.join(self._folder, draft.file or "")) for draft in drafts]
+        inputs = [self._file(os.path.join(self._folder, draft.file)) for draft in drafts]
         outputs = {
             written
             for draft, own in zip(drafts, inputs, strict=True)
@@ -120,7 +120,7 @@ class _Checker:
                 self._culprit = "output"
                 self._write(step, step.job.arguments["output"], request.destination.path)
         else:
-            getattr(command.function, "validate", lambda arguments: None)(step.job.arguments)
+            command.validate(step.job.arguments)
             tool_arguments(command, step.job.arguments, opener, self._folder)
             for self._culprit, spelling in path_options(command, step.job.arguments).items():
                 self._use_path(step, spelling, is_read=command.parameters[self._culprit].kind == READ_PATH)

@@ -10,7 +10,7 @@ import operator
 import os
 import queue
 import shutil
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -41,7 +41,7 @@ def run_there(tally: Tally, state: State, count: int | None, address: str | None
         with connecting.connected(count, address) as client:
             run = _Run(client, tally, passing, is_local=not address)
             try:
-                connecting.await_workers(client)
+                connecting.thread_count(client)
                 connecting.check_workers(client, tally.due)
                 run.to_the_end()
             except OSError as error:
@@ -54,7 +54,9 @@ def run_there(tally: Tally, state: State, count: int | None, address: str | None
 
 
 def _lost(cause: object) -> DeviceError:
-    return DeviceError(f"the scheduler stopped answering: {cause}", "start it again, and go on with --resume")
+    return DeviceError(
+        f"the scheduler stopped answering: {str(cause) or 'it timed out'}", "start it again, and go on with --resume"
+    )
 
 
 class _Run:
@@ -66,39 +68,38 @@ class _Run:
         self._results: dict[Step, Any] = {}
         self._running: dict[Step, Any] = {}
         self._finished = queue.SimpleQueue[Step]()
+        self._gates = OrderedDict.fromkeys(step for step in tally.due if not (step.result or tally.keeps_going))
         due = set(tally.due)
         self._order = graphlib.TopologicalSorter({s: due.intersection((*s.sources, *s.after)) for s in tally.due})
         self._order.prepare()
 
     def to_the_end(self) -> None:
         ready: list[tuple[int, Step]] = []
-        threads = self._threads()
+        threads = connecting.thread_count(self._client)
         while self._order.is_active():
             for step in self._order.get_ready():
                 heapq.heappush(ready, (step.index, step))
-            if ready and len(self._running) < _JOBS_FOR_A_THREAD * threads:
+            if ready and len(self._running) < _JOBS_FOR_A_THREAD * threads and not self._is_gated(ready[0][1]):
                 _, step = heapq.heappop(ready)
                 (self._submit if self._tally.may_start(step) else self._retire)(step)
                 continue
             try:
                 step = self._finished.get(timeout=_POLL_SECONDS)
             except queue.Empty:
-                threads = self._threads()
+                threads = connecting.thread_count(self._client)
                 continue
             self._tally.note(step, self._outcome(step))
             self._retire(step)
             if self._tally.count_finished % 100 == 0:  # workers may have joined
-                threads = self._threads()
+                threads = connecting.thread_count(self._client)
+
+    def _is_gated(self, step: Step) -> bool:
+        """As in one process, no file is written past a comparison that may yet fail and stop the batch."""
+        return bool(step.output and self._gates) and next(iter(self._gates)).index < step.index
 
     def abandon(self, error: TileError) -> None:
         for step in self._running:
             self._tally.note(step, Outcome([Record(step.job.command, step.job.name).fail(error)]))
-
-    def _threads(self) -> int:
-        if self._client.status != "running":
-            raise _lost("the connection was closed")
-        connecting.await_workers(self._client)
-        return max(sum(self._client.nthreads().values()), 1)
 
     def _task(self, step: Step) -> Task:
         """With nothing left to this process's folder or environment."""
@@ -136,6 +137,7 @@ class _Run:
 
     def _retire(self, step: Step) -> None:
         self._order.done(step)
+        self._gates.pop(step, None)
         for source in step.sources:
             self._uses[source] -= 1
             if not self._uses[source]:

@@ -1,8 +1,10 @@
 """Starts or joins a Dask cluster, and makes sure that its workers can do the batch."""
 
+import asyncio
 import logging
 import os
 import tempfile
+import time
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,7 +12,7 @@ from typing import Any
 
 import dask.config
 from dask.utils import parse_timedelta
-from distributed import Client, Nanny, Scheduler, Security, SpecCluster
+from distributed import Client, Nanny, Scheduler, Security, SpecCluster, rpc
 
 import tilecli
 from tilecli.backend import registry
@@ -20,6 +22,7 @@ from tilecli.errors import DeviceError, InputError
 from tilecli.threads import core_count
 
 _LOOPBACK = "127.0.0.1"
+_CLOSING_SECONDS = 2
 _CONNECT_TIMEOUT = "distributed.comm.timeouts.connect"
 
 
@@ -37,16 +40,27 @@ def connected(count: int | None, address: str | None) -> Iterator[Any]:
             stack.callback(logging.disable, logging.NOTSET)
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         client = _joined(address) if address else _started(count or 1, stack)
-        stack.callback(client.close)
+        stack.callback(_close, client)
         yield client
 
 
+def _close(client: Any) -> None:
+    with suppress(OSError):
+        client.close(timeout=_CLOSING_SECONDS)
+
+
 def _joined(address: str) -> Any:
+    async def greet() -> None:
+        async with rpc(address, connection_args=Security().get_connection_args("client")) as scheduler:
+            await asyncio.wait_for(scheduler.ncores(), patience())
+
     try:
+        asyncio.run(greet())  # a client would wait for ever on a port that accepts it and then says nothing
         return Client(address, timeout=patience(), set_as_default=False)
     except (OSError, TimeoutError) as error:
         hint = "check the address, that `dask scheduler` runs there, and Dask's TLS settings"
-        raise DeviceError(f"the scheduler does not answer: {error.__cause__ or error}", hint, address) from None
+        cause = str(error.__cause__ or error).rpartition(">: ")[2] or f"nothing came in {patience():g} s"
+        raise DeviceError(f"the scheduler does not answer: {cause}", hint, address) from None
     except (ValueError, TypeError, RuntimeError, AssertionError) as error:
         hint = "write it like tcp://host:8786; tls:// needs Dask's TLS settings"
         raise InputError(f"cannot use this scheduler: {error}", hint, address) from None
@@ -102,12 +116,18 @@ def shares(count: int, gpus: list[str]) -> list[dict[str, str]]:
     return found
 
 
-def await_workers(client: Any) -> None:
-    try:
-        client.wait_for_workers(1, timeout=patience())
-    except TimeoutError:
-        address = client.scheduler.address
-        raise DeviceError("the scheduler has no workers", f"start one with `dask worker {address}`", address) from None
+def thread_count(client: Any) -> int:
+    """Of all the workers, once there is one. Raises `OSError` if the scheduler has gone or is silent."""
+    deadline = time.monotonic() + patience()
+    while True:
+        if client.status != "running":
+            raise OSError("the connection was closed")
+        if threads := sum(client.sync(client.scheduler.ncores, callback_timeout=patience()).values()):
+            return int(threads)
+        if time.monotonic() > deadline:
+            address = client.scheduler.address
+            raise DeviceError("the scheduler has no workers", f"start one with `dask worker {address}`", address)
+        time.sleep(0.1)
 
 
 def check_workers(client: Any, steps: Iterable[Step]) -> None:

@@ -63,7 +63,7 @@ class Tally:
 
     def __init__(self, agenda: Agenda, session: Session, *, keep_going: bool) -> None:
         self.agenda, self.due = agenda, agenda.due
-        self._session, self._keep_going = session, keep_going
+        self._session, self.keeps_going = session, keep_going
         self._outcomes = {step: Outcome([step.skipped(reason)]) for step, reason in agenda.skipped.items()}
         self._missing: set[Step] = set()
         self._first_failure: Step | None = None
@@ -80,7 +80,7 @@ class Tally:
         # A file is not replaced while an operation that failed has yet to read it.
         if any(other in self._missing and other.result for other in (*step.sources, *step.after)):
             reason = "a job that it depends on did not succeed"
-        elif self._first_failure and self._first_failure.index < step.index and not self._keep_going:
+        elif self._first_failure and self._first_failure.index < step.index and not self.keeps_going:
             reason = "an earlier job failed; --keep-going runs the rest"
         else:
             self._session.announce(f"job {self.count_finished + 1:,} of {len(self.due):,}: {step.label}")
@@ -101,9 +101,7 @@ class Tally:
         for record in outcome.records:
             if outcome.seconds is not None and step.job.name:  # one of many
                 record.name = f"{step.job.name}: {record.label}"
-            if step.result:
-                record.output = step.path
-            record.place = step.place
+            step.described(record)
             if record.exit_code:
                 record.message = f"{step.place}: job `{record.label}`: {record.message}"
         if outcome.exit_code:
@@ -113,7 +111,7 @@ class Tally:
         self.progress()
 
     def outcome(self, why_unrun: str = "the batch was interrupted") -> Outcome:
-        whole, displays = Outcome([]), []
+        whole, displays = Outcome([]), list[Display]()
         for step in self.agenda.steps:
             outcome = self._outcomes.get(step) or Outcome([step.skipped(why_unrun)])
             whole.records += outcome.records

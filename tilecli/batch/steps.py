@@ -63,11 +63,15 @@ class Step:
     def label(self) -> str:
         return self.job.name or self.job.command
 
-    def skipped(self, reason: str) -> Record:
-        record = Record(self.job.command, self.job.name, "skipped", output=self.path, message=reason, place=self.place)
+    def described(self, record: Record) -> Record:
+        """The record, with what the batch knows of the job whether it ran or not."""
+        record.place = self.place
         if self.result:
-            record.dtype, record.shape = self.result.dtype.name, self.result.shape
+            record.dtype, record.shape, record.output = self.result.dtype.name, self.result.shape, self.path
         return record
+
+    def skipped(self, reason: str) -> Record:
+        return self.described(Record(self.job.command, self.job.name, "skipped", message=reason))
 
 
 def with_sources(steps: list[Step]) -> set[Step]:

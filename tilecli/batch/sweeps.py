@@ -21,8 +21,8 @@ class Draft(NamedTuple):
     line: int
     # What `$name` and --only call it; the jobs of a sweep may share it.
     name: str | None
-    # The file that `each` gave it.
-    file: str | None
+    # The file that `each` gave it, if any.
+    file: str
     # The lines of its keys and of its operands.
     lines: Mapping[str, int]
 
@@ -74,7 +74,7 @@ def drafts(
     """`flags` are the options given to `run`."""
     common = batch.defaults | {name: Given(value, entry.line) for name, value in flags.items()}
     mentioned = templates.names_in([given.value for given in (common | entry.keys).values()]) if entry.matrix else set()
-    for file in files or [None]:
+    for file in files or [""]:
         for values in itertools.product(*(values for values, _ in entry.matrix.values())):
             variables = dict(zip(entry.matrix, values, strict=True))
             if file:
@@ -112,14 +112,14 @@ class _Drafter(NamedTuple):
             raise self.batch.error(line, f"there is no command `{op}`", suggestion(op, commands.NAMES))
         return commands.find(op)
 
-    def _label(self, op: str, name: str | None, file: str | None) -> str | None:
+    def _label(self, op: str, name: str | None, file: str) -> str | None:
         """Its name, with those of its sweep's values that the name does not show."""
         shown = {"op", "name", *templates.names_in(self.entry.keys["name"].value if "name" in self.entry.keys else "")}
         values = [file] if file and not shown & {"file", "stem"} else []
         values += [templates.as_text(self.variables[key]) for key in self.entry.matrix if key not in shown]
         return f"{name or op}[{','.join(values)}]" if values else name
 
-    def draft(self, common: Mapping[str, Given], file: str | None, folder: str) -> Draft:
+    def draft(self, common: Mapping[str, Given], file: str, folder: str) -> Draft:
         command, name, own = self._command(), self._text("name"), self.entry.matrix | self.entry.keys
         job = Job(command.name, {}, self._label(command.name, name, file), folder)
         lines: dict[str, int] = {}

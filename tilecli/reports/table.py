@@ -76,7 +76,7 @@ def timing_grid(records: Sequence[Record]) -> Grid:
 def _device_labels(records: Sequence[Record]) -> dict[tuple[str | None, str | None], str]:
     """A device goes by its backend's name, with a letter if that backend used several."""
     used = list(dict.fromkeys((record.backend, record.device) for record in records if record.backend))
-    labels = {}
+    labels: dict[tuple[str | None, str | None], str] = {}
     for backend, device in used:
         siblings = [other for name, other in used if name == backend]
         labels[backend, device] = f"{backend}({chr(97 + siblings.index(device))})" if siblings[1:] else f"{backend}"
