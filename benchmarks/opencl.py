@@ -40,9 +40,13 @@ def scaled(extent):
 
 def seconds(work, repeats=5, queued=1):
     """Between the device's events."""
+
+    def back_to_back():
+        for _ in range(queued):
+            work()
+
     work()
-    samples = [machine().device.time(lambda: [work() for _ in range(queued)]) for _ in range(repeats)]
-    return statistics.median(samples) / queued
+    return statistics.median(machine().device.time(back_to_back) for _ in range(repeats)) / queued
 
 
 def call(name, *views, **options):
@@ -155,7 +159,11 @@ def compare(routine, name, order, columns):
 def matrices(name):
     heading(f"Matrix routines in {name}, A's order x B's columns, on {machine().device.info.name}")
     is_complex = dtypes.BY_NAME[name].is_complex
-    shapes = [(4096, 4096)] if is_complex else [(8192, 8192), (4099, 4099), (1024, 1024), (8192, 64), (256, 65536)]
+    shapes = (
+        [(4096, 4096)]
+        if is_complex
+        else [(8192, 8192), (4099, 4099), (1024, 1024), (512, 512), (8192, 64), (256, 65536)]
+    )
     for shape in shapes:
         for routine in COMPLEX_ROUTINES if is_complex else REAL_ROUTINES:
             compare(routine, name, *map(scaled, shape))

@@ -13,12 +13,13 @@ from tilecli_kernels.gpu.unit import Source
 
 _OPTIONS = ["-cl-fp32-correctly-rounded-divide-sqrt", "-w"]
 
+# NVIDIA's driver leaves a log after every build.
+warnings.filterwarnings("ignore", "Non-empty compiler output", cl.CompilerWarning)
+
 
 def build(context: cl.Context, source: Source) -> cl.Kernel:
     try:
-        # NVIDIA's driver leaves a log after every build.
-        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-            return cl.Kernel(_program(context, source.text), source.name)
+        return cl.Kernel(_program(context, source.text), source.name)
     except cl.Error as error:
         lines = str(error).splitlines()
         cause = next((line for line in lines if "error:" in line), lines[0])

@@ -52,7 +52,8 @@ class OpenClDevice(GpuDevice):
         self.workers = min(core_count() + 1, 8)
         self._translated = _Translated(info.name)
         self._kernels: dict[Source, cl.Kernel] = {}
-        self._compiling, self._launching = threading.Lock(), threading.Lock()
+        self._compiling: dict[Source, threading.Lock] = {}
+        self._launching = threading.Lock()
         with self._translated:
             timed = cl.command_queue_properties.PROFILING_ENABLE
             self.queue = cl.CommandQueue(cl.Context([device]), device, timed)
@@ -110,7 +111,7 @@ class OpenClDevice(GpuDevice):
 
     def launch(self, source: Source, groups: int, buffers: Sequence[OpenClBuffer], words: bytes) -> None:
         if source not in self._kernels:
-            with clock.stage("compile"), self._compiling:
+            with clock.stage("compile"), self._compiling.setdefault(source, threading.Lock()):
                 if source not in self._kernels:
                     kernel = compiler.build(self.queue.context, source)
                     # Without the types, PyOpenCL takes 10 µs to find them at each launch.

@@ -19,9 +19,13 @@ from tilecli_kernels.matrix.packed import Blocking
 from tilecli_kernels.matrix.template import EVERYWHERE, MATRIX
 from tilecli_opencl.device import OpenClDevice
 
-# With fewer multiplications for each processor, one launch beats a faster kernel that needs several.
-PACKED_FROM = 1 << 22
-# A sum is shared among groups in stretches of at least this many terms, and in at most this many.
+# Packing pays from this many multiplications and groups for each processor, or half as many with tensor cores, and
+# from sums of this many terms.
+LEAST_PRODUCTS = 1 << 23
+LEAST_GROUPS = 1.5
+LEAST_DEPTH = 128
+# A long sum is shared among groups in stretches.
+LONG_SUM = 4096
 LEAST_STRETCH = 256
 MOST_STRETCHES = 32
 
@@ -36,33 +40,40 @@ class PackedEngine(TiledEngine):
     device: OpenClDevice
 
     def take_product(self, product: Product) -> bool:
-        rows, columns, depth = product.extents
         blocking = packed.blocking_for(product.working, self.device.capability)
-        small = product.out.size * depth * product.working.parts**2 < PACKED_FROM * self.device.processors
-        if small and depth < 4 * LEAST_STRETCH:
-            return super().take_product(product)
         stretches = self._stretches(product, blocking)
-        # Most of a large tile would hang over the edge.
-        thin = 2 * rows <= blocking.rows or 2 * columns <= blocking.columns
-        plain = small or thin or blocking.threads > self.device.target.max_threads
-        if plain and stretches == 1:
+        if stretches == 1 and not self._repays_packing(product, blocking):
             return super().take_product(product)
         if not product.is_bare or product.a.form in ("symmetric", "hermitian"):
             return False
         if stretches > 1:
             self._multiply_in_stretches(product, stretches)
         else:
-            self.multiply_packed(product, blocking)
+            self._multiply_packed(product, blocking)
         return True
+
+    def _repays_packing(self, product: Product, blocking: Blocking) -> bool:
+        (rows, columns, depth), triangular = product.extents, product.a.form == "triangular"
+        mostly_overhang = 2 * rows <= blocking.rows or 2 * columns <= blocking.columns
+        if (
+            mostly_overhang
+            or depth < LEAST_DEPTH * (1 + triangular)
+            or blocking.threads > self.device.target.max_threads
+        ):
+            return False
+        share = 0.5 if triangular or product.upper != "product" else 1
+        each = product.out.shape[0] * share * (1 + blocking.tensor_cores) / self.device.processors
+        products = rows * columns * depth * product.working.parts**2
+        return each * products >= LEAST_PRODUCTS and each * blocking.groups(rows, columns) >= LEAST_GROUPS
 
     def _stretches(self, product: Product, blocking: Blocking) -> int:
         """Into how many parts to cut each sum, so that a small result still fills the device."""
         rows, columns, depth = product.extents
-        if product.out.shape[0] > 1 or product.a.form == "triangular":
+        idle = self.device.processors // blocking.groups(rows, columns)
+        if depth < LONG_SUM or idle < 4 or product.out.shape[0] > 1 or product.a.form == "triangular":
             return 1
-        wanted = 2 * self.device.processors // blocking.groups(rows, columns)
         # The partial sums take no more room than a factor.
-        most = min(wanted, depth // max(LEAST_STRETCH, min(rows, columns)), MOST_STRETCHES)
+        most = min(2 * idle, depth // max(LEAST_STRETCH, min(rows, columns)), MOST_STRETCHES)
         return 1 << max(most, 1).bit_length() - 1
 
     def _multiply_in_stretches(self, product: Product, count: int) -> None:
@@ -78,7 +89,7 @@ class PackedEngine(TiledEngine):
         if count * length < depth:
             self.multiply_tiles(product.part(ALL, ALL, slice(count * length, depth)).bare(out, adding=True))
 
-    def multiply_packed(self, product: Product, blocking: Blocking) -> None:
+    def _multiply_packed(self, product: Product, blocking: Blocking) -> None:
         """A bare product whose `a` is general or triangular."""
         a, b, out, working = product.a, product.b, product.out, product.working
         left = self._packed(a.transposed, working).transposed

@@ -47,9 +47,12 @@ class Memory:
             message = f"{self._queue.device.name} allows {self.largest:,} bytes in one buffer, not {nbytes:,}"
             raise DeviceMemoryError(message, "set --memory lower, or use another backend")
         with self._allocating:
-            if self._pool.managed_bytes - self._pool.active_bytes > self._usable // 8:
+            held = self._pool.managed_bytes
+            handle = cast(cl.Buffer, self._pool.allocate(nbytes or 1))
+            # Where memory is overcommitted, no failure would ever make the pool give up the sizes that went out of use.
+            if self._pool.managed_bytes > held and held - self._pool.active_bytes > self._usable // 8:
                 self._pool.free_held()
-            return OpenClBuffer(cast(cl.Buffer, self._pool.allocate(nbytes or 1)), nbytes, self)
+        return OpenClBuffer(handle, nbytes, self)
 
     def staging(self, nbytes: int) -> HostBuffer:
         if self._is_hosts or not _PINNED_FROM <= nbytes <= self.largest:

@@ -104,6 +104,7 @@ def test_a_driver_that_computes_other_than_it_claims_is_not_used(cli, claim, mon
     ],
 )
 def test_without_a_driver_the_hint_says_how_to_get_one(cli, rediscover, monkeypatch, platforms, cause):
+    registry.plugins().pop("cuda")
     monkeypatch.setattr(cl, "get_platforms", platforms)
     assert_refused_and_passed_over(cli, cause)
     assert "pocl-opencl-icd" in cli.refuses("add", X, 1, "--backend", "opencl", code=3)
@@ -191,6 +192,17 @@ def test_a_fault_in_mid_job_is_a_clear_error(cli, needs, monkeypatch, code, caus
     needs("opencl")
     monkeypatch.setattr(cl.Kernel, "__call__", opencl_error(code))
     assert cause in cli.refuses("add", X, 1, "--backend", "opencl", code=3)
+
+
+def test_freed_buffers_are_used_again_but_do_not_pile_up(claim):
+    claim(global_mem_size=16 << 20, host_unified_memory=True)
+    device = registry.choose("opencl").device
+    room, address = device.capacity(), device.allocate(1 << 20).handle.int_ptr
+    kept = device.allocate(1 << 20)
+    assert kept.handle.int_ptr == address and device.capacity() == room - (1 << 20)
+    for nbytes in range(1 << 19, 1 << 20, 1 << 15):
+        device.allocate(nbytes)
+    assert device._memory._pool.managed_bytes < 5 << 20
 
 
 def test_a_device_with_memory_of_its_own_is_fed_from_pinned_buffers(claim, rng):

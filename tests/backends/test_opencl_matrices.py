@@ -20,7 +20,8 @@ def launched(needs, monkeypatch):
     launch = device.launch
     monkeypatch.setattr(device, "launch", lambda source, *rest: names.append(source.name) or launch(source, *rest))
     monkeypatch.setattr(device, "processors", 1)
-    monkeypatch.setattr(engine, "PACKED_FROM", 0)
+    for threshold in ("LEAST_PRODUCTS", "LEAST_GROUPS", "LEAST_DEPTH"):
+        monkeypatch.setattr(engine, threshold, 0)
     return names
 
 
@@ -90,7 +91,7 @@ def test_the_other_routines(packed, rng):
 
 @pytest.mark.parametrize("order", [3, 67])
 def test_a_long_sum_is_shared_among_groups(launched, needs, monkeypatch, rng, order):
-    monkeypatch.setattr(needs("opencl"), "processors", 2)
-    check_rank_update(rng, "f32", order, 1027, paired=True, **ON)
+    monkeypatch.setattr(needs("opencl"), "processors", 8)
+    check_rank_update(rng, "f32", order, 4099, paired=True, **ON)
     stretches = "multiply_packed" if order > 64 else "multiply_tiles"
     assert [name for name in launched if name.startswith("multiply")] == [stretches, "multiply_tiles"] * 2

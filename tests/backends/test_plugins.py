@@ -81,7 +81,7 @@ def test_run_alone_gives_a_plugin_matrix_work_and_reductions(example, rng):
 
 def test_the_manual_quotes_the_example():
     files = "\n".join(path.read_text() for path in EXAMPLE.iterdir() if path.is_file())
-    quoted = re.findall(r"```(?:python|toml)\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+    quoted = re.findall(r"```(?:py|toml)\n(.*?)```", MANUAL.read_text(), re.DOTALL)
     assert quoted
     assert not [text for text in quoted if text not in files]
 
