@@ -3,6 +3,7 @@
 import ctypes
 import sys
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
@@ -89,6 +90,13 @@ def with_cublas(routine, name, a, b):
     return work
 
 
+def rested(work, products):
+    """Long products run at the clock that the power limit leaves, so each side starts from an idle GPU."""
+    if products >= 1 << 36:
+        time.sleep(0.1)
+    return cuda_seconds(work, 5 if products >= 1 << 38 else 15)
+
+
 def beside_cublas(routine, name, order, columns, target, batch=(), positive=False, fortran=False):
     import cupy
 
@@ -96,7 +104,7 @@ def beside_cublas(routine, name, order, columns, target, batch=(), positive=Fals
     a, b = (cupy.asfortranarray(a), cupy.asfortranarray(b)) if fortran else (a, b)
     works = ours(routine, a, b), with_cublas(routine, name, a, b)
     errors = "errors {:.1e} and {:.1e}".format(*(error(cupy, routine, a, b, work()) for work in works))
-    mine, theirs = (cuda_seconds(work, 5 if b.size * order > 1 << 38 else 15) for work in works)
+    mine, theirs = (rested(work, b.size * order) for work in works)
     case = (
         f"{routine} {name} {'x'.join(map(str, (*batch, order, columns)))}{' positive' * positive}{' Fortran' * fortran}"
     )
@@ -126,7 +134,7 @@ def double():
             if routine == "trsm":  # cuBLAS has a solve for each side, and they differ in speed
                 beside_cublas(routine, name, order, order, target, fortran=True)
             if routine in ("trmm", "symm", "syrk"):
-                useful = cuda_seconds(with_cublas("gemm", name, a, b), 5) / (1 if routine == "symm" else 2)
+                useful = rested(with_cublas("gemm", name, a, b), order**3) / (1 if routine == "symm" else 2)
                 report(f"{routine} {name} {order}x{order}", mine, "GEMM's rate", useful, 0.9)
 
 
@@ -159,7 +167,7 @@ def beside_torch(routine, name, order, columns, target, batch=()):
     results = tilecli.cast(work(), dtype="f32"), cupy.asarray(peer().float())
     errors = "errors {:.1e} and {:.1e}".format(*(error(cupy, routine, *exact, result) for result in results))
     case = f"{routine} {name} {'x'.join(map(str, (*batch, order, columns)))}"
-    report(case, cuda_seconds(work), "PyTorch", cuda_seconds(peer), target, errors)
+    report(case, rested(work, order**3), "PyTorch", rested(peer, order**3), target, errors)
 
 
 def pytorch():

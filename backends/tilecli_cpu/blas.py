@@ -5,7 +5,8 @@ from collections.abc import Callable
 from functools import cache
 
 from tilecli import clock
-from tilecli.matrix import column_major, elements
+from tilecli.host import as_numpy
+from tilecli.matrix import blocks, column_major, elements
 from tilecli.matrix.column_major import Stored
 from tilecli.matrix.engine import Engine
 from tilecli.matrix.problems import Factor, Product, Solve, diagonal_of, is_same
@@ -18,6 +19,8 @@ from tilecli_kernels.ir import Value
 # Up to this many terms a sum, and this many products a matrix, a sweep over the whole batch beats a call for each.
 _SWEPT_DEPTH = 8
 _SWEPT_PRODUCTS = 512
+# Up to this many products a matrix, a call from Python takes longer than the arithmetic.
+_MATMUL_PRODUCTS = 1 << 18
 # A triangle of the result up to this order is computed as a square.
 _SQUARED_ORDER = 128
 
@@ -79,6 +82,12 @@ def _is_tiny(extents: tuple[int, int, int]) -> bool:
     return extents[2] <= _SWEPT_DEPTH and extents[0] * extents[1] * extents[2] <= _SWEPT_PRODUCTS
 
 
+def _is_many_and_small(product: Product) -> bool:
+    rows, columns, depth = product.extents
+    sets = product.is_bare and product.beta == 0
+    return sets and product.out.shape[0] >= 64 and depth > 4 and rows * columns * depth <= _MATMUL_PRODUCTS
+
+
 class BlasEngine(Engine):
     """With care, only GEMM is trusted: the triangular routines multiply by zeros and by reciprocals."""
 
@@ -86,6 +95,9 @@ class BlasEngine(Engine):
         return None if _is_tiny(product.extents) else product.working
 
     def take_product(self, product: Product) -> bool:
+        if _is_many_and_small(product) and not (self.careful and product.a.form == "triangular"):
+            self._matmul(product)
+            return True
         found = column_major.oriented(product) if product.is_bare and not _is_tiny(product.extents) else None
         if found is None:
             return False
@@ -99,6 +111,22 @@ class BlasEngine(Engine):
             taken = self._syrk(product) or self._gemm(product, first, second, out)
         self.unchecked |= taken
         return taken
+
+    def _matmul(self, product: Product) -> None:
+        """NumPy goes through a batch without returning to Python."""
+        import numpy as np
+
+        def dense(factor: Factor) -> View:
+            if factor.form != "general":
+                return elements.filled(self.device, factor, product.working).view
+            usable = blocks.has_type(factor.view, product.working) and not factor.conjugated
+            return factor.view if usable else elements.converted(self.device, factor, product.working).view
+
+        with np.errstate(all="ignore"):
+            np.matmul(as_numpy(dense(product.a)), as_numpy(dense(product.b)), out=as_numpy(product.out))
+        if product.alpha != 1:
+            elements.copy(self.device, product.out, product.out, product.alpha)
+        self.unchecked = True
 
     def _gemm(self, product: Product, first: Factor, second: Factor, out: Stored) -> bool:
         if product.upper == "unused" and product.extents[0] > _SQUARED_ORDER:

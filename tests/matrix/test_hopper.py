@@ -80,8 +80,10 @@ def test_sixteen_bit_and_split_products(rng, engine, splitting, monkeypatch, nam
 )
 def test_products_and_solves_in_f64(rng, engine, monkeypatch, name, size):
     monkeypatch.setattr(engine, "repays_split", lambda product, processors: False)
-    fitted = engine.doubles._fitted
-    monkeypatch.setattr(engine.doubles, "_fitted", lambda _, working, depth: fitted(size, working, depth))
+    for chooser in ("product_tile", "solve_tile"):
+        monkeypatch.setattr(
+            engine.doubles, chooser, lambda problem, *_: engine.doubles.fitted(size, problem.working, 99)
+        )
     check_products(rng, name, 277, 139)
     check_products(rng, name, 276, 140)
     for order, columns in [(9, 1), (277, 139), (1028, 300)]:

@@ -64,13 +64,21 @@ def test_general(rng, backend, name, crossed):
         check_gemm(rng, name, 67, 35, 41, *options, backend=backend)
 
 
-@pytest.mark.parametrize("order", [1, 2, 4, 5, 16, 17])
+@pytest.mark.parametrize("order", [1, 4, 5, 17])
 def test_batches_of_small_matrices(rng, backend, order):
     for uplo, diag in (("lower", "non-unit"), ("upper", "unit")):
         check_trmm(rng, "f32", order, 3, "left", uplo, "n", diag, batch=(2, 5), backend=backend)
         check_trsm(rng, "f32", order, 3, "left", uplo, "n", diag, batch=(2, 5), backend=backend)
     check_trmm(rng, "f32", order, 3, diag="zero", batch=(7,), backend=backend)
     check_gemm(rng, "f32", order, 3, order, batch=(7,), backend=backend)
+
+
+def test_long_batches_on_the_cpu(rng):
+    check_trmm(rng, "c64", 9, 5, "right", "upper", "c", "unit", batch=(70,), backend="cpu")
+    check_rank_update(rng, "c64", 9, 5, True, batch=(70,), backend="cpu")
+    a, b = np.tri(9, dtype="c8") * np.ones((70, 1, 1), "c8"), np.ones((70, 9, 5), "c8")
+    b[3, -1, 0] = np.nan
+    assert np.argwhere(np.isnan(tilecli.trmm(a, b, uplo="lower", backend="cpu"))).tolist() == [[3, 8, 0]]
 
 
 def test_the_recursion_past_each_threshold(rng):

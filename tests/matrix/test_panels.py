@@ -18,7 +18,11 @@ from matrix_support import (
     wide,
 )
 from support import normal
+from tilecli import host
 from tilecli.errors import DeviceMemoryError, InputError
+from tilecli.matrix import panels
+from tilecli.matrix.problems import Factor, Product
+from tilecli.streaming import Machine
 
 
 @pytest.mark.parametrize("name", ["bf16", "c64"])
@@ -86,6 +90,17 @@ def test_files_stay_within_the_memory_limit(cli, rng, ledger, routine, shape):
     cli.run(*words, "--memory", "1M", "-o", "limited.npy")
     assert 0 < ledger["peak"] <= 1 << 20
     np.testing.assert_allclose(tilecli.load("limited.npy"), whole, atol=1e-4)
+
+
+def test_long_work_on_the_cpu_reports_its_progress(rng, needs, monkeypatch):
+    monkeypatch.setattr(panels, "_WORK_FOR_A_CORE", 4 * 64**3 // needs("cpu").workers)
+    check_trsm(rng, "f32", 150, 100, backend="cpu")
+    shares = []
+    a, out = host.from_numpy(np.ones((2, 128, 128), "f4")), np.empty((2, 128, 128), "f4")
+    product = Product(Factor(a), Factor(a), host.from_numpy(out), a.dtype)
+    panels.multiply(Machine(needs("cpu"), progress=shares.append), product)
+    assert (out == 128).all()
+    assert shares == sorted(shares) and len(set(shares)) > 8 and shares[-1] == 1
 
 
 def test_a_device_with_less_room_than_it_said_gets_smaller_pieces(cli, rng, ledger):

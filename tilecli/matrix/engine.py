@@ -47,6 +47,8 @@ class Engine:
     # The order at which the recursion over a triangle stops.
     leaf = 16
     careful = False
+    # Whether the operands were on the device to begin with. If not, a library that is slow to load does not repay it.
+    at_home = False
     # Set by a path that may leave NaNs where none belong, or spell them its own way.
     unchecked = False
 

@@ -14,40 +14,50 @@ from tilecli.streaming import Machine
 from tilecli.views import View
 
 Extents = tuple[int, int, int]
+Whole = Callable[[Engine, Problem], None]
+ByPanels = Callable[[Machine, Problem, int], None]
 
 # Of each matrix, at most: the operand itself, and two more as it is converted, filled out, split or summed.
 _COPIES = 3
 # Smaller pieces would spend all their time in Python.
 _LEAST_BUDGET = 1 << 16
+# Products times their bytes: a few seconds' worth, which leaves panels large enough for BLAS's full speed.
+_WORK_FOR_A_CORE = 1 << 38
 
 
 def multiply(machine: Machine, product: Product, *, paired: bool = False) -> None:
     """`paired` adds `product.opposite()`."""
-    whole = partial(resident.multiply, paired=paired)
-    _fit(machine, product, whole, partial(_multiply_by_panels, paired=paired))
+    if paired:
+        _fit(machine, product, partial(resident.multiply, paired=True), partial(_multiply_by_panels, paired=True))
+    else:
+        _fit(machine, product, resident.multiply, _multiply_by_panels)
 
 
 def solve(machine: Machine, problem: Solve) -> None:
     _fit(machine, problem, resident.solve, _solve_by_panels)
 
 
-def _fit(
-    machine: Machine,
-    problem: Problem,
-    whole: Callable[[Engine, Problem], None],
-    by_panels: Callable[[Machine, Problem, int], None],
-) -> None:
+def _fit(machine: Machine, problem: Problem, whole: Whole[Problem], by_panels: ByPanels[Problem]) -> None:
     """A device that turns out to have less room than it said gets smaller pieces."""
-    views, budget = problem.views, None
-    unlimited = machine.memory is None and all(machine.holds(view) for view in views)
+    views = problem.views
+    matrices = math.prod(views[0].shape[:-2])
+    brief = matrices <= _how_many_in_time(machine, problem, problem.extents)
+    if brief and machine.memory is None and all(map(machine.holds, views)):
+        engine = machine.device.matrix_engine()
+        engine.at_home = True
+        try:
+            return whole(engine, problem)
+        except DeviceMemoryError:
+            pass
+    budget = max(machine.budget, _LEAST_BUDGET)
+    if not brief and sum(view.nbytes for view in views) <= min(budget // 4, machine.device.largest_buffer()):
+        # There is room to read the operands once, rather than for each panel.
+        problem, budget = _fetched(machine, problem, views[2]), budget * 3 // 4
     while True:
         try:
-            if budget is None and unlimited and max(*problem.extents, math.prod(views[0].shape[:-2])) <= LONGEST:
-                return whole(machine.device.matrix_engine(), problem)
-            budget = budget or max(machine.budget, _LEAST_BUDGET)
             return _in_pieces(machine, problem, budget, whole, by_panels)
         except DeviceMemoryError:
-            budget = min(budget or machine.budget, _footprint(problem, problem.extents) * views[2].size) // 2
+            budget = min(budget, _footprint(problem, problem.extents) * matrices) // 2
             if budget < _LEAST_BUDGET:
                 raise
 
@@ -57,20 +67,26 @@ def _footprint(problem: Problem, extents: Extents) -> int:
     return _COPIES * problem.working.size * (rows * depth + depth * columns + rows * columns)
 
 
+def _how_many_in_time(machine: Machine, problem: Problem, extents: Extents) -> int:
+    """The pieces that may go as one: a call of the CPU's BLAS shows no progress and hears no Ctrl-C."""
+    device, working = machine.device, problem.working
+    if max(extents) > LONGEST:
+        return 0
+    if device.info.is_gpu:
+        return LONGEST
+    return min(_WORK_FOR_A_CORE * device.workers // (math.prod(extents) * working.size * working.parts or 1), LONGEST)
+
+
 def _how_many(machine: Machine, problem: Problem, extents: Extents, budget: int) -> int:
     """The pieces of these extents that fit at once."""
     rows, columns, depth = extents
     largest = 2 * problem.working.size * max(rows * depth, depth * columns, rows * columns)
-    room = min(budget // _footprint(problem, extents), machine.device.largest_buffer() // largest, LONGEST)
-    return room if max(extents) <= LONGEST else 0
+    room = min(budget // _footprint(problem, extents), machine.device.largest_buffer() // largest)
+    return min(room, _how_many_in_time(machine, problem, extents))
 
 
 def _in_pieces(
-    machine: Machine,
-    problem: Problem,
-    budget: int,
-    whole: Callable[[Engine, Problem], None],
-    by_panels: Callable[[Machine, Problem, int], None],
+    machine: Machine, problem: Problem, budget: int, whole: Whole[Problem], by_panels: ByPanels[Problem]
 ) -> None:
     device, views = machine.device, problem.views
     batch, room = views[0].shape[:-2], _how_many(machine, problem, problem.extents, budget)
@@ -99,7 +115,7 @@ def _report(progress: Callable[[float], None], done: int, count: int, share: flo
     progress((done + share) / count)
 
 
-def _stream(machine: Machine, problem: Problem, whole: Callable[[Engine, Problem], None]) -> None:
+def _stream(machine: Machine, problem: Problem, whole: Whole[Problem]) -> None:
     """Small matrices flow through like elements, with reading, arithmetic and writing overlapped."""
     a, b, out, *c = problem.views
     once = is_same(b, a.transposed)
@@ -112,12 +128,18 @@ def _stream(machine: Machine, problem: Problem, whole: Callable[[Engine, Problem
     machine.stream([a, *c] if once else [a, b, *c], [out], work, whole_axes=2)
 
 
-def _whole(machine: Machine, problem: Problem, whole: Callable[[Engine, Problem], None]) -> None:
-    a, b, out, *c = problem.views
-    local_a, local_out = machine.fetch(a), _room_for(machine, out)
+def _fetched(machine: Machine, problem: Problem, out: View) -> Problem:
+    a, b, _, *c = problem.views
+    local_a = machine.fetch(a)
     local_b = local_a.transposed if is_same(b, a.transposed) else machine.fetch(b)
-    whole(machine.device.matrix_engine(), problem.over(local_a, local_b, local_out, *map(machine.fetch, c)))
-    _deliver(machine, local_out, out)
+    return problem.over(local_a, local_b, out, *map(machine.fetch, c))
+
+
+def _whole(machine: Machine, problem: Problem, whole: Whole[Problem]) -> None:
+    target = problem.views[2]
+    local = _room_for(machine, target)
+    whole(machine.device.matrix_engine(), _fetched(machine, problem, local))
+    _deliver(machine, local, target)
 
 
 def _room_for(machine: Machine, target: View) -> View:
@@ -156,7 +178,7 @@ def _counted(machine: Machine, tiles: list[tuple[slice, slice]]) -> Iterator[tup
         yield tile
 
 
-def _multiply_by_panels(machine: Machine, product: Product, budget: int, paired: bool) -> None:
+def _multiply_by_panels(machine: Machine, product: Product, budget: int, paired: bool = False) -> None:
     tied = (0, 1) if product.upper != "product" else (0, 2) if product.a.form != "general" else ()
     row_spans, column_spans, depths = map(_spans, product.extents, _panel_extents(machine, product, budget, tied))
     engine, c = machine.device.matrix_engine(), product.c

@@ -1,7 +1,7 @@
 """The two problems that every routine becomes: a product, and a solve from the left."""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, Protocol, Self, TypeVar
 
 from tilecli.views import View
 from tilecli_kernels.dtypes import DType
@@ -103,10 +103,10 @@ class Product(NamedTuple):
 
     @property
     def views(self) -> tuple[View, ...]:
-        return self.a.view, self.b.view, self.out, *(() if self.c is None else (self.c,))
+        return (self.a.view, self.b.view, self.out, self.c) if self.c else (self.a.view, self.b.view, self.out)
 
-    def over(self, a: View, b: View, out: View, c: View | None = None) -> "Product":
-        return Product(self.a.over(a), self.b.over(b), out, self.working, self.alpha, self.beta, c, *self[7:])
+    def over(self, a: View, b: View, out: View, c: View | None = None) -> Self:
+        return type(self)(self.a.over(a), self.b.over(b), out, self.working, self.alpha, self.beta, c, *self[7:])
 
     def part(self, rows: slice, columns: slice, depth: slice) -> "Product":
         """A block of the result, from a stretch of each sum. A triangle has no block above the diagonal."""
@@ -159,8 +159,8 @@ class Solve(NamedTuple):
     def views(self) -> tuple[View, ...]:
         return self.a.view, self.b, self.x
 
-    def over(self, a: View, b: View, x: View) -> "Solve":
-        return Solve(self.a.over(a), b, x, self.working, self.alpha, self.saturate)
+    def over(self, a: View, b: View, x: View) -> Self:
+        return type(self)(self.a.over(a), b, x, self.working, self.alpha, self.saturate)
 
     def as_lower(self) -> "Solve":
         """As `Product.as_lower`."""
@@ -170,7 +170,22 @@ class Solve(NamedTuple):
         return self._replace(a=a, b=reversed_along(self.b, -2), x=reversed_along(self.x, -2))
 
 
-Problem = TypeVar("Problem", Product, Solve)
+class _Problem(Protocol):
+    """What the two have in common. The views are the factors, the result, and any c."""
+
+    @property
+    def a(self) -> Factor: ...
+    @property
+    def working(self) -> DType: ...
+    @property
+    def extents(self) -> tuple[int, int, int]: ...
+    @property
+    def views(self) -> tuple[View, ...]: ...
+    @property
+    def over(self) -> Callable[..., Self]: ...
+
+
+Problem = TypeVar("Problem", bound=_Problem)
 
 
 def with_factors(product: Product, change: Callable[[Factor], Factor]) -> Product:

@@ -40,7 +40,7 @@ def sum_terms(engine: Engine, product: Product, terms: Iterable[Product]) -> Non
     blocks.finish(engine, product, total)
 
 
-def multiply(engine: Engine, product: Product, paired: bool) -> None:
+def multiply(engine: Engine, product: Product, paired: bool = False) -> None:
     """`paired` adds the opposite term."""
 
     def work() -> None:
@@ -93,7 +93,11 @@ def _batched(view: View, count: int, step: int, shift: int) -> View:
 def _unbatched(problem: Problem) -> Problem:
     """A batch that shares one factor is a single wide or tall problem, if its other matrices lie end to end."""
     a, b, *results = problem.views
-    if a.shape[0] == 1 or (isinstance(problem, Product) and problem.upper != "product"):
+    if (
+        a.shape[0] == 1
+        or (a.strides[0] and b.strides[0])
+        or (isinstance(problem, Product) and problem.upper != "product")
+    ):
         return problem
     if not a.strides[0]:
         shared, others, axis = 0, [b, *results], 2

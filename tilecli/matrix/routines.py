@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Literal
 
 from tilecli.matrix import elements, panels, resident, structure
-from tilecli.matrix.problems import ALL, Diagonal, Factor, Product, Solve
+from tilecli.matrix.problems import ALL, Diagonal, Factor, Problem, Product, Solve
 from tilecli.planning.fusion import held_in
 from tilecli.streaming import Machine
 from tilecli.views import View
@@ -59,7 +59,7 @@ class TriangularSolve(_Triangular):
         a, b, x = self._from_the_left(machine, operands[0], operands[1], result)
         try:
             if x.size and self.alpha != 0:
-                panels.solve(machine, Solve(a, b, x, working, self.alpha, saturate).over(*_lined_up(a.view, b, x)))
+                panels.solve(machine, _lined_up(Solve(a, b, x, working, self.alpha, saturate)))
             elif structure.has_zero_pivot(machine, a):
                 raise resident.ZeroPivotError
             else:
@@ -203,10 +203,13 @@ def _left(side: Side, a: Factor, b: View, result: View) -> tuple[Factor, View, V
     return (a, b, result) if side == "left" else (a, b.transposed, result.transposed)
 
 
-def _lined_up(a: View, b: View, out: View, *c: View) -> list[View]:
-    """The factors repeated over the result's batch."""
+def _lined_up(problem: Problem) -> Problem:
+    """With its factors repeated over the result's batch."""
+    a, b, out, *c = problem.views
     batch = out.shape[:-2]
-    return [*(v if v.shape[:-2] == batch else v.broadcast((*batch, *v.shape[-2:])) for v in (a, b)), out, *c]
+    if a.shape[:-2] == batch == b.shape[:-2]:
+        return problem
+    return problem.over(a.broadcast((*batch, *a.shape[-2:])), b.broadcast((*batch, *b.shape[-2:])), out, *c)
 
 
 def _multiply(machine: Machine, product: Product, *, paired: bool = False) -> None:
@@ -214,6 +217,6 @@ def _multiply(machine: Machine, product: Product, *, paired: bool = False) -> No
         return
     if product.alpha == 0:
         product = product._replace(a=Factor(product.a.view[ALL, :0]), b=Factor(product.b.view[:0, ALL]))
-    if product.beta == 0 and product.upper != "kept":
+    if product.c and product.beta == 0 and product.upper != "kept":
         product = product._replace(c=None)
-    panels.multiply(machine, product.over(*_lined_up(*product.views)), paired=paired)
+    panels.multiply(machine, _lined_up(product), paired=paired)

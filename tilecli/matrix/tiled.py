@@ -46,11 +46,16 @@ class TiledEngine(Engine):
 
     device: GpuDevice
     leaf = 256
+    # Up to this order, a thread to each column beats a tile.
+    small = 12
 
     def take_product(self, product: Product) -> bool:
         if product.a.form in ("symmetric", "hermitian"):
             return False
-        self.multiply_tiles(product)
+        if product.upper == "product" and max(product.a.view.shape[1:]) <= self.small:
+            self._by_columns(product, solving=False)
+        else:
+            self.multiply_tiles(product)
         return True
 
     def gemm(self, product: Product) -> None:
@@ -60,10 +65,22 @@ class TiledEngine(Engine):
         self.multiply_tiles(product)
 
     def take_solve(self, problem: Solve) -> bool:
-        if problem.extents[0] > self.leaf:
-            return False
-        self.solve_tiles(problem)
-        return True
+        a, b, x, working, alpha, _ = problem
+        if x.shape[1] <= self.small:
+            self._by_columns(Product(a, Factor(b), x, working, alpha), solving=True)
+        elif x.shape[1] <= self.leaf:
+            self.solve_tiles(problem)
+        return x.shape[1] <= self.leaf
+
+    def _by_columns(self, product: Product, *, solving: bool) -> None:
+        product = product.as_lower()
+        a, b, out, c = product.a, product.b, product.out, product.c or product.out
+        order, ports = -(-a.view.shape[2] // 4) * 4, (a.view.port, b.view.port, c.port)
+        dialect, count = self.device.target.dialect, out.shape[0] * out.shape[2]
+        source = tiles.small_source(dialect, product.working, order, ports, out.dtype, product.saturate, solving)
+        words = factor_words(a) + factor_words(b) + matrix_words(c) + matrix_words(out) + finish_words(product)
+        buffers = [view.memory for view in (a.view, b.view, c, out, self.alarm.arm() if solving else out)]
+        self.device.launch(source, -(-count // source.threads), buffers, words + struct.pack("q", count))
 
     def tile(self, working: DType, rows: int, columns: int) -> tiles.Tile:
         return tiles.choose_tile(working, rows, columns, self.device.target.max_threads)

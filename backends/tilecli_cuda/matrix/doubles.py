@@ -1,6 +1,7 @@
 """Launches products and solves on Hopper's f64 tensor cores."""
 
 import struct
+from functools import lru_cache
 
 from tilecli.matrix import blocks, elements
 from tilecli.matrix.problems import Product, Solve, runs_by_rows, with_factors
@@ -36,7 +37,7 @@ def groups_of(size: tuple[int, int], shape: Shape) -> int:
     return batch * -(-rows // size[0]) * -(-columns // size[1])
 
 
-def _fitted(size: tuple[int, int], working: DType, depth: int) -> Tile:
+def fitted(size: tuple[int, int], working: DType, depth: int) -> Tile:
     """With no more stages than a short sum can fill, which leaves room for more groups."""
     if working.is_complex:
         tile = COMPLEX_TILES.get(size) or COMPLEX_TILES[64, 64 if size[1] >= 64 else 16]
@@ -46,8 +47,14 @@ def _fitted(size: tuple[int, int], working: DType, depth: int) -> Tile:
 
 
 def product_tile(product: Product, processors: int) -> Tile:
-    (rows, columns, depth), shape = product.extents, product.out.shape
     wanted = processors * (1 if product.upper == "product" else 2)
+    return _product_tile(product.out.shape, product.a.view.shape[2], product.working, product.a.form, wanted)
+
+
+@lru_cache(maxsize=256)
+def _product_tile(shape: Shape, depth: int, working: DType, form: str, wanted: int) -> Tile:
+    """`wanted` tiles give each multiprocessor one."""
+    _, rows, columns = shape
     if rows <= 16:
         size = 16, 16
     elif columns <= 16:
@@ -56,9 +63,11 @@ def product_tile(product: Product, processors: int) -> Tile:
         size = 32, 32
     elif min(rows, columns, depth) < 1024 or groups_of((128, 64), shape) < wanted * 6:
         size = 64, 64
+    elif groups_of((128, 128), shape) >= wanted * 12:
+        size = 128, 128  # slower for each clock, but a long product runs at the clock that its power allows
     else:
-        size = (128, 64) if product.a.form == "general" else (64, 128)
-    return _fitted(size, product.working, depth)
+        size = (128, 64) if form == "general" else (64, 128)
+    return fitted(size, working, depth)
 
 
 def solve_tile(problem: Solve) -> Tile:
@@ -70,7 +79,7 @@ def solve_tile(problem: Solve) -> Tile:
         size = (32, 16) if order <= 64 else (128, 16) if columns <= 16 or batch * columns <= 128 else (128, 32)
     else:
         size = (64, 64) if order <= 256 else (128, 64) if order <= 2048 else (128, 128)
-    return _fitted(size, problem.working, order)
+    return fitted(size, problem.working, order)
 
 
 def _layout(view: View, conjugated: bool = False) -> Layout:

@@ -19,12 +19,13 @@ from tilecli_kernels.dtypes import DType
 
 # Below this many products, one launch beats any route that takes several.
 FEW_PRODUCTS = 1 << 26
+LONG_PRODUCTS = 1 << 37
 # A solve with this many bytes of unknowns waits on its chain of substitutions, not on arithmetic.
 CHAINED_BYTES = 8 << 20
 # A shorter sum of f32 is more accurate than the halves that a split leaves.
 LEAST_SPLIT_DEPTH = 256
 # The order above which a solve with many columns is halved to spend more time in products.
-SOLVED_WHOLE = {dtypes.F32: 1024, dtypes.C64: 512, dtypes.F64: 2048, dtypes.C128: 1024}
+SOLVED_WHOLE = {dtypes.F32: 1024, dtypes.C64: 1024, dtypes.F64: 4608, dtypes.C128: 4608}
 
 _thread = threading.local()
 
@@ -128,11 +129,11 @@ class CublasEngine(TiledEngine):
     def take_solve(self, problem: Solve) -> bool:
         batch, order, columns = problem.x.shape
         chained = order > 64 and (batch * columns <= 32 or problem.x.size * problem.working.size <= CHAINED_BYTES)
-        if chained or order <= self.leaf:
-            self.solve_tiles(problem, chained=chained)
-            # Every unknown passes through this kernel last, whatever formed its right-hand side.
-            self.unchecked = False
-        return chained or order <= self.leaf
+        if chained:
+            self.solve_tiles(problem, chained=True)
+        # Every unknown passes through a solving kernel last, whatever formed its right-hand side.
+        self.unchecked = False
+        return chained or super().take_solve(problem)
 
 
 def repays_split(product: Product, processors: int) -> bool:
@@ -146,6 +147,14 @@ def repays_split(product: Product, processors: int) -> bool:
     return split < product.out.size * depth * parts**2 * share / 25e6
 
 
+def _is_long(product: Product) -> bool:
+    """Whether cuBLAS is faster. It draws less power, which tells once a product in f64 lasts for milliseconds."""
+    working, depth = product.working, product.a.view.shape[2]
+    long = working.is_wide and product.out.size * depth * working.parts**2 >= LONG_PRODUCTS
+    plain = product.a.form == "general" and product.beta == 0
+    return long and plain and (working.is_complex or (product.upper == "product" and depth % 2 == 0))
+
+
 class HopperEngine(CublasEngine):
     """Kernels of our own on the tensor cores. Only a split product needs a second try."""
 
@@ -154,8 +163,10 @@ class HopperEngine(CublasEngine):
         narrow, mirrored = narrow_type(product), form in ("symmetric", "hermitian")
         if form == "general" and depth > 2048 and doubles.groups_of((64, 64), product.out.shape) < processors // 2:
             return False  # cuBLAS shares a long sum among the multiprocessors
-        if narrow and (mirrored or max(rows, depth) <= 32):
-            return super().take_product(product)
+        if max(rows, depth) <= (32 if narrow else self.small) or (narrow and mirrored):
+            return TiledEngine.take_product(self, product)
+        if self.at_home and _is_long(product):
+            return self._rank_update(product)
         if narrow:
             halves.multiply_narrow(self, product, narrow)
         elif not (self.careful or product.working.is_wide) and repays_split(product, processors):
@@ -172,6 +183,8 @@ class HopperEngine(CublasEngine):
 
     def take_solve(self, problem: Solve) -> bool:
         batch, order, columns = problem.x.shape
+        if order <= self.small:
+            return super().take_solve(problem)
         if order > SOLVED_WHOLE[problem.working] and batch * columns > 256:
             return False
         doubles.solve(self, problem, doubles.solve_tile(problem))

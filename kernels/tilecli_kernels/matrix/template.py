@@ -54,7 +54,7 @@ class Template(Unit):
 
     def reads(self, ports: Mapping[str, Port | None]) -> None:
         """`Number get(PORT_NAME, base, element offset)`. A port of None is of the working type, and never cached."""
-        cases = []
+        cases: list[str] = []
         for name, port in ports.items():
             dtype = self.working if port is None else port.dtype
             if port is None:

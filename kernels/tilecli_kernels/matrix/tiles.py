@@ -9,6 +9,7 @@ from tilecli_kernels.gpu.unit import Source
 from tilecli_kernels.kernel import Port
 from tilecli_kernels.matrix.template import Template
 
+SMALL_THREADS = 64
 _TALL = 4
 
 
@@ -60,3 +61,20 @@ def solve_source(dialect: Dialect, working: DType, tile: Tile, a: Port, b: Port,
     template.reads({"A": a, "B": b, "SOLVED": None})
     template.writes(working)
     return template.completed("solve_tiles", tile.threads, "tiles.cu", "sums.cu", "substitution.cu", "solve.cu")
+
+
+@cache
+def small_source(
+    dialect: Dialect,
+    working: DType,
+    order: int,
+    ports: tuple[Port, Port, Port],
+    out: DType,
+    saturate: bool,
+    solving: bool,
+) -> Source:
+    """Takes the buffers of a, b, c, out and the alarm, then four `MATRIX`, a `FINISH` and the count of columns."""
+    template = Template(dialect, working, THREADS=SMALL_THREADS, ORDER=order, SOLVING=solving)
+    template.reads(dict(zip("ABC", ports, strict=True)))
+    template.writes(out, saturate=saturate)
+    return template.completed("small_matrices", SMALL_THREADS, "small.cu")
