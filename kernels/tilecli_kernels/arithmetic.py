@@ -134,7 +134,9 @@ def minimum(a: Value, b: Value) -> Value:
 
 @routine
 def maximum(a: Value, b: Value) -> Value:
-    return -minimum(-a, -b)
+    """As `minimum`, but merging keeps the bits that both have, which could lose a NaN."""
+    merged = select(a > b, a, b).bits & select(b > a, b, a).bits
+    return (merged | -(a.is_nan | b.is_nan).to(merged.type)).as_float
 
 
 def copy_sign(size: Value, sign: Value) -> Value:
@@ -187,3 +189,11 @@ def _complex_quotient(a: Complex, b: Complex) -> Number:
     numerators = ir.fma(top.real, x, top.imag * y), ir.fma(top.imag, x, -(top.real * y))
     quotient = Complex(*(scale(part / norm, top_exponent - bottom_exponent) for part in numerators))
     return where(norm.equals(0.0), mul(a, norm.lift(math.inf)), quotient)
+
+
+def exact_f64(integer: Value, *, signed: bool) -> tuple[Value, Value]:
+    """A 64-bit integer as f64, and whether that lost anything. Each half converts exactly."""
+    high = (integer.shift_right_signed(32) if signed else integer >> 32).to(F64) * 2.0**32
+    low = (integer & 0xFFFFFFFF).to(F64)
+    total = high + low
+    return total, (total - high).differs(low)

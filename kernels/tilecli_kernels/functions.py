@@ -13,6 +13,7 @@ _LN2 = {F32: (0.6931471824645996, -1.904654299957768e-09), F64: (0.6931471805599
 _LOG2_E = {F32: (1.4426950216293335, 1.925963033500011e-08), F64: (1.4426950408889634, 2.0355273740931033e-17)}
 # Below this, tanh is a polynomial; above it, the formula with exp cancels little.
 _TANH_CROSSOVER = 0.75
+_TANH_IS_ONE = 20
 
 
 def _polynomial(x: Value, table: Mapping[Type, Sequence[float]]) -> Value:
@@ -42,13 +43,17 @@ def _scaled(x: Value, whole: Value, rounded: Value) -> Value:
     return x * half.as_float * ((rounded.bits << form.fraction_bits) - half).as_float
 
 
-@routine
-def exp(x: Value) -> Value:
-    x = clamp(x, x.lift(_past_range(x.type) * math.log(2)))
+def _exp_unscaled(x: Value) -> tuple[Value, Value, Value]:
+    """exp(x) as the arguments of `_scaled`."""
     rounded = fma(x, _LOG2_E[x.type][0], _rounder(x.type))
     whole, (high, low) = rounded - _rounder(x.type), _LN2[x.type]
     rest = fma(whole, -low, fma(whole, -high, x))
-    return _scaled(fma(fma(_polynomial(rest, polynomials.EXP), rest, 1.0), rest, 1.0), whole, rounded)
+    return fma(fma(_polynomial(rest, polynomials.EXP), rest, 1.0), rest, 1.0), whole, rounded
+
+
+@routine
+def exp(x: Value) -> Value:
+    return _scaled(*_exp_unscaled(clamp(x, x.lift(_past_range(x.type) * math.log(2)))))
 
 
 @routine
@@ -96,7 +101,11 @@ def log2(x: Value) -> Value:
 def tanh(x: Value) -> Value:
     size, square = abs(x), x * x
     near_zero = fma(_polynomial(square, polynomials.TANH) * square, size, size)
-    return copy_sign(select(size < _TANH_CROSSOVER, near_zero, 1.0 - 2.0 / (exp(size + size) + 1.0)), x)
+    form = float_format(x.type)
+    unscaled, _, rounded = _exp_unscaled(2.0 * ir.at_most(size, _TANH_IS_ONE))
+    power = ((rounded.bits - form.bias) << form.fraction_bits).as_float
+    far = fma(1.0 / fma(unscaled, power, 1.0), -2.0, 1.0)
+    return copy_sign(select(size >= _TANH_CROSSOVER, far, near_zero), x)
 
 
 @routine

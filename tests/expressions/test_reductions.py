@@ -39,9 +39,9 @@ def test_sums_at_every_edge_of_a_vector_a_tile_and_a_segment(rng, by):
 @pytest.mark.parametrize(
     ("shape", "name", "by"),
     [
-        ((300, 3), "f32", "row"),
+        ((300, 3), "f64", "row"),
         ((70, 136), "bf16", "row"),
-        ((3, 5001), "f64", "row"),
+        ((5, 5001), "f16", "row"),
         ((3, 24_576), "e4m3", "row"),
         ((2, 700, 1200), "f16", "col"),
         ((3001, 3), "f32", "col"),
@@ -85,6 +85,12 @@ def test_infinities_nan_and_zeros(backend):
     assert_same(tilecli.evaluate(text, x=x, c=np.float32([[0, 1, 2]]), backend=backend), want)
 
 
+def test_absmax_passes_nan_on_from_any_place():
+    x = np.where(np.eye(300, dtype=bool), -np.nan, -np.inf).astype("f4")
+    for by in ("row", "col"):
+        assert np.isnan(tilecli.reduce("absmax", x, by=by)).all()
+
+
 def test_complex_sums_and_products(rng, backend):
     z = rng.choice(np.complex64([1 + 1j, 1 - 1j, 0.5 + 0.5j, -1, 1j]), (6, 41))
     got = tilecli.evaluate("row_prod(z) + row_sum(z)", z=z, backend=backend)
@@ -109,7 +115,7 @@ def test_integers_are_exact_or_refused():
             tilecli.reduce("max", np.arange(90_000).reshape(300, 300) + 2**53 - 89_998, by=by)
 
 
-@pytest.mark.parametrize("shape", [(40, 3), (9, 1000), (3, 4096), (2, 40_000)])
+@pytest.mark.parametrize("shape", [(40, 3), (9, 1000), (5, 4099), (3, 40_001)])
 def test_a_softmax_with_short_or_long_rows(rng, backend, shape):
     x = normal(rng, shape, "f32")
     e = np.exp(x.astype("f8"))

@@ -11,7 +11,7 @@ from tilecli.graph import Node, Position
 from tilecli.streaming import ALARM
 from tilecli.views import Axes, View, broadcast_axes
 from tilecli_kernels import codecs, dtypes, ir
-from tilecli_kernels.arithmetic import Number, as_complex, from_parts, parts
+from tilecli_kernels.arithmetic import Number, as_complex, exact_f64, from_parts, parts
 from tilecli_kernels.folds import fold
 from tilecli_kernels.ir import Value
 from tilecli_kernels.kernel import Kernel, Port, input_element, scalar_argument, stored_parts
@@ -165,7 +165,7 @@ class Fusion:
             return self._scalar(node, precision)
         number = self._numbers[placed]
         if node.dtype in (dtypes.I64, dtypes.U64) and node.op == "input":
-            number, inexact = _exact_f64(parts(number)[0], signed=node.dtype == dtypes.I64)
+            number, inexact = exact_f64(parts(number)[0], signed=node.dtype == dtypes.I64)
             self._alarms[inexact] = node
         return from_parts(*(value.to(precision) for value in parts(number)))
 
@@ -186,11 +186,3 @@ def held_in(precision: ir.Type, value: float) -> float:
         message = f"the scalar {value!r} would become {held!r} in f32, the working precision"
         raise InputError(message, "use --dtype f64, which works in f64")
     return held
-
-
-def _exact_f64(integer: Value, *, signed: bool) -> tuple[Value, Value]:
-    """A 64-bit integer as f64, and whether that lost anything. Each half converts exactly."""
-    high = (integer.shift_right_signed(32) if signed else integer >> 32).to(ir.F64) * 2.0**32
-    low = (integer & 0xFFFFFFFF).to(ir.F64)
-    total = high + low
-    return total, (total - high).differs(low)

@@ -1,6 +1,6 @@
 """A graph as a list of steps. A plan holds no data, so it serves any arrays of the same types and shapes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ from tilecli import graph
 from tilecli.graph import Node
 from tilecli.planning import reducing, stretches
 from tilecli.planning.fusion import Fusion, Placed, whole
+from tilecli.planning.rehearsal import Rehearsal
 from tilecli.planning.steps import BlockStep, MapStep, ReduceStep, RoutineStep, RowStep, Step
 from tilecli.planning.stretches import Stretch
 from tilecli.streaming import Machine
@@ -15,6 +16,10 @@ from tilecli.views import View
 from tilecli_kernels import dtypes, ir
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.kernel import Port
+
+_MOST_REHEARSALS = 16
+# A replay holds all its temporaries at once, and does not ask whether there is room.
+_MOST_REPLAYED_BYTES = 64 << 20
 
 
 class Plan(NamedTuple):
@@ -28,6 +33,8 @@ class Plan(NamedTuple):
     flops: float
     # The plan with rows reduced apart from the maps around them, if this one fuses any.
     apart: "Callable[[], Plan] | None"
+    # Its launches for each layout of resident arrays. None if they depend on the data, as with routines and alarms.
+    rehearsals: dict[Hashable, Rehearsal] | None
 
     def suited(self, machine: Machine, arrays: Sequence[View]) -> "Plan":
         """The plan for these arrays' layouts and the machine's memory."""
@@ -39,6 +46,20 @@ class Plan(NamedTuple):
 
     def run(self, machine: Machine, arrays: Sequence[View], result: View, kept: dict[Node, View] | None = None) -> None:
         """`kept` receives each routine's result, and the arrays under its operands."""
+        views = [*arrays, result]
+        if self.rehearsals is not None and not machine.memory and all(map(machine.holds, views)):
+            layout = tuple([(view.strides, view.offset) for view in views])
+            if (rehearsal := self.rehearsals.get(layout)) is None:
+                rehearsal = Rehearsal(machine, views)
+                self._run_steps(rehearsal, rehearsal.given[:-1], rehearsal.given[-1], None)
+                if len(self.rehearsals) < _MOST_REHEARSALS:
+                    self.rehearsals[layout] = rehearsal
+            if sum(rehearsal.temporary_bytes) <= _MOST_REPLAYED_BYTES:
+                rehearsal.replay(machine.device, views)
+                return
+        self._run_steps(machine, arrays, result, kept)
+
+    def _run_steps(self, machine: Machine, arrays: Sequence[View], result: View, kept: dict[Node, View] | None) -> None:
         plan = self.suited(machine, arrays)
         stored = {node: arrays[node.attribute] for node in plan.inputs}
         stored[plan.outlet] = result if result.shape else result.broadcast(plan.outlet.shape)
@@ -91,7 +112,10 @@ def make_plan(
     apart = partial(make_plan, root, ports, saturate=saturate, rows=False)
     flops = sum(node.attribute.flops for node in operands)
     fuses_rows = any(isinstance(step, RowStep) for step in steps)
-    return Plan(inputs, steps, stored, outlet, spent, flops, cache(apart) if fuses_rows else None)
+    fixed = not any(isinstance(step, RoutineStep) or step.fused.watched for step in steps)
+    return Plan(
+        inputs, steps, stored, outlet, spent, flops, cache(apart) if fuses_rows else None, {} if fixed else None
+    )
 
 
 def _stored_type(node: Node, wide: bool) -> DType:

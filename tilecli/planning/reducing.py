@@ -24,6 +24,7 @@ _ALONG, _ACROSS = 1 << 14, 1 << 8
 _MANY_ROWS, _LONGEST_UNCUT = 1 << 10, 1 << 18
 # Narrower rows are reduced several abreast, as if they were one wide row.
 _WIDE_ROW = 1 << 10
+_VECTOR = 16
 _MOST_BYTES_IN_A_ROW = 4 << 20
 # With files for operands, larger intermediate results go to a file too.
 _MOST_BYTES_BESIDE_FILES = 32 << 20
@@ -136,11 +137,17 @@ def _spans(length: int, step: int, shape: Shape, strides: Shape, longest: int) -
     if length <= min(uncut, longest):
         return [(0, 1, length, 1)]
     size, abreast = min(size, floor_power_of_two(longest)), 1
-    if 1 < width == step < _WIDE_ROW:
-        abreast = floor_power_of_two(min(2 * _WIDE_ROW // width, length // 16))
+    if 1 < width == step:
+        # Enough rows abreast to make a wide one, which starts where a vector can.
+        wanted = max(2 * _WIDE_ROW // width if width < _WIDE_ROW else 1, _VECTOR // math.gcd(width, _VECTOR))
+        abreast = floor_power_of_two(min(wanted, length // 16))
+    count = -(-length // (size * abreast))
+    if width > 1 and count * abreast <= size:  # then even segments leave a rest that one short launch can take
+        size = length // (count * abreast)
     count, rest = divmod(length, size * abreast)
     shorter, last = divmod(rest, abreast)
-    spans = [(0, count, size, abreast), (length - rest, 1, shorter, abreast), (length - last, 1, 1, last)]
+    spans = [(length - rest, 1, shorter, abreast), (length - last, 1, 1, last)]
+    spans = [(0, count, size, abreast), *(spans if rest > size else [(length - rest, 1, rest, 1)])]
     return [span for span in spans if all(span[1:])]
 
 

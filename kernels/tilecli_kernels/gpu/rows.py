@@ -46,17 +46,19 @@ class _RowWriter:
         self._steady: Names = {scalar_argument(n, type): f"p.scalar{n}" for n, type in enumerate(frame.kernel.scalars)}
         self._kept = {value: f"kept{n}" for n, value in enumerate(self._schedule.kept)}
         self._folds = [fold for each in self._schedule.passes for fold in each.folds]
+        self._peeled = teams.peeled_by is not None
         self._loaded: set[int] = set()
         self._boards: dict[str, None] = {}
 
     def source(self) -> Source:
         frame, teams = self._frame, self._teams
-        body = self._locate()
+        body, slots = self._locate(), teams.vectors + self._peeled
+        body += self._peel() if self._peeled else []
         for port in self._schedule.row_inputs:
             body += [frame.declare(port, self._rows), self._read(port, self._rows, f"row{port}")]
             self._steady |= self._element(port, self._own)
         body += [f"{frame.vector(self._ports[n].dtype, teams.lanes)} raw{n}[{teams.vectors}];" for n in teams.streamed]
-        body += [f"{c_type(value.type)} {name}[{teams.vectors}][{teams.lanes}];" for value, name in self._kept.items()]
+        body += [f"{c_type(value.type)} {name}[{slots}][{teams.lanes}];" for value, name in self._kept.items()]
         for each in self._schedule.passes:
             body += self._walk(each)
         for port in self._schedule.row_outputs:
@@ -81,6 +83,21 @@ class _RowWriter:
             *[f"c[{teams.rank - 2}] *= {teams.lanes};"] * teams.across,
             *(f"const Index row{port} = {frame.offset(port, 0)};" for port in range(len(self._ports))),
         ]
+
+    def _peel(self) -> list[str]:
+        """Whole vectors run from `head` to `end`. A thread may have one of the other elements, at `i`."""
+        teams, last = self._teams, self._teams.lanes - 1
+        lines = [
+            f"const Index head = -row{teams.peeled_by} & {last}, end = head + ((length - head) & ~{last});",
+            "const Index i = member < head ? member : end + member - head;",
+        ]
+        for port in teams.streamed:
+            lines.append(f"{self._frame.vector(self._ports[port].dtype, 1)} single{port};")
+            lines.append(f"if (i < length) single{port} = {self._load(port, 1)};")
+        return lines
+
+    def _load(self, port: int, lanes: int) -> str:
+        return f"{self._frame.load(self._ports[port].dtype, lanes)}(a{port}, {self._at(port)})"
 
     def _at(self, port: int) -> str:
         return (
@@ -146,10 +163,13 @@ class _RowWriter:
             self._steady |= {value: f"{name}[{self._own}]" for value, name in zip(fresh, names, strict=True)}
         batch = [line for fold in walk.folds for line in self._declare(fold, "batch", self._rows, fold.identity)]
         ahead = [port for port in walk.reads if port in teams.streamed and port not in self._loaded]
-        loads = [
-            f"raw{n}[n] = {self._frame.load(self._ports[n].dtype, teams.lanes)}(a{n}, {self._at(n)});" for n in ahead
+        loads = [f"raw{port}[n] = {self._load(port, teams.lanes)};" for port in ahead]
+        batch += [
+            self._each_vector(body) for body in (loads, self._elements(walk, quick, teams.lanes, "raw{}[n]")) if body
         ]
-        batch += [self._each_vector(body) for body in (loads, self._elements(walk, quick)) if body]
+        if self._peeled:
+            single = [f"const int n = {teams.vectors};", *self._elements(walk, quick, 1, "single{}")]
+            batch.append(block(f"if ({'first == 0 && ' * (not teams.on_chip)}i < length)", single))
         if teams.on_chip:
             self._loaded.update(ahead)
             lines += batch
@@ -167,19 +187,20 @@ class _RowWriter:
     def _each_vector(self, body: list[str]) -> str:
         teams = self._teams
         index = f"(n * {teams.size} + member) * {1 if teams.across else teams.lanes}"
-        if teams.certain < teams.vectors:
-            body = [block(f"if (n < {teams.certain} || i < length)" if teams.certain else "if (i < length)", body)]
-        return unrolled("n", teams.vectors, [f"const Index i = {'first + ' * (not teams.on_chip)}{index};", *body])
+        index = f"{'head + ' * self._peeled}{'first + ' * (not teams.on_chip)}{index}"
+        inside = f"{f'n < {teams.certain} || ' * bool(teams.certain)}i < {'end' if self._peeled else 'length'}"
+        guarded = [block(f"if ({inside})", body)] if teams.certain < teams.vectors else body
+        return unrolled("n", teams.vectors, [f"const Index i = {index};", *guarded])
 
-    def _elements(self, walk: Pass, quick: Shortcut | None) -> list[str]:
+    def _elements(self, walk: Pass, quick: Shortcut | None, lanes: int, raw: str) -> list[str]:
         """Computes and writes one vector, and adds it to the batch."""
-        frame, lanes = self._frame, self._teams.lanes
+        frame = self._frame
         lines = [frame.declare(port, lanes) for port in (*walk.reads, *walk.writes)]
         known = self._steady | {value: f"{self._kept[value]}[n][lane]" for value in walk.recalled}
         for port in walk.reads:
             known |= self._element(port, "lane")
             if port in self._teams.streamed:
-                lines.append(f"{frame.decode(self._ports[port], lanes)}(raw{port}[n], x{port});")
+                lines.append(f"{frame.decode(self._ports[port], lanes)}({raw.format(port)}, x{port});")
             else:
                 lines.append(self._read(port, lanes, self._at(port)))
         lines += [line for fold in walk.folds for line in self._declare(fold, "term", lanes)]

@@ -7,7 +7,8 @@ from tilecli_kernels.geometry import Geometry, floor_power_of_two, leading_input
 from tilecli_kernels.gpu.frame import Target, is_aligned, vector_lanes
 from tilecli_kernels.kernel import Kernel
 
-THREADS = 256
+# Smaller groups wait less at the barriers between passes.
+THREADS, THREADS_BETWEEN_PASSES = 256, 128
 MOST_THREADS = 512
 # What a thread loads before it computes, where a row passes through in batches.
 BYTES_IN_FLIGHT = 64
@@ -17,6 +18,8 @@ HELD_BYTES, MOST_HELD_BYTES = 128, 256
 # The vectors that a thread may have; a few sizes, so that most new shapes compile nothing.
 _VECTOR_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _WARP = 32
+# In vectors; a shorter row would leave much of its team idle.
+_LEAST_PEELED = 32
 
 
 class Teams(NamedTuple):
@@ -32,6 +35,9 @@ class Teams(NamedTuple):
     on_chip: bool
     # How many of a batch's vectors need no bounds check.
     certain: int
+    # For rows that start anywhere: a port whose offset tells where whole vectors begin. The few elements before and
+    # after those go one to a thread.
+    peeled_by: int | None
     moving: tuple[bool, ...]
     # Each port's stride from lane to lane where it is compiled in, and whether its vectors are whole accesses.
     steps: tuple[int | None, ...]
@@ -54,27 +60,35 @@ def form_teams(kernel: Kernel, geometry: Geometry, misalignments: tuple[int, ...
         contiguous = steps[n] == 1 and is_aligned(ports[n].dtype.size, lanes, misalignments[n], others)
         return ports[n].role == "memory" and (lanes == 1 or contiguous)
 
-    lanes = vector_lanes(kernel, full)
+    def shifts_with(n: int, other: int, lanes: int) -> bool:
+        """Whether its vectors are aligned wherever the other's are."""
+        apart = (a - b for a, b in zip(geometry.strides[n], geometry.strides[other], strict=True))
+        return steps[n] == 1 and misalignments[n] == 0 and all(difference % lanes == 0 for difference in apart)
+
+    widest = lanes = vector_lanes(kernel, full)
     while lanes > 1 and (geometry.shape[axis] % lanes or not all(is_whole(n, lanes) for n in full)):
         lanes //= 2
+    peeled = lanes < widest and not across and length >= _LEAST_PEELED * widest and target.max_threads >= _WARP
+    peeled = peeled and bool(full) and all(shifts_with(n, full[0], widest) for n in full)
+    lanes = widest if peeled else lanes
     streamed = tuple(n for n in full if n < len(kernel.inputs))
     loaded = lanes * sum(ports[n].dtype.size for n in streamed) or 16
     count = length if across else length // lanes
-    threads = floor_power_of_two(min(THREADS, target.max_threads))
     batch = min(-(-BYTES_IN_FLIGHT // loaded), MOST_IN_A_BATCH)
     held = lanes * _held_bytes(kernel, moving, streamed)
+    threads = floor_power_of_two(min(THREADS_BETWEEN_PASSES if held else THREADS, target.max_threads))
     if across:
         size = min(max(threads // min(_WARP, _ceiling(rows // lanes)), 1), floor_power_of_two(count // batch))
     else:
         wanted = min(max(HELD_BYTES // held, 1), 2 * MOST_IN_A_BATCH) if held else batch
         # A team's loads should together fill a memory transaction.
-        least = floor_power_of_two(min(count * loaded // 16, count, 4))
+        least = 2 * lanes if peeled else floor_power_of_two(min(count * loaded // 16, count, 4))
         most = floor_power_of_two(min(MOST_THREADS, target.max_threads)) if held else threads
         size = min(max(_ceiling(-(-count // wanted)), least), most)
     needed = -(-count // size)
     on_chip = needed <= (min(max(MOST_HELD_BYTES // held, 1), _VECTOR_COUNTS[-1]) if held else batch)
     vectors = next(n for n in _VECTOR_COUNTS if n >= needed) if on_chip else batch
-    filled = max(n for n in (0, *_VECTOR_COUNTS) if n <= count // size) if on_chip else 0
+    filled = max(n for n in (0, *_VECTOR_COUNTS) if n <= (count - peeled) // size) if on_chip else 0
     return Teams(
         rank=len(geometry.shape),
         narrow_index=geometry.fits_32_bits,
@@ -84,10 +98,11 @@ def form_teams(kernel: Kernel, geometry: Geometry, misalignments: tuple[int, ...
         lanes=lanes,
         vectors=vectors,
         on_chip=on_chip,
-        certain=filled if count % (size * vectors) else vectors,
+        certain=filled if peeled or count % (size * vectors) else vectors,
+        peeled_by=full[0] if peeled else None,
         moving=moving,
         steps=steps,
-        whole=tuple(is_whole(n, lanes) for n in range(len(ports))),
+        whole=tuple(n in full if peeled else is_whole(n, lanes) for n in range(len(ports))),
         streamed=streamed,
     )
 

@@ -115,9 +115,13 @@ class _RowWriter:
     def _evaluate(self, roots: Sequence[Value], known: Mapping[Value, str] | None = None) -> list[str]:
         return self._frame.evaluate(roots, known or {}, self._width)
 
-    def _combine(self, fold: Fold, a: Sequence[str], b: Sequence[str]) -> list[str]:
+    def _combine(self, fold: Fold, a: Sequence[str], b: Sequence[str], *, of_terms: bool = False) -> list[str]:
         left, right = fold.placeholders("left"), fold.placeholders("right")
-        return self._evaluate(fold.combined([left, right]), dict(zip(left + right, [*a, *b], strict=True)))
+        joined = fold.combined([left, right])
+        if of_terms and fold.kind == "max" and fold.terms[0].op == "abs":
+            # Without signs, numbers and NaN order as their bits do, which takes one instruction.
+            joined = (ir.at_least(left[0].bits, right[0].bits).as_float,)
+        return self._evaluate(joined, dict(zip(left + right, [*a, *b], strict=True)))
 
     def _load_total(self, fold: Fold, slot: Slot, count: int) -> list[str]:
         return [self._frame.load(space, slot.number, fold.type, self._width) for space in self._totals[fold][:count]]
@@ -153,7 +157,7 @@ class _RowWriter:
                 carried[:] = [
                     part
                     for fold in walk.folds
-                    for part in self._combine(fold, [next(before) for _ in fold.terms], terms[fold])
+                    for part in self._combine(fold, [next(before) for _ in fold.terms], terms[fold], of_terms=True)
                 ]
             sums = iter(carried)
             for fold in walk.folds:
