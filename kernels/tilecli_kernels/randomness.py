@@ -36,7 +36,7 @@ class Draw(NamedTuple):
     """The randomness of one part of one element."""
 
     seed: Value
-    index: Value
+    offset: Value
     part: int
     dtype: DType
 
@@ -45,9 +45,9 @@ class Draw(NamedTuple):
         return codecs.carrier(self.dtype)
 
     def words(self, stream: int = 0) -> tuple[Value, Value]:
-        """Indices are below 2**62, which leaves two bits of the counter for the part and the stream."""
+        """Offsets are below 2**62, which leaves two bits of the counter for the part and the stream."""
         key = self.seed.to(I32), (self.seed >> 32).to(I32)
-        return threefry(key, (self.index.to(I32), (self.index >> 32).to(I32) | (self.part << 31 | stream << 30)))
+        return threefry(key, (self.offset.to(I32), (self.offset >> 32).to(I32) | (self.part << 31 | stream << 30)))
 
     @property
     def bits(self) -> Value:

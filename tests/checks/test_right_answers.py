@@ -179,6 +179,7 @@ def test_expressions(name, round):
 @pytest.mark.parametrize("kind", ["sum", "prod", "mean", "min", "max", "absmax"])
 def test_reductions(kind, round):
     chance = Chance([round, *kind.encode()])
+    passes("reduce", kind, np.array(2.5))
     for _ in range(4):
         name, shape = chance.pick(*TYPES), (*chance.pick((), (3,)), chance.extent(), chance.pick(chance.extent(), 3000))
         passes("reduce", kind, chance.array(shape, name), by=chance.pick(None, "row", "col"), **chance.common(name))

@@ -142,6 +142,12 @@ def test_the_worst_element_is_named_with_its_bits(spoil):
         tilecli.add(np.ones((2, 3), "f4"), 1, check=True)
 
 
+def test_a_wrong_condition_is_named(spoil):
+    spoil(np.logical_not)
+    with pytest.raises(CheckError, match=r"at \[2\], is False \(0x00\), and should be True"):
+        tilecli.evaluate("exp(x) > 2", x=np.ones(3), check=True)
+
+
 @pytest.mark.parametrize("value", [0.0, np.nan])
 def test_the_signs_of_zero_and_nan_count(spoil, value):
     spoil(np.negative)

@@ -1,14 +1,14 @@
 """How far one element is from another, as the kernels of `compare` compute it."""
 
 import math
+import operator
 from collections.abc import Callable
 from functools import cache, reduce
 from typing import Literal, NamedTuple
 
-from tilecli.inspection.scanning import Tally, Terms, count_of
-from tilecli.planning.fusion import _exact_f64 as exact_f64
+from tilecli.inspection.scanning import Tally, Terms, count_of, peak_of
 from tilecli_kernels import arithmetic, codecs, dtypes, ir
-from tilecli_kernels.arithmetic import Number, as_complex, from_parts, parts
+from tilecli_kernels.arithmetic import Number, as_complex, exact_f64, from_parts, parts
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.ir import F32, F64, I32, Value, at_least, select
 
@@ -71,7 +71,7 @@ def _finite_pairs(got: Number, want: Number) -> tuple[Value, list[tuple[Value, V
     both_nan = parts(arithmetic.is_nan(got))[0] & parts(arithmetic.is_nan(want))[0]
     pairs = list(zip(parts(got), parts(want), strict=True))
     finite = [(abs(g) < math.inf) & (abs(w) < math.inf) for g, w in pairs]
-    clashes = reduce(Value.__or__, (~ok & g.differs(w) for ok, (g, w) in zip(finite, pairs, strict=True))) & ~both_nan
+    clashes = reduce(operator.or_, (~ok & g.differs(w) for ok, (g, w) in zip(finite, pairs, strict=True))) & ~both_nan
     if len(pairs) == 2:
         finite = [ok & ~(clashes | both_nan) for ok in finite]
     return clashes, [(select(ok, g, 0.0), select(ok, w, 0.0)) for ok, (g, w) in zip(finite, pairs, strict=True)]
@@ -112,7 +112,7 @@ def _difference(pairing: Pairing, got: Number, want: Number, atol: Value, rtol: 
 
 def _squares(name: str, x: Number, scale: Value) -> Terms:
     scaled = [part * scale if part.type == F64 else part for part in parts(x)]
-    return {f"{name} squares": ("sum", reduce(Value.__add__, (part * part for part in scaled)))}
+    return {f"{name} squares": ("sum", reduce(operator.add, (part * part for part in scaled)))}
 
 
 @cache
@@ -129,11 +129,11 @@ def tally(pairing: Pairing) -> Tally:
             **{f"too long {index}": count_of(flag) for index, flag in enumerate(found.too_long)},
             **_squares("error", found.gaps, error_scale),
             **_squares("wanted", found.wanted, wanted_scale),
-            "ulps": ("max", found.ulps),
-            "error": ("max", error),
-            "wanted": ("max", size),
-            "relative": ("max", select(size > 0.0, error / size, 0.0)),
-            "score": ("max", found.score),
+            "ulps": peak_of(found.ulps),
+            "error": peak_of(error),
+            "wanted": peak_of(size),
+            "relative": peak_of(select(size > 0.0, error / size, 0.0)),
+            "score": peak_of(found.score),
         }
 
     return terms
@@ -141,9 +141,9 @@ def tally(pairing: Pairing) -> Tally:
 
 def agreement(got: Number, want: Number, one: Value) -> Terms:
     """All that there is to know of two chunks of one type, if they turn out to be equal and finite."""
-    differs = reduce(Value.__or__, (g.differs(w) for g, w in zip(parts(got), parts(want), strict=True)))
+    differs = reduce(operator.or_, (g.differs(w) for g, w in zip(parts(got), parts(want), strict=True)))
     size = reduce(at_least, map(abs, parts(want)))
-    return {"wanted": ("max", select(differs, math.inf, size)), **_squares("wanted", want, one)}
+    return {"wanted": peak_of(select(differs, math.inf, size)), **_squares("wanted", want, one)}
 
 
 @cache

@@ -37,6 +37,11 @@ def count_of(condition: Value) -> tuple[folds.Kind, Value]:
     return "sum", condition.to(ir.F32)
 
 
+def peak_of(size: Value) -> tuple[folds.Kind, Value]:
+    """Of values that are not negative. The `abs` says so, and makes the maximum one instruction."""
+    return "max", abs(size)
+
+
 @cache
 def _kernel(tally: Tally, ports: tuple[Port, ...], scalars: int) -> tuple[Kernel, tuple[str, ...]]:
     elements: list[Number] = [input_element(index, port) for index, port in enumerate(ports)]

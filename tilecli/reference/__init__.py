@@ -31,7 +31,8 @@ def verify(
     `kept` has the routines' operands and results from the run. Each routine is judged on the operands that it really
     got, and its result is then taken as given, so no bound is widened by the one before.
     """
-    root, saturate, workspace = request.root, request.settings.saturate, Workspace(machine)
+    root, saturate = request.root, request.settings.saturate
+    workspace = Workspace(machine, for_matrices=request.plan.flops > 0)
     nodes = ir.in_order([root])
     known = {node: workspace.reachable(request.arrays[node.attribute]) for node in nodes if node.op == "input"}
     interpreter = Interpreter(

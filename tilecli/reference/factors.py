@@ -98,7 +98,7 @@ def _as_row(view: View) -> View:
 
 
 def _has_upper_elements(workspace: Workspace, a: View) -> bool:
-    found = []
+    found: list[Box] = []
 
     def scan(box: Box) -> None:
         if not found and box[-1].stop - 1 > box[-2].start and ((read(a[box]) != 0) & (below_diagonal(box) < 0)).any():
@@ -139,7 +139,7 @@ def _symmetric(routine: routines.SymmetricProduct, views: list[View]) -> Definit
     elif routine.uplo:
         a = a._replace(form="symmetric")
     b, *c, result = _beside(routine.side, views[1], *(view.broadcast(views[-1].shape) for view in views[2:]))
-    return Definition(result, (_sided(routine.side, routine.alpha, a, Matrix(b)),), routine.beta, *c[:1])
+    return Definition(result, (_sided(routine.side, routine.alpha, a, Matrix(b)),), routine.beta, c[0] if c else None)
 
 
 def _rank_update(routine: routines.RankUpdate, views: list[View]) -> Definition:

@@ -1,25 +1,24 @@
 """Evaluates the typed graph on spans, one box of a node at a time."""
 
-import math
-import threading
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from tilecli import chunks, graph
+from tilecli import graph
 from tilecli.chunks import Box
-from tilecli.graph import Node, Reduction
-from tilecli.reference import formats, operators, reductions, spans
+from tilecli.graph import Node
+from tilecli.reference import formats, operators, spans
 from tilecli.reference.formats import Array
+from tilecli.reference.reducer import Held, Reducer
 from tilecli.reference.spans import Number, Span, exact
-from tilecli.reference.workspace import Workspace, clipped_boxes, extents_of, indices, read, write
+from tilecli.reference.workspace import Workspace, indices, read
 from tilecli.views import Shape, View
 from tilecli_kernels import dtypes, ir
 from tilecli_kernels.operators import OPERATORS as TYPING
 
-# What one value that is alive, and what one operator's temporaries, take for each element.
-_VALUE_BYTES, _OPERATOR_BYTES = 24, 160
+# What one value that is alive, and what one operator's temporaries, take for each real f32 element.
+_VALUE_BYTES, _OPERATOR_BYTES = 9, 64
 
 
 class _Axis(NamedTuple):
@@ -72,13 +71,6 @@ class _Use(NamedTuple):
         return values
 
 
-class _Held(NamedTuple):
-    """A reduction's span, where its users can read it."""
-
-    ends: tuple[View, ...]
-    nan: View | None
-
-
 class Interpreter:
     """`known` gives the arrays that are taken as they are: inputs, and the results of routines."""
 
@@ -86,8 +78,8 @@ class Interpreter:
         self, workspace: Workspace, known: Mapping[Node, View], *, wide: bool, saturate: bool, exact_sums: bool
     ) -> None:
         self.workspace, self._known = workspace, known
-        self._wide, self._saturate, self._exact_sums = wide, saturate, exact_sums
-        self._reduced: dict[Node, list[_Held]] = {}
+        self.wide, self._saturate, self._exact_sums = wide, saturate, exact_sums
+        self._reduced: dict[Node, list[Held]] = {}
 
     def program(self, node: Node) -> "Program":
         """Every reduction under the node is computed here, each in one pass."""
@@ -107,7 +99,7 @@ class Interpreter:
         return self._known[use.node].rearranged(tuple(along.get(axis) for axis in range(len(shape))), shape)
 
     def _precision(self, node: Node, wide: bool = False) -> type:
-        return np.float64 if graph.precision(node, self._wide or wide) == ir.F64 else np.float32
+        return np.float64 if graph.precision(node, self.wide or wide) == ir.F64 else np.float32
 
     def value(self, use: _Use, box: Box, operands: list[Number]) -> Number:
         node = use.node
@@ -145,70 +137,10 @@ class Interpreter:
         number = tuple(spans.rounded(part, dtype, saturate=self._saturate) for part in number)
         return operators.as_complex(number) if dtype.is_complex else number
 
-    def _reduce(self, node: Node) -> list[_Held]:
-        reduction: Reduction = node.attribute
-        (operand,), rule, precision = node.args, reductions.RULES[reduction.kind], self._precision(node)
-        form, sides = dtypes.F64 if precision == np.float64 else dtypes.F32, reduction.box
-        program, lock, held = Program(self, operand), threading.Lock(), list[_Held]()
-        spanned = [
-            whole if side is None else min(side, whole) for side, whole in zip(sides, operand.shape, strict=True)
-        ]
-        count = math.prod(spanned)
-        limit = 0.0 if self._exact_sums else reductions.sum_limit(count)
-
-        def tallies(box: Box) -> reductions.Tallies:
-            if 0 in extents_of(box):
-                number = (exact(np.zeros(extents_of(box), precision)),) * node.dtype.parts
-            else:
-                number = tuple(part.to(precision) for part in program.evaluate(box))
-            found = rule.tallies(number)
-            # An exact span's two ends are one array, which is combined once.
-            distinct = {id(values): (function, values) for function, values in found}
-            done = {key: reductions.combined(*tally, box, sides) for key, tally in distinct.items()}
-            return [(function, done[id(values)]) for function, values in found]
-
-        def fill(target: Box) -> None:
-            region = tuple(
-                slice(0, whole) if side is None else slice(span.start * side, min(span.stop * side, whole))
-                for span, side, whole in zip(target, sides, operand.shape, strict=True)
-            )
-            totals: list[Array] = []
-
-            def absorb(part: Box) -> None:
-                box = tuple(slice(a.start + b.start, a.start + b.stop) for a, b in zip(region, part, strict=True))
-                found = tallies(box)
-                with lock:
-                    earlier = [*totals]
-                    totals[:] = [f(earlier[n], values) if earlier else values for n, (f, values) in enumerate(found)]
-
-            if count:
-                self.workspace.each_box(extents_of(region), steps, absorb)
-            else:
-                totals += [values for _, values in tallies(region)]
-            number = rule.conclude([np.atleast_1d(total) for total in totals], count, form, limit)
-            with lock:
-                held.extend([] if held else [self._room(span, form, node.shape) for span in number])
-            for span, room in zip(number, held, strict=True):
-                for view, values in zip((*room.ends, room.nan), (*span.ends, span.nan), strict=True):
-                    if view:
-                        write(view[target], values)
-
-        # A step takes whole boxes of the reduction, or part of one, so that every step adds to the same results.
-        steps = tuple(
-            extent if side is None or extent < side else extent // side * side
-            for extent, side in zip(program.extents, sides, strict=True)
-        )
-        targets = tuple(1 if side is None else max(step // side, 1) for step, side in zip(steps, sides, strict=True))
-        if chunks.box_count(node.shape, targets) >= self.workspace.workers:
-            self.workspace.each_box(node.shape, targets, fill)
-        else:
-            for target in clipped_boxes(node.shape, targets):
-                fill(target)
-        return held
-
-    def _room(self, span: Span, form: dtypes.DType, shape: Shape) -> _Held:
-        ends = tuple(self.workspace.temporary(form, shape) for _ in span.ends)
-        return _Held(ends, None if span.is_exact else self.workspace.temporary(dtypes.BOOL, shape))
+    def _reduce(self, node: Node) -> list[Held]:
+        program = Program(self, node.args[0])
+        form = dtypes.F64 if self._precision(node) == np.float64 else dtypes.F32
+        return Reducer(self.workspace, node, form, program.evaluate, exact_sums=self._exact_sums).run(program.extents)
 
 
 class Program:
@@ -227,7 +159,10 @@ class Program:
         for number, (_, given) in enumerate(self._steps):
             most_alive = max(most_alive, alive := alive + 1 - sum(self._last_use[n] == number for n in set(given)))
         files = [view for use in uses if (view := interpreter.file_of(use, node.shape))]
-        self.extents = interpreter.workspace.extents(node.shape, files, most_alive * _VALUE_BYTES + _OPERATOR_BYTES)
+        types = [use.node.dtype for use in uses]
+        scale = (1 + (interpreter.wide or any(dtype.is_wide for dtype in types))) * max(dtype.parts for dtype in types)
+        cost = scale * (most_alive * _VALUE_BYTES + _OPERATOR_BYTES)
+        self.extents = interpreter.workspace.extents(node.shape, files, cost)
 
     def evaluate(self, box: Box) -> Number:
         values: dict[int, Number] = {}

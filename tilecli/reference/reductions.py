@@ -96,21 +96,3 @@ RULES = {
     "min": Rule(lambda x: _extreme_tallies(np.minimum, x), _extreme),
     "max": Rule(lambda x: _extreme_tallies(np.maximum, x), _extreme),
 }
-
-
-def combined(function: np.ufunc, values: Array, box: tuple[slice, ...], sides: tuple[int | None, ...]) -> Array:
-    """One value for each of the reduction's boxes that this box of its operand meets."""
-    if np.ndim(values) == 0 and function is np.logical_or:
-        return values
-    values = np.broadcast_to(values, [span.stop - span.start for span in box])
-    for axis in reversed(range(len(box))):
-        side, span = sides[axis], box[axis]
-        if side is None or span.start // side == (span.stop - 1) // side:
-            # NumPy sums pairwise, and at full speed, only along a contiguous axis.
-            lengthwise = values.shape[axis] > math.prod(values.shape[axis + 1 :])
-            lined = np.ascontiguousarray(np.moveaxis(values, axis, -1)) if lengthwise else values
-            values = np.expand_dims(function.reduce(lined, -1 if lengthwise else axis), axis)
-        elif side > 1:
-            starts = np.arange(-(span.start % side), span.stop - span.start, side)
-            values = function.reduceat(values, np.maximum(starts, 0), axis)
-    return values

@@ -123,7 +123,8 @@ def magnitude(x: Span) -> Span:
 
 def disc(z: Number) -> tuple[Array, Array]:
     """A centre, in a wider type, and a radius that cover every value. The radius is NaN where one may be NaN."""
-    centres, radius = [], 0.0
+    centres = []
+    radius: Array = 0.0
     for part in z:
         low = formats.widened(part.low)
         half = 0.0 if part.is_exact else np.where(part.nan, np.nan, np.where(part.high > low, (part.high - low) / 2, 0))

@@ -60,11 +60,11 @@ class Verdict:
         misses, worst = 0, None
         if any(wrong.any() for wrong in wrongs):
             wrong = np.broadcast_to(wrongs[0] | wrongs[-1], stored.shape)
-            misses, worst = np.count_nonzero(wrong), self._furthest(box, wrong, stored, want)
+            misses, worst = int(np.count_nonzero(wrong)), self._furthest(box, wrong, stored, want)
         with self._lock:
             self._exact &= not loose
             self._unjudged += int(unjudged)
-            self._misses += int(misses)
+            self._misses += misses
             self._worst = min(filter(None, (self._worst, worst)), default=None)
 
     def _furthest(self, box: Box, wrong: Array, stored: Array, want: Number) -> _Miss:

@@ -16,15 +16,17 @@ from tilecli.views import Shape, View
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 
-_DEFAULT_BUDGET = 1 << 28
+_DEFAULT_BUDGET, _MATRIX_BUDGET = 1 << 28, 1 << 30
 # Fewer elements, and Python's own time for each call shows; more, and temporaries leave the cache.
-_ELEMENTS_IN_A_BOX = 1 << 17
+_ELEMENTS_IN_A_BOX = 1 << 18
 _LEAST_ELEMENTS = 1 << 10
 
 
 def read_stored(view: View) -> Array:
     """Of host memory or a file, in native byte order. An axis along which values repeat has extent 1."""
-    distinct = tuple(extent if stride else min(extent, 1) for extent, stride in zip(view.shape, view.strides))  # noqa: B905
+    distinct = tuple(
+        extent if stride else min(extent, 1) for extent, stride in zip(view.shape, view.strides, strict=True)
+    )
     view = replace(view, dtype=formats.stored_as(view.dtype), shape=distinct)
     if not isinstance(view.memory, HostBuffer):
         space = np.empty(view.nbytes, np.uint8)
@@ -41,7 +43,7 @@ def read(view: View) -> Array:
 def write(view: View, values: Array) -> None:
     """To part of what `Workspace.temporary` gave."""
     if view.size:
-        flat = np.ascontiguousarray(np.broadcast_to(values, view.shape), view.dtype.numpy_name).reshape(-1)
+        flat = np.ascontiguousarray(np.broadcast_to(values, view.shape or (1,)), view.dtype.numpy_name).reshape(-1)
         view.memory.write(view, flat.view(np.uint8).data)
 
 
@@ -73,11 +75,14 @@ def filling(shape: Shape, elements: int) -> Shape:
 
 
 class Workspace:
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, *, for_matrices: bool) -> None:
         self._machine = machine
-        self.budget = machine.memory or _DEFAULT_BUDGET
+        self.budget = machine.memory or (_MATRIX_BUDGET if for_matrices else _DEFAULT_BUDGET)
         self.workers = threads.core_count()
         self._kept = 0
+        # Once a block this large has been freed, glibc keeps smaller ones for reuse. Faulting each temporary's pages in
+        # afresh took as long as the arithmetic.
+        np.empty(min(self.budget // 8, 1 << 24), np.uint8)
 
     def temporary(self, dtype: DType, shape: Shape) -> View:
         """In host memory while a quarter of the budget lasts, then on disk."""

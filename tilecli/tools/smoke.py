@@ -49,7 +49,7 @@ def _devices(name: str, wanted: str | None) -> Iterator[Device | DeviceError]:
     except DeviceError as error:
         yield error
         return
-    for choice in gpus or [wanted]:
+    for choice in [*gpus] if gpus else (wanted,):
         try:
             yield registry.choose(name, choice).device
         except DeviceError as error:
