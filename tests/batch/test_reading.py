@@ -46,6 +46,12 @@ def test_values_are_read_as_on_the_command_line(batch, how):
     assert_same(load("i.npy"), -load("j.npy"))
 
 
+def test_a_tilde_is_the_home_folder(batch, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "work"))
+    batch.jobs("op: add, each: ~/x.*, inputs: ['{file}', ~/y.npy], output: '~/{stem}2.npy'").run()
+    assert_same(batch.load("x2.npy"), batch.x + batch.y)
+
+
 def test_own_keys_override_flags_which_override_defaults(batch, monkeypatch):
     monkeypatch.setenv("TILECLI_BACKEND", "cpu")
     jobs = ["op: axpby, inputs: [x.npy], output: a.npy", "op: add, inputs: [x.npy, 1], dtype: f64, check: false"]
@@ -87,6 +93,7 @@ def test_own_keys_override_flags_which_override_defaults(batch, monkeypatch):
         ("op: gen, shape: 2, output: link.npy", "also the output"),
         ("op: gen, shape: 2, output: here/first.npy", "also the output"),
         ("op: gen, shape: 2, output: batch.yaml", "replace the batch file"),
+        ("op: gen, shape: 2, output: $HOME/a.npy", "no shell variables"),
         ("op: gen, shape: 2, output: '-'", "is no file"),
         ("op: gen, matrix: {shape: [2, 3]}, output: o.npy", "also the output"),
         ("op: gen, matrix: {shape: [2, 3]}, output: 'o.npz:m{shape}'", "also the output"),

@@ -48,6 +48,10 @@ DESTRUCTIVE = {
         ["op: mul, inputs: [x.npy, 1], output: old.npy", "op: add, inputs: [y.npy, 1], output: x.npy"],
         lambda x, y: {"old.npy": x, "x.npy": y + 1},
     ),
+    "an archive": (
+        ["op: add, inputs: [x.npz, 1], output: x.npz"],
+        lambda x, y: {"x.npz": x + 1},
+    ),
     "back to the same bytes": (["op: mul, inputs: [x.npy, -1], in_place: true"] * 3, lambda x, y: {"x.npy": -x}),
 }
 
@@ -135,7 +139,7 @@ def test_a_kill_at_any_moment_applies_nothing_twice(batch, monkeypatch, case):
 
     for moment in itertools.count():
         shutil.rmtree("work")
-        batch.save("x.npy", batch.x), batch.save("y.npy", batch.y), batch.jobs(*jobs)
+        batch.save("x.npy", batch.x), batch.save("x.npz", batch.x), batch.save("y.npy", batch.y), batch.jobs(*jobs)
         was_killed = run_until(moment)
         run_until(moment % 4, "--resume")
         batch.run("--resume")

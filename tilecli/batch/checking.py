@@ -48,7 +48,9 @@ class _Checker:
     def __init__(self, batch: BatchFile, folder: str, state: State, guard: Callable[[str], None]) -> None:
         self._batch, self._folder, self._state, self._guard = batch, folder, state, guard
         self._real_folder = cache(os.path.realpath)
+        # By their real paths, and by each spelling.
         self._files: dict[str, File] = {}
+        self._spelt: dict[str, File] = {}
         self._named: dict[str, list[Step]] = {}
         self._steps: list[Step] = []
         # The index of the first step of the entry at hand, and the operand or key that is being checked.
@@ -77,12 +79,14 @@ class _Checker:
         return self._steps
 
     def _file(self, path: str) -> File:
-        if "\0" in path:
-            raise InputError(f"{path!r} cannot be the name of a file", "remove the control character")
-        self._guard(path)
-        parent, name = os.path.split(path)
-        real = os.path.realpath(path) if os.path.islink(path) else os.path.join(self._real_folder(parent), name)
-        return self._files.get(real) or self._files.setdefault(real, File(real))
+        if path not in self._spelt:
+            if "\0" in path:
+                raise InputError(f"{path!r} cannot be the name of a file", "remove the control character")
+            self._guard(path)
+            parent, name = os.path.split(path)
+            real = os.path.realpath(path) if os.path.islink(path) else os.path.join(self._real_folder(parent), name)
+            self._spelt[path] = self._files.setdefault(real, File(real))
+        return self._spelt[path]
 
     def _without_own_outputs(self, entry: Entry, drafts: list[Draft]) -> list[Draft]:
         """On a second run, `each` may match what the first wrote. Any other such file would be a lost input."""
@@ -209,6 +213,9 @@ class _Checker:
     def _write(self, step: Step, spelling: str, path: str) -> None:
         if inherited_descriptor(path) is not None:
             raise InputError(f"`{spelling}` is no file, and a batch's output is its table", "name a file")
+        if spelling.startswith("$"):
+            hint = f"a result gets its name from `name`; for a file that is so called, write `./{spelling}`"
+            raise InputError(f"`{spelling}` is no path: a batch has no shell variables", hint)
         file = self._file(path)
         if file is self._itself:
             raise InputError("its output would replace the batch file", "write to another file")

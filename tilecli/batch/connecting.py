@@ -3,11 +3,13 @@
 import asyncio
 import logging
 import os
+import signal
 import tempfile
 import time
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing import resource_tracker
 from typing import Any
 
 import dask.config
@@ -85,12 +87,32 @@ def _started(count: int, stack: ExitStack) -> Any:
     stack.enter_context(dask.config.set(settings))
     specs = {n: {"cls": Nanny, "options": worker | {"env": env}} for n, env in enumerate(shares(count, _gpus()))}
     try:
-        scheduler = {"cls": Scheduler, "options": listening | unwatched | {"port": 0}}
-        cluster = SpecCluster(specs, scheduler, security=security)
-        stack.callback(cluster.close)
+        with _shielded():
+            scheduler = {"cls": Scheduler, "options": listening | unwatched | {"port": 0}}
+            cluster = SpecCluster(specs, scheduler, security=security)
+            stack.callback(cluster.close)
         return Client(cluster, security=security, set_as_default=False)
     except (OSError, RuntimeError) as error:
         raise DeviceError(f"the local cluster did not start: {error}", "TILECLI_DEBUG=1 shows Dask's log") from None
+
+
+@contextmanager
+def _shielded() -> Iterator[None]:
+    """Holds interruptions back, as half a cluster cannot be closed. Processes started here never see Ctrl-C."""
+    resource_tracker.ensure_running()  # started later, it would unblock the signal
+    held: list[int] = []
+    interrupting = [number for number in signal.Signals if signal.getsignal(number) is signal.default_int_handler]
+    for number in interrupting:
+        signal.signal(number, lambda arrived, frame: held.append(arrived))
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        for number in interrupting:
+            signal.signal(number, signal.default_int_handler)
+    if held:
+        raise KeyboardInterrupt
 
 
 def _gpus() -> list[str]:

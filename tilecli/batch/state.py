@@ -140,7 +140,9 @@ class Journal:
     def before_commit(self, result: View) -> None:
         if self.is_applied():
             raise InputError("another run has just applied this job", "run one at a time", self._ledger.output)
-        with disk_errors("read it", self._ledger.output):
+        with disk_errors("write it", self._ledger.output):
+            result.memory.finish()  # an archive's last bytes count too
+            os.fsync(result.memory.source.descriptor())
             self._entry = self._entry._replace(checksum=_checksum(result.memory.source.descriptor()))
         self._ledger.store([*self._stored(self._previous), self._entry])
 

@@ -14,6 +14,7 @@ from tilecli.batch.entries import JOB_KEYS, MOST_JOBS, BatchFile, Entry, Given
 from tilecli.declaration import Command
 from tilecli.errors import InputError, TileError, suggestion
 from tilecli.jobs import Job
+from tilecli.requests import READ_PATH
 
 
 class Draft(NamedTuple):
@@ -41,7 +42,7 @@ class Draft(NamedTuple):
 
 def matching_files(batch: BatchFile, each: Given, folder: str, planned: Iterable[str]) -> list[str]:
     """Those that exist, and those that earlier jobs will write."""
-    pattern = os.path.normpath(each.value) if ".." not in each.value else each.value
+    pattern = os.path.expanduser(each.value if ".." in each.value else os.path.normpath(each.value))
     on_disk = (path for path in glob.iglob(pattern, root_dir=folder or None, recursive=True))
     found = set(itertools.islice((p for p in on_disk if not os.path.isdir(os.path.join(folder, p))), MOST_JOBS + 1))
     found.update(path for path in map(os.path.normpath, planned) if _matches(path.split("/"), pattern.split("/")))
@@ -134,7 +135,7 @@ class _Drafter(NamedTuple):
         for key, given in (_reaching(common, command, own) | own).items():
             parameter = command.parameters.get(key)
             if parameter or key == "inputs":
-                is_path = parameter is None or parameter.kind.is_operand or key == "output"
+                is_path = parameter is None or parameter.kind.is_operand or parameter.kind in (kinds.PATH, READ_PATH)
                 named[key], lines[key] = self._value(key, given, is_path=is_path), given.line
                 if is_path:
                     lines |= _operand_lines(named[key], given)

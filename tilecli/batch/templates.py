@@ -1,5 +1,6 @@
 """`{name}` in a job's values. Only names are substituted, and what they insert is not parsed again."""
 
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -29,6 +30,8 @@ def filled(value: Any, variables: Mapping[str, Any], *, is_path: bool = False) -
         return [filled(each, variables, is_path=is_path) for each in value]
     if isinstance(value, dict):
         return {key: filled(each, variables, is_path=is_path) for key, each in value.items()}
+    if is_path and value and value.startswith("~/"):  # as the shell would; else a folder called ~ would be made
+        return os.path.join(os.path.expanduser("~"), filled(value[2:], variables))
     if value is None or not ("{" in value or "}" in value):
         return value
 

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, TextIO
 
@@ -83,9 +83,18 @@ def _run(command: Command, words: Sequence[str]) -> int:
             report.write(outcome)
     except TileError as error:
         failures.append(Record(command.name).fail(error))
-    _present(outcome, shown, sys.stderr if inherited_descriptor(named.get("output", "")) == 1 else sys.stdout)
-    _complain([record for record in failures if record.exit_code != InterruptionError.exit_code])
-    if outcome.exit_code == InterruptionError.exit_code:
+    stream = sys.stderr if inherited_descriptor(named.get("output", "")) == 1 else sys.stdout
+    is_interrupted = outcome.exit_code == InterruptionError.exit_code
+    try:
+        _present(outcome, shown, stream)
+    except BrokenPipeError:
+        if not is_interrupted:
+            raise
+        with suppress(OSError):  # the same Ctrl-C ended the pipe's reader
+            stream.close()
+    finally:
+        _complain([record for record in failures if record.exit_code != InterruptionError.exit_code])
+    if is_interrupted:
         raise KeyboardInterrupt
     return max((record.exit_code for record in failures), default=0)
 

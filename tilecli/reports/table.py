@@ -59,12 +59,16 @@ def timing_grid(records: Sequence[Record]) -> Grid:
             figure = _figure(seconds[stage] * scale) if seconds.get(stage) else "-"
             yield figure + (_OVERLAPPED if stage in overlapped else " " * (stage in marked))
 
-    devices = _device_labels(records)
+    def label(record: Record) -> str:
+        line = record.place and namesakes[record.label] > 1 and not record.name and record.place.rpartition(":")[2]
+        return f"{record.op} (line {line})" if line else record.label
+
+    devices, namesakes = _device_labels(records), Counter(record.label for record in records)
     places = {"backend": [devices.get((record.backend, record.device)) for record in records]} if devices else {}
     if any(record.worker for record in records):
         places["worker"] = [record.worker for record in records]
     rows = [
-        [*(printable(word or "-") for word in (r.label, *where)), *times(r.seconds, r.overlapped), rate(r)]
+        [*(printable(word or "-") for word in (label(r), *where)), *times(r.seconds, r.overlapped), rate(r)]
         for r, *where in zip(records, *places.values(), strict=True)
     ]
     if len(records) > 1:

@@ -18,7 +18,7 @@ _MOST_WORKERS = 1024
 @tool(many_records=True)
 def run(
     session: Session,
-    file: Annotated[str, Takes(kinds.TEXT, "The batch, in YAML.")],
+    file: Annotated[str, Takes(kinds.TEXT, "The batch, in YAML; - is standard input.")],
     *,
     dry_run: Annotated[bool, Takes(kinds.FLAG, "Check the batch and list its jobs, but run none.")] = False,
     only: Annotated[str | None, Takes(kinds.TEXT._replace(metavar="NAME"), "Run this job, and those it needs.")] = None,
@@ -50,6 +50,7 @@ def run(
     flags |= {"saturate": saturate, "check": check}
     given = {name: str(value) for name, value in flags.items() if value is not None}
     cluster = _cluster() if workers or scheduler else None
+    file = "/dev/stdin" if file == "-" else file
     folder = os.path.dirname(file) if os.path.isfile(file) and not file.startswith(("/dev/fd/", "/dev/stdin")) else ""
     stored = state.State(file, folder)
     steps = checking.checked(file, folder, given, stored, session)
