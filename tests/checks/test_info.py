@@ -1,9 +1,11 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from rich.console import Console
 
 import tilecli
 from support import TYPES
+from tilecli.inspection.displays import inventory
 
 
 def described(cli, *words):
@@ -64,3 +66,13 @@ def test_it_lists_the_members_of_an_archive(cli):
 @pytest.mark.parametrize("words", [[], ["2"], ["gone.npy"]])
 def test_refusals(cli, words):
     assert "hint" in cli.run("info", *words, code=2).err
+
+
+def test_a_narrow_terminal_folds_no_number(cli):
+    console = Console(width=60, record=True)
+    console.print(inventory(described(cli, np.float32([np.nan, 0, -1.5e30]))))
+    assert console.export_text().splitlines() == [
+        "in1.npy: 3 f32, C order, 12 B",
+        "  from -1.5e+30 to 0",
+        "  1 NaN, 0 +inf, 0 -inf, 0 subnormal, 1 zero",
+    ]

@@ -46,7 +46,8 @@ class Comparison:
 
     def __init__(self, scanner: Scanner, rule: Rule, got: View, want: View) -> None:
         self._scanner, self._rule, self._shape, self._lock = scanner, rule, got.shape, threading.Lock()
-        is_wide = got.dtype.is_wide or want.dtype.is_wide or rule.rtol > dtypes.F32.largest
+        # f32 would round a larger count of ULPs, and might overflow on a larger tolerance.
+        is_wide = got.dtype.is_wide or want.dtype.is_wide or max(rule.atol, rule.rtol) >= 1 << 24
         self._pairing = Pairing(rule.criterion, got.dtype, want.dtype, ir.F64 if is_wide else ir.F32)
         self._is_one_type = self._seems_equal = got.dtype == want.dtype and got.dtype.is_inexact
         self.counts, self.greatest = Counter[str](), dict.fromkeys(("ulps", "error", "relative"), 0.0)

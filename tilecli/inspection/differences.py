@@ -52,7 +52,7 @@ def _unsigned_f64(x: Value) -> Value:
     return high * 2.0**32 + low
 
 
-def _steps(got: Value, want: Value, dtype: DType, *, clamps: bool) -> Value:
+def _steps(got: Value, want: Value, dtype: DType, precision: ir.Type, *, clamps: bool) -> Value:
     """How many of the type's values apart they are, after rounding; with both zeros as one value."""
     ranks = []
     for x in (got, want):
@@ -63,7 +63,7 @@ def _steps(got: Value, want: Value, dtype: DType, *, clamps: bool) -> Value:
     apart = select(ranks[0] < ranks[1], ranks[1] - ranks[0], ranks[0] - ranks[1])
     if dtype.is_wide:
         return _unsigned_f64(apart)
-    return apart.to(F32) if dtype.is_narrow else (apart >> 1).to(F32) * 2.0 + (apart & 1).to(F32)
+    return apart.to(F32) if dtype.is_narrow else (apart >> 1).to(precision) * 2.0 + (apart & 1).to(precision)
 
 
 def _finite_pairs(got: Number, want: Number) -> tuple[Value, list[tuple[Value, Value]]]:
@@ -91,7 +91,7 @@ def _difference(pairing: Pairing, got: Number, want: Number, atol: Value, rtol: 
     error, size = arithmetic.magnitude(gaps), arithmetic.magnitude(wanted)
     ulps = error
     if dtype.is_inexact:
-        ulps = reduce(at_least, (_steps(g, w, dtype, clamps=dtype != pairing.want.real) for g, w in pairs))
+        ulps = reduce(at_least, (_steps(g, w, dtype, precision, clamps=dtype != pairing.want.real) for g, w in pairs))
     if criterion == "tolerance":
         allowed = atol.to(precision) + select(size > 0.0, rtol.to(precision) * size, 0.0)
         # Errors where none is allowed rank first, by their size.

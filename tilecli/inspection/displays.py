@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from rich import box
-from rich.console import Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.table import Table
 from rich.text import Text
 
@@ -23,6 +24,18 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]], left: 
     for row in rows:
         table.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
     return table
+
+
+@dataclass
+class _Fitting:
+    """The table if it fits, as numbers must not be folded; else the narrower form."""
+
+    table: Table
+    narrower: RenderableType
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        needed = console.measure(self.table, options=options.update_width(1 << 16)).maximum
+        yield self.table if needed <= options.max_width else self.narrower
 
 
 def _ulps(count: float) -> str:
@@ -49,20 +62,26 @@ def _histogram(details: Mapping[str, Any]) -> Table:
     return _table(("ULPs apart", "elements", "share", ""), (cells(*row) for row in rows), left=(0, 3))
 
 
-def _worst(elements: Sequence[Mapping[str, Any]]) -> Table:
-    def cells(each: Mapping[str, Any]) -> list[str | Text]:
+def _worst(elements: Sequence[Mapping[str, Any]]) -> RenderableType:
+    wide: list[list[str | Text]] = []
+    stacked: list[list[str | Text]] = []
+    for each in elements:
+        index, got, want = str(each["index"]), each["got"], each["want"]
         measures = ["-", "-"] if each["ulps"] is None else [f"{each['error']:.3g}", _ulps(each["ulps"])]
-        bits = [Text(each[f"{side}_bits"], style="dim") for side in ("got", "want")]
-        return [str(each["index"]), each["got"], bits[0], each["want"], bits[1], *measures]
-
-    return _table(("worst at", "got", "bits", "want", "bits", "error", "ULPs"), map(cells, elements))
+        got_bits, want_bits = (Text(each[f"{side}_bits"], style="dim") for side in ("got", "want"))
+        wide.append([index, got, got_bits, want, want_bits, *measures])
+        stacked += [[index, got, want, *measures], ["", got_bits, want_bits]]
+    return _Fitting(
+        _table(("worst at", "got", "bits", "want", "bits", "error", "ULPs"), wide),
+        _table(("worst at", "got", "want", "error", "ULPs"), stacked),
+    )
 
 
 def comparison(record: Record) -> RenderableType:
     details = record.details
     verdict = Text("ok", style="bold green") if record.status == "ok" else Text("failed", style="bold red")
     subject = f"{details['got']} ({record.dtype}) against {details['want']} ({details['want_dtype']})"
-    heading = Text.assemble(verdict, f": {printable(subject)}, shape {record.shape}, for {details['rule']}")
+    heading = Text.assemble(verdict, f": {printable(subject)}, shape {record.shape}; rule: {details['rule']}")
     if not details["worst"]:
         return Group(heading, Text(f"{counted(details['elements'], 'element')}, and no difference\n"))
     errors = Text(
@@ -86,7 +105,7 @@ def inventory(arrays: Sequence[Mapping[str, Any]]) -> RenderableType:
             each["name"],
             "x".join(map(str, each["shape"])) or "0-d",
             each["dtype"],
-            each["order"] + ", big-endian" * (each["byte_order"] == "big"),
+            "big-endian " * (each["byte_order"] == "big") + each["order"],
             _size(each["bytes"]),
             *ends,
             *(Text(f"{count:,}", style="red" if count else "") for count in specials),
@@ -94,5 +113,12 @@ def inventory(arrays: Sequence[Mapping[str, Any]]) -> RenderableType:
             f"{each['zero']:,}",
         ]
 
-    headings = ("array", "shape", "type", "order", "size", "min", "max", "NaN", "+inf", "-inf", "subnormal", "zero")
-    return _table(headings, map(cells, arrays), left=(0, 1, 2, 3))
+    def paragraph(row: Sequence[str | Text]) -> Text:
+        name, shape, dtype, order, size, least, greatest, *counts = row
+        tallies = (Text.assemble(count, f" {kind}") for count, kind in zip(counts, kinds, strict=True))
+        layout = f": {shape} {dtype}, {order} order, {size}\n  from {least} to {greatest}\n  "
+        return Text.assemble((printable(str(name)), "bold"), layout, Text(", ").join(tallies))
+
+    kinds, rows = ("NaN", "+inf", "-inf", "subnormal", "zero"), [cells(each) for each in arrays]
+    table = _table(("array", "shape", "type", "order", "size", "min", "max", *kinds), rows, left=(0, 1, 2, 3))
+    return _Fitting(table, Group(*map(paragraph, rows)))

@@ -20,8 +20,6 @@ from tilecli_kernels import dtypes
 # The limits of CUTLASS's BLAS 3 tests on the relative Frobenius error, by GOT's type.
 _BLAS3_LIMITS = {dtypes.F64: 1e-15, dtypes.C128: 1e-14}
 _BLAS3_OTHERWISE = 1e-7
-# ULPs are counted in f32 for types of up to 32 bits, which is exact this far.
-_MOST_ULPS = 1 << 23
 
 
 def _tolerance(given: Any) -> float:
@@ -33,8 +31,8 @@ def _tolerance(given: Any) -> float:
 
 def _ulps(given: Any) -> int:
     count = kinds.parse_integer(given)
-    if not 0 <= count <= _MOST_ULPS:
-        raise InputError(f"{count} is not from 0 to {_MOST_ULPS:,}", "use --rtol for a wider tolerance")
+    if count < 0:
+        raise InputError(f"{count} is not a number of ULPs", "give a whole number that is not negative")
     return count
 
 
