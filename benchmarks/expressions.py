@@ -1,5 +1,6 @@
 """Reductions, softmax and fused chains beside numexpr, SciPy, CuPy, PyTorch and torch.compile."""
 
+import importlib
 import os
 import tempfile
 from functools import partial
@@ -23,6 +24,7 @@ from measure import (
 )
 
 SQUARE = (16384, 16384)
+VOCABULARIES = [(4096, 50257), (2048, 128256)]
 SOFTMAX = "e = exp(x - row_max(x)); e / row_sum(e)"
 LAYER_NORM = "d = x - row_mean(x); d * rsqrt(row_mean(d * d) + 1e-5)"
 # Each is also valid Python over NumPy, CuPy and PyTorch, and numexpr's syntax.
@@ -50,13 +52,14 @@ def _resident_cases():
     """Each case: the expression, its operand's shape and type, and its share of the copy rate."""
     for name in ("f32", "bf16", "e4m3"):
         for text in ("row_sum(x)", "col_sum(x)", "sum(x)", "row_max(x)", "col_absmax(x)", "block_absmax(x, 128, 128)"):
-            yield text, SQUARE, name, 0.95
-    for shape in [(12001, 12001), (1 << 26, 3), (1 << 21, 128), (4, 1 << 26)]:
+            # The second shape takes long enough to hide the call's own time.
+            yield from ((text, shape, name, 0.95) for shape in [SQUARE, (1 << 16, 1 << 14)][: 1 + (name != "f32")])
+    for shape in [(24001, 24001), (1 << 26, 3), (1 << 21, 128), (4, 1 << 26)]:
         for name in ("f32", "f16"):
             yield from ((text, shape, name, 0.95) for text in ("row_sum(x)", "col_sum(x)"))
     yield from ((text, SQUARE, "f64", 0.95) for text in ("row_sum(x)", "col_mean(x)"))
     for name in ("f32", "f16", "bf16"):
-        for shape in [SQUARE, (1 << 16, 4096), (1 << 18, 1024), (1 << 21, 128), (1 << 16, 4099), (2048, 128256)]:
+        for shape in [SQUARE, (1 << 16, 4096), (1 << 18, 1024), (1 << 21, 128), (1 << 16, 4099), *VOCABULARIES]:
             yield SOFTMAX, shape, name, 0.85
         yield f"x = tril(x, 0, -inf); {SOFTMAX}", (16, 4096, 4096), name, 0.85
         yield LAYER_NORM, (1 << 16, 4096), name, 0.85
@@ -163,8 +166,8 @@ def from_files():
 
 def small_call():
     heading("A small repeated Python call")
-    libraries = {"NumPy": np} | ({"CuPy": __import__("cupy")} if has_backend("cuda") else {})
-    for label, library in libraries.items():
+    for label in ["NumPy", "CuPy"][: 1 + has_backend("cuda")]:
+        library = importlib.import_module(label.lower())
         x, y = (random_array(library, (16, 64), "f32", seed) for seed in range(2))
         for text in ("2 * x + y", SOFTMAX, "sum(x * y)"):
             operands = {"x": x, "y": y} if "y" in text else {"x": x}

@@ -107,6 +107,11 @@ def test_a_long_iteration_is_planned_in_linear_size(rng):
     np.testing.assert_allclose(tilecli.evaluate(text, **arrays).sum(1), 1, rtol=1e-5)
 
 
+def test_an_empty_axis_of_blocks_launches_nothing(cli):
+    record = cli.json("eval", "block_max(x, 2, 1)", f"x={cli.file(np.ones((0, 9)))}", "--explain")
+    assert (record["shape"], [step["sources"] for step in record["details"]["plan"]]) == ([0, 9], [[], []])
+
+
 def test_a_repeated_call_plans_nothing(monkeypatch, rng):
     x = normal(rng, (4, 8), "f32")
     first = tilecli.evaluate(SOFTMAX, x=x)

@@ -1,9 +1,16 @@
+import contextlib
+import random
+
 import numpy as np
 import pytest
 
 import tilecli
 from support import TYPES, assert_same, normal
+from tilecli import commands, host
 from tilecli.errors import InputError
+from tilecli.expressions.vocabulary import FUNCTIONS, MATRIX_COMMANDS
+from tilecli.kinds import Named
+from tilecli.requests import make_request
 
 X = np.float32([[1.5, -2, 0, 7], [0.1, 3, -0.0, np.nan], [np.inf, 4, -5, 0.3]])
 Y, V, W = X[::-1, ::-1] * 3, np.float32([1, 2, 3]), np.float32([4, 5, 6, 7])
@@ -113,6 +120,7 @@ def test_matrix_functions_round_their_operands_and_results(rng):
         ("trmm(x, x, uplow=lower)", "uplow=lower", "did you mean `uplo`"),
         ("trmm(x, x, side=top)", "side=top", "not one of left"),
         ("x.T", "x.T", "transpose(x)"),
+        ("2 * x.npy", "x.npy", "after the expression"),
         ("x[0] = 1", "x[0]", "only a name"),
         ("import os", "import os", "not part of expressions"),
         ("__import__('os').getcwd()", "__import__('os').getcwd()", "not part of expressions"),
@@ -147,6 +155,27 @@ def test_an_error_points_at_its_place(text, marked, words):
 )
 def test_limits_and_operands(cli, words, cause):
     assert cause in cli.refuses("eval", *words, f"x={cli.file(V)}")
+
+
+WORDS = [*"xyvwz(),;=+-*/@~&|<.[]'#\\\n\té", "**", "==", "row", "col", "inf", "0", "2", "1e39", "1j", "9" * 400, "uplo"]
+CALLS = [f"{name}({', '.join(['{}'] * count)})" for name in (*FUNCTIONS, *MATRIX_COMMANDS) for count in (1, 2, 3)]
+FORMS = [*CALLS, *(f"({{}} {op} {{}})" for op in ("+", "-", "*", "**", "@", "<", "==", "&")), "(-{})", "(~{})"]
+
+
+def test_any_text_gives_a_plan_or_a_message():
+    choose, command = random.Random(0).choice, commands.find("eval")
+
+    def term(depth):
+        leaves = [*ARRAYS, "x", "row", "col", "2", "-1", "0.5", "nan", "1j"]
+        return choose(FORMS).format(*(term(depth - choose([1, 2])) for _ in range(3))) if depth > 0 else choose(leaves)
+
+    planned = 0
+    for _ in range(1000):
+        for text in (term(2), " ".join(choose(WORDS) for _ in range(choose(range(1, 8))))):
+            with contextlib.suppress(InputError):
+                make_request(command, command.bind([text, *map(Named, ARRAYS, ARRAYS.values())], {}), host.from_numpy)
+                planned += 1
+    assert planned > 100
 
 
 def test_expressions_at_the_limits_run():

@@ -120,6 +120,8 @@ class _Reader:
                 )
             case ast.Constant():
                 raise InputError("this is not a number", "give an array as NAME=FILE, and use its name")
+            case ast.Attribute(attr="npy" | "npz" | "safetensors"):
+                raise InputError("a file cannot be named here", "give it after the expression: eval '2 * x' x=x.npy")
             case ast.Name(name):
                 return self._named(name, node)
             case ast.BinOp(op=op) | ast.UnaryOp(op=op):

@@ -112,6 +112,8 @@ class ReduceStep(NamedTuple):
         inputs = [view_of(placed, stored, self.shape) for placed in self.reads]
         outputs, box = [stored[node] for node in self.nodes], self.nodes[0].attribute.box
         axes = [axis for axis, side in enumerate(box) if side != 1]
+        if not outputs[0].size:
+            return
         if not self.sides or 0 in self.shape:
             self._reduce(machine, stored, inputs, outputs, axes, self.shape)
             return

@@ -177,7 +177,10 @@ class _RowWriter:
             lines += [line for fold in walk.folds for line in self._declare(fold, "total", self._rows, fold.start)]
             span = teams.vectors * teams.size * (1 if teams.across else teams.lanes)
             batch += map(self._accumulate, walk.folds)
-            lines.append(block(f"for (Index first = 0; first < length; first += {span})", batch))
+            forward = f"first = 0; first < length; first += {span}"
+            # Passes alternate in direction, so that each starts where the cache is still warm.
+            backward = f"first = (length - 1) / {span} * {span}; first >= 0; first -= {span}"
+            lines.append(block(f"for (Index {backward if self._schedule.passes.index(walk) % 2 else forward})", batch))
         for fold in walk.folds:
             name = "batch" if teams.on_chip else "total"
             lines.append(unrolled("lane", self._rows, self._join_team(fold, self._variables(fold, name))))
