@@ -16,6 +16,8 @@ Progress = Callable[[float], None]
 # With these and the interpreter, a job on the CPU stays under 400 MiB on any number of cores.
 _MOST_IN_CHUNKS = 96 << 20
 _HOST_BAND = 208 << 20
+# Beyond this for one input, longer runs saved no more time than the fresh pages cost.
+_ONE_HOST_BAND = 144 << 20
 _GPU_BAND = 1 << 30
 # Below this, a thread spends more time in Python than in moving bytes, so fewer threads get larger chunks.
 _LEAST_CHUNK = 1 << 20
@@ -159,7 +161,7 @@ class Pass:
             if index < self._inputs and each.runs(natural)[0] > 2 * lead.runs(natural)[0]
         ]
         traffic = [each._replace(takes_room=index in banded) for index, each in self._traffic.items()]
-        most = _GPU_BAND if self._device.info.is_gpu else _HOST_BAND
+        most = _GPU_BAND if self._device.info.is_gpu else min(_HOST_BAND, _ONE_HOST_BAND * len(banded))
         budget = min(most, self._room // 2, self._device.capacity() // 2, self._device.largest_buffer())
         band = chunks.filled(self._shape, traffic, budget)
         if banded and chunks.box_bytes(traffic, band) <= budget and chunks.overhead(traffic, band) < in_chunks / 2:
