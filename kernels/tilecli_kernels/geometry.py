@@ -65,12 +65,13 @@ def map_geometry(kernel: Kernel, given: Geometry) -> tuple[Geometry, tuple[int, 
     lead = next((index for index in in_memory if index >= len(kernel.inputs)), in_memory[0] if in_memory else 0)
     order = sorted(range(len(given.shape)), key=lambda axis: -abs(given.strides[lead][axis]))
     geometry = given.reordered(order).merged()
-    *outer, last = range(len(geometry.shape))
-    scattered = [index for index in in_memory if index < len(kernel.inputs) and geometry.inner_step(index) is None]
-    for axis in outer:
-        across = tuple(index for index in scattered if geometry.strides[index][axis] == 1)
-        if across and min(geometry.shape[axis], geometry.shape[last]) >= _LEAST_TILED_EXTENT:
-            return geometry.reordered([*(other for other in outer if other != axis), axis, last]), across
+    # Short last axes, such as an image's channels, go outside the tiles.
+    long = [axis for axis, extent in enumerate(geometry.shape) if extent >= _LEAST_TILED_EXTENT]
+    for axis in long[:-1]:
+        inputs = [(index, geometry.strides[index]) for index in in_memory if index < len(kernel.inputs)]
+        if across := tuple(index for index, steps in inputs if steps[axis] == 1 and steps[long[-1]] not in (0, 1)):
+            others = (other for other in range(len(geometry.shape)) if other not in (axis, long[-1]))
+            return geometry.reordered([*others, axis, long[-1]]), across
     return geometry, ()
 
 

@@ -93,6 +93,10 @@ class Builder:
         self._declarations[f"declare {result} @llvm.{name}({', '.join(type for type, _ in args)})"] = None
         return self.emit(f"call {result} @llvm.{name}({', '.join(f'{type} {arg}' for type, arg in args)})")
 
+    def prefetch(self, pointer: str) -> None:
+        self._declarations["declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"] = None
+        self.do(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 2, i32 1)")
+
     def shuffle(self, vector: str, a: str, b: str, picks: Sequence[int]) -> str:
         mask = ", ".join(f"i32 {pick}" for pick in picks)
         return self.emit(f"shufflevector {vector} {a}, {vector} {b}, <{len(picks)} x i32> <{mask}>")
