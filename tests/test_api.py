@@ -13,7 +13,7 @@ def test_functions_carry_their_declaration():
     assert list(inspect.signature(tilecli.axpby).parameters)[:5] == ["x", "y", "alpha", "beta", "mask"]
     assert "alpha: The factor of X." in tilecli.axpby.__doc__
     assert {"axpby", "evaluate", "load"} <= set(dir(tilecli))
-    assert not any(hasattr(tilecli, name) for name in ("eval", "smoke", "nothing"))
+    assert not any(hasattr(tilecli, name) for name in ("eval", "compare", "nothing"))
 
 
 def test_a_repeated_call_is_not_planned_again(monkeypatch, rng):
@@ -60,6 +60,17 @@ def test_operands_of_every_kind(tmp_path):
 def test_what_is_no_numeric_array_is_refused(operand):
     with pytest.raises(InputError):
         tilecli.add(operand, 1)
+
+
+def test_explain_prints_the_plan(capsys):
+    assert_same(tilecli.evaluate("x + 1", x=np.ones(3), explain=True), np.full(3, 2.0))
+    assert "fadd" in capsys.readouterr().out
+
+
+def test_a_field_of_packed_records_is_an_operand():
+    records = np.array([(1, 2.5), (2, 3.5)], "u1,f4")
+    assert_same(tilecli.add(records["f1"], 1, in_place=True), np.float32([3.5, 4.5]))
+    assert records.tolist() == [(1, 3.5), (2, 4.5)]
 
 
 def test_errors_name_the_nearest_option():

@@ -6,7 +6,9 @@ import os
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tilecli import commands, files, host
+import numpy as np
+
+from tilecli import commands, files, foreign, host
 from tilecli.backend import registry
 from tilecli.backend.protocol import Device
 from tilecli.declaration import Command
@@ -23,6 +25,7 @@ from tilecli_kernels.dtypes import DType
 # `eval` would hide Python's own.
 RENAMED = {"evaluate": "eval"}
 _MOST_REMEMBERED = 1024
+_PLAIN = (float, int, str, type(None), type, DType, numbers.Number)
 
 
 class _Remembered(NamedTuple):
@@ -82,9 +85,7 @@ def load(spelling: str | os.PathLike[str]) -> Any:
 
 def save(path: str | os.PathLike[str], array: Any) -> None:
     """Writes a NumPy or CuPy array, bit for bit, as the command writes a result: whole or not at all."""
-    import numpy as np
-
-    view = host.from_numpy(np.asarray(array.get() if _on_gpu(array) else array))
+    view = _on_host().to_host(foreign.view_of(array.get() if foreign.on_gpu(array) else array))
     view = host.from_numpy(np.asarray(host.as_numpy(view), order="C"))
     with files.Destination.parse(os.fspath(path)).create(view.dtype, view.shape, []) as target:
         _on_host().store(view, target)
@@ -94,42 +95,14 @@ def _on_host() -> Machine:
     return Machine(registry.choose("cpu", "0").device)
 
 
-def _is_array(value: object) -> bool:
-    return hasattr(value, "strides") and not isinstance(value, numbers.Number)
-
-
-def _on_gpu(value: object) -> bool:
-    return type(value).__module__ == "cupy"
-
-
-def _view(operand: Any) -> View:
-    if isinstance(operand, str | os.PathLike):
-        return files.open_array(os.fspath(operand))
-    if _on_gpu(operand):
-        return _owner(operand).adopt(operand)
-    import numpy as np
-
-    if isinstance(operand, np.ma.MaskedArray):
-        raise InputError("a masked array's mask would be lost", "pass array.filled(value) instead")
-    try:
-        array = np.asarray(operand)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"an operand is not an array: {error}", "pass a NumPy or CuPy array") from error
-    return host.from_numpy(array)
-
-
-def _owner(array: Any) -> Device:
-    return registry.open_device(registry.devices("cuda")[array.device.id])
-
-
 def _fingerprint(values: Sequence[Any]) -> tuple[Hashable, ...] | None:
     """All that a plan depends on; None where that takes more than a glance, as for a file."""
     seen: dict[int, int] = {}
     marks: list[Hashable] = []
     for value in values:
-        if _is_array(value):
+        if foreign.is_array(value):
             marks.append((value.dtype, value.shape, seen.setdefault(id(value), len(marks))))
-        elif value is None or isinstance(value, numbers.Number | str | type | DType) or hasattr(value, "descr"):
+        elif isinstance(value, _PLAIN) or hasattr(value, "descr"):
             marks.append((value, repr(value)))  # the text tells -0.0 from 0.0, and 1 from True
         else:
             return None
@@ -143,15 +116,15 @@ def _request(command: Command, operands: tuple[Any, ...], options: Mapping[str, 
     key = command.name, tuple(options), fingerprint
     if known := _remembered.get(key):
         given = [values[pick] for pick in known.picks]
-        return known.request._replace(arrays=[_view(array) for array in given]), given
+        return known.request._replace(arrays=[foreign.view_of(array) for array in given]), given
     given = []
 
     def opener(operand: Any) -> View:
         given.append(operand)
-        return _view(operand)
+        return foreign.view_of(operand)
 
     request = make_request(command, command.bind(*_by_parameter(command, operands, options)), opener)
-    positions = {id(value): index for index, value in enumerate(values) if _is_array(value)}
+    positions = {id(value): index for index, value in enumerate(values) if foreign.is_array(value)}
     if fingerprint is not None and not request.destination and positions.keys() == set(map(id, given)):
         if len(_remembered) >= _MOST_REMEMBERED:
             _remembered.clear()
@@ -173,9 +146,15 @@ def _by_parameter(
 def _call(command: Command, operands: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
     request, given = _request(command, operands, options)
     root, settings = request.root, request.settings
-    resident = next(filter(_on_gpu, given), None)
+    resident = next(filter(foreign.on_gpu, given), None)
     device = _device(request, resident)
     machine = Machine(device, settings.memory)
+    if options.get("explain"):
+        import rich
+
+        from tilecli.planning import explain
+
+        rich.print(explain.display(explain.describe(request.plan, machine, request.arrays)))
     if request.destination:
         with request.destination.create(root.dtype, root.shape, request.arrays) as result:
             execute(request, machine, result)
@@ -183,13 +162,13 @@ def _call(command: Command, operands: tuple[Any, ...], options: Mapping[str, Any
     if request.replaced is None:
         return _new_array(request, machine, resident)
     target, view = given[request.replaced], request.arrays[request.replaced]
-    if not _is_array(target) or not getattr(target.flags, "writeable", True):
+    if not foreign.is_array(target) or not getattr(target.flags, "writeable", True):
         raise InputError("the operand to replace is read-only, or no array", place="in_place")
     if _updates_safely(request, view, given):
         execute(request, machine, view)
     else:
         array = _new_array(request, machine, resident)
-        array = array.get() if _on_gpu(array) and not _on_gpu(target) else array
+        array = array.get() if foreign.on_gpu(array) and not foreign.on_gpu(target) else array
         target[...] = array.view(target.dtype) if target.dtype.kind == "V" else array
     return target
 
@@ -197,17 +176,13 @@ def _call(command: Command, operands: tuple[Any, ...], options: Mapping[str, Any
 def _new_array(request: Request, machine: Machine, resident: Any) -> Any:
     dtype, shape = request.root.dtype, request.root.shape
     if resident is None:
-        import numpy as np
-
         array = np.empty(shape, host.numpy_dtype(dtype))
         execute(request, machine, View.dense(host.HostBuffer(array.ctypes.data, array.nbytes, array), dtype, shape))
     else:
         result = machine.device.empty(dtype, shape)
         execute(request, machine, result)
         array = machine.device.export(result)
-    for view in request.arrays:
-        if isinstance(view.memory, files.FileStorage):
-            view.memory.verify_unchanged()
+    files.verify_unchanged(request.arrays)
     return array
 
 
@@ -217,26 +192,19 @@ def _updates_safely(request: Request, target: View, given: Sequence[Any]) -> boo
     if others or not isinstance(step, MapStep) or step.fused.watched or request.settings.check:
         return False
     own = (read for read in step.reads if read.node.op == "input" and read.node.attribute == request.replaced)
-    if any(read.axes != whole(request.root).axes for read in own) or not all(map(_is_array, given)):
+    if any(read.axes != whole(request.root).axes for read in own) or not all(map(foreign.is_array, given)):
         return False
-    first, last = _extent(target)
-    spans = [_extent(view) for view in request.arrays if view is not target]
+    if isinstance(target.memory, host.HostBuffer) and not any(target.memory.owner is array for array in given):
+        return False  # the view is of a copy
     plain = target.is_packed and all(target.strides) and not target.swapped
-    return plain and all(end <= first or last <= start for start, end in spans)
-
-
-def _extent(view: View) -> tuple[int, int]:
-    """The addresses between which its elements lie."""
-    reaches = [stride * (extent - 1) * view.dtype.size for stride, extent in zip(view.strides, view.shape, strict=True)]
-    start = view.memory.address + sum(min(reach, 0) for reach in reaches)
-    return start, start + sum(map(abs, reaches)) + view.dtype.size
+    return plain and not any(foreign.overlap(target, view) for view in request.arrays if view is not target)
 
 
 def _device(request: Request, resident: Any) -> Device:
     settings = request.settings
     if resident is None:
         return registry.choose(settings.backend, settings.device, request.plan.flops).device
-    device = _owner(resident)
+    device = foreign.owner(resident)
     asked = settings.backend not in (None, registry.AUTO) or settings.device is not None
     if (asked and registry.choose(settings.backend, settings.device).device is not device) or not all(
         device.holds(view.memory) or hasattr(view.memory, "read") for view in request.arrays

@@ -3,11 +3,11 @@
 import contextlib
 import ctypes
 import mmap
-from functools import cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from tilecli.errors import DeviceMemoryError, InputError
-from tilecli.views import View
+from tilecli.views import Shape, View
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 
@@ -98,7 +98,6 @@ def numpy_dtype(dtype: DType) -> "np.dtype[Any]":
     return np.dtype(dtype.numpy_name)
 
 
-@cache
 def element_type(numpy_type: "np.dtype[Any]") -> DType:
     """The type of a NumPy or CuPy array, including the spellings that `np.load` gives narrow types."""
     if numpy_type.names and len(numpy_type.names) == 1:
@@ -120,10 +119,17 @@ def as_numpy(view: View) -> "NDArray[Any]":
     return array.view(numpy_dtype(view.dtype))
 
 
+@lru_cache(maxsize=1024)
+def element_layout(numpy_type: "np.dtype[Any]", byte_strides: Shape) -> tuple[DType, Shape | None]:
+    """A NumPy or CuPy array's type, and its strides in elements if they are whole."""
+    dtype = element_type(numpy_type)
+    whole = not any(stride % dtype.size for stride in byte_strides)
+    return dtype, tuple(stride // dtype.size for stride in byte_strides) if whole else None
+
+
 def from_numpy(array: "NDArray[Any]") -> View:
-    dtype = element_type(array.dtype)
-    if any(stride % dtype.size for stride in array.strides):
-        array = array.copy()
+    dtype, strides = element_layout(array.dtype, array.strides)
+    if strides is None:
+        return from_numpy(array.copy())
     memory = HostBuffer(array.ctypes.data, array.nbytes, array)
-    strides = tuple(stride // dtype.size for stride in array.strides)
     return View(memory, dtype, array.shape, strides, 0, not array.dtype.isnative)

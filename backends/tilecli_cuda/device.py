@@ -12,7 +12,7 @@ from cupy.cuda import driver, runtime
 from tilecli import clock, host
 from tilecli.backend.gpu import GpuDevice
 from tilecli.backend.protocol import DeviceInfo
-from tilecli.errors import DeviceError, DeviceMemoryError
+from tilecli.errors import DeviceError, DeviceMemoryError, InputError
 from tilecli.host import HostBuffer
 from tilecli.threads import core_count
 from tilecli.views import View
@@ -142,8 +142,9 @@ class CudaDevice(GpuDevice):
             return float(cupy.cuda.get_elapsed_time(began, ended)) / 1e3
 
     def adopt(self, array: Any) -> View:
-        dtype = host.element_type(array.dtype)
-        strides = tuple([stride // dtype.size for stride in array.strides])
+        dtype, strides = host.element_layout(array.dtype, array.strides)
+        if strides is None or array.data.ptr % dtype.size:
+            raise InputError("a CuPy array's elements are not aligned", "pass a copy of it")
         return View(CudaBuffer(array.data, array.nbytes), dtype, array.shape, strides)
 
     def export(self, view: View) -> Any:

@@ -1,0 +1,61 @@
+"""The arrays that Python callers pass: NumPy's, CuPy's, or whatever NumPy can convert."""
+
+import numbers
+import os
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from tilecli import files, host
+from tilecli.backend import registry
+from tilecli.backend.protocol import Device
+from tilecli.errors import InputError
+from tilecli.views import View
+
+
+@cache
+def _is_array_type(kind: type) -> bool:
+    return hasattr(kind, "strides") and not issubclass(kind, numbers.Number)
+
+
+def is_array(value: object) -> bool:
+    kind: type = type(value)
+    return _is_array_type(kind)
+
+
+def on_gpu(value: object) -> bool:
+    return type(value).__module__ == "cupy"
+
+
+def owner(array: Any) -> Device:
+    """The device that holds a CuPy array."""
+    return registry.open_device(registry.devices("cuda")[array.data.device_id])
+
+
+def view_of(operand: Any) -> View:
+    if type(operand) is np.ndarray:
+        return host.from_numpy(operand)
+    if on_gpu(operand):
+        return owner(operand).adopt(operand)
+    if isinstance(operand, str | os.PathLike):
+        return files.open_array(os.fspath(operand))
+    if isinstance(operand, np.ma.MaskedArray):
+        raise InputError("a masked array's mask would be lost", "pass array.filled(value) instead")
+    try:
+        array = np.asarray(operand)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"an operand is not an array: {error}", "pass a NumPy or CuPy array") from error
+    return host.from_numpy(array)
+
+
+def overlap(a: View, b: View) -> bool:
+    """Whether two arrays' elements lie in ranges of addresses that meet."""
+    (a_start, a_end), (b_start, b_end) = _extent(a), _extent(b)
+    return a_start < b_end and b_start < a_end
+
+
+def _extent(view: View) -> tuple[int, int]:
+    reaches = [stride * (extent - 1) * view.dtype.size for stride, extent in zip(view.strides, view.shape, strict=True)]
+    start = view.memory.address + sum(min(reach, 0) for reach in reaches)
+    return start, start + sum(map(abs, reaches)) + view.dtype.size
