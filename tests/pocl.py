@@ -7,7 +7,7 @@ kernels that users get, set TILECLI_TEST_PLAIN_POCL=1.
 
 import os
 
-import pyopencl as cl
+from tilecli_opencl.compiler import cl  # imported as the backend imports it
 
 _FLOATS, _INTEGERS = ("float", "double"), ("int", "uint", "long", "ulong")
 _BUILT_INS = [

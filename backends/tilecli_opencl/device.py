@@ -69,7 +69,7 @@ class OpenClDevice(GpuDevice):
         """Of an NVIDIA GPU (90 for 9.0), if its driver takes inline PTX, which it does not promise to."""
         if not (version := nv_compute_capability(device)):
             return None
-        capability = 10 * version[0] + version[1]
+        capability: int = 10 * version[0] + version[1]
         try:
             source = probes.instructions_source(dialects.with_ptx(dialects.OPENCL, capability))
             compiler.build(self.queue.context, source)

@@ -31,8 +31,8 @@ MOST_STRETCHES = 32
 
 
 def engine_for(device: OpenClDevice) -> Engine:
-    """The smallest of the portable tiles needs 32 threads, and the largest the local memory of a full profile."""
-    has_tiles = device.target.max_threads >= 32 and device.target.shared_bytes >= 32 << 10
+    """The portable kernels need groups of 64, and the local memory that OpenCL's full profile promises."""
+    has_tiles = device.target.max_threads >= 64 and device.target.shared_bytes >= 32 << 10
     return PackedEngine(device) if has_tiles else Engine(device)
 
 
@@ -55,11 +55,8 @@ class PackedEngine(TiledEngine):
     def _repays_packing(self, product: Product, blocking: Blocking) -> bool:
         (rows, columns, depth), triangular = product.extents, product.a.form == "triangular"
         mostly_overhang = 2 * rows <= blocking.rows or 2 * columns <= blocking.columns
-        if (
-            mostly_overhang
-            or depth < LEAST_DEPTH * (1 + triangular)
-            or blocking.threads > self.device.target.max_threads
-        ):
+        shallow = depth < LEAST_DEPTH * (1 + triangular)
+        if mostly_overhang or shallow or blocking.threads > self.device.target.max_threads:
             return False
         share = 0.5 if triangular or product.upper != "product" else 1
         each = product.out.shape[0] * share * (1 + blocking.tensor_cores) / self.device.processors

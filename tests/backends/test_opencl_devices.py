@@ -163,13 +163,13 @@ def test_auto_does_not_take_a_processor_through_opencl(cli, claim):
     assert choice.device.info.backend == "cpu" and "it has no GPU" in choice.reason
 
 
-@pytest.mark.parametrize(("threads", "local"), [(100, 32 << 10), (8, 1 << 10)])
+@pytest.mark.parametrize(("threads", "local"), [(100, 32 << 10), (32, 32 << 10), (8, 1 << 10)])
 def test_kernels_keep_to_the_work_group_size_and_local_memory(claim, real, rng, threads, local):
     claim(max_work_group_size=threads, local_mem_size=local)
     x = normal(rng, (70, 300), "f32")
     assert_same(tilecli.transpose(x, backend="opencl"), x.T)
     assert_same(tilecli.reduce("max", x, by="row", backend="opencl"), x.max(-1, keepdims=True))
-    check_trsm(rng, "f32", 9, 5, backend="opencl")
+    check_trsm(rng, "f32", 19, 5, backend="opencl")
     for source, kernel in registry.choose("opencl").device._kernels.items():
         assert source.threads <= threads
         assert kernel.get_work_group_info(cl.kernel_work_group_info.LOCAL_MEM_SIZE, real) <= local

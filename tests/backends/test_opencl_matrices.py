@@ -91,7 +91,7 @@ def test_the_other_routines(packed, rng):
 
 @pytest.mark.parametrize("order", [3, 67])
 def test_a_long_sum_is_shared_among_groups(launched, needs, monkeypatch, rng, order):
-    monkeypatch.setattr(needs("opencl"), "processors", 8)
+    monkeypatch.setattr(needs("opencl"), "processors", 8 if order > 64 else 4)
     check_rank_update(rng, "f32", order, 4099, paired=True, **ON)
     stretches = "multiply_packed" if order > 64 else "multiply_tiles"
     assert [name for name in launched if name.startswith("multiply")] == [stretches, "multiply_tiles"] * 2

@@ -74,7 +74,7 @@ def test_the_example_gives_the_same_bytes(example, rng, name):
         assert_same(work(backend="numpy"), work(backend="cpu"))
 
 
-def test_run_alone_gives_a_plugin_matrix_work_and_reductions(example, rng):
+def test_the_example_solves_and_reduces(example, rng):
     check_trsm(rng, "c64", 20, 3, backend="numpy")
     assert_same(tilecli.reduce("sum", X, by="row", backend="numpy"), X.sum(-1, keepdims=True))
 
