@@ -33,6 +33,10 @@ def _to_files(count):
     ]
 
 
+def _each_file(count):
+    return [{"op": "axpby", "each": f"{count}/*.npy", "inputs": ["{file}", "y.npy"], "output": "out/{stem}.npy"}]
+
+
 def _chained(count):
     inputs = ["x.npy", *(f"$s{n}" for n in range(count - 1))]
     jobs = [{"name": f"s{n}", "op": "axpby", "inputs": [x, "y.npy"], "alpha": 0.5} for n, x in enumerate(inputs)]
@@ -56,8 +60,13 @@ def jobs():
     measure.heading(f"{JOBS:,} jobs of axpby on 64 x 64 f32: the time for each, after start-up")
     with tempfile.TemporaryDirectory() as folder:
         _small_operands(folder)
+        for count in (1, JOBS + 1):
+            Path(folder, str(count)).mkdir()
+            for number in range(count):
+                shutil.copy(Path(folder, "x.npy"), Path(folder, f"{count}/{number}.npy"))
+        cases = {"chained by $name": _chained, "`each` file": _each_file, "a new alpha and file each": _to_files}
         for backend in filter(measure.has_backend, ("cpu", "cuda", "opencl")):
-            for case, made in (("file to file", _to_files), ("chained by $name", _chained)):
+            for case, made in cases.items():
                 each = _each_job(folder, made, "--backend", backend)
                 measure.report(f"{case}, {backend}", each, "the limit", TARGET_SECONDS, 1)
         each = _each_job(folder, _to_files, "--resume", keep=True)

@@ -1,9 +1,12 @@
 """Real Dask schedulers and workers, all on loopback."""
 
+import genericpath
 import json
 import os
 import pickle
+import posix
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -15,8 +18,9 @@ import psutil
 import pytest
 from distributed import Client
 
+import tilecli
 from support import assert_same
-from tilecli.batch import cluster, connecting, workers
+from tilecli.batch import cluster, connecting, running, workers
 from tilecli.jobs import Job, Session, run_job
 
 ON_LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
@@ -38,7 +42,7 @@ class Cluster:
 
     def __init__(self, folder):
         self._folder, self._processes, self._count = folder, [], 0
-        self._start("scheduler", "--port", "0", "--scheduler-file", "scheduler.json")
+        self.scheduler = self._start("scheduler", "--port", "0", "--scheduler-file", "scheduler.json")
         described = folder / "scheduler.json"
         deadline = time.monotonic() + 60
         while not (described.exists() and described.read_text().endswith("}")):
@@ -50,7 +54,10 @@ class Cluster:
     def _start(self, *words):
         command = [sys.executable, "-m", "dask", *words, *ON_LOOPBACK]
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        self._processes.append(subprocess.Popen(command, cwd=self._folder, **quiet))
+        # Dask may spend this long on reaching a worker that has died.
+        impatient = {"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "3s"}
+        self._processes.append(subprocess.Popen(command, cwd=self._folder, env=os.environ | impatient, **quiet))
+        return self._processes[-1]
 
     def with_two_workers(self):
         for _ in range(2 - len(self.client.nthreads())):
@@ -124,9 +131,6 @@ def test_a_cluster_gives_what_one_process_gives(batch, two):
 @pytest.mark.parametrize("moment", ["before", "after"])
 def test_a_worker_is_killed_as_it_replaces_a_file(batch, two, moment):
     def arm(fuse):
-        import os
-        import signal
-
         def replace(source, target, rename=os.replace):
             is_fatal = target.endswith("x.npy") and not os.path.exists(fuse)
             if moment == "after" or not is_fatal:
@@ -138,9 +142,6 @@ def test_a_worker_is_killed_as_it_replaces_a_file(batch, two, moment):
         os.replace = replace
 
     def disarm():
-        import os
-        import posix
-
         os.replace = posix.replace
 
     records, files = alone(batch.jobs(*JOBS))
@@ -174,8 +175,6 @@ def test_large_results_go_by_file_and_none_comes_to_the_client(batch, two, monke
 
 def test_a_worker_with_another_version(batch, two):
     def set_version(version):
-        import tilecli
-
         tilecli.__version__ = version
 
     worker = list(two.client.nthreads())[:1]
@@ -183,16 +182,13 @@ def test_a_worker_with_another_version(batch, two):
     try:
         message = batch.jobs(*JOBS).refusal("--scheduler", two.address, code=3)
     finally:
-        two.client.run(set_version, workers.tilecli.__version__)
+        two.client.run(set_version, tilecli.__version__)
     assert "has tilecli 0.0.1" in message and "worker w" in message
 
 
 @pytest.mark.parametrize(("hidden", "said"), [("x.npy", "x.npy`"), (".tmp", "work`")])
 def test_a_path_that_a_worker_cannot_see(batch, two, hidden, said):
     def hide(suffix):
-        import genericpath
-        import os
-
         os.path.exists = lambda path: not str(path).endswith(suffix) and genericpath.exists(path)
 
     two.client.run(hide, hidden)
@@ -202,6 +198,24 @@ def test_a_path_that_a_worker_cannot_see(batch, two, hidden, said):
         two.client.run(hide, ())
     assert "cannot see" in message and said in message
     assert sorted(os.listdir("work")) == ["batch.yaml", "x.npy", "y.npy"]
+
+
+def test_a_scheduler_that_falls_silent_in_mid_batch(batch, two, monkeypatch):
+    def freezing(tally, step, outcome, note=running.Tally.note):
+        two.scheduler.send_signal(signal.SIGSTOP)
+        note(tally, step, outcome)
+
+    _, files = alone(batch.jobs(*JOBS))
+    with monkeypatch.context() as patch:
+        patch.setattr(running.Tally, "note", freezing)
+        patch.setattr(connecting, "_CLOSING_SECONDS", 0.1)
+        try:
+            with dask.config.set({"distributed.comm.timeouts.connect": "2s"}):
+                assert batch.run("--scheduler", two.address, code=3)[-1]["message"] == "the scheduler stopped answering"
+        finally:
+            two.scheduler.send_signal(signal.SIGCONT)
+    batch.run("--resume")
+    assert arrays() == files
 
 
 @pytest.mark.parametrize("listens", [False, True])

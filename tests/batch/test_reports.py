@@ -144,6 +144,13 @@ def test_junit_cases_have_distinct_names():
     assert (root[0].get("tests"), root[0].get("failures")) == ("2", "1")
 
 
+def test_the_table_says_what_a_check_found(cli):
+    assert "matches the reference bit for bit" in cli.run("add", X, 1, "--check").out
+    assert "error 0 eps*G, of" in cli.run("gemm", X, X.T, "--check").out
+    doubtful = Outcome([Record("add", details={"check": {"exact": False, "unjudged": 2}})] * 2, seconds=1.0)
+    assert timing_table(doubtful, 80)[-1].text.endswith("; 4 elements could not be judged")
+
+
 def busy(name, backend="cuda", device="H100"):
     seconds = dict.fromkeys(STAGES, 0.0123) | {"total": 0.0987}
     return Record("trsm", name, "ok", backend, device, flops=5.5e11, seconds=seconds, overlapped=list(STAGES[1:7]))

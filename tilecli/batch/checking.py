@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from tilecli import commands, files
@@ -47,7 +47,7 @@ def checked(path: str, folder: str, flags: Mapping[str, str], state: State, sess
 class _Checker:
     def __init__(self, batch: BatchFile, folder: str, state: State, guard: Callable[[str], None]) -> None:
         self._batch, self._folder, self._state, self._guard = batch, folder, state, guard
-        self._real_folder = cache(os.path.realpath)
+        self._real_folder, self._open = cache(os.path.realpath), lru_cache(16)(files.open_array)
         # By their real paths, and by each spelling.
         self._files: dict[str, File] = {}
         self._spelt: dict[str, File] = {}
@@ -151,7 +151,7 @@ class _Checker:
         if file.writers:
             self._read(step, file)
             return self._future_operand(step, spelling, file.writers[-1], rest)
-        view = files.open_array(spelling, self._folder)
+        view = self._open(spelling, self._folder)
         if _is_stream(path) and not isinstance(view.memory.source, DiskFile):
             step.streams[spelling] = view
         else:

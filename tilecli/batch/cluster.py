@@ -12,6 +12,7 @@ import queue
 import shutil
 from collections import Counter, OrderedDict
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from typing import Any
 
 from distributed import KilledWorker
@@ -53,10 +54,9 @@ def run_there(tally: Tally, state: State, count: int | None, address: str | None
         shutil.rmtree(passing, ignore_errors=True)
 
 
-def _lost(cause: object) -> DeviceError:
-    return DeviceError(
-        f"the scheduler stopped answering: {str(cause) or 'it timed out'}", "start it again, and go on with --resume"
-    )
+def _lost(cause: BaseException) -> DeviceError:
+    how = "stopped answering" if isinstance(cause, TimeoutError) else "went away, or cancelled the jobs"
+    return DeviceError(f"the scheduler {how}", "see that it runs, and go on with --resume")
 
 
 class _Run:
@@ -121,22 +121,28 @@ class _Run:
         future.add_done_callback(lambda _: self._finished.put(step))
 
     def _outcome(self, step: Step) -> Outcome:
-        future = self._running.pop(step)
-        if future.cancelled():
-            raise _lost("its jobs were cancelled")
-        try:
-            found = future.result()
-        except KilledWorker as death:
-            message = f"it was running on {death.allowed_failures + 1} workers in turn when they died"
-            error = DeviceError(message, "they may be out of memory: set --memory, or use fewer workers")
-        except Exception as failure:
-            error = DeviceError(f"its worker failed: {failure!r}", "check that the workers have this tilecli and Dask")
-        else:
-            return found if isinstance(found, Outcome) else found[0]
-        return Outcome([Record(step.job.command, step.job.name).fail(error)])
+        future = self._running[step]
+        while True:
+            try:
+                found = future.result(timeout=connecting.patience())
+                return found if isinstance(found, Outcome) else found[0]
+            except TimeoutError:
+                connecting.thread_count(self._client)  # if the scheduler lives, it is having a lost result made again
+                continue
+            except (OSError, CancelledError) as failure:
+                raise _lost(failure) from None
+            except KilledWorker as death:
+                message = f"{death.allowed_failures + 1} workers in turn died while they had it"
+                error = DeviceError(message, "they may be out of memory: set --memory, or use fewer workers")
+            except Exception as failure:
+                error = DeviceError(
+                    f"Dask could not run it: {failure!r}", "install the same tilecli and Dask everywhere"
+                )
+            return Outcome([Record(step.job.command, step.job.name).fail(error)])
 
     def _retire(self, step: Step) -> None:
         self._order.done(step)
+        self._running.pop(step, None)
         self._gates.pop(step, None)
         for source in step.sources:
             self._uses[source] -= 1

@@ -172,7 +172,8 @@ def check_workers(client: Any, steps: Iterable[Step]) -> None:
                     tempfile.NamedTemporaryFile(dir=folder, prefix=".tilecli-", suffix=".tmp")
                 )
                 shown[marker.name] = folder
-        for name, version, missing in client.run(inspect, list(shown)).values():
+        answers = client.run(inspect, list(shown), on_error="ignore", callback_timeout=patience())
+        for name, version, missing in answers.values():
             if version != tilecli.__version__:
                 raise workers.other_version(name, version, tilecli.__version__)
             if missing:

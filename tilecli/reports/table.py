@@ -1,8 +1,8 @@
 """The timing table. It is laid out here, as rich takes longer to import, and to set a row, than a small job runs."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 from tilecli.clock import STAGES
 from tilecli.records import Outcome, Record
@@ -102,12 +102,20 @@ def notes(outcome: Outcome) -> list[str]:
 
 def summary(outcome: Outcome) -> str:
     records = outcome.records
-    checked = sum(record.status == "ok" and "check" in record.details for record in records)
+    checks = [record.details["check"] for record in records if record.status == "ok" and "check" in record.details]
+    unjudged = sum(check.get("unjudged", 0) for check in checks)
+    caveat = f"; {counted(unjudged, 'element')} could not be judged" if unjudged else ""
     if outcome.seconds is None:
-        return "the result agrees with the reference" * checked
+        return _verdict(checks[0]) + caveat if checks else ""
     statuses = ", ".join(f"{count:,} {status}" for status, count in Counter(r.status for r in records).items())
-    agreed = f"; {checked:,} checked against the reference" if checked else ""
-    return f"{counted(len(records), 'job')} in {duration(outcome.seconds)}: {statuses}{agreed}"
+    agreed = f"; {len(checks):,} checked against the reference" if checks else ""
+    return f"{counted(len(records), 'job')} in {duration(outcome.seconds)}: {statuses}{agreed}{caveat}"
+
+
+def _verdict(check: Mapping[str, Any]) -> str:
+    if "error" in check:
+        return f"the result agrees with the reference: error {check['error']:.3g} eps*G, of {check['limit']:g} allowed"
+    return "the result matches the reference bit for bit" if check["exact"] else "the result agrees with the reference"
 
 
 def timing_table(outcome: Outcome, columns: int) -> list[Line]:
