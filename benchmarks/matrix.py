@@ -255,7 +255,7 @@ def files(order=16384):
 
 def crossover():
     heading("Where CUDA repays its start-up, from file to file")
-    for name, order in (("f32", 6144), ("f32", 10240), ("f64", 6144)):
+    for name, order in (("f32", 2048), ("f32", 4096), ("f32", 6144), ("f64", 3072)):
         mine, theirs = _from_files("trmm", name, order, "cpu")
         report(f"trmm {name} {order}x{order}, {order**3:.1e} flops", mine, "--backend cpu", theirs)
 

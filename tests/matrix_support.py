@@ -4,9 +4,17 @@ import math
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 import tilecli
 from support import TYPES, assert_same, normal
+from tilecli.backend import registry
+
+
+def skip_on_pocl(backend):
+    """For a case that adds kernels, which are slow to compile there, and no logic that the others miss."""
+    if backend == "opencl" and not registry.choose(backend).device.info.is_gpu:
+        pytest.skip("slow to compile on OpenCL without a GPU")
 
 
 def wide(array):

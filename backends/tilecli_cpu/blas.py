@@ -1,10 +1,15 @@
 """The matrix engine of the CPU: SciPy's BLAS, called through its C pointers so that blocks need no copy."""
 
 import ctypes
-from collections.abc import Callable
+import importlib.util
+import sys
+import threading
+from collections.abc import Callable, Mapping
 from functools import cache
+from importlib.machinery import PathFinder
 
 from tilecli import clock
+from tilecli.errors import DeviceError
 from tilecli.host import as_numpy
 from tilecli.matrix import blocks, column_major, elements
 from tilecli.matrix.column_major import Stored
@@ -24,13 +29,30 @@ _MATMUL_PRODUCTS = 1 << 18
 # A triangle of the result up to this order is computed as a square.
 _SQUARED_ORDER = 128
 
+_TABLE = "scipy.linalg.cython_blas"
+_loading = threading.Lock()
+
+
+@cache
+def _capsules() -> Mapping[str, object]:
+    """SciPy's table of BLAS functions. Importing the package around it would take three times as long."""
+    with clock.stage("startup"), _loading:
+        module = sys.modules.get(_TABLE)
+        if module is None:
+            package = importlib.util.find_spec("scipy.linalg")
+            spec = package and PathFinder.find_spec(_TABLE, package.submodule_search_locations)
+            if spec is None or spec.loader is None:
+                raise DeviceError("SciPy's BLAS was not found", "reinstall scipy")
+            module = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
+            sys.modules.pop(_TABLE, None)  # so that a later import binds it to its package
+    capsules: Mapping[str, object] = module.__pyx_capi__
+    return capsules
+
 
 @cache
 def _routine(name: str) -> Callable[..., None]:
-    with clock.stage("startup"):
-        from scipy.linalg import cython_blas
-
-    capsule = ctypes.py_object(cython_blas.__pyx_capi__[name])
+    capsule = ctypes.py_object(_capsules()[name])
     signature = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
     pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
         ("PyCapsule_GetPointer", ctypes.pythonapi)

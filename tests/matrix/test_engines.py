@@ -1,5 +1,8 @@
 """The block algorithms over engines that take less than ours do, and the portable kernels' less common forms."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -89,3 +92,13 @@ def test_the_split_into_halves(rng, needs, name, doubled):
     joined = high + low / 2048
     assert (abs(joined[:, : want.shape[1]] - want) <= np.maximum(2.0**-23 * abs(want), 2.0**-36)).all()
     assert not joined[:, want.shape[1] :].any()
+
+
+def test_the_cpu_s_blas_loads_alone_and_leaves_scipy_whole():
+    script = """
+import sys, numpy, tilecli
+assert tilecli.gemm(numpy.ones((20, 20)), numpy.ones(20), backend="cpu")[0] == 20 and "scipy.linalg" not in sys.modules
+import scipy.linalg
+assert scipy.linalg.cython_blas.__pyx_capi__ and scipy.linalg.solve([[2.0]], [1.0]) == 0.5
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

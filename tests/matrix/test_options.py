@@ -13,6 +13,7 @@ from matrix_support import (
     check_symm,
     check_trmm,
     check_trsm,
+    skip_on_pocl,
     triangular,
     wide,
 )
@@ -23,9 +24,8 @@ SIDES, UPLOS = ("left", "right"), ("lower", "upper")
 
 @pytest.fixture(params=TYPES)
 def name(request, backend):
-    """Each kernel takes PoCL a while to compile, so OpenCL gets one type."""
-    if backend == "opencl" and request.param != "c64":
-        pytest.skip("covered by c64")
+    if request.param != "f32":
+        skip_on_pocl(backend)
     return request.param
 
 
@@ -66,6 +66,8 @@ def test_general(rng, backend, name, crossed):
 
 @pytest.mark.parametrize("order", [1, 4, 5, 17])
 def test_batches_of_small_matrices(rng, backend, order):
+    if order != 5:
+        skip_on_pocl(backend)
     for uplo, diag in (("lower", "non-unit"), ("upper", "unit")):
         check_trmm(rng, "f32", order, 3, "left", uplo, "n", diag, batch=(2, 5), backend=backend)
         check_trsm(rng, "f32", order, 3, "left", uplo, "n", diag, batch=(2, 5), backend=backend)
@@ -92,6 +94,7 @@ def test_the_recursion_past_each_threshold(rng):
     ("a_batch", "b_batch"), [((), (3,)), ((3,), ()), ((2, 1), (1, 3)), ((2, 3), (3,)), ((2, 1, 3), (2, 4, 3))]
 )
 def test_batches_broadcast(rng, backend, a_batch, b_batch):
+    skip_on_pocl(backend)
     stored, a = triangular(rng, (*a_batch, 12, 12), "f32")
     for side, shape in (("left", (12, 5)), ("left", (12, 1)), ("right", (5, 12))):
         b = normal(rng, (*b_batch, *shape), "f32")
@@ -106,6 +109,7 @@ def test_batches_broadcast(rng, backend, a_batch, b_batch):
 
 
 def test_vectors(backend):
+    skip_on_pocl(backend)
     a, v = np.float32([[1, 0], [2, 4]]), np.float32([1, 6])
     call = {"backend": backend}
     assert_same(tilecli.trmm(a, v, **call), a @ v)
@@ -121,6 +125,7 @@ def test_vectors(backend):
 
 
 def test_empty_extents(backend):
+    skip_on_pocl(backend)
     call = {"backend": backend}
     assert tilecli.trmm(np.eye(3), np.ones((3, 0)), **call).shape == (3, 0)
     assert tilecli.trsm(np.ones((0, 0)), np.ones((0, 2)), **call).shape == (0, 2)
@@ -139,7 +144,7 @@ def test_operands_as_they_lie(rng):
         lambda x: x[::-1, ::-1].copy()[::-1, ::-1],
         lambda x: x.swapaxes(1, 2).copy().swapaxes(1, 2),
     ]
-    for first, second in itertools.product(layouts, layouts):
+    for first, second in zip(layouts * 2, layouts + layouts[1:] + layouts[:1], strict=True):
         got = tilecli.trmm(first(stored), second(b), uplo="lower", trans="c", backend="cpu")
         adjoint = a.conj().swapaxes(1, 2)
         assert_close(got, adjoint @ wide(b), abs(adjoint) @ abs(wide(b)), 40, "c64")

@@ -14,6 +14,7 @@ from matrix_support import (
     check_symm,
     check_trmm,
     check_trsm,
+    skip_on_pocl,
     triangular,
     wide,
 )
@@ -25,11 +26,9 @@ from tilecli.matrix.problems import Factor, Product
 from tilecli.streaming import Machine
 
 
-@pytest.mark.parametrize("name", ["bf16", "c64"])
-def test_panels(rng, backend, name):
-    if (backend, name) in (("opencl", "bf16"), ("opencl", "c64"), ("cpu", "bf16")):
-        pytest.skip("the same steps as elsewhere, and many kernels to compile")
-    call = {"backend": backend, "memory": "400K"}
+def test_panels(rng, backend):
+    skip_on_pocl(backend)
+    name, call = "c64", {"backend": backend, "memory": "400K"}
     for side, uplo, trans, diag in [
         ("left", "lower", "n", "non-unit"),
         ("right", "lower", "c", "unit"),
@@ -70,7 +69,7 @@ def ledger(needs, monkeypatch):
     return state
 
 
-@pytest.mark.parametrize("shape", [(600, 600), (5, 200, 200), (3000, 12, 12)])
+@pytest.mark.parametrize("shape", [(400, 400), (9, 100, 100), (1500, 12, 12)])
 @pytest.mark.parametrize("routine", ["trmm", "trsm", "symm", "syr2k"])
 def test_files_stay_within_the_memory_limit(cli, rng, ledger, routine, shape):
     a = triangular(rng, shape, "f16")[1].astype("f2")

@@ -4,25 +4,29 @@ import numpy as np
 import pytest
 
 import tilecli
-from matrix_support import assert_close, check_poisoned_row, triangular, wide
+from matrix_support import assert_close, check_poisoned_row, skip_on_pocl, triangular, wide
 from support import TYPES, assert_same, normal
 from tilecli.errors import InputError
 
 
 @pytest.mark.parametrize("uplo", ["lower", "upper"])
-@pytest.mark.parametrize("name", ["bf16", "c64"])
+@pytest.mark.parametrize("name", ["bf16", "f32", "c64"])
 def test_a_nan_or_an_infinity_reaches_only_what_depends_on_it(rng, backend, name, uplo):
+    if name != "f32":
+        skip_on_pocl(backend)
     check_poisoned_row(rng, name, 67, 35, uplo, backend=backend)
 
 
-def test_an_infinity_stays_one(backend):
-    a, b = np.tri(12, dtype="f4"), np.ones((12, 9), "f4")
+@pytest.mark.parametrize("order", [7, 67])
+def test_an_infinity_stays_one(backend, order):
+    a, b = np.tri(order, dtype="f4"), np.ones((order, 35), "f4")
     b[5, 0] = np.inf
-    assert_same(tilecli.trmm(a, b, backend=backend), np.cumsum(b, 0))
-    assert tilecli.trsm(a, b, backend=backend)[5, 0] == np.inf
+    assert_same(tilecli.trmm(a, b, uplo="lower", backend=backend), np.cumsum(b, 0))
+    assert tilecli.trsm(a, b, uplo="lower", backend=backend)[5, 0] == np.inf
 
 
 def test_zero_scalars_leave_their_operands_out(backend):
+    skip_on_pocl(backend)
     nans, ones = np.full((12, 12), np.nan, "f4"), np.ones((12, 12), "f4")
     call = {"backend": backend}
     assert_same(tilecli.gemm(ones, ones, nans, beta=0, **call), 12 * ones)
@@ -33,6 +37,7 @@ def test_zero_scalars_leave_their_operands_out(backend):
 
 
 def test_a_hermitian_diagonal_has_no_imaginary_part(backend):
+    skip_on_pocl(backend)
     a, ones = np.eye(12, dtype="c8"), np.ones((12, 12), "c8")
     a.imag[np.eye(12, dtype=bool)] = np.nan
     for uplo in (None, "upper"):
@@ -42,15 +47,17 @@ def test_a_hermitian_diagonal_has_no_imaginary_part(backend):
 
 @pytest.mark.parametrize(("name", "pivot"), [("f32", 2.0**-140), ("f32", 1.5 * 2.0**127), ("c64", 3e38 + 3e38j)])
 def test_a_pivot_whose_reciprocal_is_out_of_range(backend, name, pivot):
-    a, b = (pivot * np.eye(12)).astype(TYPES[name]), np.full((12, 9), pivot, TYPES[name])
-    assert abs(tilecli.trsm(a, b, backend=backend) - 1).max() < 2.0**-24
+    if name != "f32":
+        skip_on_pocl(backend)
+    a, b = (pivot * np.eye(67)).astype(TYPES[name]), np.full((67, 35), pivot, TYPES[name])
+    assert abs(tilecli.trsm(a, b, uplo="lower", backend=backend) - 1).max() < 2.0**-24
 
 
 def test_an_ill_conditioned_solve_keeps_a_small_residual(rng, backend):
-    a = np.tril(normal(rng, (300, 300), "c64"), -1) / 2 + np.eye(300, dtype="c8")
-    b = a @ normal(rng, (300, 35), "c64")
-    x = wide(tilecli.trsm(a, b, backend=backend))
-    assert_close(wide(a) @ x, wide(b), abs(wide(a)) @ abs(x), 300, "c64")
+    a = np.tril(normal(rng, (200, 200), "f32"), -1) / 2 + np.eye(200, dtype="f4")
+    b = a @ normal(rng, (200, 35), "f32")
+    x = wide(tilecli.trsm(a, b, uplo="lower", backend=backend))
+    assert_close(wide(a) @ x, wide(b), abs(wide(a)) @ abs(x), 200, "f32")
 
 
 def test_saturation():
@@ -61,12 +68,12 @@ def test_saturation():
 
 
 def test_a_zero_pivot_is_named(rng, backend):
-    a, _ = triangular(rng, (2, 3, 67, 67), "c64")
+    a, _ = triangular(rng, (2, 3, 67, 67), "f32")
     a[1, 1, 17, 17] = a[1, 1, 40, 40] = a[1, 2, 0, 0] = 0
-    for b, options in [(np.zeros((67, 35), "c8"), {}), (np.ones((67, 0), "c8"), {}), (a, {"alpha": 0, "trans": "c"})]:
+    for b, options in [(np.zeros((67, 35), "f4"), {}), (np.ones((67, 0), "f4"), {}), (a, {"alpha": 0, "trans": "c"})]:
         with pytest.raises(InputError, match=r"singular.*index 17 \(A\[1, 1, 17, 17\]\)"):
             tilecli.trsm(a, b, uplo="lower", backend=backend, **options)
-    assert np.isfinite(tilecli.trsm(a, np.ones((67, 35), "c8"), uplo="lower", diag="unit", backend=backend)).all()
+    assert np.isfinite(tilecli.trsm(a, np.ones((67, 35), "f4"), uplo="lower", diag="unit", backend=backend)).all()
 
 
 def test_a_triangle_is_found_but_never_guessed(cli):

@@ -11,7 +11,7 @@ from tilecli_kernels.dtypes import DType
 from tilecli_kernels.gpu.unit import VECTOR_BYTES
 from tilecli_kernels.matrix.doubles import Layout, Tile, Variant, multiply_source, solve_source
 
-# By (rows, columns), for real numbers. A complex element takes a sum of each part.
+# By (rows, columns). Complex tiles are smaller, as each element takes two sums.
 TILES = {
     (tile.rows, tile.columns): tile
     for tile in [
@@ -78,7 +78,7 @@ def solve_tile(problem: Solve) -> Tile:
     elif columns <= 32 or batch * columns <= 1024:
         size = (32, 16) if order <= 64 else (128, 16) if columns <= 16 or batch * columns <= 128 else (128, 32)
     else:
-        size = (64, 64) if order <= 256 else (128, 64) if order <= 2048 else (128, 128)
+        size = (64, 64) if order <= 256 else (128, 64)
     return fitted(size, problem.working, order)
 
 

@@ -15,6 +15,16 @@
 #define LANE_ROW (THREAD % 32 / 4)
 #define LANE_COLUMN (THREAD % 4 * 2)
 
+// Only a whole 16 bytes can go round the L1 cache. THROUGH_L1 suits a kernel whose groups all read the same lines.
+template <int BYTES> DEVICE void copy(u32 to, const Number* from, bool inside) {
+    const u32 read = inside ? BYTES : 0;
+    if (BYTES == 16 && !THROUGH_L1) {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"(read));
+    } else {
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" :: "r"(to), "l"(from), "r"(read), "n"(BYTES));
+    }
+}
+
 // A tile runs the way its matrix does, padded so that a fragment's elements fall in different banks. It is copied
 // |RUN| elements at a time; RUN is negative where those lie backwards.
 template <int LINES, bool ALONG_DEPTH, int RUN> struct Tile {
@@ -35,11 +45,10 @@ template <int LINES, bool ALONG_DEPTH, int RUN> struct Tile {
 
         // Starts one of `shares` equal shares of them.
         __device__ void start(int share = 0, int shares = 1) const {
-            UNROLL for (int n = 0; n < copies; n++) if (n * shares / copies == share && (stride <= outer || THREAD < outer * inner / run)) {
-                const u32 target = to + n * stride * outer_step * sizeof(Number);
-                const u32 size = n * stride >= begin && n * stride < end ? run * sizeof(Number) : 0;
-                if (run * sizeof(Number) == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(target), "l"(from + n * step), "r"(size));
-                else asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" :: "r"(target), "l"(from + n * step), "r"(size), "n"(sizeof(Number)));
+            if (stride > outer && THREAD >= outer * inner / run) return;
+            UNROLL for (int n = 0; n < copies; n++) if (n * shares / copies == share) {
+                const bool inside = n * stride >= begin && n * stride < end;
+                copy<run * sizeof(Number)>(to + n * stride * outer_step * sizeof(Number), from + n * step, inside);
             }
         }
     };
