@@ -8,18 +8,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from tilecli import clock, commands, kinds, threads
+from tilecli import kinds
 from tilecli.backend import registry
 from tilecli.backend.gpu import GpuDevice
 from tilecli.backend.protocol import Device
 from tilecli.declaration import BACKEND, Takes, tool
-from tilecli.errors import DeviceError, InputError, as_tile_error, suggestion
-from tilecli.graph import Node
+from tilecli.errors import DeviceError, InputError, suggestion
 from tilecli.jobs import Session
 from tilecli.records import Interrupted, Outcome, Record
-from tilecli.requests import make_request
-from tilecli.streaming import Machine
-from tilecli.views import View
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 
@@ -56,59 +52,6 @@ def _devices(name: str, wanted: str | None) -> Iterator[Device | DeviceError]:
             yield error
 
 
-def _run_case(record: Record, device: Device, dtype: DType) -> None:
-    import numpy as np
-
-    from tilecli.reference import verify
-    from tilecli.smoke import cases
-
-    command = commands.find(record.op)
-    with np.errstate(all="ignore"):
-        trials = list(cases.trials(record.op, dtype, is_gpu=device.info.is_gpu))
-    for trial in trials:
-        request = make_request(command, command.bind(trial.operands, trial.options), lambda view: view)
-        machine, kept = Machine(device), dict[Node, View]()
-        result = machine.temporary(request.root.dtype, request.root.shape)
-        record.shape = result.shape
-        with clock.stage("kernel"):
-            request.plan.run(machine, request.arrays, result, kept)
-            device.wait()
-        with clock.stage("check"):
-            record.details["check"] = verify(request, result, machine, kept, trial.bound)
-
-
-def _run_cases(session: Session, device: Device, pairs: Sequence[tuple[str, DType]], label: str) -> list[Record]:
-    """Side by side, as most of the time goes in compiling."""
-    info, done = device.info, dict[int, Record]()
-
-    def worker(numbers: Iterator[int]) -> None:
-        for number in numbers:
-            op, dtype = pairs[number]
-            record = Record(op, f"{op} {dtype.name} on {label}", backend=info.backend, device=info.name)
-            record.dtype, record.details, began = dtype.name, {"device_number": info.number}, time.perf_counter()
-            with clock.Clock().running() as stages:
-                try:
-                    _run_case(record, device, dtype)
-                except Exception as error:
-                    failure = as_tile_error(error)
-                    failure.place = record.name
-                    failure.hint = None if failure.exit_code == 1 else failure.hint
-                    record.fail(failure)
-            record.seconds = {str(name): spent for name, spent in stages.seconds.items()}
-            record.seconds["total"], done[number] = time.perf_counter() - began, record
-            if session.progress:
-                session.progress(len(done) / len(pairs))
-
-    session.announce(label)
-    try:
-        threads.share(range(len(pairs)), worker, threads.core_count())
-    except KeyboardInterrupt:
-        interruption = Interrupted.during(Record("smoke", label, backend=info.backend))
-        interruption.outcome.records[:0] = [done[number] for number in sorted(done)]
-        raise interruption from None
-    return [done[number] for number in sorted(done)]
-
-
 def _operation(given: Any) -> str:
     from tilecli.smoke.cases import OPERATIONS
 
@@ -134,7 +77,7 @@ def smoke(
 
     It exits 3 if nothing ran, or if there is an NVIDIA GPU and the cuda backend cannot start.
     """
-    from tilecli.smoke import cases
+    from tilecli.smoke import cases, running
 
     began, records = time.perf_counter(), list[Record]()
     named = registry.backend_name(backend or os.environ.get("TILECLI_BACKEND") or registry.AUTO)
@@ -151,11 +94,14 @@ def smoke(
             # A driver that runs GPU kernels on the processor, as PoCL does, takes about a second to compile each.
             is_slow = isinstance(each, GpuDevice) and not each.info.is_gpu and not types
             pairs = cases.sampled(operations) if is_slow else cases.crossed(operations, types or dtypes.FLOATS)
+            label = f"{name} {each.info.number}" if found[1:] else name
             try:
-                records += _run_cases(session, each, pairs, f"{name} {each.info.number}" if found[1:] else name)
-            except Interrupted as interruption:
+                for record in running.run_cases(session, each, pairs, label):
+                    records.append(record)
+            except KeyboardInterrupt:
+                interruption = Interrupted.during(Record("smoke", label, backend=name))
                 interruption.outcome.records[:0] = records
-                raise
+                raise interruption from None
     if all(record.status == "skipped" for record in records):
         records.append(Record("smoke").fail(DeviceError("nothing ran", "`tilecli backends` says what can start")))
     seconds = time.perf_counter() - began
