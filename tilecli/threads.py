@@ -11,6 +11,10 @@ from tilecli.errors import InputError
 
 Item = TypeVar("Item")
 
+# The seconds after which a wait looks up. An endless one misses a signal that comes just before it, or to another
+# thread, as Python handles signals only when the main thread runs.
+PATIENCE = 0.1
+
 _state = threading.local()
 
 
@@ -72,8 +76,9 @@ def share(items: Iterable[Item], worker: Callable[[Iterator[Item]], None], count
             for thread in others:
                 thread.start()
         work()
-        for thread in filter(threading.Thread.is_alive, others):
-            thread.join()
+        for thread in others:
+            while thread.is_alive():
+                thread.join(PATIENCE)
     except BaseException as interruption:
         # The others still use the caller's buffers and files, so they stop before it goes on.
         failures.insert(0, interruption)

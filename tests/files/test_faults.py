@@ -7,6 +7,7 @@ import resource
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -57,6 +58,15 @@ def test_an_interruption_in_mid_write(old, number):
     process, _ = stalled_in_mid_write("mul", "-", "2", "-o", old)
     process.send_signal(number)
     process.wait(60)  # with its input still open, so that threads are waiting on it
+    finish(process, 130)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it signals one thread by its number")
+def test_a_signal_that_reaches_a_worker_while_the_main_thread_waits(old):
+    process, _ = stalled_in_mid_write("mul", "-", "2", "-o", old)
+    time.sleep(0.2)
+    os.kill(max(map(int, os.listdir(f"/proc/{process.pid}/task"))), signal.SIGTERM)
+    process.wait(60)
     finish(process, 130)
 
 

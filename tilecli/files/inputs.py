@@ -9,8 +9,8 @@ from weakref import WeakValueDictionary
 from tilecli.errors import InputError
 from tilecli.files.failures import require_file_name
 from tilecli.files.sources import PIECE, DiskFile, Source, Spool, widen_pipe
+from tilecli.threads import PATIENCE
 
-_PATIENCE_MS = 100
 # A pipe can be read once, so operands that name the same one share it.
 _pipes: WeakValueDictionary[tuple[int, int], Spool] = WeakValueDictionary()
 
@@ -49,7 +49,7 @@ def _pieces(pipe: Source) -> Iterator[memoryview]:
     waiting.register(pipe.descriptor(), select.POLLIN)
     while True:
         filled = 0
-        while filled < PIECE and waiting.poll(1 if filled else _PATIENCE_MS):
+        while filled < PIECE and waiting.poll(1 if filled else 1000 * PATIENCE):
             count = os.readv(pipe.descriptor(), [buffer[filled:]])
             if not count:
                 yield buffer[:filled]

@@ -135,15 +135,18 @@ class Spool(Source):
     def descriptor(self, stop: float = 0) -> int:
         if self._descriptor >= 0 and stop <= self._copied:
             return self._descriptor
-        with self._lock:
-            if self._failure:
-                raise self._failure
-            try:
+        while not self._lock.acquire(timeout=threads.PATIENCE):
+            threads.stop_if_abandoned()
+        try:
+            if not self._failure:
                 self._copy(stop)
-            except TileError as error:
-                self._failure = type(error)(error.message, error.hint, error.place or self.path)
-                raise self._failure from None
-            return self._descriptor
+        except TileError as error:
+            self._failure = type(error)(error.message, error.hint, error.place or self.path)
+        finally:
+            self._lock.release()
+        if self._failure:
+            raise self._failure
+        return self._descriptor
 
     def _copy(self, stop: float) -> None:
         if self._descriptor < 0:
