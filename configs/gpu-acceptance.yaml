@@ -21,4 +21,4 @@ jobs:
 
   # Speed, beside the card's own copy and GEMM rates. Add `baseline:` with a good node's report to make these gates.
   - {name: bandwidth, op: bench, inputs: [axpby], shape: 8192x8192, dtype: f32}
-  - {name: throughput, op: bench, inputs: [trmm], shape: 8192x8192, dtype: bf16}
+  - {name: throughput, op: bench, inputs: [trmm], shape: 4096x4096, dtype: bf16}

@@ -1,5 +1,6 @@
 """A result that stays on its device for later jobs, which may run on another."""
 
+import ctypes
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,8 +19,12 @@ class OnDevice(NamedTuple):
 
     def read(self, view: View, into: memoryview) -> None:
         with clock.stage("download"):
-            copy = Machine(self.device).to_host(replace(view, memory=self.buffer))
-            into.cast("B")[:] = copy.memory.window(0, view.nbytes)
+            if not view.is_packed:
+                copy = Machine(self.device).to_host(replace(view, memory=self.buffer))
+                into.cast("B")[:] = copy.memory.window(0, view.nbytes)
+            elif into.nbytes:
+                target = HostBuffer(ctypes.addressof(ctypes.c_char.from_buffer(into)), into.nbytes, into)
+                self.device.download(self.buffer, view.offset * view.dtype.size, view.nbytes, target)
 
 
 def portable(view: View, device: Device) -> View:

@@ -11,17 +11,19 @@ import socket
 import subprocess
 import sys
 import time
+from importlib import import_module
 from pathlib import Path
 
-import dask.config
-import psutil
 import pytest
-from distributed import Client
 
 import tilecli
 from support import assert_same
-from tilecli.batch import cluster, connecting, running, workers
+from tilecli.batch import running
 from tilecli.jobs import Job, Session, run_job
+
+# They come with the extra `cluster`.
+_, dask, distributed, psutil = map(pytest.importorskip, ("cryptography", "dask", "distributed", "psutil"))
+cluster, connecting, workers = (import_module(f"tilecli.batch.{name}") for name in ("cluster", "connecting", "workers"))
 
 ON_LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 JOBS = [
@@ -49,7 +51,7 @@ class Cluster:
             assert time.monotonic() < deadline
             time.sleep(0.05)
         self.address = json.loads(described.read_text())["address"]
-        self.client = Client(self.address, set_as_default=False)
+        self.client = distributed.Client(self.address, set_as_default=False)
 
     def _start(self, *words):
         command = [sys.executable, "-m", "dask", *words, *ON_LOOPBACK]

@@ -4,7 +4,6 @@ import json
 import re
 from pathlib import Path
 
-import jsonschema
 import numpy as np
 import pytest
 import yaml
@@ -52,14 +51,19 @@ def test_the_manual_has_a_batch_that_runs(batch):
     assert set(batch.text(example).statuses().split()) == {"ok"}
 
 
+@pytest.fixture(scope="module")
+def validator():
+    return pytest.importorskip("jsonschema").Draft7Validator(schema())
+
+
 def test_the_schema_is_up_to_date():
     stored = json.loads((ROOT / "configs/batch.schema.json").read_text())
     assert stored == schema(), "run: python -m tilecli.batch.schema > configs/batch.schema.json"
 
 
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.name)
-def test_the_schema_takes_each_config(path):
-    jsonschema.Draft7Validator(schema()).validate(yaml.safe_load(Path(path).read_text()))
+def test_the_schema_takes_each_config(validator, path):
+    validator.validate(yaml.safe_load(Path(path).read_text()))
 
 
 @pytest.mark.parametrize(
@@ -73,6 +77,6 @@ def test_the_schema_takes_each_config(path):
         {"jobs": []},
     ],
 )
-def test_the_schema_refuses_what_run_refuses(batch, document):
-    assert not jsonschema.Draft7Validator(schema()).is_valid(document)
+def test_the_schema_refuses_what_run_refuses(batch, validator, document):
+    assert not validator.is_valid(document)
     assert "batch.yaml:1" in batch.text(json.dumps(document)).refusal()

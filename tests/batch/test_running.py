@@ -61,6 +61,13 @@ def test_results_cross_between_backends(batch, backend, rng):
     assert records[-1]["backend"] == backend  # `auto` goes where the operand is
 
 
+def test_a_result_is_read_from_its_device_in_any_order(batch, backend, rng):
+    batch.save("x.npy", x := rng.standard_normal((300, 500)).astype("f4"))
+    made = f"name: a, op: add, inputs: [x.npy, 1], backend: {backend}"
+    batch.jobs(made, "op: transpose, inputs: [$a], backend: cpu, memory: 64K, output: t.npy").run()
+    assert_same(batch.load("t.npy"), (x + 1).T)
+
+
 def test_results_that_do_not_fit_go_to_disk(batch, operands, rng):
     batch.save("x.npy", x := rng.standard_normal((256, 256)).astype("f4"))
     batch.jobs(*CHAIN).run("--memory", "512K")

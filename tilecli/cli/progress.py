@@ -41,13 +41,12 @@ class ProgressBar:
             progress.BarColumn(24),
             progress.TaskProgressColumn(),
             progress.TimeElapsedColumn(),
-            progress.TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1)),
+            progress.TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, max_width=36)),
             console=Console(stderr=True),
             auto_refresh=False,
             transient=True,
             redirect_stdout=False,
             redirect_stderr=False,
-            expand=True,
         )
         task = bar.add_task(printable(self._label), total=None)
         bar.tasks[0].start_time = began

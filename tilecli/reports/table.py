@@ -38,6 +38,8 @@ def rate(record: Record) -> str:
     kernel, total = record.seconds["kernel"], record.seconds["total"]
     if record.status != "ok":
         return record.status
+    if "rate" in record.details:  # a benchmark's, whose total counts all its samples
+        return f"{_figure(record.details['rate'])} {record.details['unit']}"
     if record.flops and kernel:
         return f"{_figure(record.flops / kernel / 1e9)} GFLOP/s"
     return f"{_figure(record.bytes / total / 1e9)} GB/s" if record.bytes and total else "ok"
