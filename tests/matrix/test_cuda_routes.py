@@ -83,7 +83,7 @@ N, ODD = (4096, 4096), (4099, 4099)
         ((90, "herk", "c128", (2048, 2048)), ["multiply_doubles"]),
         ((90, "gemm", "f64", (8192, 8192), (8192, 8192)), ["gemm", "map"]),
         ((90, "trsm", "f32", (99, 4, 4), (99, 4, 4)), ["small_matrices"]),
-        ((90, "syrk", "f32", (256, 262144)), ["gemm", "map", "map"]),
+        ((90, "syrk", "f32", (512, 262144)), ["gemm", "map", "map"]),
         ((90, "trsm", "f32", N, (4096,)), ["solve_doubles"]),
         ((90, "trsm", "f32", (4096, 64, 64), (4096, 64, 64)), ["solve_doubles"]),
         ((90, "trsm", "f64", (8192, 8192), (8192, 8192)), ["solve_doubles", "multiply_doubles", "solve_doubles"]),

@@ -90,6 +90,9 @@ class CublasEngine(TiledEngine):
 
     def take_product(self, product: Product) -> bool:
         rows, columns, depth = product.extents
+        if self._is_starved(product) and product.is_bare:
+            self.gemm(product)
+            return True
         if product.out.size * depth <= FEW_PRODUCTS and depth <= 1024:
             suits_tiles = True
         elif product.a.form == "triangular":
@@ -98,8 +101,12 @@ class CublasEngine(TiledEngine):
             suits_tiles = max(rows, depth) <= 64 and not product.working.is_wide
         return (suits_tiles and super().take_product(product)) or self._rank_update(product)
 
+    def _is_starved(self, product: Product) -> bool:
+        """Whether a few long sums would leave the device idle. Only cuBLAS's GEMM shares a sum out."""
+        long = product.a.form == "general" and product.a.view.shape[2] > 2048
+        return long and doubles.groups_of((64, 64), product.out.shape) < self.device.processors // 2
+
     def _rank_update(self, product: Product) -> bool:
-        """cuBLAS does not share a long sum here, as it does in GEMM, so the result must fill the device."""
         order, _, depth = product.extents
         suits = product.is_bare and product.out.shape[0] == 1 and order >= 2048 and not narrow_type(product)
         found = column_major.rank_update(self.device, product) if suits else None
@@ -161,8 +168,8 @@ class HopperEngine(CublasEngine):
     def take_product(self, product: Product) -> bool:
         (rows, _, depth), form, processors = product.extents, product.a.form, self.device.processors
         narrow, mirrored = narrow_type(product), form in ("symmetric", "hermitian")
-        if form == "general" and depth > 2048 and doubles.groups_of((64, 64), product.out.shape) < processors // 2:
-            return False  # cuBLAS shares a long sum among the multiprocessors
+        if self._is_starved(product):
+            return super().take_product(product)
         if max(rows, depth) <= (32 if narrow else self.small) or (narrow and mirrored):
             return TiledEngine.take_product(self, product)
         if self.at_home and _is_long(product):

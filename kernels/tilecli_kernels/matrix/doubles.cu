@@ -29,12 +29,16 @@ template <int BYTES> DEVICE void copy(u32 to, const Number* from, bool inside) {
 // |RUN| elements at a time; RUN is negative where those lie backwards.
 template <int LINES, bool ALONG_DEPTH, int RUN> struct Tile {
     static constexpr int inner = ALONG_DEPTH ? DEPTH : LINES, outer = ALONG_DEPTH ? LINES : DEPTH;
-    static constexpr int inner_step = RUN < 0 ? -1 : 1, outer_step = inner + (ALONG_DEPTH ? 4 : 32 / (int)sizeof(Number));
-    static constexpr int line_step = ALONG_DEPTH ? outer_step : inner_step, term_step = ALONG_DEPTH ? inner_step : outer_step;
+    static constexpr int inner_step = RUN < 0 ? -1 : 1;
+    static constexpr int outer_step = inner + (ALONG_DEPTH ? 4 : 32 / (int)sizeof(Number));
+    static constexpr int line_step = ALONG_DEPTH ? outer_step : inner_step;
+    static constexpr int term_step = ALONG_DEPTH ? inner_step : outer_step;
     static constexpr int run = RUN * inner_step, stride = THREADS * run / inner, copies = (outer + stride - 1) / stride;
     Number elements[outer * outer_step];
 
-    __device__ Number& at(int line, int term) { return elements[(RUN < 0) * (inner - 1) + line * line_step + term * term_step]; }
+    __device__ Number& at(int line, int term) {
+        return elements[(RUN < 0) * (inner - 1) + line * line_step + term * term_step];
+    }
 
     // One thread's copies. Those outside [begin, end) write zeros.
     struct Load {
@@ -57,7 +61,8 @@ template <int LINES, bool ALONG_DEPTH, int RUN> struct Tile {
     __device__ Load load(const Number* first, const Matrix& m, int first_line, int first_term, int depth) {
         const int along = THREAD % (inner / run) * run + (RUN < 0) * (run - 1), across = THREAD / (inner / run);
         const int own_line = ALONG_DEPTH ? across : along, own_term = ALONG_DEPTH ? along : across;
-        const int line = first_line + own_line, term = first_term + own_term, idle = m.reach <= 0 ? first_term - line : 0;
+        const int line = first_line + own_line, term = first_term + own_term;
+        const int idle = m.reach <= 0 ? first_term - line : 0;
         return {
             first + line * m.row + own_term * m.column + first_term * m.column,
             stride * (ALONG_DEPTH ? m.row : m.column),
@@ -73,13 +78,16 @@ typedef Tile<COLUMNS, B_ALONG_DEPTH, B_RUN> BTile;
 struct __align__(16) Stage { ATile a; BTile b; };
 typedef f64 Sums[TALL][WIDE][PARTS][4];
 
-DEVICE Number sum_at(const Sums& sums, int i, int j, int n) { return number(sums[i][j][0][n], sums[i][j][PARTS - 1][n]); }
+DEVICE Number sum_at(const Sums& sums, int i, int j, int n) {
+    return number(sums[i][j][0][n], sums[i][j][PARTS - 1][n]);
+}
 
 DEVICE Real part_of(Number x, int part) { return ((const Real*)&x)[part]; }
 
 DEVICE void mma(f64 (&sums)[4], const f64 (&a)[4], f64 b0, f64 b1) {
     asm volatile(
-        "mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        "mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+d"(sums[0]), "+d"(sums[1]), "+d"(sums[2]), "+d"(sums[3])
         : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b0), "d"(b1));
 }
@@ -93,7 +101,9 @@ struct Loads {
     __device__ void start() const { a.start(), b.start(), commit_loads(); }
 };
 
-DEVICE const Number* first_of(const u8* base, const Matrix& m, u32 index) { return (const Number*)base + m.start + index * m.batch; }
+DEVICE const Number* first_of(const u8* base, const Matrix& m, u32 index) {
+    return (const Number*)base + m.start + index * m.batch;
+}
 
 DEVICE Stage& stage_of(int k) {
     extern __shared__ Stage ring[];

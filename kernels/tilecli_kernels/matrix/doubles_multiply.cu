@@ -38,12 +38,15 @@ DEVICE void add_triangle(Sums& sums, Stage& stage, int top, const Matrix& a) {
     const auto masked = [&](Number value, int row, int term) {
         return top + term <= row + a.reach ? value : real_number(a.unit && top + term == row);
     };
-    UNROLL for (int term = 0; term < DEPTH; term += 8) add_terms(sums, stage, term, top + 16 * plain, masked, Nothing());
+    UNROLL for (int term = 0; term < DEPTH; term += 8) {
+        add_terms(sums, stage, term, top + 16 * plain, masked, Nothing());
+    }
 }
 
 // One row of a warp's fragments, a thread's pairs of columns from `column` on.
 DEVICE void write_row(
-    Number (&values)[WIDE][2], const u8* c_base, u8* out_base, const Matrix& c, const Matrix& out, const Arguments& p, int row, int column
+    Number (&values)[WIDE][2], const u8* c_base, u8* out_base, const Matrix& c, const Matrix& out, const Arguments& p,
+    int row, int column
 ) {
     const Finish& f = p.finish;
     const int end = row >= out.rows ? 0 : f.upper == PRODUCT ? out.columns : row + 1;
@@ -66,7 +69,9 @@ DEVICE void write_row(
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_GROUPS)
-void multiply_doubles(const u8* a_base, const u8* b_base, const u8* c_base, u8* out_base, const __grid_constant__ Arguments p) {
+void multiply_doubles(
+    const u8* a_base, const u8* b_base, const u8* c_base, u8* out_base, const __grid_constant__ Arguments p
+) {
     const u32 strips = (p.out.columns + COLUMNS - 1) / COLUMNS, blocks = (p.out.rows + ROWS - 1) / ROWS;
     const u32 index = GROUP / (strips * blocks), tile = GROUP % (strips * blocks);
     const u32 band = tile / (BAND * strips) * BAND, height = min(blocks - band, BAND), within = tile - band * strips;
@@ -97,7 +102,9 @@ void multiply_doubles(const u8* a_base, const u8* b_base, const u8* c_base, u8* 
     ROLLED for (int turn = 0; turn < 2 * TALL; turn++) {
         Number values[WIDE][2];
         UNROLL for (int each = 0; each < 2 * TALL; each++) if (each == turn) {
-            UNROLL for (int j = 0; j < WIDE; j++) UNROLL for (int n = 0; n < 2; n++) values[j][n] = sum_at(sums, each / 2, j, each % 2 * 2 + n);
+            UNROLL for (int j = 0; j < WIDE; j++) {
+                UNROLL for (int n = 0; n < 2; n++) values[j][n] = sum_at(sums, each / 2, j, each % 2 * 2 + n);
+            }
         }
         const int row = top + FRAGMENT_TOP(turn / 2) + turn % 2 * 8 + LANE_ROW;
         write_row(values, c_base, out_base, c, out, p, row, left + FRAGMENT_LEFT(0) + LANE_COLUMN);

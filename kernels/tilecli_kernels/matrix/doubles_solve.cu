@@ -7,7 +7,9 @@ typedef struct { Matrix a, b, x; Finish finish; i64 chains; } Arguments;
 
 // `counters` starts as zeros: the groups that have started, then each chain's finished rows. One block needs none.
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_GROUPS)
-void solve_doubles(const u8* a_base, const u8* b_base, u8* x_base, u8* alarm, u32* counters, const __grid_constant__ Arguments p) {
+void solve_doubles(
+    const u8* a_base, const u8* b_base, u8* x_base, u8* alarm, u32* counters, const __grid_constant__ Arguments p
+) {
     __shared__ __align__(16) Number reciprocals[DEPTH];
     __shared__ u32 ticket;
     const int order = p.a.rows;
@@ -55,7 +57,9 @@ void solve_doubles(const u8* a_base, const u8* b_base, u8* x_base, u8* alarm, u3
                 return stage.b.at(FRAGMENT_LEFT(n / 4) + LANE_COLUMN + n % 2, LANE_ROW + n / 2 % 2 * 8);
             };
             Number rest[4 * WIDE];
-            UNROLL for (int n = 0; n < 4 * WIDE; n++) rest[n] = plus(scaled(alpha, own(n)), negated(sum_at(sums, i, n / 4, n % 4)));
+            UNROLL for (int n = 0; n < 4 * WIDE; n++) {
+                rest[n] = plus(scaled(alpha, own(n)), negated(sum_at(sums, i, n / 4, n % 4)));
+            }
             UNROLL for (int n = 0; n < 4 * WIDE; n++) own(n) = rest[n];
         }
         // A warp that is not busy with the sums, if there is one.
@@ -74,7 +78,9 @@ void solve_doubles(const u8* a_base, const u8* b_base, u8* x_base, u8* alarm, u3
         if (k + AHEAD < bottom) loads(k + AHEAD).start();
         else commit_loads();
         __syncthreads();
-        UNROLL for (int term = 0; term < DEPTH; term += 8) add_terms(sums, stage, term, first + 16, AsStored(), Nothing());
+        UNROLL for (int term = 0; term < DEPTH; term += 8) {
+            add_terms(sums, stage, term, first + 16, AsStored(), Nothing());
+        }
         i64 at = (left + w.row) * p.x.row + (k + w.column) * p.x.column;
         UNROLL for (int n = 0; n < COLUMNS * DEPTH / THREADS; n++, at += w.down * p.x.row + w.across * p.x.column) {
             const int column = w.row + n * w.down, term = w.column + n * w.across;

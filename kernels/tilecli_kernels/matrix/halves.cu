@@ -5,7 +5,6 @@
 // two warpgroups multiply 64 rows each. The groups of a CLUSTER lie one above the other, and share their loads of b.
 
 typedef struct __align__(64) { u64 words[16]; } TensorMap;
-typedef struct { u32 peak, lost; } RowFacts;
 typedef struct { i32 top, left, begin, end; } Tile;
 typedef struct {
     TensorMap a_map, b_map;
@@ -23,6 +22,19 @@ typedef struct {
 #define B_BOXES (COLUMNS / 64 * PLANES)
 #define STAGE_BYTES ((A_BOXES + B_BOXES) * BOX_BYTES)
 #define SUMS (COLUMNS / 2)
+
+// The stages, each warp's piece, and the barriers that say when a stage is full and when it is empty.
+extern __shared__ __align__(1024) u8 memory[];
+
+// A thread's place in the ring. Addresses are in shared memory.
+struct Ring {
+    u32 start, stage, phase;
+
+    __device__ u32 box(int index) const { return start + stage * STAGE_BYTES + index * BOX_BYTES; }
+    __device__ u32 full(u32 which) const { return start + STAGES * STAGE_BYTES + 8 * PIECE_BYTES + 8 * which; }
+    __device__ u32 empty(u32 which) const { return full(STAGES + which); }
+    __device__ void advance() { if (++stage == STAGES) stage = 0, phase ^= 1; }
+};
 
 DEVICE void wait_for(u32 barrier, u32 phase) {
     u32 done;
@@ -45,9 +57,11 @@ DEVICE void cluster_barrier() {
 }
 
 #define COPY "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-DEVICE void load_box(u32 to, const TensorMap* map, bool along_depth, int line, int k, int plane, u32 barrier, bool shared) {
-    const int x = along_depth ? k : line, y = along_depth ? line : k;
-    if (shared) asm volatile(COPY ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;"
+template <bool ALONG_DEPTH, bool FOR_ALL>
+DEVICE void load_box(const Ring& ring, int box, const TensorMap* map, int line, int k, int plane) {
+    const int x = ALONG_DEPTH ? k : line, y = ALONG_DEPTH ? line : k;
+    const u32 to = ring.box(box), barrier = ring.full(ring.stage);
+    if (FOR_ALL) asm volatile(COPY ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;"
         :: "r"(to), "l"(map), "r"(x), "r"(y), "r"(plane), "r"(barrier), "h"((u16)((1 << CLUSTER) - 1)) : "memory");
     else asm volatile(COPY " [%0], [%1, {%2, %3, %4}], [%5];"
         :: "r"(to), "l"(map), "r"(x), "r"(y), "r"(plane), "r"(barrier) : "memory");
@@ -75,7 +89,8 @@ DEVICE void mask(u8* box, const Arguments& p) {
     _Pragma("unroll 4") for (int line = THREAD % 128 / 64; line < 64; line += 2) {
         const int within = THREAD % 64;
         const int beyond = p.side * (A_ALONG_DEPTH ? within - line : line - within);
-        if (beyond > p.a.reach) *(u16*)(box + line * 128 + (within * 2 ^ line % 8 * 16)) = p.a.unit && beyond == 0 ? ONE : 0;
+        u16* const element = (u16*)(box + line * 128 + (within * 2 ^ line % 8 * 16));
+        if (beyond > p.a.reach) *element = p.a.unit && beyond == 0 ? ONE : 0;
     }
     asm volatile("fence.proxy.async.shared::cta; bar.sync %0, 128;" :: "r"(THREAD / 128) : "memory");
 }
@@ -97,7 +112,8 @@ DEVICE bool unscale(f32 (&sums)[SUMS], const RowFacts* a, const RowFacts* b) {
         const f32 size = fabs(sums[n]) + (PARTS == 2 ? fabs(sums[n + PARTS - 1]) : 0.0f);
         doubtful |= row.peak && column.peak && size < 16.0f * (row.lost + column.lost);
         const int exponent = exponent_of(row.peak) + exponent_of(column.peak), half = exponent >> 1;
-        UNROLL for (int m = n; m < n + PARTS; m++) sums[m] = sums[m] * power_of_two(half) * power_of_two(exponent - half);
+        const f32 first = power_of_two(half), second = power_of_two(exponent - half);
+        UNROLL for (int m = n; m < n + PARTS; m++) sums[m] = sums[m] * first * second;
     }
     return doubtful;
 }
@@ -116,6 +132,74 @@ template <typename Visit> DEVICE void each_tile(const Arguments& p, const Tile* 
     }
 }
 
+DEVICE void load_tile(Ring& ring, const Arguments& p, Tile tile, u32 index) {
+    for (int k = tile.begin; k < tile.end; k += 64, ring.advance()) {
+        wait_for(ring.empty(ring.stage), ring.phase ^ 1);
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+            :: "r"(ring.full(ring.stage)), "r"(STAGE_BYTES) : "memory");
+        UNROLL for (int box = 0; box < A_BOXES; box++) {
+            const int line = tile.top + box % 2 * 64, plane = index * p.a_batched * PLANES + box / 2;
+            load_box<A_ALONG_DEPTH, false>(ring, box, &p.a_map, line, k, plane);
+        }
+        UNROLL for (int n = 0; n < B_BOXES; n += CLUSTER) {
+            const int box = n + GROUP % CLUSTER, line = tile.left + box % (COLUMNS / 64) * 64;
+            const int plane = index * p.b_batched * PLANES + box / (COLUMNS / 64);
+            load_box<B_ALONG_DEPTH, (CLUSTER > 1)>(ring, A_BOXES + box, &p.b_map, line, k, plane);
+        }
+    }
+}
+
+// The cluster loads what any of its rows needs; a warpgroup lets the rest go by.
+DEVICE void let_go_by(Ring& ring, int begin, int end) {
+    for (int k = begin; k < end; k += 64, ring.advance()) {
+        wait_for(ring.full(ring.stage), ring.phase);
+        release(ring.empty(ring.stage));
+    }
+}
+
+// The sums of the tile's upper or lower `half`.
+DEVICE void sum_tile(f32 (&sums)[SUMS], Ring& ring, const Arguments& p, Tile tile, int half) {
+    const int diagonal = (tile.top + half * 64) * PARTS;
+    const int begin = p.side < 0 ? min(diagonal, (tile.end - 1) / 64 * 64) : tile.begin;
+    const int end = p.side > 0 ? min(diagonal + 64 * PARTS, tile.end) : tile.end;
+#if SPLIT
+    // Tensor cores truncate as they add, so the leading product leaves them after every 64 terms.
+    f32 leading[SUMS], trailing[SUMS] = {};
+#endif
+    let_go_by(ring, tile.begin, begin);
+    u32 previous = 0;
+    for (int k = begin; k < end; k += 64, previous = ring.stage, ring.advance()) {
+        const u32 a = ring.box(half), b = ring.box(A_BOXES);
+        wait_for(ring.full(ring.stage), ring.phase);
+#if SPLIT
+        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+        multiply_boxes(leading, a, b, false);
+        asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+        multiply_boxes(trailing, a, b + B_BOXES / 2 * BOX_BYTES, true);
+        multiply_boxes(trailing, a + 2 * BOX_BYTES, b, true);
+#else
+        if (p.side && k == diagonal) mask(memory + (a - ring.start), p);
+        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+        multiply_boxes(sums, a, b, true);
+#endif
+        asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" ::: "memory");
+        if (k > begin) release(ring.empty(previous));
+#if SPLIT
+        pin(leading);
+        UNROLL for (int n = 0; n < SUMS; n++) sums[n] += leading[n];
+#endif
+    }
+    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    release(ring.empty(previous));
+    let_go_by(ring, (end + 63) / 64 * 64, tile.end);
+#if SPLIT
+    pin(trailing);
+    UNROLL for (int n = 0; n < SUMS; n++) sums[n] = fma(trailing[n], 0x1p-11f, sums[n]);
+#else
+    pin(sums);
+#endif
+}
+
 // SPLIT, the first two buffers hold the rows' facts in place of the factors.
 extern "C" __global__ __launch_bounds__(384, 1)
 #if CLUSTER > 1
@@ -125,118 +209,48 @@ void multiply_halves(
     const u8* a_base, const u8* b_base, const u8* c_base, u8* out_base, const Tile* tiles, u8* alarm,
     const __grid_constant__ Arguments p
 ) {
-    extern __shared__ __align__(1024) u8 memory[];
-    const u32 ring = (u32)__cvta_generic_to_shared(memory);
-    const u32 full = ring + STAGES * STAGE_BYTES + 8 * PIECE_BYTES, empty = full + 8 * STAGES;
+    Ring ring = {(u32)__cvta_generic_to_shared(memory)};
     if (THREAD == 0) {
         for (int stage = 0; stage < STAGES; stage++) {
-            asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" :: "r"(full + 8 * stage));
-            asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(empty + 8 * stage), "r"(8 * CLUSTER));
+            asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" :: "r"(ring.full(stage)));
+            asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(ring.empty(stage)), "r"(8 * CLUSTER));
         }
         asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
     cluster_barrier();
 
-    u32 stage = 0, phase = 0;
-    const auto advance = [&] { if (++stage == STAGES) stage = 0, phase ^= 1; };
     // Through a shuffle, the compiler knows that a whole warp agrees on it.
     const int warp = __shfl_sync(~0u, THREAD / 32, 0) - 4;
     if (warp < 0) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-        if (THREAD == 0) each_tile(p, tiles, [&](Tile tile, u32 index) {
-            for (int k = tile.begin; k < tile.end; k += 64, advance()) {
-                const u32 a = ring + stage * STAGE_BYTES, b = a + A_BOXES * BOX_BYTES, filled = full + 8 * stage;
-                wait_for(empty + 8 * stage, phase ^ 1);
-                asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(filled), "r"(STAGE_BYTES) : "memory");
-                UNROLL for (int box = 0; box < A_BOXES; box++) {
-                    const int plane = index * p.a_batched * PLANES + box / 2;
-                    load_box(a + box * BOX_BYTES, &p.a_map, A_ALONG_DEPTH, tile.top + box % 2 * 64, k, plane, filled, false);
-                }
-                UNROLL for (int n = 0; n < B_BOXES; n += CLUSTER) {
-                    const int box = n + GROUP % CLUSTER, plane = index * p.b_batched * PLANES + box / (COLUMNS / 64);
-                    const int line = tile.left + box % (COLUMNS / 64) * 64;
-                    load_box(b + box * BOX_BYTES, &p.b_map, B_ALONG_DEPTH, line, k, plane, filled, CLUSTER > 1);
-                }
-            }
-        });
+        if (THREAD == 0) each_tile(p, tiles, [&](Tile tile, u32 index) { load_tile(ring, p, tile, index); });
         __syncwarp();
         // A group must outlive the signals that its neighbour sends it.
         if (CLUSTER > 1) cluster_barrier();
     } else {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
         each_tile(p, tiles, [&](Tile tile, u32 index) {
-            const int top = tile.top + warp * 16;
+            const int top = tile.top + warp * 16, first = tile.left / PARTS;
             f32 sums[SUMS] = {};
+            sum_tile(sums, ring, p, tile, warp / 4);
 #if SPLIT
-            // Tensor cores truncate as they add, so the leading product leaves them after every 64 terms.
-            f32 leading[SUMS], trailing[SUMS] = {};
-#endif
-            // The cluster loads what any of its rows needs; these 64 let the rest go by.
-            const int diagonal = (tile.top + warp / 4 * 64) * PARTS;
-            const int begin = p.side < 0 ? min(diagonal, (tile.end - 1) / 64 * 64) : tile.begin;
-            const int end = p.side > 0 ? min(diagonal + 64 * PARTS, tile.end) : tile.end;
-            const auto let_go_by = [&](int from, int to) {
-                for (int k = from; k < to; k += 64, advance()) {
-                    wait_for(full + 8 * stage, phase);
-                    release(empty + 8 * stage);
-                }
-            };
-            let_go_by(tile.begin, begin);
-            u32 previous = 0;
-            for (int k = begin; k < end; k += 64, previous = stage, advance()) {
-                const u32 a = ring + stage * STAGE_BYTES + warp / 4 * BOX_BYTES, b = ring + stage * STAGE_BYTES + A_BOXES * BOX_BYTES;
-                wait_for(full + 8 * stage, phase);
-#if SPLIT
-                asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-                multiply_boxes(leading, a, b, false);
-                asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-                multiply_boxes(trailing, a, b + B_BOXES / 2 * BOX_BYTES, true);
-                multiply_boxes(trailing, a + 2 * BOX_BYTES, b, true);
-#else
-                if (p.side && k == diagonal) mask(memory + (a - ring), p);
-                asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-                multiply_boxes(sums, a, b, true);
-#endif
-                asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" ::: "memory");
-                if (k > begin) release(empty + 8 * previous);
-#if SPLIT
-                pin(leading);
-                UNROLL for (int n = 0; n < SUMS; n++) sums[n] += leading[n];
-#endif
-            }
-            asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-            release(empty + 8 * previous);
-            let_go_by((end + 63) / 64 * 64, tile.end);
-
-#if SPLIT
-            pin(trailing);
-            UNROLL for (int n = 0; n < SUMS; n++) sums[n] = fma(trailing[n], 0x1p-11f, sums[n]);
             const RowFacts* const rows = (const RowFacts*)a_base + index * p.a_batched * p.a_lines + top;
-            const RowFacts* const columns = (const RowFacts*)b_base + index * p.b_batched * p.b_lines + tile.left / PARTS;
+            const RowFacts* const columns = (const RowFacts*)b_base + index * p.b_batched * p.b_lines + first;
             if (unscale(sums, rows, columns) | !all_finite(sums)) *alarm = 1;
 #else
-            pin(sums);
             const bool spoiled = p.side && __any_sync(~0u, !all_finite(sums));
 #endif
-
             const Matrix c = in_batch(p.c, index), out = in_batch(p.out, index);
-            f32* const piece = (f32*)(memory + STAGES * STAGE_BYTES + warp * PIECE_BYTES);
-            ROLLED for (int turn = 0; turn < COLUMNS / 32; turn++) {
-                const int left = tile.left / PARTS + turn * PIECE;
+            Number* const piece = (Number*)(memory + STAGES * STAGE_BYTES + warp * PIECE_BYTES);
+            ROLLED for (int turn = 0, left = first; turn < COLUMNS / 32; turn++, left += PIECE) {
                 if (top >= out.rows || left >= out.columns || (p.finish.upper != PRODUCT && left >= top + 16)) break;
-                __syncwarp();
-                UNROLL for (int each = 0; each < COLUMNS / 32; each++) if (each == turn) {
-                    UNROLL for (int n = 0; n < 16; n += 2) {
-                        f32* const pair = piece + (THREAD % 32 / 4 + n / 2 % 2 * 8) * 34 + n / 4 * 8 + THREAD % 4 * 2;
-                        *(float2*)pair = make_float2(sums[each * 16 + n], sums[each * 16 + n + 1]);
-                    }
-                }
-                __syncwarp();
+                stage_piece(piece, sums, turn);
 #if !SPLIT
-                if (spoiled) mend_piece(piece, a_base, b_base, p.a, p.b, index, p.side, top, left);
+                const Matrix a = in_batch(p.a, index), b = in_batch(p.b, index);
+                if (spoiled) mend_piece(piece, a_base, b_base, a, b, p.side, top, left);
                 __syncwarp();
 #endif
-                write_piece((Number*)piece, c_base, out_base, c, out, p.finish, p.aligned, top, left);
+                write_piece(piece, c_base, out_base, c, out, p.finish, p.aligned, top, left);
             }
         });
         if (CLUSTER > 1) cluster_barrier();

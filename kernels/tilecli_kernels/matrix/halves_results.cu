@@ -4,6 +4,16 @@
 #define PIECE_LINE (34 / PARTS)
 #define PIECE_BYTES (16 * 34 * 4)
 
+// The sums stay in registers only under constant indices, hence the test of each turn.
+DEVICE void stage_piece(Number* piece, const f32 (&sums)[COLUMNS / 2], int turn) {
+    __syncwarp();
+    UNROLL for (int each = 0; each < COLUMNS / 32; each++) if (each == turn) UNROLL for (int n = 0; n < 16; n += 2) {
+        f32* const pair = (f32*)piece + (THREAD % 32 / 4 + n / 2 % 2 * 8) * 34 + n / 4 * 8 + THREAD % 4 * 2;
+        *(float2*)pair = make_float2(sums[each * 16 + n], sums[each * 16 + n + 1]);
+    }
+    __syncwarp();
+}
+
 // A whole piece, or what lies opposite it, in stores of RUN elements along its rows or its columns.
 DEVICE void write_runs(const Number* piece, bool by_rows, u8* out_base, i64 corner, i64 line_step, Finish f, int kind) {
     const int shift = by_rows ? __ffs(PIECE / RUN) - 1 : __ffs(16 / RUN) - 1;
@@ -13,8 +23,9 @@ DEVICE void write_runs(const Number* piece, bool by_rows, u8* out_base, i64 corn
         if (kind != ZEROS) {
             if (by_rows) UNROLL for (int n = 0; n < RUN; n++) values[n] = piece[line * PIECE_LINE + first + n];
             else UNROLL for (int n = 0; n < RUN; n++) values[n] = piece[(first + n) * PIECE_LINE + line];
+            const Number alpha = number(f.alpha[0], f.alpha[1]);
             UNROLL for (int n = 0; n < RUN; n++) {
-                values[n] = conjugated(scaled(number(f.alpha[0], f.alpha[1]), values[n]), kind == MIRRORED && f.hermitian);
+                values[n] = conjugated(scaled(alpha, values[n]), kind == MIRRORED && f.hermitian);
             }
         }
         put_run(out_base, corner + line * line_step + first, values);
@@ -25,7 +36,7 @@ DEVICE void write_piece(
     Number* piece, const u8* c_base, u8* out_base, Matrix c, Matrix out, Finish f, bool aligned, int top, int left
 ) {
     const int lane = THREAD % 32;
-    const bool whole = top + 16 <= out.rows && left + PIECE <= out.columns && (f.upper == PRODUCT || left + PIECE <= top);
+    const bool whole = top + 16 <= out.rows && left + PIECE <= (f.upper == PRODUCT ? out.columns : top);
     if (whole && aligned && !f.adds && f.upper != ADDEND) {
         const bool by_rows = out.column == 1;
         const i64 line = by_rows ? out.row : out.column;
@@ -71,13 +82,14 @@ DEVICE void write_piece(
 // A triangle's masked zeros turn an infinity or NaN in b into NaNs that do not depend on it. Where the 64 rows of b at
 // the diagonal hold one, the sums that came out NaN are done again, a term at a time.
 DEVICE void mend_piece(
-    Number* piece, const u8* a_base, const u8* b_base, const Matrix& all_a, const Matrix& all_b, u32 index, int side, int top, int left
+    Number* piece, const u8* a_base, const u8* b_base, Matrix a, Matrix b, int side, int top, int left
 ) {
-    const Matrix a = in_batch(all_a, index), b = in_batch(all_b, index);
     const int column = left + THREAD % 32, block = top / 64 * 64;
     if (column >= b.columns) return;
     bool spoiled = false;
-    ROLLED for (int k = block; k < min(block + 64, b.rows); k++) spoiled |= !is_finite(get(PORT_B, b_base, place(b, k, column)));
+    ROLLED for (int k = block; k < min(block + 64, b.rows); k++) {
+        spoiled |= !is_finite(get(PORT_B, b_base, place(b, k, column)));
+    }
     ROLLED for (int row = top; spoiled && row < min(top + 16, a.rows); row++) {
         Number& sum = piece[(row - top) * PIECE_LINE + column - left];
         if (sum == sum) continue;

@@ -6,7 +6,6 @@
 // that a real product of the two gives the complex one.
 
 typedef struct { Matrix m; i64 line, plane, lines; i32 second_pass, doubled; } Arguments;
-typedef struct { u32 peak, lost; } RowFacts;
 
 #define SIDE 64
 #define WIDTH (SIDE / PARTS)
@@ -40,7 +39,8 @@ KERNEL(THREADS) void split_rows(GLOBAL const u8* base, GLOBAL u8* planes, GLOBAL
     if (!p.second_pass) {
         if (THREAD < SIDE && top + THREAD < m.rows) {
             u32 peak = 0;
-            UNROLL for (int n = 0; n < SIDE; n++) peak = max(peak, as_uint(fabs(((LOCAL f32*)(tile + THREAD * LINE))[n])));
+            LOCAL const f32* const reals = (LOCAL const f32*)(tile + THREAD * LINE);
+            UNROLL for (int n = 0; n < SIDE; n++) peak = max(peak, as_uint(fabs(reals[n])));
             atomic_max(&facts[THREAD].peak, peak);
         }
         return;

@@ -20,7 +20,8 @@ DEVICE void add_triangle(Number* sums, LOCAL const Number* a, LOCAL const Number
 }
 
 DEVICE void write_results(
-    LOCAL Number* staged, GLOBAL const u8* c_base, GLOBAL u8* out_base, Matrix c, Matrix out, Finish f, int top, int left
+    LOCAL Number* staged, GLOBAL const u8* c_base, GLOBAL u8* out_base, Matrix c, Matrix out, Finish f, int top,
+    int left
 ) {
     const Walk w = tile_walk(out, STAGED_ROWS, COLUMNS);
     const i64 step = w.down * out.row + w.across * out.column;
@@ -43,7 +44,8 @@ DEVICE void write_results(
 }
 
 DEVICE void write_opposites(
-    LOCAL const Number* staged, GLOBAL const u8* c_base, GLOBAL u8* out_base, Matrix c, Matrix out, Finish f, int top, int left
+    LOCAL const Number* staged, GLOBAL const u8* c_base, GLOBAL u8* out_base, Matrix c, Matrix out, Finish f, int top,
+    int left
 ) {
     const Walk w = walk(!runs_by_rows(out), STAGED_ROWS, COLUMNS, THREAD, THREADS);
     for (int n = 0; n < STAGED_ROWS * COLUMNS / THREADS; n++) {

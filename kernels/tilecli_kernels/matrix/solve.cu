@@ -24,7 +24,8 @@ DEVICE int await(volatile GLOBAL i32* finished_rows, int row) {
 
 // `counters` starts as zeros: the groups that have started, then each chain's finished rows.
 KERNEL(BOUNDS) void solve_tiles(
-    GLOBAL const u8* a_base, GLOBAL const u8* b_base, GLOBAL u8* x_base, GLOBAL u8* alarm, GLOBAL u8* counters, const Arguments p
+    GLOBAL const u8* a_base, GLOBAL const u8* b_base, GLOBAL u8* x_base, GLOBAL u8* alarm, GLOBAL u8* counters,
+    const Arguments p
 ) {
     SHARED Number a_tile[A_SIZE] __attribute__((aligned(16)));
     SHARED Number x_tile[B_SIZE] __attribute__((aligned(16)));
@@ -46,7 +47,8 @@ KERNEL(BOUNDS) void solve_tiles(
 #endif
     const u32 strips = (p.x.columns + COLUMNS - 1) / COLUMNS;
     const int left = chain % strips * COLUMNS;
-    const Matrix a = in_batch(p.a, chain / strips), b = in_batch(p.b, chain / strips), x = in_batch(p.x, chain / strips);
+    const u32 index = chain / strips;
+    const Matrix a = in_batch(p.a, index), b = in_batch(p.b, index), x = in_batch(p.x, index);
     const Number alpha = number(p.finish.alpha[0], p.finish.alpha[1]);
 
     for (int top = begin; top < end; top += ROWS) {

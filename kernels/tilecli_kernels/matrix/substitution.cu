@@ -8,7 +8,9 @@ DEVICE Number reciprocal(Number pivot) {
 
 // A quotient is a product with the reciprocal, corrected once (Markstein, 1990). Anything not finite spreads to the
 // last row, and sends the column to the loop that divides.
-DIVERGENT void substitute(LOCAL const Number* a, LOCAL const Number* reciprocals, LOCAL Number* column, GLOBAL u8* alarm) {
+DIVERGENT void substitute(
+    LOCAL const Number* a, LOCAL const Number* reciprocals, LOCAL Number* column, GLOBAL u8* alarm
+) {
     Number x[DEPTH];
     UNROLL for (int i = 0; i < DEPTH; i++) x[i] = column[i * X_DOWN];
     // Four unknowns at a time, so that the later rows' updates are independent and their reads are wide.
@@ -27,7 +29,9 @@ DIVERGENT void substitute(LOCAL const Number* a, LOCAL const Number* reciprocals
     }
     ROLLED for (int i = 0; i < DEPTH; i++) {
         Number rest = column[i * X_DOWN];
-        ROLLED for (int k = 0; k < i; k++) rest = fused(negated(a[i * A_DOWN + k * A_ACROSS]), column[k * X_DOWN], rest);
+        ROLLED for (int k = 0; k < i; k++) {
+            rest = fused(negated(a[i * A_DOWN + k * A_ACROSS]), column[k * X_DOWN], rest);
+        }
         if (magnitude(a[i * (A_DOWN + A_ACROSS)]) == 0) *alarm = 1;
         column[i * X_DOWN] = quotient(rest, a[i * (A_DOWN + A_ACROSS)]);
     }

@@ -22,5 +22,7 @@ DEVICE void fetch(Number* held, int height, int width, int port, GLOBAL const u8
 DEVICE void stash(const Number* held, int height, int width, Matrix m, LOCAL Number* tile, int line) {
     const Walk w = tile_walk(m, height, width);
     const int first = w.row * line + w.column, step = w.down * line + w.across;
-    UNROLL for (int n = 0; n < height * width / THREADS; n++) tile[first + n * step] = conjugated(held[n], m.conjugated);
+    UNROLL for (int n = 0; n < height * width / THREADS; n++) {
+        tile[first + n * step] = conjugated(held[n], m.conjugated);
+    }
 }
