@@ -230,7 +230,7 @@ class _RowWriter:
         return unrolled("lane", self._rows, self._assign(totals, fold.accumulated(state, batch), known))
 
     def _join_team(self, fold: Fold, own: list[str]) -> list[str]:
-        """Leaves every member with the team's result: by shuffles within a warp, then through shared memory."""
+        """By shuffles within a warp, then through shared memory. After the last pass only member 0 needs the result."""
         teams, shuffles = self._teams, _EXCHANGE in self._frame.dialect.routines
         distance = teams.threads // teams.size if teams.across else 1
         end = distance * teams.size
@@ -244,7 +244,9 @@ class _RowWriter:
             spread = shuffles and not teams.across
             picks = [f"THREAD % {radix}"] if spread else map(str, range(radix))
             places = [f"(THREAD & ~{(radix - 1) * distance}) + {pick} * {distance}" for pick in picks]
-            lines += [self._combine(fold, own, [[f"{board}[{at}]" for board in boards] for at in places]), "BARRIER();"]
+            joined = self._combine(fold, own, [[f"{board}[{at}]" for board in boards] for at in places])
+            first_only = fold in self._schedule.passes[-1].folds and not spread
+            lines += [f"if (!(THREAD & {(radix - 1) * distance})) " * first_only + joined, "BARRIER();"]
             lines += self._butterfly(fold, own, 1, radix) if spread else []
             distance *= radix
         return lines

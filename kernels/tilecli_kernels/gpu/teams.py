@@ -9,12 +9,13 @@ from tilecli_kernels.kernel import Kernel
 
 # Smaller groups wait less at the barriers between passes.
 THREADS, THREADS_BETWEEN_PASSES = 256, 128
-MOST_THREADS = 512
+# For a long row: wide elements wait for memory and want every thread, while narrow ones want the registers.
+MOST_THREADS, MOST_THREADS_IF_NARROW = 1024, 512
 # What a thread loads before it computes, where a row passes through in batches.
 BYTES_IN_FLIGHT = 64
 MOST_IN_A_BATCH = 16
-# The registers' bytes that a thread fills with a row that stays on chip: by choice, and at most.
-HELD_BYTES, MOST_HELD_BYTES = 128, 256
+# The registers' bytes that a row on chip fills: of a thread by choice and at most, and of its team at most.
+HELD_BYTES, MOST_HELD_BYTES, MOST_HELD_BY_A_TEAM = 128, 256, 128 << 10
 # The vectors that a thread may have; a few sizes, so that most new shapes compile nothing.
 _VECTOR_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _WARP = 32
@@ -83,10 +84,12 @@ def form_teams(kernel: Kernel, geometry: Geometry, misalignments: tuple[int, ...
         wanted = min(max(HELD_BYTES // held, 1), 2 * MOST_IN_A_BATCH) if held else batch
         # A team's loads should together fill a memory transaction.
         least = 2 * lanes if peeled else floor_power_of_two(min(count * loaded // 16, count, 4))
-        most = floor_power_of_two(min(MOST_THREADS, target.max_threads)) if held else threads
+        most = MOST_THREADS if loaded >= 4 * lanes else MOST_THREADS_IF_NARROW
+        most = floor_power_of_two(min(most, target.max_threads)) if held else threads
         size = min(max(_ceiling(-(-count // wanted)), least), most)
     needed = -(-count // size)
-    on_chip = needed <= (min(max(MOST_HELD_BYTES // held, 1), _VECTOR_COUNTS[-1]) if held else batch)
+    room = min(MOST_HELD_BYTES, MOST_HELD_BY_A_TEAM // size)
+    on_chip = needed <= (min(max(room // held, 1), _VECTOR_COUNTS[-1]) if held else batch)
     vectors = next(n for n in _VECTOR_COUNTS if n >= needed) if on_chip else batch
     filled = max(n for n in (0, *_VECTOR_COUNTS) if n <= (count - peeled) // size) if on_chip else 0
     return Teams(
