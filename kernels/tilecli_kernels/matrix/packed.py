@@ -29,15 +29,16 @@ class Blocking(NamedTuple):
         return -(-rows // self.rows) * -(-columns // self.columns)
 
 
-# Measured on an H100. The plain ones fit in the 32 KiB of local memory that OpenCL promises.
+# Measured on an H100. The plain ones leave a driver some of the 32 KiB of local memory that OpenCL promises.
 _PLAIN = {
     dtypes.F32: Blocking(128, 64, 16, 8, 8),
     dtypes.F64: Blocking(128, 64, 8, 8, 8),
-    dtypes.C64: Blocking(64, 64, 16, 8, 4),
+    dtypes.C64: Blocking(128, 64, 8, 8, 8),
     dtypes.C128: Blocking(64, 64, 8, 8, 4),
 }
 _HOPPER = _PLAIN | {
     dtypes.F64: Blocking(128, 64, 8, 8, 8, tensor_cores=True),
+    dtypes.C64: Blocking(64, 64, 16, 8, 4),
     dtypes.C128: Blocking(64, 64, 8, 4, 8, tensor_cores=True),
 }
 
