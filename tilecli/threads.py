@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from queue import SimpleQueue
 from typing import TypeVar
 
 from tilecli import clock
@@ -15,7 +16,11 @@ Item = TypeVar("Item")
 # thread, as Python handles signals only when the main thread runs.
 PATIENCE = 0.1
 
+_Inbox = SimpleQueue[tuple[Callable[[], None], threading.Event]]
+
 _state = threading.local()
+_idle: list[_Inbox] = []
+os.register_at_fork(after_in_child=_idle.clear)
 
 
 def core_count() -> int:
@@ -70,19 +75,40 @@ def share(items: Iterable[Item], worker: Callable[[Iterator[Item]], None], count
         finally:
             _state.in_team = False
 
-    others = [threading.Thread(target=work, daemon=True) for _ in range(count - 1)]
+    finishes: list[threading.Event] = []
     try:
         with contextlib.suppress(RuntimeError):  # at a limit on threads or memory, those that started do it all
-            for thread in others:
-                thread.start()
+            for _ in range(count - 1):
+                finishes.append(_start(work))
         work()
-        for thread in others:
-            while thread.is_alive():
-                thread.join(PATIENCE)
+        for finish in finishes:
+            while not finish.wait(PATIENCE):
+                pass
     except BaseException as interruption:
         # The others still use the caller's buffers and files, so they stop before it goes on.
         failures.insert(0, interruption)
-        for thread in filter(threading.Thread.is_alive, others):
-            thread.join()
+        for finish in finishes:
+            finish.wait()
     if failures:
         raise failures[0]
+
+
+def _start(work: Callable[[], None]) -> threading.Event:
+    """Hands work to a waiting thread, which is several times quicker than starting one."""
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        inbox = SimpleQueue()
+        threading.Thread(target=_serve, args=(inbox,), daemon=True).start()
+    finish = threading.Event()
+    inbox.put((work, finish))
+    return finish
+
+
+def _serve(inbox: _Inbox) -> None:
+    while True:
+        work, finish = inbox.get()
+        work()
+        del work  # it holds the job's buffers and files
+        _idle.append(inbox)
+        finish.set()

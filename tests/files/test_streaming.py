@@ -158,6 +158,7 @@ def test_work_is_done_when_no_thread_can_start(monkeypatch):
         raise RuntimeError("can't start new thread")
 
     done = []
+    monkeypatch.setattr(threads, "_idle", [])
     monkeypatch.setattr(threading.Thread, "start", refuse)
     threads.share(range(10), done.extend, 4)
     assert done == [*range(10)]
