@@ -42,6 +42,7 @@ _BRACKETS = "use & | and ~, with comparisons in brackets: (x > 0) & (y < 1)"
 # What to write instead of Python that expressions lack.
 _INSTEAD: dict[type[ast.AST], str] = {
     ast.BitXor: "a power is written **",
+    **dict.fromkeys((ast.FloorDiv, ast.Mod, ast.LShift, ast.RShift), "the operators are + - * / ** @ & | ~"),
     ast.BoolOp: _BRACKETS,
     ast.Not: _BRACKETS,
     ast.IfExp: "use where(condition, a, b)",

@@ -87,6 +87,8 @@ def negate(x: Node) -> Node:
 
 def ordered(op: str, a: Node, b: Node) -> Node:
     """`op` is lt or le."""
+    if a.dtype.is_complex or b.dtype.is_complex:
+        raise InputError("complex numbers have no order", "compare abs(...) or real(...)")
     if gap := _offset(b, a, -1):
         return graph.half_plane(gap.shape, gap.attribute.steps, gap.attribute.start - (op == "lt"))
     return graph.apply(op, a, b)

@@ -109,12 +109,16 @@ def make_plan(
         placed.node: index for index, step in enumerate(steps) for placed in step.reads if placed.node in writers
     }
     spent = tuple(tuple(node for node, last in last_read.items() if last == index) for index in range(len(steps)))
-    apart = partial(make_plan, root, ports, saturate=saturate, rows=False)
-    flops = sum(node.attribute.flops for node in operands)
-    fuses_rows = any(isinstance(step, RowStep) for step in steps)
-    fixed = not any(isinstance(step, RoutineStep) or step.fused.watched for step in steps)
+    apart = cache(partial(make_plan, root, ports, saturate=saturate, rows=False))
     return Plan(
-        inputs, steps, stored, outlet, spent, flops, cache(apart) if fuses_rows else None, {} if fixed else None
+        inputs,
+        steps,
+        stored,
+        outlet,
+        spent,
+        flops=sum(node.attribute.flops for node in operands),
+        apart=apart if any(isinstance(step, RowStep) for step in steps) else None,
+        rehearsals=None if any(isinstance(step, RoutineStep) or step.fused.watched for step in steps) else {},
     )
 
 
@@ -145,8 +149,5 @@ def _outlet(root: Node, writers: Mapping[Node, Step], stored: Mapping[Node, Port
     if below.op == "view" and not below.shape:
         below = below.args[0]
     step = writers.get(below)
-    return (
-        below
-        if isinstance(step, ReduceStep) and not (step.sides or saturate) and stored[below] == stored[root]
-        else root
-    )
+    written_whole = isinstance(step, ReduceStep) and not step.sides
+    return below if written_whole and stored[below] == stored[root] and not saturate else root
