@@ -3,13 +3,14 @@
 import ctypes
 import math
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from tilecli import graph
 from tilecli.errors import InputError
 from tilecli.graph import Node, Position
 from tilecli.streaming import ALARM
-from tilecli.views import Axes, View, broadcast_axes
+from tilecli.views import Axes, Shape, View, broadcast_axes
 from tilecli_kernels import codecs, dtypes, ir
 from tilecli_kernels.arithmetic import Number, as_complex, exact_f64, from_parts, parts
 from tilecli_kernels.folds import fold
@@ -29,9 +30,9 @@ class Placed(NamedTuple):
     @property
     def operands(self) -> "list[Placed]":
         """A reduction's operand runs along the kernel's last axis."""
-        rank = len(self.node.shape)
-        placed = Placed(self.node, (*self.axes[:-1], rank - 1)) if self.node.op == "reduce" else self
-        return [placed._through(arg, broadcast_axes(arg.shape, rank)) for arg in self.node.args]
+        node, rank = self.node, len(self.node.shape)
+        axes = (*self.axes[:-1], rank - 1) if node.op == "reduce" else self.axes
+        return [Placed(arg, _within(axes, arg.shape, rank)) for arg in node.args]
 
     @property
     def compact(self) -> "Placed":
@@ -49,11 +50,18 @@ class Placed(NamedTuple):
         """What lies under any views."""
         placed = self
         while placed.node.op == "view":
-            placed = placed._through(placed.node.args[0], placed.node.attribute)
+            placed = Placed(placed.node.args[0], _through(placed.axes, placed.node.attribute))
         return placed
 
-    def _through(self, arg: Node, link: Axes) -> "Placed":
-        return Placed(arg, tuple(None if axis is None else link[axis] for axis in self.axes))
+
+def _through(axes: Axes, link: Axes) -> Axes:
+    return tuple([None if axis is None else link[axis] for axis in axes])
+
+
+@lru_cache(maxsize=1024)
+def _within(axes: Axes, shape: Shape, rank: int) -> Axes:
+    """The axes of an operand of this shape, in a node of this rank."""
+    return _through(axes, broadcast_axes(shape, rank))
 
 
 def whole(node: Node) -> Placed:

@@ -19,7 +19,7 @@ from tilecli_kernels.geometry import Geometry, floor_power_of_two, leading_input
 from tilecli_kernels.kernel import Kernel, Port, input_element
 
 # A segment along contiguous elements, and one across rows. Their partial results are under 2% of the traffic.
-_ALONG, _ACROSS = 1 << 14, 1 << 8
+_ALONG, _ACROSS = 1 << 14, 1 << 9
 # Enough rows to fill a device without cutting them, up to this length.
 _MANY_ROWS, _LONGEST_UNCUT = 1 << 10, 1 << 18
 # Narrower rows are reduced several abreast, as if they were one wide row.

@@ -18,6 +18,7 @@ _MOST_REPEATS = 4
 # These keep a kernel's arguments under the 4 KiB that GPUs allow, and its compile time in seconds.
 _MOST_WEIGHT = 480
 _WEIGHTS = {"input": 6, "position": 6, "div": 3} | dict.fromkeys(("exp", "exp2", "log", "log2", "tanh", "sigmoid"), 8)
+_NOT_ELEMENTWISE = ("reduce", "spread", "routine")
 # From this size, a launch of its own costs less than recomputing a column's statistic for each element.
 _WORTH_A_LAUNCH = 1 << 20
 
@@ -56,6 +57,12 @@ def is_row_reduction(node: Node) -> bool:
 def cut(root: Node, operands: Mapping[Node, tuple[Placed, ...]], *, fuse: bool, rows: bool) -> dict[Node, Stretch]:
     """The stretch that computes each stored node. `operands` holds what each routine reads."""
     nodes = ir.postorder([root], lambda node: [p.node for p in operands[node]] if node in operands else node.args)
+    if (
+        fuse
+        and len(nodes) * max(_WEIGHTS.values()) <= _MOST_WEIGHT
+        and not any(node.op in _NOT_ELEMENTWISE for node in nodes)
+    ):
+        return {root: Stretch([root], root.shape)}
     rows = rows and fuse and not any(node.op == "spread" for node in nodes)
     depths, summaries = _depths(nodes), _summaries(nodes)
     wanted = {root, *_too_heavy(nodes), *(placed.node for reads in operands.values() for placed in reads)}

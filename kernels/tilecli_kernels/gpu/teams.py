@@ -11,7 +11,8 @@ from tilecli_kernels.kernel import Kernel
 THREADS, THREADS_BETWEEN_PASSES = 256, 128
 # For a long row: wide elements wait for memory and want every thread, while narrow ones want the registers.
 MOST_THREADS, MOST_THREADS_IF_NARROW = 1024, 512
-# What a thread loads before it computes, where a row passes through in batches.
+# What a thread loads before it computes, where a row passes through in batches. Across rows, each lane has
+# a total of its own to compensate, so batches are twice as long.
 BYTES_IN_FLIGHT = 64
 MOST_IN_A_BATCH = 16
 # The registers' bytes that a row on chip fills: of a thread by choice and at most, and of its team at most.
@@ -75,7 +76,7 @@ def form_teams(kernel: Kernel, geometry: Geometry, misalignments: tuple[int, ...
     streamed = tuple(n for n in full if n < len(kernel.inputs))
     loaded = lanes * sum(ports[n].dtype.size for n in streamed) or 16
     count = length if across else length // lanes
-    batch = min(-(-BYTES_IN_FLIGHT // loaded), MOST_IN_A_BATCH)
+    batch = min(-(-BYTES_IN_FLIGHT * (1 + across) // loaded), MOST_IN_A_BATCH)
     held = lanes * _held_bytes(kernel, moving, streamed)
     threads = floor_power_of_two(min(THREADS_BETWEEN_PASSES if held else THREADS, target.max_threads))
     if across:
