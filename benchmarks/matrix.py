@@ -11,6 +11,7 @@ import numpy as np
 
 import tilecli
 from measure import cuda_seconds, has_backend, heading, host_seconds, installed, process, python, report, run_sections
+from tilecli.threads import core_count
 
 TYPES = {"f32": "f4", "f64": "f8", "c64": "c8", "c128": "c16"}
 PREFIXES = {"f32": "s", "f64": "d", "c64": "c", "c128": "z"}
@@ -188,8 +189,16 @@ def pytorch():
             beside_torch(routine, name, order, order, 2, (batch,))
 
 
-def cpu(order=2048):
+def _alone(work):
+    """NumPy and SciPy each have BLAS threads, which spin for a while after a call."""
+    time.sleep(0.3)
+    return host_seconds(work, 5)
+
+
+def cpu():
     from scipy.linalg import blas
+
+    order = 2048 if core_count() <= 4 else 4096
 
     heading("On the CPU, in memory")
     for name in ("f32", "f64", "c64"):
@@ -201,11 +210,11 @@ def cpu(order=2048):
             peer = partial(function, 1, *given, **{"gemm": {}, "syrk": {"trans": 1}}.get(routine, {"side": 1}))
             work = ours(routine, a, b, backend="cpu")
             errors = f"errors {error(np, routine, a, b, work()):.1e} and {error(np, routine, a, b, peer().T):.1e}"
-            mine = host_seconds(work, 5)
-            report(f"{routine} {name} {order}x{order}", mine, "SciPy", host_seconds(peer, 5), 0.95, errors)
+            mine = _alone(work)
+            report(f"{routine} {name} {order}x{order}", mine, "SciPy", _alone(peer), 0.95, errors)
             if name == "f32":
                 narrow = ours(routine, *(tilecli.cast(x, dtype="bf16") for x in (a, b)), backend="cpu")
-                report(f"{routine} bf16 {order}x{order}", host_seconds(narrow, 5), "our f32", mine, 0.85)
+                report(f"{routine} bf16 {order}x{order}", _alone(narrow), "our f32", mine, 0.85)
 
 
 _CUPY_SCRIPT = """
@@ -255,7 +264,7 @@ def files(order=16384):
 
 def crossover():
     heading("Where CUDA repays its start-up, from file to file")
-    for name, order in (("f32", 2048), ("f32", 4096), ("f32", 6144), ("f64", 3072)):
+    for name, order in (("f32", 4096), ("f32", 6144), ("f32", 8192), ("f64", 6144)):
         mine, theirs = _from_files("trmm", name, order, "cpu")
         report(f"trmm {name} {order}x{order}, {order**3:.1e} flops", mine, "--backend cpu", theirs)
 

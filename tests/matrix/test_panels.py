@@ -121,3 +121,12 @@ def test_a_zero_pivot_keeps_its_index_in_the_whole(cli, rng, shape):
     assert f"A[{', '.join(str(extent - 1) for extent in shape)}]" in message
     with pytest.raises(InputError, match="singular"):
         tilecli.trsm(a, np.ones(shape, "f4"), uplo="lower", memory="200K")
+
+
+def test_structure_is_checked_in_files_that_do_not_fit(cli, rng):
+    q = normal(rng, (301, 301), "f32")
+    a, ones = (q * normal(rng, 301, "f32")) @ q.T, np.ones(301, "f4")
+    assert_close(cli.result("symm", a, ones, "--memory", "200K"), wide(a) @ ones, abs(wide(a)) @ ones, 301, "f32")
+    a[300, 7] += 1
+    assert "not symmetric" in cli.refuses("symm", a, ones, "--memory", "200K")
+    assert "not triangular" in cli.refuses("trmm", a, ones, "--memory", "200K")

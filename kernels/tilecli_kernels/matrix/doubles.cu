@@ -15,14 +15,10 @@
 #define LANE_ROW (THREAD % 32 / 4)
 #define LANE_COLUMN (THREAD % 4 * 2)
 
-// Only a whole 16 bytes can go round the L1 cache. THROUGH_L1 suits a kernel whose groups all read the same lines.
+// Through the L1 cache: round it, a solve was a sixth slower, as its groups all ask for the same lines at once.
 template <int BYTES> DEVICE void copy(u32 to, const Number* from, bool inside) {
-    const u32 read = inside ? BYTES : 0;
-    if (BYTES == 16 && !THROUGH_L1) {
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"(read));
-    } else {
-        asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" :: "r"(to), "l"(from), "r"(read), "n"(BYTES));
-    }
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;"
+        :: "r"(to), "l"(from), "r"(inside ? BYTES : 0), "n"(BYTES));
 }
 
 // A tile runs the way its matrix does, padded so that a fragment's elements fall in different banks. It is copied

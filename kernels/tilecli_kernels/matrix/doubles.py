@@ -73,7 +73,7 @@ class Variant(NamedTuple):
 @cache
 def multiply_source(dialect: Dialect, variant: Variant, c: Port, out: DType, saturate: bool) -> Source:
     """Takes the buffers of a, b, c and out, then their four `MATRIX`, a `FINISH`, and whether out is aligned."""
-    template = variant.template(dialect, THROUGH_L1=False)
+    template = variant.template(dialect)
     template.reads({"C": c})
     template.writes(out, saturate=saturate, run=2)
     return variant.completed(template, "multiply_doubles", "doubles_multiply.cu")
@@ -83,7 +83,7 @@ def multiply_source(dialect: Dialect, variant: Variant, c: Port, out: DType, sat
 def solve_source(dialect: Dialect, variant: Variant) -> Source:
     """Takes the buffers of a, b, x, the alarm and the counters, then three `MATRIX`, a `FINISH` and the chains."""
     template = variant.template(
-        dialect, THROUGH_L1=True, A_DOWN="ATile::line_step", A_ACROSS="ATile::term_step", X_DOWN="BTile::term_step"
+        dialect, A_DOWN="ATile::line_step", A_ACROSS="ATile::term_step", X_DOWN="BTile::term_step"
     )
     template.writes(variant.dtype)
     return variant.completed(template, "solve_doubles", "substitution.cu", "doubles_solve.cu")
