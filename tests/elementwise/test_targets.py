@@ -30,6 +30,9 @@ def sample_calls(rng):
         lambda: tilecli.div(wide.astype(">c16"), np.arange(96), 1j),
         lambda: tilecli.tril(f16.T),
         lambda: tilecli.fma(wide.real, wide.imag, f16),
+        lambda: tilecli.evaluate("e = tanh(x - row_max(x)); e / row_sum(e)", x=f16.reshape(-1)[:6003].reshape(3, -1)),
+        lambda: tilecli.reduce("absmax", e4m3, by="col"),
+        lambda: tilecli.reduce("prod", wide),
     ]
 
 
@@ -50,7 +53,7 @@ def test_cuda_kernels_compile(monkeypatch, rng, nvrtc, capability):
     use(monkeypatch, device)
     for call in sample_calls(rng):
         call()
-    assert {source.name for source in device.sources} == {"flat_map", "tiled_map"}
+    assert {source.name for source in device.sources} == {"flat_map", "tiled_map", "rows"}
     for source in device.sources:
         assert nvrtc(source.text, str(capability)).startswith(b"\x7fELF")
 

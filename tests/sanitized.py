@@ -1,0 +1,35 @@
+"""Runs every kind of CUDA kernel at ragged sizes: `compute-sanitizer --error-exitcode 1 python tests/sanitized.py`."""
+
+import cupy
+import numpy as np
+
+import tilecli
+
+# CuPy's pool rounds sizes up and hands out neighbours, which would hide an overrun.
+cupy.cuda.set_allocator(None)
+
+
+def resident(shape, name):
+    values = np.random.default_rng(0).standard_normal(shape) / shape[-1]
+    return tilecli.cast(cupy.asarray(values + (np.eye(shape[-1]) if shape[-2:-1] == shape[-1:] else 0)), dtype=name)
+
+
+for name in ("e4m3", "bf16", "f32", "c128"):
+    for shape in [(1, 1), (4099, 3), (197, 131), (2, 144, 208)]:
+        x = resident(shape, name)
+        tilecli.axpby(x, x[..., ::-1], alpha=2)
+        tilecli.fma(x, x[..., :1], x[..., :1, :])
+        tilecli.transpose(x)
+        tilecli.tril(x)
+        tilecli.reduce("sum", x, by="row")
+        tilecli.reduce("sum", x, by="col")
+tilecli.evaluate("e = exp(x - row_max(x)); e / row_sum(e)", x=resident((5, 4099), "f16"))
+
+for name in ("bf16", "f32", "f64", "c64"):
+    for batch, order, columns in [((), 1029, 1031), ((), 333, 5), ((7,), 37, 19)]:
+        a, b = resident((*batch, order, order), name), resident((*batch, order, columns), name)
+        for routine in (tilecli.trmm, tilecli.trsm, tilecli.symm):
+            routine(a, b, uplo="lower")
+        tilecli.syrk(b)
+cupy.cuda.Device().synchronize()
+print("every kernel ran")
