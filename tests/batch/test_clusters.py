@@ -155,6 +155,21 @@ def test_a_worker_is_killed_as_it_replaces_a_file(batch, two, moment):
     assert {path: data for path, data in arrays().items() if path.endswith(".npy")} == files
 
 
+def test_small_jobs_go_in_bundles_and_each_has_its_record(batch, two, monkeypatch):
+    def counted(run, bundle, submit=cluster._Run._submit):
+        sizes.append(len(bundle))
+        submit(run, bundle)
+
+    sizes = []
+    monkeypatch.setattr(cluster._Run, "_submit", counted)
+    batch.save("zero.npy", 0 * batch.x[:, :3])
+    sweep = f"op: add, inputs: [x.npy, '{{n}}'], matrix: {{n: {list(range(40))}}}, output: '{{n}}.npy'"
+    batch.jobs("op: trsm, inputs: [zero.npy, x.npy], uplo: lower", sweep)
+    assert batch.statuses("--scheduler", two.address, "--keep-going", code=2) == "error" + " ok" * 40
+    assert max(sizes) > 1 and sum(sizes) == 41
+    assert [batch.load(f"{n}.npy")[0, 0] for n in range(40)] == list(range(1, 41))
+
+
 def test_failures_and_displays_come_back(batch, two):
     batch.jobs(
         "name: c, op: compare, inputs: [x.npy, y.npy]",

@@ -118,6 +118,7 @@ class _Checker:
         if command.is_operation:
             request = make_request(command, step.job.arguments, opener, self._folder)
             step.result = View.dense(_UNMADE, request.root.dtype, request.root.shape)
+            step.work = sum(view.nbytes for view in (step.result, *request.arrays)) + request.plan.flops
             if request.replaced is not None:
                 self._replace(step, spellings[request.replaced])
             elif request.destination:

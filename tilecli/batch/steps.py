@@ -42,6 +42,8 @@ class Step:
     name: str | None
     # An operation's result, without its memory.
     result: View | None = None
+    # Roughly what it costs, as bytes to move.
+    work: float = 0.0
     # Its file, as the batch spells it and as it is shown.
     output: str | None = None
     path: str | None = None

@@ -1,7 +1,9 @@
 """What runs on a Dask worker."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from distributed import get_worker
@@ -24,9 +26,6 @@ class Held:
     def __init__(self, view: View) -> None:
         self.view = view
 
-    def __sizeof__(self) -> int:
-        return self.view.nbytes
-
     def __reduce__(self) -> tuple[Any, ...]:
         data = bytearray(self.view.nbytes)
         if data:
@@ -46,11 +45,26 @@ class Order:
 
     # Checked with each job, as a worker may join in mid-batch.
     version: str
-    task: Task
-    # The spellings of the operands that come from memory.
+    tasks: list[Task]
+    # The spellings of the operands that come from memory, for a task that is alone.
     held: list[str]
     # Whether the workers are numbered from 0 on one machine, and so share out its GPUs.
     is_local: bool
+
+
+@dataclass
+class Delivery:
+    outcomes: list[Outcome]
+    # Of a task that is alone, if it is wanted.
+    result: Held | None = None
+
+    def __sizeof__(self) -> int:
+        """Dask sends a job to the worker that has most of its operands' bytes."""
+        return self.result.view.nbytes if self.result else 0
+
+
+def without_result(delivery: Delivery) -> Delivery:
+    return Delivery(delivery.outcomes)
 
 
 def other_version(worker: object, theirs: str | None, ours: str) -> DeviceError:
@@ -62,29 +76,41 @@ def unseen(worker: object, path: str) -> DiskError:
     return DiskError(f"worker {worker} cannot see `{path}`", SHARE_IT)
 
 
-def perform(order: Order, *sources: tuple[Outcome, Held]) -> tuple[Outcome, Held | None]:
-    worker, task = get_worker().name, order.task
-    try:
-        if order.version != tilecli.__version__:
-            raise other_version(worker, tilecli.__version__, order.version)
-        if not os.path.isdir(task.job.folder):
-            raise unseen(worker, task.job.folder)
-        for outcome, held in sources:
-            if held is None:
-                raise TileError(
-                    f"a result was lost with its worker, and failed when redone: {outcome.records[0].message}"
-                )
-        if order.is_local:
-            task = _on_own_gpu(task, int(worker))
-        outcome = task.perform({name: held.view for name, (_, held) in zip(order.held, sources, strict=True)})
-    except Exception as error:
-        outcome = Outcome([Record(task.job.command, task.job.name).fail(as_tile_error(error))])
-    for record in outcome.records:
-        record.worker = str(worker)
-    # Drawn here, so that only what is shown travels, and none of the arrays that a display may refer to.
-    drawn = outcome.display and outcome.display()
-    sent = replace(outcome, result=None, display=None if drawn is None else lambda: drawn, versions=versions())
-    return sent, Held(outcome.result) if outcome.result and task.keeps_result else None
+def perform(order: Order, *sources: Delivery) -> Delivery:
+    delivery, worker = Delivery([]), get_worker().name
+    for task in order.tasks:
+        try:
+            views = _operands(order, sources, worker)
+            outcome = (_on_own_gpu(task, int(worker)) if order.is_local else task).perform(views)
+        except Exception as error:
+            outcome = Outcome([Record(task.job.command, task.job.name).fail(as_tile_error(error))])
+        for record in outcome.records:
+            record.worker = str(worker)
+        if outcome.result and task.keeps_result:
+            delivery.result = Held(outcome.result)
+        # Drawn here, so that only what is shown travels, and none of the arrays that a display may refer to.
+        display = outcome.display and partial(_drawn, outcome.display())
+        delivery.outcomes.append(replace(outcome, result=None, display=display, versions=versions()))
+    return delivery
+
+
+def _drawn(renderable: Any) -> Any:
+    return renderable
+
+
+def _operands(order: Order, sources: Sequence[Delivery], worker: object) -> dict[str, View]:
+    """Those from memory, once this worker is seen to be fit for the job."""
+    if order.version != tilecli.__version__:
+        raise other_version(worker, tilecli.__version__, order.version)
+    if not os.path.isdir(folder := order.tasks[0].job.folder):
+        raise unseen(worker, folder)
+    views = {}
+    for name, source in zip(order.held, sources, strict=True):
+        if source.result is None:
+            message = f"`{name}` was lost with its worker, and then failed: {source.outcomes[0].records[0].message}"
+            raise TileError(message, "go on with --resume")
+        views[name] = source.result.view
+    return views
 
 
 def _on_own_gpu(task: Task, number: int) -> Task:
