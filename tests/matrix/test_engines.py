@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from matrix_support import (
     check_symm,
     check_trmm,
     check_trsm,
+    skip_on_pocl,
     wide,
 )
 from support import normal
@@ -47,6 +49,20 @@ def test_equal_halves_go_as_one_batch(rng, needs, monkeypatch):
     monkeypatch.setattr(device, "matrix_engine", lambda: Noting(device))
     check_trmm(rng, "c64", 131, 9, backend="cpu")
     assert batches == [(4, 16), (2, 32), (1, 64), (1, 3)]
+
+
+def test_routines_from_many_threads_at_once(backend):
+    skip_on_pocl(backend)
+
+    def work(seed):
+        rng = np.random.default_rng(seed)
+        check_trmm(rng, "bf16", 200, 72, backend=backend)
+        check_trsm(rng, "f32", 300, 40, backend=backend)
+        check_rank_update(rng, "f32", 20, 2100, backend=backend)
+        check_poisoned_row(rng, "f32", 140, 40, "lower", backend=backend)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(8)))
 
 
 def test_halves():

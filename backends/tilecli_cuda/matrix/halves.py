@@ -5,6 +5,8 @@ import struct
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
+from cupy.cuda import runtime
+
 from tilecli import host
 from tilecli.errors import DeviceError
 from tilecli.matrix import elements
@@ -56,6 +58,7 @@ def _driver() -> ctypes.CDLL:
 @lru_cache(maxsize=256)
 def encode_tensor_map(address: int, extents: tuple[int, int, int], strides: tuple[int, int]) -> bytes:
     """The copy engine's description of 16-bit elements: extents from the innermost, and strides in bytes."""
+    runtime.free(0)  # the driver wants a context, which a new thread has not yet taken up
     room = ctypes.create_string_buffer(192)
     start = -ctypes.addressof(room) % 64
     status = _driver().cuTensorMapEncodeTiled(
