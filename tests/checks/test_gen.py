@@ -1,15 +1,18 @@
 import hashlib
 
+import ml_dtypes
 import numpy as np
 import pytest
 from scipy import stats
 
 import tilecli
 from support import TYPES
-from tilecli.operations.generate import _shift
-from tilecli.reference.generated import threefry
-
-DISTRIBUTIONS = ["normal", "uniform", "grid", "edge"]
+from tilecli.host import from_numpy
+from tilecli.operations.generate import Generator
+from tilecli.reference.generated import expected, threefry
+from tilecli.streaming import Machine
+from tilecli.views import View
+from tilecli_kernels import dtypes, ir, randomness
 
 
 def wide(array):
@@ -33,6 +36,14 @@ def test_a_seed_gives_the_same_bytes_everywhere(cli, backend):
     assert (tilecli.gen((3, 131, 257), seed=8) != result).all()
 
 
+def test_elements_past_two_to_the_32_are_new(needs):
+    first, values = 2**32 - 20, np.empty(40, "f4")
+    offsets, element = View(None, dtypes.I64, (40,), (1,), first), randomness.dense_element(dtypes.F32, "uniform")
+    Machine(needs("cpu")).map(element, [offsets], [from_numpy(values)], [(ir.I64, 0)])
+    (want,) = expected(Generator("uniform", None, 0), dtypes.F32, (2**33,), (slice(first, first + 40),))
+    assert (values == want.low).all() and (values[20:] != tilecli.gen(20, dist="uniform")).all()
+
+
 @pytest.mark.parametrize(("dist", "law"), [("normal", stats.norm), ("uniform", stats.uniform)])
 def test_distributions(dist, law):
     z = tilecli.gen(200_000, dist=dist, dtype="c128")
@@ -52,15 +63,13 @@ def test_grid(name, step):
 
 @pytest.mark.parametrize("name", ["e4m3", "f16", "f64"])
 def test_edge(name):
-    import ml_dtypes
-
     x, limits = wide(tilecli.gen(20_000, dist="edge", dtype=name)), ml_dtypes.finfo(TYPES[name])
     landmarks = [0, limits.smallest_subnormal, limits.smallest_normal, limits.max, *[np.inf] * (name != "e4m3")]
     assert np.isnan(x).any() and np.signbit(x[x == 0]).any() and np.isfinite(x).mean() > 0.9
     assert all(sign * float(value) in x for value in landmarks for sign in (1, -1))
 
 
-@pytest.mark.parametrize(("dist", "name"), zip(DISTRIBUTIONS, ["e4m3", "c64", "f32", "bf16"], strict=True))
+@pytest.mark.parametrize(("dist", "name"), [("normal", "e4m3"), ("uniform", "c64"), ("grid", "f32"), ("edge", "bf16")])
 def test_structures_are_well_conditioned(dist, name):
     lower, upper, spd = (
         wide(tilecli.gen((2, 150, 150), dist=dist, dtype=name, structure=structure, check=True))
@@ -72,8 +81,9 @@ def test_structures_are_well_conditioned(dist, name):
     assert dist != "grid" or (lower * 32 % 1 == 0).all()
 
 
-def test_the_scale_falls_with_the_order():
-    assert [_shift(order, "normal") for order in (1, 64, 65, 1 << 20)] == [1, 4, 5, 11]
+def test_a_large_grid_matrix_thins_out_and_stays_dominant():
+    below = np.tril(tilecli.gen((2000, 2000), dist="grid", structure="lower"), -1)
+    assert 0 < np.linalg.norm(below, axis=1).max() < 1
 
 
 @pytest.mark.parametrize(

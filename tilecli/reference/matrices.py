@@ -3,7 +3,7 @@
 import cmath
 import math
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -96,6 +96,19 @@ def _special_terms(a: Array, a_counted: Array, b: Array, b_counted: Array) -> Ar
     return np.where(terms == 0, 0, np.where(abs(signed) == terms, signed * np.inf, np.nan))
 
 
+class _Estimate(NamedTuple):
+    """Of a block of the result, where its terms are finite."""
+
+    centre: Array
+    # G, and the error that underflow and earlier roundings may add.
+    size: Array
+    slack: Array
+    # The largest value that some order of the work passes through.
+    peak: Array
+    # Where nothing can be said.
+    unknown: Array
+
+
 class _Check:
     def __init__(self, given: Definition, operands: list[View], bound: Bound, saturate: bool) -> None:
         self._given, self._saturate, self._dtype = given, saturate, given.result.dtype
@@ -151,33 +164,39 @@ class _Check:
             )
         return found
 
-    def _computed(self, box: Box, got: Array, step: int, wanted: Array) -> Number:
-        given, dtype, working = self._given, self._dtype, self._working
-        found = self._sum(box, step)
-        touched = found.special != 0
-        centre, size, tiny = found.total, found.size, formats.least_subnormal(working)
+    def _estimate(self, found: _Sum, box: Box) -> _Estimate:
+        given, tiny, touched = self._given, formats.least_subnormal(self._working), found.special != 0
         most = max([1, *map(abs, self._scalars)])
         # BLAS may scale a factor before it multiplies.
-        overflows = ~(np.maximum(found.peak, most * found.leverage * (most > 1)) < working.largest / _HEADROOM)
-        unknown = ~np.isfinite(size) & ~touched
-        slack = tiny * (self._terms + 4) * dtype.parts * most + tiny * found.leverage
+        peak = np.maximum(found.peak, most * found.leverage) if most > 1 else found.peak
+        unknown = ~np.isfinite(found.size) & ~touched
         if given.hermitian and len(given.terms) == 2:  # it may be only the imaginary part, which is dropped
             unknown = unknown | (touched & (below_diagonal(box) == 0))
-        if given.is_solve:
-            if dtype.real != working:  # the other unknowns were rounded after they were used
-                slack = slack + dtype.eps * size / 2 + formats.least_subnormal(dtype) * found.leverage
-            if dtype.real != working or self._saturate:
-                unknown = unknown | touched
-            size = size + abs(centre)
-        if given.divisor:
-            divisor = given.divisor.block(box)[0]
-            modulus = abs(divisor)
-            centre = (centre / divisor.astype(np.clongdouble) if dtype.is_complex else centre / divisor).astype(
-                np.result_type(centre, divisor)
-            )
-            size, slack = size / modulus, slack / modulus + tiny * (self._terms + 4)
-            overflows = overflows | (size >= working.largest / _HEADROOM)
+        slack = tiny * (self._terms + 4) * self._dtype.parts * most + tiny * found.leverage
+        estimate = _Estimate(found.total, found.size, slack, peak, unknown)
+        return self._solved(estimate, found, box) if given.is_solve else estimate
+
+    def _solved(self, estimate: _Estimate, found: _Sum, box: Box) -> _Estimate:
+        """From the sum of the other terms of an equation to its unknown."""
+        (centre, size, slack, peak, unknown), dtype = estimate, self._dtype
+        if dtype.real != self._working:  # the other unknowns were rounded after they were used
+            slack = slack + dtype.eps * size / 2 + formats.least_subnormal(dtype) * found.leverage
+        if dtype.real != self._working or self._saturate:  # which may be what made them infinite
+            unknown = unknown | (found.special != 0)
+        size = size + abs(centre)
+        if self._given.divisor:
+            divisor = self._given.divisor.block(box)[0]
+            modulus, numpy_type = abs(divisor), np.result_type(centre, divisor)
+            centre = (centre / (divisor.astype(np.clongdouble) if dtype.is_complex else divisor)).astype(numpy_type)
+            size, slack = size / modulus, slack / modulus + formats.least_subnormal(self._working) * (self._terms + 4)
+            peak = np.where(size > peak, size, peak)
             unknown = unknown | np.isinf(size) | (~np.isfinite(modulus) & dtype.is_complex)
+        return _Estimate(centre, size, slack, peak, unknown)
+
+    def _computed(self, box: Box, got: Array, step: int, wanted: Array) -> Number:
+        given, dtype, working, found = self._given, self._dtype, self._working, self._sum(box, step)
+        centre, size, slack, peak, unknown = self._estimate(found, box)
+        touched, overflows = found.special != 0, ~(peak < working.largest / _HEADROOM)
         radius = self.limit * working.eps * size + slack if self.limit else 0.0
         escaped = self._escaped(got)
         self._note_error(got, centre, size, slack, wanted & ~(touched | unknown | escaped))

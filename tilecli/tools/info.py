@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Annotated, Any
 
@@ -17,14 +17,14 @@ from tilecli.views import View, c_strides
 from tilecli_kernels import dtypes, ir
 from tilecli_kernels.arithmetic import Number, parts
 from tilecli_kernels.dtypes import DType
-from tilecli_kernels.ir import at_least, at_most, select
+from tilecli_kernels.ir import Value, at_least, at_most, select
 
 COUNTS = ("nan", "positive_infinity", "negative_infinity", "subnormal", "zero")
 
 
 @cache
 def _census(dtype: DType) -> Tally:
-    """A complex element is zero if both parts are, and else of the first class that either part is in."""
+    """A complex element is zero if both parts are, and in any other class that either part is in."""
 
     def terms(x: Number) -> Terms:
         if not dtype.is_inexact:
@@ -32,22 +32,19 @@ def _census(dtype: DType) -> Tally:
             return {"min": ("min", value), "max": ("max", value), "zero": count_of(value.equals(0.0))}
         first, last = parts(x)[0], parts(x)[-1]
 
-        def either(test: Any) -> ir.Value:
-            found: ir.Value = test(first) | test(last)
-            return found
+        def either(test: Callable[[Value], Value]) -> Value:
+            return test(first) | test(last)
 
-        nan = either(lambda part: part.is_nan)
-        rises = either(lambda part: part.equals(math.inf)) & ~nan
-        lows, highs = (
-            [select(abs(part) < math.inf, part, side) for part in (first, last)] for side in (math.inf, -math.inf)
-        )
+        def finite_or(other: float) -> list[Value]:
+            return [select(abs(part) < math.inf, part, other) for part in (first, last)]
+
         least_normal = 2.0 ** (1 - dtype.bias)
         return {
-            "min": ("min", at_most(*lows)),
-            "max": ("max", at_least(*highs)),
-            "nan": count_of(nan),
-            "positive_infinity": count_of(rises),
-            "negative_infinity": count_of(either(lambda part: part.equals(-math.inf)) & ~(nan | rises)),
+            "min": ("min", at_most(*finite_or(math.inf))),
+            "max": ("max", at_least(*finite_or(-math.inf))),
+            "nan": count_of(either(lambda part: part.is_nan)),
+            "positive_infinity": count_of(either(lambda part: part.equals(math.inf))),
+            "negative_infinity": count_of(either(lambda part: part.equals(-math.inf))),
             "subnormal": count_of(either(lambda part: (abs(part) < least_normal) & part.differs(0.0))),
             "zero": count_of(~either(lambda part: part.differs(0.0))),
         }
