@@ -19,12 +19,13 @@ def _batch(folder, name, jobs):
     return name
 
 
-def _seconds(folder, batch, *options, repeats=3, keep=False):
+def _seconds(folder, batch, *options, repeats=3, keep=False, cores=None):
     def clear():
         for made in ("out", f".{batch}.state"):
             shutil.rmtree(Path(folder, made), ignore_errors=True)
 
-    return measure.process(["tilecli", "run", batch, *options], folder, repeats, None if keep else clear)[0]
+    words = ["env", f"TILECLI_THREADS={cores or core_count()}", "tilecli", "run", batch, *options]
+    return measure.process(words, folder, repeats, None if keep else clear)[0]
 
 
 def _to_files(count):
@@ -82,16 +83,25 @@ def cluster():
         one = _batch(folder, "one.yaml", _to_files(1))
         alone, spread = (_seconds(folder, one, *how, repeats=1) for how in ((), ("--workers", 2)))
         measure.report("a batch of one job, 2 workers", spread, "one process", alone)
-        # The reference behind --check holds the GIL, so this is work that one process cannot spread over its cores.
+
+
+def scaling():
+    measure.heading("checked fma on 16 MiB shards, one core to a worker: the time for each, after start-up")
+    with tempfile.TemporaryDirectory() as folder:
         np.save(Path(folder, "shard"), np.random.default_rng(0).standard_normal((2048, 2048), np.float32))
         job = {"op": "fma", "inputs": ["shard.npy", "shard.npy", "{n}"], "check": True, "output": "out/{n}.npy"}
-        shards = 16 * core_count()
-        heavy = _batch(folder, "heavy.yaml", [job | {"dtype": "bf16", "matrix": {"n": list(range(shards))}}])
-        alone = _seconds(folder, heavy, repeats=1)
+
+        def each_shard(cores, *options):
+            counts = (34 * cores, 2 * cores)
+            batches = (_batch(folder, f"{n}.yaml", [job | {"matrix": {"n": list(range(n))}}]) for n in counts)
+            many, few = (_seconds(folder, batch, *options, cores=cores, repeats=1) for batch in batches)
+            return (many - few) / (counts[0] - counts[1])
+
+        alone = each_shard(1)
         for workers in (2**power for power in range(core_count().bit_length())):
-            spread = _seconds(folder, heavy, "--workers", workers, repeats=1)
-            measure.report(f"{shards} checked jobs of fma on 16 MiB, --workers {workers}", spread, "one process", alone)
+            spread = each_shard(workers, "--workers", workers)
+            measure.report(f"--workers {workers}", spread, "one process on one core", alone)
 
 
 if __name__ == "__main__":
-    measure.run_sections(__doc__, jobs=jobs, cluster=cluster)
+    measure.run_sections(__doc__, jobs=jobs, cluster=cluster, scaling=scaling)

@@ -159,6 +159,8 @@ PAST_A_LIMIT = {
     "limit, 32 levels": lambda: alias_bomb(lambda alias: f"[{alias}]"),
     "1,000,000 nodes": lambda: alias_bomb(lambda alias: f"[{', '.join([alias] * 9)}]"),
     "of 1,000,000 nodes": lambda: alias_bomb(lambda alias: f"{{<<: [{', '.join([alias] * 9)}]}}"),
+    "256 MiB of text": lambda: f"x-a: &a {'a' * (1 << 20)}\njobs: [{', '.join(['*a'] * 300)}]",
+    "64 KiB": lambda: f"jobs: [{{op: gen, name: '{'{k}' * 9999}', matrix: {{k: {'a' * 9999}}}}}]",
     "100,000 jobs": lambda: f"jobs: [{{op: gen, matrix: { {f'k{n}': TEN for n in range(30)} }}}]",
     "of 100,000 jobs": lambda: f"jobs: [&j {{op: gen, matrix: { {f'k{n}': TEN for n in range(5)} }}}, *j]",
     "limit of 100,000 jobs": lambda: (

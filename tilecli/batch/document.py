@@ -15,6 +15,7 @@ from tilecli.errors import InputError
 MOST_BYTES = 16 << 20
 MOST_LEVELS = 32
 MOST_NODES = 1_000_000
+MOST_CHARACTERS = 256 << 20
 _STANDARD_TAGS = {None, "!"} | {f"tag:yaml.org,2002:{t}" for t in ("str", "int", "float", "bool", "null", "seq", "map")}
 _NULLS = ("~", "null", "Null", "NULL")
 _SPECIAL_FLOAT = re.compile(r"([+-]?)\.(inf|nan)", re.IGNORECASE)
@@ -40,6 +41,7 @@ class _Measured(NamedTuple):
     line: int
     nodes: int = 1
     levels: int = 0
+    characters: int = 0
 
 
 def load(path: str) -> Value:
@@ -70,7 +72,7 @@ class _Composer:
     def __init__(self, path: str, events: Iterator[Any]) -> None:
         self._path, self._events = path, events
         self._anchors: dict[str, _Measured] = {}
-        self._nodes = 0
+        self._nodes = self._characters = 0
 
     def _error(self, line: int, message: str, hint: str) -> InputError:
         return InputError(message, hint, f"{self._path}:{line}")
@@ -91,27 +93,33 @@ class _Composer:
             if event.anchor not in self._anchors:
                 raise self._error(line, f"no anchor `&{event.anchor}` is complete before this alias", _QUOTE_IT)
             found = self._anchors[event.anchor or ""]._replace(line=line)
-            self._count(found.nodes, depth + found.levels, line)
+            self._count(found.nodes, depth + found.levels, line, found.characters)
             return found
         if event.tag not in _STANDARD_TAGS:
             raise self._error(line, f"the tag `{event.tag}` is not allowed", "a batch file holds plain data; remove it")
         if isinstance(event, yaml.ScalarEvent):
-            self._count(1, depth, line)
-            found = _Measured(_scalar(event), line)
+            self._count(1, depth, line, len(event.value))
+            found = _Measured(_scalar(event), line, characters=len(event.value))
         else:
-            before = self._nodes
+            nodes, characters = self._nodes, self._characters
             self._count(1, depth + 1, line)
             children = []
             while not isinstance(child := next(self._events), yaml.CollectionEndEvent):
                 children.append(self._node(child, depth + 1))
             value = self._keys(children) if isinstance(event, yaml.MappingStartEvent) else _items(children)
-            found = _Measured(value, line, self._nodes - before, 1 + max((c.levels for c in children), default=0))
+            levels = 1 + max((child.levels for child in children), default=0)
+            found = _Measured(value, line, self._nodes - nodes, levels, self._characters - characters)
         if event.anchor:
             self._anchors[event.anchor] = found
         return found
 
-    def _count(self, nodes: int, levels: int, line: int) -> None:
+    def _count(self, nodes: int, levels: int, line: int, characters: int = 0) -> None:
         self._nodes += nodes
+        self._characters += characters
+        if self._characters > MOST_CHARACTERS:
+            raise self._error(
+                line, "with its aliases expanded it has more than the limit of 256 MiB of text", "split it"
+            )
         if levels > MOST_LEVELS:
             raise self._error(line, *_TOO_DEEP)
         if self._nodes > MOST_NODES:

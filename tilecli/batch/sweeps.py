@@ -16,6 +16,8 @@ from tilecli.errors import InputError, TileError, suggestion
 from tilecli.jobs import Job
 from tilecli.requests import READ_PATH
 
+_LONGEST_IN_A_LABEL = 100
+
 
 class Draft(NamedTuple):
     job: Job
@@ -117,7 +119,8 @@ class _Drafter(NamedTuple):
         """Its name, with those of its sweep's values that the name does not show."""
         shown = {"op", "name", *templates.names_in(self.entry.keys["name"].value if "name" in self.entry.keys else "")}
         values = [file] if file and not shown & {"file", "stem"} else []
-        values += [templates.as_text(self.variables[key]) for key in self.entry.matrix if key not in shown]
+        texts = (templates.as_text(self.variables[key]) for key in self.entry.matrix if key not in shown)
+        values += [text if len(text) <= _LONGEST_IN_A_LABEL else f"{text[:_LONGEST_IN_A_LABEL]}…" for text in texts]
         return f"{name or op}[{','.join(values)}]" if values else name
 
     def draft(self, common: Mapping[str, Given], file: str, folder: str) -> Draft:

@@ -11,6 +11,7 @@ from tilecli.kinds import parse_operand
 
 # What `each` offers for a file.
 FILE_NAMES = ("file", "stem", "parent")
+_MOST_INSERTED = 64 << 10
 _FIELD = re.compile(r"\{\{|\}\}|\{([A-Za-z_][^{}]*)\}")
 
 
@@ -35,7 +36,10 @@ def filled(value: Any, variables: Mapping[str, Any], *, is_path: bool = False) -
     if value is None or not ("{" in value or "}" in value):
         return value
 
+    room = _MOST_INSERTED
+
     def inserted(field: re.Match[str]) -> str:
+        nonlocal room
         if not field[1]:
             return field[0][0]
         name = option_name(field[1])
@@ -43,7 +47,10 @@ def filled(value: Any, variables: Mapping[str, Any], *, is_path: bool = False) -
             hint = suggestion(name, variables) if variables else "`matrix` and `each` give names; `{{` is a plain brace"
             raise InputError(f"there is nothing to put in `{field[0]}`", hint)
         text = as_text(variables[name])
-        if is_path and value[: field.start()][-1:] in ("", "="):
+        room -= len(text)
+        if room < 0:
+            raise InputError("its templates insert more than the limit of 64 KiB", "shorten the sweep's values")
+        if is_path and value[max(field.start() - 1, 0) : field.start()] in ("", "="):
             is_whole_file = name in FILE_NAMES and field.end() == len(value)
             if text.startswith("$") or (is_whole_file and (text == "-" or parse_operand(text) is not text)):
                 return f"./{text}"  # a file, although it looks like a result, a stream or a number
