@@ -14,6 +14,8 @@ from tilecli_kernels.operators import OPERATORS
 if TYPE_CHECKING:
     from tilecli.streaming import Machine
 
+_KEEP_WHOLE = ("add", "sub", "mul", "neg", "abs", "min", "max", "where")
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
@@ -39,6 +41,10 @@ class Node:
     attribute: Any = None
     weak: bool = False
     reduced: "Reduced | None" = None
+    # No operand asks for f64, so it computes in the job's precision even if its type defaults to 64-bit parts.
+    by_default: bool = False
+    # It is made of indices and whole numbers alone, and is whole itself.
+    whole: bool = False
 
     def __add__(self, other: "Node") -> "Node":
         return apply("add", self, other)
@@ -92,12 +98,12 @@ def array(index: int, dtype: DType, shape: Shape) -> Node:
 def scalar(value: complex) -> Node:
     if isinstance(value, complex):
         return Node("scalar", (), dtypes.C64, (), value, weak=True)
-    return Node("scalar", (), dtypes.F32, (), float(value), weak=True)
+    return Node("scalar", (), dtypes.F32, (), float(value), weak=True, whole=float(value).is_integer())
 
 
 def position(shape: Shape, steps: Shape, start: int = 0) -> Node:
-    """Indices are f64 so that arithmetic among them is exact."""
-    return Node("position", (), dtypes.F64, shape, Position(steps, start), weak=True)
+    """Indices are f64, so that they stay exact for as long as they stay whole."""
+    return Node("position", (), dtypes.F64, shape, Position(steps, start), weak=True, whole=True)
 
 
 def half_plane(shape: Shape, steps: Shape, start: int) -> Node:
@@ -109,13 +115,17 @@ def rearranged(x: Node, axes: Axes, shape: Shape | None = None) -> Node:
     """As `View.rearranged`."""
     if shape is None:
         shape = tuple(1 if axis is None else x.shape[axis] for axis in axes)
-    return Node("view", (x,), x.dtype, shape, axes, x.weak, x.reduced and x.reduced._replace(block=None))
+    return _placed("view", x, shape, axes)
 
 
 def spread(x: Node, block: tuple[int, int], matrix: Shape) -> Node:
     """One value for each block, repeated over a matrix of this shape."""
+    return _placed("spread", x, (*x.shape[:-2], *matrix), block)
+
+
+def _placed(op: str, x: Node, shape: Shape, attribute: Any) -> Node:
     reduced = x.reduced and x.reduced._replace(block=None)
-    return Node("spread", (x,), x.dtype, (*x.shape[:-2], *matrix), block, x.weak, reduced)
+    return replace(x, op=op, args=(x,), shape=shape, attribute=attribute, reduced=reduced)
 
 
 def reduce(x: Node, reduction: Reduction) -> Node:
@@ -130,18 +140,25 @@ def reduce(x: Node, reduction: Reduction) -> Node:
         1 if side is None else -(-extent // side) for extent, side in zip(x.shape, reduction.box, strict=True)
     )
     reduced = Reduced(dtypes.BOOL if x.weak else _broadcast_back(x).dtype, x.shape)
-    return Node("reduce", (x,), dtype, shape, reduction, reduced=reduced)
+    by_default = ordered and not x.whole and _by_default(x)
+    return Node("reduce", (x,), dtype, shape, reduction, reduced=reduced, by_default=by_default)
 
 
-def typed(x: Node, dtype: DType, shape: Shape | None = None) -> Node:
-    """x as if it had been combined with an array of this type and shape. A real value stays real."""
+def typed(x: Node, *others: Node, shape: Shape | None = None) -> Node:
+    """x under the type that it has in common with the others, and in this shape. A real value stays real."""
+    dtype = common_type(x, *others)
     dtype = dtype if x.dtype.is_complex else dtype.real
-    return Node("typed", (x,), dtype, x.shape if shape is None else shape)
+    return Node("typed", (x,), dtype, x.shape if shape is None else shape, by_default=_by_default(x, *others))
 
 
 def like(x: Node, *others: Node) -> Node:
     """x with the type and shape that combining it with the others would give. Their values take no part."""
-    return Node("typed", (x,), common_type(x, *others), broadcast(x.shape, *(other.shape for other in others)))
+    shape = broadcast(x.shape, *(other.shape for other in others))
+    return replace(typed(x, *others, shape=shape), dtype=common_type(x, *others))
+
+
+def _by_default(*operands: Node) -> bool:
+    return not any(x.dtype.is_wide and not (x.weak or x.by_default) for x in operands)
 
 
 def cast(x: Node, dtype: DType) -> Node:
@@ -174,10 +191,12 @@ def apply(op: str, *args: Node) -> Node:
         return dtype.real if operator.result == "real" else dtype
 
     weak, narrow = all(value.weak for value in values), [_broadcast_back(value) for value in values]
+    whole = op in _KEEP_WHOLE and all(value.whole for value in values)
+    node = Node(op, args, type_of(narrow), shape, weak=weak, by_default=_by_default(*values) and not whole, whole=whole)
     if reduced is None:
-        return Node(op, args, type_of(narrow), shape, weak=weak)
-    counted = type_of(narrow) if any(value.dtype.is_inexact and not value.weak for value in narrow) else dtypes.BOOL
-    return Node(op, args, type_of(values), shape, weak=weak, reduced=reduced._replace(dtype=counted))
+        return node
+    counted = node.dtype if any(value.dtype.is_inexact and not value.weak for value in narrow) else dtypes.BOOL
+    return replace(node, dtype=type_of(values), reduced=reduced._replace(dtype=counted))
 
 
 def _broadcast_back(x: Node) -> Node:
@@ -259,4 +278,4 @@ def works_in_f64(root: Node) -> bool:
 def precision(node: Node, wide_job: bool) -> ir.Type:
     """The precision in which a node computes: the job's, unless its own type needs more."""
     deciding = node.args if node.dtype == dtypes.BOOL else (node,)
-    return ir.F64 if wide_job or any(each.dtype.is_wide for each in deciding) else ir.F32
+    return ir.F64 if wide_job or any(each.dtype.is_wide and not each.by_default for each in deciding) else ir.F32

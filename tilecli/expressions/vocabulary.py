@@ -163,7 +163,7 @@ def _triangle(keep: Callable[..., Node]) -> Function:
 
 def _cast(dtype: DType) -> Function:
     # A matrix routine first rounds to its own type.
-    return Function(lambda x: graph.cast(graph.typed(x, x.dtype) if x.op == "routine" else x, dtype))
+    return Function(lambda x: graph.cast(graph.typed(x) if x.op == "routine" else x, dtype))
 
 
 def _unary(op: str) -> Function:

@@ -17,8 +17,7 @@ Operand = Annotated[Node, Takes(OPERAND, "An array or a number.")]
 
 def _common(*operands: Node) -> list[Node]:
     """The operands under the one type that holds them all, so that no pair of them decides a type alone."""
-    dtype = graph.common_type(*operands)
-    return [graph.typed(operand, dtype) for operand in operands]
+    return [graph.typed(operand, *operands) for operand in operands]
 
 
 def _chain(op: str, summary: str) -> Callable[..., Node]:
@@ -52,7 +51,7 @@ def _chain(op: str, summary: str) -> Callable[..., Node]:
             )
         dtype = dtype or graph.common_type(*operands)
         first, *rest = _common(*operands)
-        result = graph.typed(first, first.dtype, shape)
+        result = graph.typed(first, shape=shape)
         for operand in rest[:-1]:
             result = graph.apply(op, result, operand)
             result = graph.cast(result, dtype if result.dtype.is_complex else dtype.real)
@@ -89,7 +88,7 @@ def axpby(
     y = y or graph.scalar(0)
     shape = graph.broadcast(x.shape, y.shape, mask.shape if mask else ())
     x, y, a, b = _common(x, y, graph.scalar(alpha), graph.scalar(beta))
-    x = graph.typed(x, x.dtype, shape)
+    x = graph.typed(x, shape=shape)
     result = graph.like(a * x, y, b) if beta == 0 else a * x + b * y
     return graph.apply("where", mask, result, y) if mask else result
 
