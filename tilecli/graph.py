@@ -261,7 +261,11 @@ def broadcast(*shapes: Shape) -> Shape:
 
 def finished(x: Node, dtype: DType | None = None) -> Node:
     """The root of a job: x rounded to the type asked for, or to its own."""
-    dtype = dtype or (x.dtype if x.dtype == dtypes.BOOL else common_type(x))
+    source = x
+    while source.op in ("view", "spread"):
+        (source,) = source.args
+    is_condition = x.dtype == dtypes.BOOL and source.op != "input"
+    dtype = dtype or (x.dtype if is_condition else common_type(x))
     return x if x.op == "cast" and x.dtype == dtype else cast(x, dtype)
 
 

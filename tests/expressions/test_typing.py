@@ -36,3 +36,10 @@ def test_indices_are_exact_while_whole_and_otherwise_in_the_working_precision():
     assert_same(got, SINGLES * (col * 0.1 + row / 7))
     got = tilecli.evaluate("where(row * 2**30 + col == 2**30 * 3 + col * col, 0, x)", x=SINGLES, check=True)
     assert_same(got, np.where((row == 3) & (col < 2), 0, SINGLES))
+
+
+def test_only_a_condition_is_saved_as_bool():
+    flags = COUNTS % 3 == 0
+    assert_same(tilecli.transpose(flags), flags.T.astype("f8"))
+    assert_same(tilecli.evaluate("x", x=flags), flags.astype("f8"))
+    assert_same(tilecli.evaluate("transpose(~x)", x=flags), ~flags.T)
