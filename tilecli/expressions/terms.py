@@ -70,7 +70,8 @@ class Terms:
             return [arg for arg in waiting.args if isinstance(arg, Waiting) and (arg, frame) not in done]
 
         for each in ir.postorder([term], unsettled):
-            args = [arg if isinstance(arg, Node) else done[arg, frame] for arg in each.args]
+            rank = 0 if each.function.works_on == "frame" else len(frame)
+            args = [self._lifted(arg, rank) if isinstance(arg, Node) else done[arg, frame] for arg in each.args]
             # With no array beside them, indices are those of the largest one given.
             leading = [frame if args else frame or self._largest] if each.function.works_on == "frame" else []
             with self._source.at(each.place):
@@ -80,6 +81,12 @@ class Terms:
             return node
         axes = broadcast_axes(node.shape, len(self._largest))
         return self.once((node, self._largest), lambda: graph.rearranged(node, axes, self._largest))
+
+    def _lifted(self, x: Node, rank: int) -> Node:
+        """With the frame's number of axes: beside `row`, a vector is no sign of one that was saved two ways."""
+        if not 0 < len(x.shape) < rank or (x.reduced and x.reduced.block):
+            return x
+        return self.once((x, rank), lambda: graph.rearranged(x, broadcast_axes(x.shape, rank)))
 
 
 def _frame(arrays: Sequence[Node]) -> Shape:
