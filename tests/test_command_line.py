@@ -56,6 +56,7 @@ def test_options_take_their_values_either_way(cli):
         (["add", np.ones(37), np.ones(41)], "(37,) and (41,) do not broadcast"),
         (["add", np.ones((5, 1)), np.ones(5)], "would broadcast to (5, 5)"),
         (["add", X, "--per-row", np.ones(3)], "2 rows"),
+        (["add", X, "--per-row", np.ones(2), "--per-row", np.ones(2)], "given twice"),
         (["add", X, "--per-col", np.ones((4, 3))], "(4, 3)"),
         (["add", X, "--per-row", np.ones(2), "--per-col", np.ones(3)], "one at a time"),
         (["add", X, "1e39"], "would become inf in f32"),

@@ -27,6 +27,8 @@ def split(command: str, words: Sequence[str], parameters: Iterable[Parameter]) -
                 value = "true" if option.kind is kinds.FLAG else next(rest, "--")
             if not has_value and (value.startswith("--") or value in options):
                 raise InputError(f"{spelling} needs a value", f"write {spelling} {option.kind.metavar}")
+            if option.kind.is_operand and option.name in named:
+                raise InputError(f"{spelling} is given twice", "give one, or combine them with `tilecli eval`")
             named[option.name] = value
         elif word.startswith("--"):
             raise InputError(f"`{command}` has no option {spelling}", suggestion(spelling, options))
