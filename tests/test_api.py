@@ -122,3 +122,12 @@ def test_cupy_arrays_stay_on_their_device_and_stream(needs, rng, tmp_path):
     assert_same(tilecli.load(tmp_path / "x.npy"), 3 * x)
     with pytest.raises(InputError, match="GPU that holds them"):
         tilecli.add(resident, 1, backend="cpu")
+
+
+def test_keywords_follow_pythons_rules():
+    x = np.ones((2, 3), "f4")
+    assert_same(tilecli.evaluate(expr="x + 1", x=x), x + 1)
+    assert_same(tilecli.evaluate("output + check + explain + expr", output=x, check=x, explain=x, expr=x), 4 * x)
+    for keywords in ({"a": 1}, {"more": x}):
+        with pytest.raises(InputError, match="by position"):
+            tilecli.sub(x, **keywords)

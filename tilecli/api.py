@@ -135,12 +135,16 @@ def _request(command: Command, operands: tuple[Any, ...], options: Mapping[str, 
 def _by_parameter(
     command: Command, operands: tuple[Any, ...], options: Mapping[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
-    """A command that takes named operands gets the keywords that are not its options as such."""
+    """By Python's rules. For `evaluate`, a keyword that is an array, or is no option, names an operand."""
+    positional = [parameter for parameter in command.parameters.values() if parameter.positional]
+    taken = {p.name for index, p in enumerate(positional) if p.variadic or index < len(operands)}
     if command.name not in RENAMED.values():
+        for name in taken & options.keys():
+            raise InputError(f"`{command.name}` takes `{name}` by position here", "give each operand once, in order")
         return list(operands), dict(options)
-    declared = {name for name, parameter in command.parameters.items() if not parameter.positional}
-    named = [Named(name, value) for name, value in options.items() if name not in declared]
-    return [*operands, *named], {name: value for name, value in options.items() if name in declared}
+    free = command.parameters.keys() - taken
+    declared = {name: value for name, value in options.items() if name in free and not foreign.is_array(value)}
+    return [*operands, *(Named(name, value) for name, value in options.items() if name not in declared)], declared
 
 
 def _call(command: Command, operands: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
@@ -149,7 +153,7 @@ def _call(command: Command, operands: tuple[Any, ...], options: Mapping[str, Any
     resident = next(filter(foreign.on_gpu, given), None)
     device = _device(request, resident)
     machine = Machine(device, settings.memory)
-    if options.get("explain"):
+    if options.get("explain") is True:
         import rich
 
         from tilecli.planning import explain
