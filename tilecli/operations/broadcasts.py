@@ -58,6 +58,6 @@ def along_blocks(values: Node, block: tuple[int, int], shape: Shape) -> Node:
 
 def _require_batch(batch: Shape, given: Shape, shape: Shape, part: str) -> None:
     pairs = zip(batch[::-1], shape[-3::-1], strict=False)
-    if len(batch) > len(shape[:-2]) or any(own not in (1, extent) for own, extent in pairs):
+    if len(batch) > len(shape[:-2]) or any(own != extent and 1 not in (own, extent) for own, extent in pairs):
         message = f"values of shape {given} are not one for each {part} of {shape}"
-        raise InputError(message, "their leading axes must match the array's batch")
+        raise InputError(message, "their leading axes must broadcast with the array's batch")
