@@ -1,9 +1,11 @@
 """Values for each row, column and block, and indices, beside arrays of other shapes."""
 
 import numpy as np
+import pytest
 
 import tilecli
 from support import assert_same, normal
+from tilecli.errors import InputError
 
 
 def test_a_batch_of_values_broadcasts_against_a_batch_of_one(rng):
@@ -19,3 +21,6 @@ def test_a_vector_meets_indices_and_row_values_before_it_meets_the_array(rng):
     assert_same(got, x + np.where(np.arange(4)[:, None] < 2, vector, 0))
     for b in (vector, vector[None]):
         assert_same(tilecli.evaluate("per_row(a) * b + x", x=x, a=rows, b=b), rows[..., None] * b + x)
+    assert_same(tilecli.evaluate("per_row(a) * b + x", x=x, a=rows[0], b=vector), rows[0, :, None] * vector + x)
+    with pytest.raises(InputError, match="would broadcast"):
+        tilecli.evaluate("(a + row) * b + x", x=x, a=rows[0, :, None], b=vector)

@@ -70,8 +70,8 @@ class Terms:
             return [arg for arg in waiting.args if isinstance(arg, Waiting) and (arg, frame) not in done]
 
         for each in ir.postorder([term], unsettled):
-            rank = 0 if each.function.works_on == "frame" else len(frame)
-            args = [self._lifted(arg, rank) if isinstance(arg, Node) else done[arg, frame] for arg in each.args]
+            args = [arg if isinstance(arg, Node) else done[arg, frame] for arg in each.args]
+            args = [self._lifted(arg, min(len(frame), max(len(x.shape) for x in args))) for arg in args]
             # With no array beside them, indices are those of the largest one given.
             leading = [frame if args else frame or self._largest] if each.function.works_on == "frame" else []
             with self._source.at(each.place):
@@ -83,7 +83,7 @@ class Terms:
         return self.once((node, self._largest), lambda: graph.rearranged(node, axes, self._largest))
 
     def _lifted(self, x: Node, rank: int) -> Node:
-        """With the frame's number of axes: beside `row`, a vector is no sign of one that was saved two ways."""
+        """With leading axes added. A vector beside `row` is not one vector saved two ways, so it may broadcast."""
         if not 0 < len(x.shape) < rank or (x.reduced and x.reduced.block):
             return x
         return self.once((x, rank), lambda: graph.rearranged(x, broadcast_axes(x.shape, rank)))
