@@ -1,4 +1,5 @@
 import inspect
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -131,3 +132,15 @@ def test_keywords_follow_pythons_rules():
     for keywords in ({"a": 1}, {"more": x}):
         with pytest.raises(InputError, match="by position"):
             tilecli.sub(x, **keywords)
+
+
+def test_python_values_as_options():
+    x = np.ones(2, "f4")
+    assert_same(tilecli.add(x, Fraction(1, 3), dtype=float, check=1), np.full(2, 1 + 1 / 3))
+    assert_same(tilecli.cast(x, dtype=complex), np.ones(2, "c16"))
+    for beyond in (Fraction(1, 10**400), -(10**400), np.longdouble("1e-400")):
+        if beyond:  # a long double may be no wider than a double
+            with pytest.raises(InputError, match="even in f64"):
+                tilecli.mul(x, beyond)
+    with pytest.raises(InputError, match="text"):
+        tilecli.add(x, 1, output=x)

@@ -12,6 +12,7 @@ from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 
 MOST_AXES = 32
+_PYTHON_TYPES: dict[type, DType] = {float: dtypes.F64, complex: dtypes.C128}
 
 
 class Kind(NamedTuple):
@@ -41,13 +42,24 @@ def _real(text: str) -> float:
     return value
 
 
+def _held(given: Any) -> float:
+    """An int, a Fraction or a long double may lie beyond f64's range."""
+    try:
+        value = float(given)
+    except OverflowError:
+        value = math.inf if given > 0 else -math.inf
+    if (math.isinf(value) or value == 0) and value != given:
+        raise InputError(f"a scalar would become {value!r}, even in f64")
+    return value
+
+
 def _number(given: Any) -> complex | None:
     if isinstance(given, numbers.Number) and not isinstance(given, numbers.Complex):
         given = str(given)  # a Decimal
-    if isinstance(given, numbers.Integral):
-        return _real(str(int(given)))
+    if isinstance(given, numbers.Real):
+        return _held(given)
     if isinstance(given, numbers.Complex):
-        return float(given) if isinstance(given, numbers.Real) else complex(given)
+        return complex(_held(given.real), _held(given.imag))
     match = isinstance(given, str) and _NUMBER.fullmatch(re.sub(r"^\((.*j)\)$", r"\1", given))
     if not match:
         return None
@@ -95,6 +107,8 @@ def parse_size(given: Any) -> int:
 
 
 def parse_dtype(given: Any) -> DType:
+    if isinstance(given, type) and given in _PYTHON_TYPES:
+        return _PYTHON_TYPES[given]
     name = str(getattr(given, "name", getattr(given, "__name__", given))).lower()
     dtype = dtypes.BY_NAME.get(name)
     if dtype not in dtypes.FLOATS:
@@ -103,14 +117,14 @@ def parse_dtype(given: Any) -> DType:
 
 
 def parse_flag(given: Any) -> bool:
-    spellings = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+    spellings = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
     if str(given).lower() not in spellings:
         raise InputError(f"`{given}` is neither true nor false")
     return spellings[str(given).lower()]
 
 
 def parse_text(given: Any) -> str:
-    if isinstance(given, list | dict) or given == "":
+    if isinstance(given, list | dict) or getattr(given, "ndim", 0) or given == "":
         raise InputError("it takes one piece of text, which is not empty")
     return str(given)
 
