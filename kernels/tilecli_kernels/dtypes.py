@@ -1,6 +1,7 @@
 """The element types, and which of them holds which."""
 
 from collections.abc import Iterable
+from functools import cache
 from typing import Literal, NamedTuple
 
 
@@ -107,7 +108,11 @@ BY_NAME = {
 
 def promote(dtypes: Iterable[DType]) -> DType:
     """The smallest floating-point type that holds all of these exactly; f64 if none of them is one."""
-    given = set(dtypes)
+    return _promote(frozenset(dtypes))
+
+
+@cache
+def _promote(given: frozenset[DType]) -> DType:
     if not any(dtype.is_inexact for dtype in given):
         return F64
     exponent_bits = max(dtype.exponent_bits for dtype in given)

@@ -16,7 +16,7 @@ from tilecli.threads import core_count
 
 AUTO = "auto"
 # What one core does in the time that a GPU backend takes to start; docs/performance.md has the measurements.
-GPU_FROM_FLOPS_PER_CORE = 6e10
+GPU_FROM_FLOPS_PER_CORE = 2e10
 _ACCELERATORS = ("cuda", "opencl")
 _OWN = ("cpu", *_ACCELERATORS)
 
