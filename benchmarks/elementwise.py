@@ -141,11 +141,11 @@ def _script(peer, name):
     return python(_LOAD.format(imports=imports, mode=mode, type=BY_NAME[name].numpy_name) + work)
 
 
-def from_files():
+def from_files(names=("f32", "f64", "bf16", "e4m3")):
     heading("File to file, whole process: axpby on operands of 1 GiB")
     command = ["tilecli", "axpby", "x.npy", "y.npy", "--alpha", ALPHA, "--beta", BETA, "-o", "ours.npy"]
-    gpu = has_backend("cuda")
-    for name in ("f32", "f64", "bf16", "e4m3"):
+    gpu, f32_seconds = "f32" in names and has_backend("cuda"), None
+    for name in names:
         with tempfile.TemporaryDirectory(dir=".") as folder:
 
             def timed(words, output, repeats=5, folder=folder):
@@ -167,7 +167,7 @@ def from_files():
             if name == "f32" and gpu:
                 on_gpu, peak = timed([*command, "--backend", "cuda"], "ours.npy", 3)
                 report("f32, --backend cuda", on_gpu, "CuPy", theirs, note=f"{peak:.0f} MiB")
-            if size < 4:
+            if size < 4 and f32_seconds:
                 report(name, ours, "tilecli, f32", f32_seconds, 0.77)
 
 
