@@ -43,3 +43,8 @@ def test_only_a_condition_is_saved_as_bool():
     assert_same(tilecli.transpose(flags), flags.T.astype("f8"))
     assert_same(tilecli.evaluate("x", x=flags), flags.astype("f8"))
     assert_same(tilecli.evaluate("transpose(~x)", x=flags), ~flags.T)
+
+
+def test_a_scalar_is_held_in_the_working_precision_before_it_is_squared():
+    assert_same(tilecli.evaluate("x * s**2", x=SINGLES, s=0.1), SINGLES * (np.float32(0.1) * np.float32(0.1)))
+    assert_same(tilecli.evaluate("x * 2**-100 + inf**-1", x=SINGLES), SINGLES * 2.0**-100)

@@ -107,9 +107,9 @@ def logical(op: str, *conditions: Node) -> Node:
 
 
 def power(x: Node, n: Node) -> Node:
-    """By repeated squaring, and a negative power as one over the positive one."""
+    """By repeated squaring, and a negative power as one over the positive one. 2**-100 just spells a number."""
     count = _integer(n)
-    if count is not None and x.op == "scalar" and x.attribute:
+    if count is not None and x.op == "scalar" and x.attribute and (x.whole or abs(count) > MOST_EXPONENT):
         try:
             if value := x.attribute**count:
                 return graph.scalar(value)
