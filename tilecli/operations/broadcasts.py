@@ -6,6 +6,11 @@ from tilecli.graph import Node
 from tilecli.views import Shape
 
 
+def require_axes(shape: Shape, count: int, parts: str) -> None:
+    if len(shape) < count:
+        raise InputError(f"an array of shape {shape} has no {parts}", "rows and columns are the last two axes")
+
+
 def along_rows(vector: Node, shape: Shape) -> Node:
     """(..., M) or (..., M, 1), lined up with an array of shape (..., M, N)."""
     return _along(vector, shape, -2, "row")
@@ -17,8 +22,7 @@ def along_columns(vector: Node, shape: Shape) -> Node:
 
 
 def _along(vector: Node, shape: Shape, axis: int, line: str) -> Node:
-    if len(shape) < -axis:
-        raise InputError(f"an array of shape {shape} has no {line}s", "rows and columns are the last two axes")
+    require_axes(shape, -axis, f"{line}s")
     count, given = shape[axis], vector.shape
     batch = list(range(len(given) - 1))
     if given[-2:] in ((count, 1), (1, count)) and (given[axis] == count or len(given) == 2):
@@ -46,8 +50,7 @@ def block_of(sides: Shape) -> tuple[int, int]:
 
 def along_blocks(values: Node, block: tuple[int, int], shape: Shape) -> Node:
     """(..., M / rows, N / columns), each rounded up, repeated over an array of shape (..., M, N)."""
-    if len(shape) < 2:
-        raise InputError(f"an array of shape {shape} has no blocks", "rows and columns are the last two axes")
+    require_axes(shape, 2, "blocks")
     grid = tuple(-(-extent // side) for extent, side in zip(shape[-2:], block, strict=True))
     if values.shape[-2:] != grid:
         message = f"values of shape {values.shape} are not one for each {block[0]}x{block[1]} block of {shape}"

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from tilecli import graph
 from tilecli.declaration import Takes, operation
-from tilecli.errors import InputError
 from tilecli.graph import Node, Reduction
 from tilecli.kinds import OPERAND, choice
+from tilecli.operations.broadcasts import require_axes
 from tilecli_kernels import dtypes
 
 KINDS = ("sum", "prod", "mean", "min", "max", "absmax")
@@ -21,17 +21,12 @@ def _reduced(kind: str, x: Node, box: tuple[int | None, ...]) -> Node:
     return graph.reduce(graph.apply("abs", x) if kind == "absmax" else x, Reduction(folded, box))
 
 
-def _require_axes(x: Node, count: int, parts: str) -> None:
-    if len(x.shape) < count:
-        raise InputError(f"an array of shape {x.shape} has no {parts}", "rows and columns are the last two axes")
-
-
 def of_lines(kind: str, x: Node, by: str | None) -> Node:
     """(..., M, 1) by row, (..., 1, N) by column, and otherwise 0-d. A vector is one row."""
     rank = len(x.shape)
     axes = range(rank) if by is None else [rank - 1 if by == "row" else rank - 2]
     if by:
-        _require_axes(x, rank - axes[0], "rows" if by == "row" else "columns to reduce")
+        require_axes(x.shape, rank - axes[0], "rows" if by == "row" else "columns to reduce")
     result = _reduced(kind, x, tuple(None if axis in axes else 1 for axis in range(rank)))
     if by is None:
         result = graph.rearranged(result, ())
@@ -41,7 +36,7 @@ def of_lines(kind: str, x: Node, by: str | None) -> Node:
 
 def of_blocks(kind: str, x: Node, block: tuple[int, int]) -> Node:
     """One value for each block. Those at the edges may be short."""
-    _require_axes(x, 2, "blocks")
+    require_axes(x.shape, 2, "blocks")
     result = _reduced(kind, x, (*(1,) * (len(x.shape) - 2), *block))
     result = replace(result, reduced=result.reduced and result.reduced._replace(block=block))
     if kind != "mean":
