@@ -133,11 +133,11 @@ def _stored_type(node: Node, wide: bool) -> DType:
 def _step(stretch: Stretch, stored: Mapping[Node, Port], *, wide: bool, saturate: bool) -> Step:
     nodes = tuple(stretch.nodes)
     fused = Fusion(stored, nodes, wide=wide, saturate=saturate).fuse()
-    common = nodes, fused.reads, fused, stretch.shape
+    common = nodes, fused.reads, fused, stretch.shape, stretch.blocks
     if nodes[0].op == "reduce":
-        return ReduceStep(*common, stretch.blocks)
+        return ReduceStep(*common)
     if stretch.blocks:
-        return BlockStep(*common, stretch.blocks)
+        return BlockStep(*common)
     return RowStep(*common) if stretch.fused_reductions else MapStep(*common)
 
 

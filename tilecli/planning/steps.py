@@ -22,41 +22,40 @@ def view_of(placed: Placed, stored: Stored, shape: Shape) -> View:
     return view.rearranged(placed.axes, shape)
 
 
-def _refuse_if_raised(raised: Sequence[bool], fused: Fused, stored: Stored) -> None:
-    if any(raised):
-        place = getattr(stored[fused.watched[raised.index(True)]].memory, "path", None)
-        hint = "convert it to floating point first if rounding is acceptable"
-        raise InputError("a 64-bit integer is too large for f64 to hold exactly", hint, place)
-
-
-def _coarse_axes(reads: Sequence[Placed]) -> list[set[int]]:
-    return [{axis for axis, _ in placed.blocks} for placed in reads]
-
-
-class MapStep(NamedTuple):
+class _KernelStep(NamedTuple):
     nodes: tuple[Node, ...]
     reads: tuple[Placed, ...]
     fused: Fused
     shape: Shape
-
-    def run(self, machine: Machine, stored: Stored) -> None:
-        inputs = [view_of(placed, stored, self.shape) for placed in self.reads]
-        raised = machine.run(self.fused.kernel, inputs, [stored[self.nodes[0]]], self.fused.scalars)
-        _refuse_if_raised(raised, self.fused, stored)
-
-
-class BlockStep(NamedTuple):
-    """A map that reads one value for each block."""
-
-    nodes: tuple[Node, ...]
-    reads: tuple[Placed, ...]
-    fused: Fused
-    shape: Shape
+    # The side of the blocks along each axis that has them.
     sides: dict[int, int]
 
+    def _inputs(self, stored: Stored) -> list[View]:
+        return [view_of(placed, stored, self.shape) for placed in self.reads]
+
+    def _coarse_axes(self) -> list[set[int]]:
+        return [{axis for axis, _ in placed.blocks} for placed in self.reads]
+
+    def _refuse_if_raised(self, raised: Sequence[bool], stored: Stored) -> None:
+        if any(raised):
+            place = getattr(stored[self.fused.watched[raised.index(True)]].memory, "path", None)
+            hint = "convert it to floating point first if rounding is acceptable"
+            raise InputError("a 64-bit integer is too large for f64 to hold exactly", hint, place)
+
+
+class MapStep(_KernelStep):
     def run(self, machine: Machine, stored: Stored) -> None:
-        views = [*(view_of(placed, stored, self.shape) for placed in self.reads), stored[self.nodes[0]]]
-        coarse, sides = [*_coarse_axes(self.reads), set()], self.sides.copy()
+        inputs = self._inputs(stored)
+        raised = machine.run(self.fused.kernel, inputs, [stored[self.nodes[0]]], self.fused.scalars)
+        self._refuse_if_raised(raised, stored)
+
+
+class BlockStep(_KernelStep):
+    """A map that reads one value for each block."""
+
+    def run(self, machine: Machine, stored: Stored) -> None:
+        views = [*self._inputs(stored), stored[self.nodes[0]]]
+        coarse, sides = [*self._coarse_axes(), set()], self.sides.copy()
         last, length = len(self.shape) - 1, self.shape[-1]
         # A file is read and written in whole rows, so their short last blocks are split off only on the device.
         late = length % sides.get(last, 1) != 0 and length <= reducing.longest_row(machine, views)
@@ -71,16 +70,11 @@ class BlockStep(NamedTuple):
             raised = machine.run(
                 self.fused.kernel, inputs, [output], self.fused.scalars, whole_axes=int(late), pieces=pieces
             )
-            _refuse_if_raised(raised, self.fused, stored)
+            self._refuse_if_raised(raised, stored)
 
 
-class RowStep(NamedTuple):
+class RowStep(_KernelStep):
     """A map with reductions along its rows. Its result has a value for each element, or one for each row."""
-
-    nodes: tuple[Node, ...]
-    reads: tuple[Placed, ...]
-    fused: Fused
-    shape: Shape
 
     def suits(self, machine: Machine, stored: Stored) -> bool:
         """Whether its rows fit in a chunk, and run along the arrays rather than across them."""
@@ -93,23 +87,17 @@ class RowStep(NamedTuple):
         return length <= reducing.longest_row(machine, [*views, widest])
 
     def run(self, machine: Machine, stored: Stored) -> None:
-        inputs = [view_of(placed, stored, self.shape) for placed in self.reads]
+        inputs = self._inputs(stored)
         output = stored[self.nodes[0]].broadcast(self.shape)
         raised = machine.run(self.fused.kernel, inputs, [output], self.fused.scalars, whole_axes=1)
-        _refuse_if_raised(raised, self.fused, stored)
+        self._refuse_if_raised(raised, stored)
 
 
-class ReduceStep(NamedTuple):
+class ReduceStep(_KernelStep):
     """Reductions with the same boxes, fused with the maps below them."""
 
-    nodes: tuple[Node, ...]
-    reads: tuple[Placed, ...]
-    fused: Fused
-    shape: Shape
-    sides: dict[int, int]
-
     def run(self, machine: Machine, stored: Stored) -> None:
-        inputs = [view_of(placed, stored, self.shape) for placed in self.reads]
+        inputs = self._inputs(stored)
         outputs, box = [stored[node] for node in self.nodes], self.nodes[0].attribute.box
         axes = [axis for axis, side in enumerate(box) if side != 1]
         if not outputs[0].size:
@@ -121,7 +109,7 @@ class ReduceStep(NamedTuple):
         twice = [axis for axis in self.sides if box[axis] is None]
         shape = tuple(-(-self.shape[a] // self.sides[a]) if a in twice else n for a, n in enumerate(outputs[0].shape))
         firsts = [reducing.room_beside(machine, inputs, view.dtype, shape) for view in outputs] if twice else outputs
-        coarse, count = [*_coarse_axes(self.reads), *[set(axes)] * len(outputs)], len(inputs)
+        coarse, count = [*self._coarse_axes(), *[set(axes)] * len(outputs)], len(inputs)
         within = [blocks.within_block(axis, self.sides) for axis in axes]
         for *views, space in blocks.regions(
             [*inputs, *firsts, View.dense(None, outputs[0].dtype, self.shape)], [*coarse, set()], self.shape, self.sides
@@ -135,7 +123,7 @@ class ReduceStep(NamedTuple):
     ) -> None:
         kernel, scalars = self.fused.kernel, self.fused.scalars
         raised = reducing.reduce_axes(machine, kernel, inputs, outputs, axes, scalars, shape=shape)
-        _refuse_if_raised(raised, self.fused, stored)
+        self._refuse_if_raised(raised, stored)
 
 
 class RoutineStep(NamedTuple):
