@@ -7,11 +7,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from tilecli.errors import InputError, suggestion
-from tilecli.views import Shape
+from tilecli.views import MOST_AXES, Shape
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 
-MOST_AXES = 32
 _PYTHON_TYPES: dict[type, DType] = {float: dtypes.F64, complex: dtypes.C128}
 
 
@@ -124,7 +123,7 @@ def parse_flag(given: Any) -> bool:
 
 
 def parse_text(given: Any) -> str:
-    if isinstance(given, list | dict) or getattr(given, "ndim", 0) or given == "":
+    if isinstance(given, list | dict) or getattr(given, "ndim", None) or given == "":
         raise InputError("it takes one piece of text, which is not empty")
     return str(given)
 

@@ -8,6 +8,8 @@ from typing import Any, Protocol
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.kernel import Port
 
+MOST_AXES = 32
+
 Shape = tuple[int, ...]
 # For each axis of a rearranged array, the original axis that it runs along, or None where values repeat.
 Axes = tuple[int | None, ...]

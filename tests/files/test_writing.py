@@ -179,7 +179,7 @@ def test_an_inherited_descriptor_is_written_through():
         log.write(b"before")
         save(f"/dev/fd/{log.fileno()}", X)
     assert Path("log").read_bytes() == b"before" + npy_bytes(X)
-    assert [Destination.parse(name).is_stdout for name in ("-", "/dev/stdout", "./-")] == [True, True, False]
+    assert [atomic.inherited_descriptor(name) for name in ("-", "/dev/stdout", "./-")] == [1, 1, None]
 
 
 def test_an_operand_is_not_written_through_a_descriptor():

@@ -9,11 +9,11 @@ from tilecli.errors import InputError
 from tilecli.files import formats, npy
 from tilecli.files.atomic import Target, inherited_descriptor
 from tilecli.files.failures import disk_errors, placed
-from tilecli.files.layout import MAX_AXES, listing
+from tilecli.files.layout import listing
 from tilecli.files.sources import DiskFile, Source, reserve, write_at
 from tilecli.files.spelling import split_output
 from tilecli.files.storage import FileStorage, verify_unchanged
-from tilecli.views import Shape, View
+from tilecli.views import MOST_AXES, Shape, View
 from tilecli_kernels.dtypes import DType
 
 _DEFAULT_MEMBER = "result"
@@ -42,10 +42,6 @@ class Destination:
         if what := storage.irreplaceable or (inherited_descriptor(storage.path) is not None and "a stream"):
             raise InputError(f"--in-place replaces a floating-point .npy file, not {what}", hint, storage.path)
         return cls(storage.path)
-
-    @property
-    def is_stdout(self) -> bool:
-        return inherited_descriptor(self.path) == 1
 
     def validate(self, dtype: DType, shape: Shape) -> None:
         """Raises every refusal that needs no writing."""
@@ -85,8 +81,8 @@ class Destination:
         with placed(target.path):
             if target.inherited is not None and os.isatty(target.inherited):
                 raise InputError("it is a terminal, and a result is binary", "redirect it, or leave -o out to preview")
-            if len(shape) > MAX_AXES:
-                raise InputError(f"the result has {len(shape)} axes, and the limit is {MAX_AXES}", "merge some axes")
+            if len(shape) > MOST_AXES:
+                raise InputError(f"the result has {len(shape)} axes, and the limit is {MOST_AXES}", "merge some axes")
             metadata = self._require_replaceable() if target.old and not target.is_stream else None
             if self.form == "npy":
                 return target, npy.header(dtype, shape)

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilecli.errors import InputError
-from tilecli.views import Shape
+from tilecli.views import MOST_AXES, Shape
 from tilecli_kernels.dtypes import DType
 
-MAX_AXES = 32
 _MAX_BYTES = (1 << 63) - 1
 DAMAGED = "the file is damaged; copy or write it again"
 
@@ -35,8 +34,8 @@ class Layout(NamedTuple):
 def checked_shape(shape: object, width: int) -> Shape:
     if not isinstance(shape, tuple | list) or any(type(extent) is not int or extent < 0 for extent in shape):
         raise InputError("its shape is not a list of sizes", DAMAGED)
-    if len(shape) > MAX_AXES:
-        raise InputError(f"it has {len(shape)} axes, and the limit is {MAX_AXES}", "merge some axes with a reshape")
+    if len(shape) > MOST_AXES:
+        raise InputError(f"it has {len(shape)} axes, and the limit is {MOST_AXES}", "merge some axes with a reshape")
     if math.prod(extent or 1 for extent in shape) * width > _MAX_BYTES:
         raise InputError("its shape is larger than any file", "check the shape; if a header gave it, " + DAMAGED)
     return tuple(shape)
