@@ -132,3 +132,8 @@ def test_a_plugin_cannot_take_a_built_in_name(cli, install):
     install("raise RuntimeError", name="cpu")
     assert registry.plugins()["cpu"].value == "tilecli_cpu"
     assert_same(cli.result("add", X, 1), X + 1)
+
+
+def test_an_unknown_backend_in_the_environment_is_blamed_on_it(cli, monkeypatch):
+    monkeypatch.setenv("TILECLI_BACKEND", "nope")
+    assert "TILECLI_BACKEND: there is no backend `nope`" in cli.refuses("add", 1, 2)

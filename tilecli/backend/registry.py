@@ -40,11 +40,11 @@ def plugins() -> dict[str, EntryPoint]:
     return found
 
 
-def backend_name(given: str) -> str:
+def backend_name(given: str, place: str | None = None) -> str:
     """A backend's name as registered, or `auto`."""
     names = {name.lower(): name for name in (AUTO, *plugins())}
     if given.lower() not in names:
-        raise InputError(f"there is no backend `{given}`", suggestion(given, names))
+        raise InputError(f"there is no backend `{given}`", suggestion(given, names), place)
     return names[given.lower()]
 
 
@@ -128,7 +128,7 @@ def _passed_over(failure: DeviceError) -> str:
 
 def choose(backend: str | None = None, device: str | None = None, flops: float = 0.0) -> Choice:
     """The device that the options, or else the environment, name. A named backend never falls back."""
-    name = backend_name(backend or os.environ.get("TILECLI_BACKEND") or AUTO)
+    name = backend_name(backend or os.environ.get("TILECLI_BACKEND") or AUTO, None if backend else "TILECLI_BACKEND")
     wanted = device or os.environ.get("TILECLI_DEVICE") or None
     if name != AUTO:
         return _first_to_start(_matching(name, wanted))
