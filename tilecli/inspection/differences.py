@@ -31,12 +31,18 @@ class Difference(NamedTuple):
     clashes: Value
     fails: Value
     ulps: Value
+    # In units of `unit`, which is more than 1 only where they or their moduli would overflow.
     gaps: Number
     wanted: Number
+    unit: Value
     # What the worst elements are chosen by; 0 for equal ones.
     score: Value
     # Whether a 64-bit integer lost digits on its way to f64.
     too_long: list[Value]
+
+    @property
+    def error(self) -> Value:
+        return arithmetic.magnitude(self.gaps) * self.unit
 
 
 def _floats(x: Number, dtype: DType, precision: ir.Type) -> tuple[Number, list[Value]]:
@@ -77,6 +83,17 @@ def _finite_pairs(got: Number, want: Number) -> tuple[Value, list[tuple[Value, V
     return clashes, [(select(ok, g, 0.0), select(ok, w, 0.0)) for ok, (g, w) in zip(finite, pairs, strict=True)]
 
 
+def _in_range(pairs: list[tuple[Value, Value]], precision: ir.Type) -> tuple[Number, Number, Value]:
+    """The gaps, WANT and their unit. What overflows in f32 is measured again in f64, so only f64 needs a unit."""
+    pairs = [(g.to(precision), w.to(precision)) for g, w in pairs]
+    unit = pairs[0][0].lift(1.0)
+    if precision == F64:
+        fits = reduce(operator.add, (abs(g - w) + abs(w) for g, w in pairs)) < math.inf
+        shrink, unit = select(fits, unit, 0.25), select(fits, unit, 4.0)
+        pairs = [(g * shrink, w * shrink) for g, w in pairs]
+    return from_parts(*(g - w for g, w in pairs)), from_parts(*(w for _, w in pairs)), unit
+
+
 def _difference(pairing: Pairing, got: Number, want: Number, atol: Value, rtol: Value) -> Difference:
     criterion, dtype, precision = pairing.criterion, pairing.got.real, pairing.precision
     holder = F64 if dtype.is_wide or pairing.want.is_wide else F32
@@ -86,28 +103,27 @@ def _difference(pairing: Pairing, got: Number, want: Number, atol: Value, rtol: 
     if pairing.got.is_complex or pairing.want.is_complex:
         got, want = as_complex(got), as_complex(want)
     clashes, pairs = _finite_pairs(got, want)
-    gaps = from_parts(*(g.to(precision) - w.to(precision) for g, w in pairs))
-    wanted = from_parts(*(w.to(precision) for _, w in pairs))
+    gaps, wanted, unit = _in_range(pairs, precision)
     error, size = arithmetic.magnitude(gaps), arithmetic.magnitude(wanted)
-    ulps = error
+    ulps = error * unit
     if dtype.is_inexact:
         ulps = reduce(at_least, (_steps(g, w, dtype, precision, clamps=dtype != pairing.want.real) for g, w in pairs))
     if criterion == "tolerance":
-        allowed = atol.to(precision) + select(size > 0.0, rtol.to(precision) * size, 0.0)
+        allowed = atol.to(precision) / unit + select(size > 0.0, rtol.to(precision) * size, 0.0)
         # Errors where none is allowed rank first, by their size.
         share = error / (at_least(allowed, 2.0**-900) if precision == F64 else allowed)
         form = arithmetic.float_format(precision)
         fails = error > allowed
         score = select(error > 0.0, ir.at_most(at_least(share, 2.0 ** (1 - form.bias)), form.largest), 0.0)
     elif criterion == "norm":
-        fails, score = clashes, error
+        fails, score = clashes, error * unit
     elif criterion == "ulp":
         fails, score = ulps > atol.to(ulps.type), ulps
     else:  # a wider WANT may differ by less than a ULP
         fails = error > 0.0
         score = select(fails, at_least(ulps, 0.5), 0.0)
     score = select(clashes, math.inf, score)
-    return Difference(clashes, fails | clashes, ulps, gaps, wanted, score, got_too_long + want_too_long)
+    return Difference(clashes, fails | clashes, ulps, gaps, wanted, unit, score, got_too_long + want_too_long)
 
 
 def _squares(name: str, x: Number, scale: Value) -> Terms:
@@ -127,11 +143,11 @@ def tally(pairing: Pairing) -> Tally:
             "clashes": count_of(found.clashes),
             **{f"over {end}": count_of(found.ulps.to(F32) > float(end)) for end in BIN_ENDS},
             **{f"too long {index}": count_of(flag) for index, flag in enumerate(found.too_long)},
-            **_squares("error", found.gaps, error_scale),
-            **_squares("wanted", found.wanted, wanted_scale),
+            **_squares("error", found.gaps, error_scale * found.unit.to(F64)),
+            **_squares("wanted", found.wanted, wanted_scale * found.unit.to(F64)),
             "ulps": peak_of(found.ulps),
-            "error": peak_of(error),
-            "wanted": peak_of(size),
+            "error": peak_of(found.error),
+            "wanted": peak_of(size * found.unit),
             "relative": peak_of(select(size > 0.0, error / size, 0.0)),
             "score": peak_of(found.score),
         }
@@ -152,6 +168,6 @@ def ranking(pairing: Pairing) -> Callable[..., list[Number]]:
 
     def measures(got: Number, want: Number, atol: Value, rtol: Value) -> list[Number]:
         found = _difference(pairing, got, want, atol, rtol)
-        return [found.score, found.ulps, arithmetic.magnitude(found.gaps)]
+        return [found.score, found.ulps, found.error]
 
     return measures
