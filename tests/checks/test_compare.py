@@ -110,3 +110,8 @@ def test_the_display(cli):
     lines = {" ".join(line.split()) for line in shown.splitlines()}
     assert {"[1, 1] 1.0234375 0x3f83 1.0 0x3f80 0.0234 3", "3 to 4 1 16.67% #####", "inf or NaN 1 16.67% #####"} < lines
     assert "2 of 6 elements are not within 2 ULP; the worst, at [0, 0], is nan for 1.0" in error
+
+
+def test_values_that_differ_look_different(cli):
+    assert "is 0.10000000149011612 for 0.1" in cli.run("compare", f32(0.1), np.array([0.1]), code=1).err
+    assert "is 0.1+0.0j for 0.10000000149011612" in cli.run("compare", np.array([0.1 + 0j]), f32(0.1), code=1).err

@@ -121,7 +121,11 @@ class Comparison:
             details: dict[str, Any] = {"index": [int(index) for index in np.unravel_index(offset, self._shape)]}
             for name, view in (("got", got), ("want", want)):
                 stored = workspace.read_stored(view[box]).reshape(1)
-                details[name] = formats.shown(formats.decoded(stored, view.dtype)[0], view.dtype)
+                # With its own type's digits, f32's 0.1 would look like the f64 0.1 from which it differs.
+                digits = (
+                    dtypes.F64 if view.dtype.is_inexact and (got.dtype.is_wide or want.dtype.is_wide) else view.dtype
+                )
+                details[name] = formats.shown(formats.decoded(stored, view.dtype)[0], digits)
                 details[f"{name}_bits"] = formats.shown_bits(stored[0])
             measured = scores[at] < math.inf or errors[at] > 0
             details |= (
