@@ -193,3 +193,14 @@ def test_no_batch_causes_an_unforeseen_error(batch):
         assert main(["run", batch.text(text).path, "--dry-run", "-q"]) in (0, 2)
 
     check()
+
+
+def test_a_comparisons_own_rule_replaces_the_default(batch):
+    rules = ("name: plain", "ulp: 2", "atol: 0.25", "norm: 0.125")
+    batch.jobs(*(f"op: compare, inputs: [x.npy, x.npy], {rule}" for rule in rules), defaults="rtol: 0.5")
+    assert [record["details"]["rule"] for record in batch.run()] == [
+        "within 0 + 0.5 * |want|",
+        "within 2 ULP",
+        "within 0.25 + 0.5 * |want|",
+        "relative Frobenius error of at most 0.125",
+    ]

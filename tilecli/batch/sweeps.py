@@ -17,6 +17,8 @@ from tilecli.jobs import Job
 from tilecli.requests import READ_PATH
 
 _LONGEST_IN_A_LABEL = 100
+# Ways to say one thing, which cannot be combined.
+_RIVALS = (({"output"}, {"in_place"}), ({"ulp"}, {"rtol", "atol"}, {"norm"}, {"preset"}))
 
 
 class Draft(NamedTuple):
@@ -150,13 +152,11 @@ class _Drafter(NamedTuple):
 
 def _reaching(common: Mapping[str, Given], command: Command, own: Mapping[str, Given]) -> dict[str, Given]:
     """The defaults that the command has, but for those which the job's own keys say in another way."""
-    instead = {"output": "in_place", "in_place": "output"}
-    return {
-        key: given
-        for key, given in common.items()
-        if key in command.parameters
-        and ("inputs" if command.parameters[key].positional else instead.get(key)) not in own
-    }
+    overridden = {name for name, parameter in command.parameters.items() if parameter.positional and "inputs" in own}
+    for choices in _RIVALS:
+        if any(choice & own.keys() for choice in choices):
+            overridden.update(*(choice for choice in choices if not choice & own.keys()))
+    return {key: given for key, given in common.items() if key in command.parameters and key not in overridden}
 
 
 def _operand_lines(value: Any, given: Given) -> dict[str, int]:
