@@ -70,6 +70,9 @@ def test_own_keys_override_flags_which_override_defaults(batch, monkeypatch):
         ("op: axpby, inputs: [x.npy], alpha: 2, alpha: 3", "`alpha` is repeated"),
         ("op: add, inputs: [x.npy, 1], in-place: true, in_place: true", "is repeated"),
         ("op: axbpy", "did you mean `axpby`?"),
+        ("op: AXPBY", "did you mean `axpby`?"),
+        ("op: , shape: 2", "`op` has no value"),
+        ("op: gen, shape: 2, dtype: ", "`dtype` has no value"),
         ("op: run, file: batch.yaml", "cannot run another"),
         ("op: [add, mul]", "use `matrix`"),
         ("inputs: [x.npy]", "has no `op`"),
@@ -204,3 +207,12 @@ def test_a_comparisons_own_rule_replaces_the_default(batch):
         "within 0.25 + 0.5 * |want|",
         "relative Frobenius error of at most 0.125",
     ]
+
+
+def test_yamls_other_integers_and_a_listed_shape(batch):
+    batch.jobs(
+        "op: gen, inputs: [[2, 3]], seed: 0xFf, output: a.npy",
+        "op: axpby, inputs: [x.npy], alpha: 0o17, output: b.npy",
+    ).run()
+    assert_same(batch.load("a.npy"), batch.cli.result("gen", "2x3", "--seed", 255))
+    assert_same(batch.load("b.npy"), 15 * batch.x)

@@ -82,11 +82,14 @@ def read(path: str, root: Value) -> BatchFile:
 
 def _options(batch: BatchFile, keys: Value, line: int, subject: str) -> dict[str, Given]:
     if not isinstance(keys, Keys):
-        raise batch.error(line, f"{subject} must be a mapping of keys to values", _EXAMPLE)
+        hint = _EXAMPLE if subject == "a job" else "write `key: value`, with a plain space after the colon"
+        raise batch.error(line, f"{subject} must be a mapping of keys to values", hint)
     options: dict[str, Given] = {}
     for key, value in keys.items():
         if option_name(key) in options:
             raise batch.error(keys.lines[key], f"the key `{key}` is repeated, with `-` and with `_`", "keep one")
+        if value == "" and key != "inputs":
+            raise batch.error(keys.lines[key], f"`{key}` has no value", "give one that is not empty, or remove the key")
         options[option_name(key)] = Given(value, keys.lines[key])
     return options
 
@@ -100,7 +103,7 @@ def _entry(batch: BatchFile, job: Value, line: int) -> Entry:
         raise batch.error(sweep.line, "this `matrix` selects nothing", "write it like matrix: {dtype: [f16, bf16]}")
     matrix = {}
     for name, (values, at) in (_options(batch, *sweep, "`matrix`") if sweep else {}).items():
-        if values in ([], "", None):
+        if values in ([], None):
             raise batch.error(at, f"the `matrix` selects nothing, as `{name}` has no values", "list at least one")
         if name in keys and name not in templates.names_in([given.value for given in keys.values()]):
             raise batch.error(at, f"`{name}` is both a key of the job and in its `matrix`", "keep one of them")

@@ -4,6 +4,7 @@ import fnmatch
 import glob
 import itertools
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,9 @@ from tilecli.jobs import Job
 from tilecli.requests import READ_PATH
 
 _LONGEST_IN_A_LABEL = 100
+# YAML's other integers. They are numbers only where a number is due, as `0x3` is also a shape.
+_OTHER_BASE = re.compile("0x[0-9a-fA-F]{1,256}|0o[0-7]{1,256}")
+_NUMERIC = (kinds.INTEGER.metavar, kinds.SCALAR.metavar)
 # Ways to say one thing, which cannot be combined.
 _RIVALS = (({"output"}, {"in_place"}), ({"ulp"}, {"rtol", "atol"}, {"norm"}, {"preset"}))
 
@@ -114,7 +118,7 @@ class _Drafter(NamedTuple):
         if op == "run":
             raise self.batch.error(line, "a batch cannot run another", "list its jobs in this one")
         if op not in commands.NAMES:
-            raise self.batch.error(line, f"there is no command `{op}`", suggestion(op, commands.NAMES))
+            raise self.batch.error(line, f"there is no command `{op}`", suggestion(op.lower(), commands.NAMES))
         return commands.find(op)
 
     def _label(self, op: str, name: str | None, file: str) -> str | None:
@@ -174,9 +178,11 @@ def _bound(command: Command, named: dict[str, Any]) -> dict[str, Any]:
     if isinstance(inputs, dict) and set(map(option_name, inputs)) <= _operand_names(command) - named.keys():
         named, inputs = named | {option_name(key): operand for key, operand in inputs.items()}, []
     positional = list(inputs.values()) if isinstance(inputs, dict) else inputs if isinstance(inputs, list) else [inputs]
-    operands = list(positional)
+    operands = list(positional) if any(p.kind.is_operand for p in command.parameters.values()) else []
     for key, value in named.items():
         parameter = command.parameters[key]
+        if parameter.kind.metavar in _NUMERIC and isinstance(value, str) and _OTHER_BASE.fullmatch(value):
+            named[key] = str(int(value, 0))
         if parameter.variadic and value is not None and not isinstance(value, list):
             named[key] = [value]
         if parameter.kind.is_operand and value is not None:
