@@ -216,3 +216,9 @@ def test_yamls_other_integers_and_a_listed_shape(batch):
     ).run()
     assert_same(batch.load("a.npy"), batch.cli.result("gen", "2x3", "--seed", 255))
     assert_same(batch.load("b.npy"), 15 * batch.x)
+
+
+@pytest.mark.parametrize("outputs", [("out", "out/deep/a.npy"), ("out/deep/a.npy", "./out")])
+def test_an_output_cannot_be_anothers_folder(batch, outputs):
+    message = batch.jobs(*(f"op: gen, shape: 2, output: {output}" for output in outputs)).refusal()
+    assert "batch.yaml:3: " in message and "for a file and for a folder" in message

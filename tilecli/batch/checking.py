@@ -51,6 +51,8 @@ class _Checker:
         # By their real paths, and by each spelling.
         self._files: dict[str, File] = {}
         self._spelt: dict[str, File] = {}
+        # The folders that hold outputs, by their real paths, each with the first job that writes there.
+        self._folders: dict[str, Step] = {}
         self._named: dict[str, list[Step]] = {}
         self._steps: list[Step] = []
         # The index of the first step of the entry at hand, and the operand or key that is being checked.
@@ -226,9 +228,20 @@ class _Checker:
                 ', as in "out/{stem}-{dtype}.npy"' if other.index >= self._entry_start else ""
             )
             raise InputError(f"`{spelling}` is also the output of job `{other.label}`, at {other.place}", hint)
+        self._claim_folders(step, spelling, file)
         step.output, step.path = spelling, path
         if not _is_stream(path):
             self._claim(step, file)
+
+    def _claim_folders(self, step: Step, spelling: str, file: File) -> None:
+        """No job's output may be a folder on the way to another's."""
+        other, folder = self._folders.get(file.real_path), os.path.dirname(file.real_path)
+        while not other and folder not in self._folders:
+            other = next(iter(self._files[folder].writers), None) if folder in self._files else None
+            self._folders[folder], folder = step, os.path.dirname(folder)
+        if other:
+            message = f"`{spelling}` and `{other.output}`, at {other.place}, need one name for a file and for a folder"
+            raise InputError(message, "rename one of them")
 
     def _replace(self, step: Step, spelling: str) -> None:
         self._culprit = "in_place"
