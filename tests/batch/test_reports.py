@@ -186,3 +186,10 @@ def test_the_progress_bar_shows_only_for_long_work(capsys, monkeypatch):
         shown += capsys.readouterr().err
     bar.close()
     assert "25%" in shown and "[/]\\x07" in shown
+
+
+def test_markdown_lists_a_comparisons_histogram_and_worst_elements(cli):
+    cli.run("compare", np.float32([1, 2]), np.float32([1, 3]), "--report", "r.md", code=1)
+    lines = Path("r.md").read_text().replace("\\", "").splitlines()
+    assert lines[lines.index("  - histogram") + 1] == "    - from 0, to 0, count 1"
+    assert lines[lines.index("  - worst") + 1].startswith("    - index [1], got 2.0, got_bits 0x40000000, want 3.0")

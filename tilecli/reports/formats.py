@@ -89,6 +89,22 @@ def _problem(record: Record) -> list[str]:
     return [printable(line) for line in (record.message or "", *(record.excerpt or "").splitlines(), *hint)]
 
 
+def _markdown_details(record: Record) -> Iterator[str]:
+    """A tool's figures as an item, with a list below it for each of its lists."""
+
+    def said(facts: Mapping[str, Any]) -> str:
+        return ", ".join(f"{name} {value}" for name, value in _flattened(facts) if value is not None)
+
+    details = {name: value for name, value in record.details.items() if name not in ("check", "plan", "samples")}
+    lists = {name: v for name, v in details.items() if isinstance(v, list) and all(isinstance(i, dict) for i in v)}
+    figures = said({name: value for name, value in details.items() if name not in lists})
+    if figures or lists:
+        yield f"- {_markdown_text(f'{record.label}: {figures}')}"
+    for name, items in lists.items():
+        yield from [f"  - {_markdown_text(name)}"] * bool(items)
+        yield from (f"    - {_markdown_text(said(item))}" for item in items)
+
+
 def as_markdown(outcome: Outcome) -> str:
     grid = table.timing_grid(outcome.records)
     statuses = ["status", *(record.status for record in outcome.records), ""]
@@ -101,9 +117,7 @@ def as_markdown(outcome: Outcome) -> str:
         *(f"- {_markdown_text(note)}" for note in (table.summary(outcome), *table.notes(outcome), used) if note),
     ]
     for record in outcome.records:
-        facts = _flattened({name: value for name, value in record.details.items() if name not in ("check", "plan")})
-        if said := ", ".join(f"{name} {value}" for name, value in facts if value is not None):
-            lines.append(f"- {_markdown_text(f'{record.label}: {said}')}")
+        lines += _markdown_details(record)
     for record in outcome.records:
         if record.exit_code:
             # An indented block is shown as it is, and nothing inside it can end it.
