@@ -94,6 +94,7 @@ def test_what_is_no_baseline_is_refused(cli, text):
 @pytest.mark.parametrize(
     ("words", "said"),
     [
+        ([], "needs OPERATION"),
         (["axpbi"], "did you mean `axpby`"),
         (["trsm", "--shape", "64"], "rows and columns"),
         (["add", "--shape", "0x4"], "empty"),
@@ -112,3 +113,8 @@ def test_the_plot_has_a_line_for_each_type(cli, clock):
     cli.run("bench", "add,gemm", "--shape", "8x8,16x16", "--dtype", "f16,f32", "--plot", "out/sweep.svg")
     picture = Path("out/sweep.svg").read_text()
     assert all(label in picture for label in ("add f16 cpu", "gemm f32 cpu", "16x16", "GFLOP/s"))
+
+
+def test_a_batch_lists_operations_as_its_inputs(cli, clock):
+    Path("b.yaml").write_text("jobs: [{op: bench, inputs: [add, 'mul,add'], shape: 8}]")
+    assert [job["op"] for job in cli.json("run", "b.yaml")["jobs"]] == ["add", "mul"]

@@ -42,7 +42,10 @@ _SHAPES = Kind("SHAPE,...", _shapes, kinds.SHAPE.schema)
 
 def _cases(arguments: Mapping[str, Any]) -> dict[Case, float]:
     """Each case and its flops, once all that needs no data is checked."""
-    lists = arguments["operation"], arguments.get("dtype") or [dtypes.F32], arguments.get("shape") or [(2048, 2048)]
+    operations = [name for listed in arguments.get("operation", ()) for name in listed]
+    if not operations:
+        raise InputError("`bench` needs OPERATION", "usage: tilecli bench OPERATION... [OPTIONS]")
+    lists = operations, arguments.get("dtype") or [dtypes.F32], arguments.get("shape") or [(2048, 2048)]
     if math.prod(map(len, (*lists, arguments.get("backend") or [None]))) > MOST_CASES:
         raise InputError(f"the sweep has more than {MOST_CASES:,} cases", "shorten its lists")
     if not 0 <= arguments.get("tolerance", 0) < math.inf:
@@ -56,8 +59,7 @@ def _cases(arguments: Mapping[str, Any]) -> dict[Case, float]:
 @tool(many_records=True, validate=_cases)
 def bench(
     session: Session,
-    operation: Annotated[Sequence[str], Takes(several(kinds.TEXT), "An operation, or a comma list of them.")],
-    *,
+    *operation: Annotated[Sequence[str], Takes(several(kinds.TEXT), "Operations, or a comma list of them.")],
     shape: Annotated[Sequence[Shape], Takes(_SHAPES, "Of the arrays, or of B for a square A; else 2048x2048.")] = (),
     dtype: Annotated[Sequence[DType], Takes(several(kinds.DTYPE), "The operands' types; else f32.")] = (),
     backend: Annotated[Sequence[str | None], Takes(several(BACKEND), "The backends; else as for an operation.")] = (),
