@@ -21,6 +21,7 @@ from measure import (
     report,
     run_sections,
 )
+from tilecli.foreign import to_numpy
 from tilecli.host import numpy_dtype
 from tilecli_kernels.dtypes import BY_NAME
 
@@ -73,8 +74,8 @@ def resident():
     for case, operands, call, share in _resident_cases():
         arrays = [random_array(cupy, shape, name, seed) for seed, (shape, name) in enumerate(operands)]
         result = call(*arrays)
-        corners = [array[(slice(64),) * array.ndim].get() for array in arrays]
-        assert result[:64, :64].get().tobytes() == call(*corners).tobytes(), case
+        corners = [to_numpy(array[(slice(64),) * array.ndim]) for array in arrays]
+        assert to_numpy(result[:64, :64]).tobytes() == call(*corners).tobytes(), case
         moved = result.nbytes + sum(array.nbytes for array in arrays)
         report(case, cuda_seconds(partial(call, *arrays)), "copy", moved / cuda_copy_rate(), share)
 

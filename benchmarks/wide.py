@@ -84,17 +84,17 @@ CASES = [
 ]
 
 
-def make(spelling, order):
+def make(spelling, order, library=np):
     extents, code, *form = spelling.split()
     shape = eval(extents, {"n": order, "m": order * order})
-    rng = np.random.default_rng(0)
-    values = np.resize(rng.standard_normal(min(math.prod(shape), 1_000_003)), shape)
+    rng = library.random.default_rng(0)
+    values = library.resize(rng.standard_normal(min(math.prod(shape), 1_000_003)), shape)
     if code[0] == "c":
         values = values + 1j * values[::-1]
     if code[0] in "?ui":
-        values = np.maximum(values, 0) * 40
+        values = library.maximum(values, 0) * 40
     if form == ["L"]:
-        values = np.tril(values) / order + np.eye(order)
+        values = library.tril(values) / order + library.eye(order)
     return values.astype(code, order="F" if form == ["F"] else "C")
 
 
@@ -112,7 +112,7 @@ def _in_python(door, library, linalg, orders, seconds, fetch):
     heading(f"{door}: wide sweep")
     for order in orders:
         for case in CASES:
-            arrays = [library.asarray(make(spelling, order), order="K") for spelling in case.arrays]
+            arrays = [make(spelling, order, library) for spelling in case.arrays]
             named = dict(zip("xyz", arrays, strict=False))
             if case.op == "eval":
                 ours = partial(tilecli.evaluate, *case.leading, **named)

@@ -144,3 +144,24 @@ def test_python_values_as_options():
                 tilecli.mul(x, beyond)
     with pytest.raises(InputError, match="text"):
         tilecli.add(x, 1, output=x)
+
+
+@pytest.mark.parametrize("name", ["e4m3", "bf16"])
+def test_strided_narrow_cupy_arrays_are_saved_and_replaced(needs, rng, tmp_path, name):
+    needs("cuda")
+    import cupy
+
+    x = normal(rng, (40, 80), name)
+    resident = tilecli.cast(cupy.asarray(x.astype("f4")), dtype=name)[:, ::2]
+    tilecli.transpose(resident, in_place=True)
+    tilecli.save(tmp_path / "x.npy", resident)
+    assert_same(tilecli.load(tmp_path / "x.npy"), x[:, ::2].T)
+
+
+@pytest.mark.parametrize("stored", [">f2", "V2", [("float8_e5m2", "V1")]], ids=str)
+def test_in_place_keeps_the_way_a_type_is_stored(stored):
+    name = {">f2": "f16", "V2": "bf16"}.get(str(stored), "e5m2")
+    x = np.float32([[1, 2], [3, 4]]).astype(TYPES[name])
+    target = x.astype(stored) if name == "f16" else x.copy().view(stored)
+    tilecli.transpose(target, in_place=True)
+    assert_same(tilecli.cast(target, dtype=name), x.T)

@@ -85,7 +85,7 @@ def load(spelling: str | os.PathLike[str]) -> Any:
 
 def save(path: str | os.PathLike[str], array: Any) -> None:
     """Writes a NumPy or CuPy array, bit for bit, as the command writes a result: whole or not at all."""
-    view = _on_host().to_host(foreign.view_of(array.get() if foreign.on_gpu(array) else array))
+    view = _on_host().to_host(foreign.view_of(foreign.to_numpy(array) if foreign.on_gpu(array) else array))
     view = host.from_numpy(np.asarray(host.as_numpy(view), order="C"))
     with files.Destination.parse(os.fspath(path)).create(view.dtype, view.shape, []) as target:
         _on_host().store(view, target)
@@ -171,9 +171,7 @@ def _call(command: Command, operands: tuple[Any, ...], options: Mapping[str, Any
     if _updates_safely(request, view, given):
         execute(request, machine, view)
     else:
-        array = _new_array(request, machine, resident)
-        array = array.get() if foreign.on_gpu(array) and not foreign.on_gpu(target) else array
-        target[...] = array.view(target.dtype) if target.dtype.kind == "V" else array
+        foreign.assign(target, _new_array(request, machine, resident))
     return target
 
 

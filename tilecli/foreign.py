@@ -2,6 +2,7 @@
 
 import numbers
 import os
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -12,6 +13,7 @@ from tilecli.backend import registry
 from tilecli.backend.protocol import Device
 from tilecli.errors import InputError
 from tilecli.views import View
+from tilecli_kernels import dtypes
 
 
 @cache
@@ -47,6 +49,28 @@ def view_of(operand: Any) -> View:
     except (TypeError, ValueError) as error:
         raise InputError(f"an operand is not an array: {error}", "pass a NumPy or CuPy array") from error
     return host.from_numpy(array)
+
+
+def _as_bits(array: Any) -> Any:
+    """Narrow types as integers: CuPy cannot copy fp8, nor NumPy convert to the types that `np.load` gives."""
+    view = view_of(array)
+    if view.dtype.size > 2:
+        return array
+    bits = replace(view, dtype=dtypes.U8 if view.dtype.size == 1 else dtypes.U16)
+    return owner(array).export(bits) if on_gpu(array) else array.view(bits.dtype.numpy_name)
+
+
+def to_numpy(array: Any) -> Any:
+    """A CuPy array's copy on the host."""
+    return _as_bits(array).get().view(array.dtype)
+
+
+def assign(target: Any, values: Any) -> None:
+    """Fills an array from another of the same type and shape, which may be on the GPU if it is not."""
+    values = to_numpy(values) if on_gpu(values) and not on_gpu(target) else values
+    if target.dtype.isnative:
+        target, values = _as_bits(target), _as_bits(values)
+    target[...] = values
 
 
 def overlap(a: View, b: View) -> bool:
