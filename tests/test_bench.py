@@ -118,3 +118,15 @@ def test_the_plot_has_a_line_for_each_type(cli, clock):
 def test_a_batch_lists_operations_as_its_inputs(cli, clock):
     Path("b.yaml").write_text("jobs: [{op: bench, inputs: [add, 'mul,add'], shape: 8}]")
     assert [job["op"] for job in cli.json("run", "b.yaml")["jobs"]] == ["add", "mul"]
+
+
+def test_a_case_that_cannot_fit_is_refused_and_the_rest_run(cli, clock):
+    too_large, small = cli.json("bench", "add", "--shape", "1000000x1000000,8", code=3)["jobs"]
+    assert "needs 12,000,000,000,000 bytes" in too_large["message"] and "--shape" in too_large["hint"]
+    assert small["status"] == "ok"
+
+
+def test_a_plot_that_cannot_be_written_is_refused_first(cli, monkeypatch):
+    Path("sweep.png").mkdir()
+    monkeypatch.setattr(Case, "prepare", lambda *_: pytest.fail("it ran"))
+    assert "folder" in cli.run("bench", "add", "--plot", "sweep.png", code=2).err

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tilecli import commands
 from tilecli.cli.parsing import split
-from tilecli.errors import InputError, suggestion
+from tilecli.errors import DeviceMemoryError, InputError, suggestion
 from tilecli.host import HostBuffer
 from tilecli.jobs import execute
 from tilecli.kinds import Named
@@ -22,6 +22,7 @@ _ARRAYS |= dict.fromkeys(("cast", "tril", "triu", "transpose", "reduce", "syrk",
 _ARRAYS |= {"fma": 3, "gen": 0, "eval": 3}
 # These take a square A before their one array.
 _SQUARE_FIRST = ("trmm", "trsm", "symm", "hemm", "gemm")
+_NOT_IN_A_SWEEP = {"output", "in_place", "backend", "device", "mask", "per_row", "per_col", "per_block"}
 _USUAL_WORDS = {"reduce": ["sum"], "eval": ["e = exp(x - row_max(x)); e / row_sum(e)"]}
 _USUAL_OPTIONS: dict[str, dict[str, Any]] = {"axpby": {"alpha": 0.7, "beta": -1.3}, "reduce": {"by": "row"}}
 _USUAL_OPTIONS |= {op: {"uplo": "lower"} for op in _SQUARE_FIRST[:-1]}
@@ -49,13 +50,24 @@ class Case(NamedTuple):
 
     def flops(self) -> float:
         """Found without data. It raises what running the case would raise about its options, types and shapes."""
-        return self._request(lambda each: View.dense(HostBuffer.allocate(0), each.dtype, each.shape)).plan.flops
+        return self._without_data().plan.flops
+
+    def nbytes(self) -> int:
+        """Of its operands and its result."""
+        request = self._without_data()
+        return sum(view.nbytes for view in (*request.arrays, View.dense(None, request.root.dtype, request.root.shape)))
 
     def prepare(self, machine: Machine) -> tuple[Request, View]:
         """Its request, with a check, on operands that lie on the device, and room there for the result."""
+        if (needed := self.nbytes()) > machine.budget:  # the host would grant it, and then kill the process
+            message = f"{self.label} needs {needed:,} bytes on the device, which has room for {machine.budget:,}"
+            raise DeviceMemoryError(message, "use a smaller --shape")
         request = self._request(lambda operand: generate(machine, operand))
         result = machine.device.empty(request.root.dtype, request.root.shape)
         return request._replace(settings=replace(request.settings, check=True)), result
+
+    def _without_data(self) -> Request:
+        return self._request(lambda each: View.dense(HostBuffer.allocate(0), each.dtype, each.shape))
 
     def _request(self, opener: Callable[[Operand], View]) -> Request:
         if self.op not in (*_ARRAYS, *_SQUARE_FIRST):
@@ -65,16 +77,7 @@ class Case(NamedTuple):
             words, named = split(self.op, shlex.split(self.options), command.parameters.values())
         except ValueError as error:
             raise InputError(str(error), getattr(error, "hint", None), "--options") from error
-        for name in named.keys() & {
-            "output",
-            "in_place",
-            "backend",
-            "device",
-            "mask",
-            "per_row",
-            "per_col",
-            "per_block",
-        }:
+        for name in named.keys() & _NOT_IN_A_SWEEP:
             raise InputError(f"{command.parameters[name].spelling} does not apply to a sweep", place="--options")
         named = _USUAL_OPTIONS.get(self.op, {}) | ({"dtype": self.dtype} if self.op in ("cast", "gen") else {}) | named
         words = words or _USUAL_WORDS.get(self.op, [])

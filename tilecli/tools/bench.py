@@ -14,6 +14,7 @@ from tilecli.bench.cases import Case
 from tilecli.bench.timing import Stopwatch, Timing
 from tilecli.declaration import BACKEND, DeviceName, Takes, tool
 from tilecli.errors import InputError, as_tile_error
+from tilecli.files.atomic import Target
 from tilecli.jobs import Session, execute
 from tilecli.kinds import Kind, several
 from tilecli.records import Interrupted, InterruptionError, Outcome, Record
@@ -77,6 +78,8 @@ def bench(
     """
     given = {"operation": operation, "shape": shape, "dtype": dtype, "backend": backend, "options": options}
     flops = _cases(given | {"tolerance": tolerance, "plot": plot})
+    if plot:
+        Target(plot)  # refuses a place that cannot be written, before the sweep's time is spent
     earlier = Baseline(baseline, tolerance) if baseline else None
     runs = [
         (case, Record(case.op, case.label, "skipped", name, dtype=case.dtype.name, shape=case.shape, flops=flops[case]))
@@ -108,7 +111,7 @@ def bench(
 
 def _measure(case: Case, stopwatch: Stopwatch, baseline: Baseline | None, record: Record) -> None:
     request, result = case.prepare(stopwatch.machine)
-    record.bytes = result.nbytes + sum(array.nbytes for array in request.arrays)
+    record.bytes = case.nbytes()
     record.details |= execute(request, stopwatch.machine, result)
     backend = stopwatch.machine.device.info.backend
     for _ in range(ATTEMPTS):
