@@ -2,7 +2,6 @@
 
 import numbers
 import os
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -13,7 +12,6 @@ from tilecli.backend import registry
 from tilecli.backend.protocol import Device
 from tilecli.errors import InputError
 from tilecli.views import View
-from tilecli_kernels import dtypes
 
 
 @cache
@@ -53,11 +51,7 @@ def view_of(operand: Any) -> View:
 
 def _as_bits(array: Any) -> Any:
     """Narrow types as integers: CuPy cannot copy fp8, nor NumPy convert to the types that `np.load` gives."""
-    view = view_of(array)
-    if view.dtype.size > 2:
-        return array
-    bits = replace(view, dtype=dtypes.U8 if view.dtype.size == 1 else dtypes.U16)
-    return owner(array).export(bits) if on_gpu(array) else array.view(bits.dtype.numpy_name)
+    return array.view(f"u{array.itemsize}") if array.itemsize <= 2 else array
 
 
 def to_numpy(array: Any) -> Any:
