@@ -166,7 +166,7 @@ def test_only_runs_a_job_and_what_it_needs(batch):
     assert [job["name"] for job in batch.run("--only", "z")] == ["z[1]", "z[2]"]
     assert [job["name"] for job in batch.run("--only", "z[2]")] == ["z[2]"]
     assert len(batch.run("--only", "a,z*")) == 3
-    assert "batch.yaml: --only selects nothing" in batch.refusal("--only", "zz")
+    assert "batch.yaml:2: --only selects nothing" in batch.refusal("--only", "zz")
 
 
 def test_only_does_not_repeat_an_in_place_job_that_it_needs(batch):

@@ -39,9 +39,7 @@ def selected(steps: list[Step], only: str) -> list[Step]:
         matching = [step for step in steps if fnmatch.filter(names[step], pattern.strip())]
         if not matching:
             hint = suggestion(pattern, dict.fromkeys(step.name or step.job.command for step in steps[:200]))
-            raise InputError(
-                f"--only selects nothing: no job is named `{pattern}`", hint, steps[0].place.rpartition(":")[0]
-            )
+            raise InputError(f"--only selects nothing: no job is named `{pattern}`", hint, steps[0].place)
         chosen += matching
     return chosen
 
