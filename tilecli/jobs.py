@@ -92,6 +92,7 @@ def run_job(job: Job, session: Session) -> Outcome:
 
 
 def _run_tool(command: Command, job: Job, session: Session, record: Record) -> Outcome:
+    command.validate(job.arguments)
     views: list[View] = []
 
     def opened(operand: Any) -> View:

@@ -47,7 +47,6 @@ def _validate(arguments: Mapping[str, Any]) -> None:
 
 
 def _rule(dtype: dtypes.DType, **given: Any) -> Rule:
-    _validate(given)
     if given["ulp"] is not None:
         return Rule("ulp", f"within {given['ulp']:,} ULP", given["ulp"])
     if given["norm"] is not None:

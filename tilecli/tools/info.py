@@ -99,7 +99,6 @@ def info(
 
     The range is that of the finite values, or of a complex array's finite parts.
     """
-    _validate({"file": file})
     record = Record("info")
     scanner, arrays = Scanner(session, record, memory), []
     for name, view in file:
