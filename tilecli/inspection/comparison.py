@@ -93,6 +93,7 @@ class Comparison:
         elif not all(fits := [_is_squarable(found[name], ir.F64) for name in self._squares]):
             largest = zip(fits, map(found.__getitem__, self._squares), strict=True)
             scales = [1.0 if fit else 2.0**600 if most < 1 else 2.0**-600 for fit, most in largest]
+            pairing = pairing._replace(is_guarded=True)
             found = measured()
         return pairing, found, scales
 

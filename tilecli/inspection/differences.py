@@ -23,6 +23,8 @@ class Pairing(NamedTuple):
     want: DType
     # Of the errors. f32 is twice as fast, and serves where they are far from its limits and from the tolerance.
     precision: ir.Type
+    # Whether it takes the time to keep f64 errors and moduli from overflowing.
+    is_guarded: bool = False
 
 
 class Difference(NamedTuple):
@@ -83,11 +85,11 @@ def _finite_pairs(got: Number, want: Number) -> tuple[Value, list[tuple[Value, V
     return clashes, [(select(ok, g, 0.0), select(ok, w, 0.0)) for ok, (g, w) in zip(finite, pairs, strict=True)]
 
 
-def _in_range(pairs: list[tuple[Value, Value]], precision: ir.Type) -> tuple[Number, Number, Value]:
-    """The gaps, WANT and their unit. What overflows in f32 is measured again in f64, so only f64 needs a unit."""
-    pairs = [(g.to(precision), w.to(precision)) for g, w in pairs]
+def _in_range(pairs: list[tuple[Value, Value]], pairing: Pairing) -> tuple[Number, Number, Value]:
+    """The gaps, WANT and their unit."""
+    pairs = [(g.to(pairing.precision), w.to(pairing.precision)) for g, w in pairs]
     unit = pairs[0][0].lift(1.0)
-    if precision == F64:
+    if pairing.is_guarded:
         fits = reduce(operator.add, (abs(g - w) + abs(w) for g, w in pairs)) < math.inf
         shrink, unit = select(fits, unit, 0.25), select(fits, unit, 4.0)
         pairs = [(g * shrink, w * shrink) for g, w in pairs]
@@ -103,7 +105,7 @@ def _difference(pairing: Pairing, got: Number, want: Number, atol: Value, rtol: 
     if pairing.got.is_complex or pairing.want.is_complex:
         got, want = as_complex(got), as_complex(want)
     clashes, pairs = _finite_pairs(got, want)
-    gaps, wanted, unit = _in_range(pairs, precision)
+    gaps, wanted, unit = _in_range(pairs, pairing)
     error, size = arithmetic.magnitude(gaps), arithmetic.magnitude(wanted)
     ulps = error * unit
     if dtype.is_inexact:
