@@ -28,7 +28,7 @@ def sweep_table(records: Sequence[Record]) -> RenderableType:
         table.add_column(heading, justify="right", no_wrap=True)
     notes: dict[str, dict[str, None]] = {}
     for record in records:
-        found, cells = record.details, [record.status]
+        found, cells = record.details, [str(record.status)]
         if "spread" in found:
             median = record.seconds["kernel"]
             cells = [duration(median), f"{found['spread']:.1%}", f"{three_digits(found['rate'])} {found['unit']}"]
