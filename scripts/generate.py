@@ -51,19 +51,20 @@ def _python_type(parameter):
     return named + " | None" * (parameter.default is None)
 
 
+def _declared(parameter):
+    default = "" if parameter.default is REQUIRED or parameter.variadic else " = ..."
+    return f"{'*' * parameter.variadic}{parameter.name}: {_python_type(parameter)}{default}"
+
+
 def _stub(command):
     name = {declared: public for public, declared in api.RENAMED.items()}.get(command.name, command.name)
     own = parameters_of(command.function)
     rest = "**settings: Unpack[_Settings]"
     if name in api.RENAMED:
         own, rest = [parameter for parameter in own if not parameter.variadic], "**arrays_and_settings: Any"
-    words = {
-        p.name: f"{'*' * p.variadic}{p.name}: {_python_type(p)}{' = ...' * (p.default is not REQUIRED and not p.variadic)}"
-        for p in own
-    }
-    named = [words[p.name] for p in own if not p.positional]
+    named = [_declared(p) for p in own if not p.positional]
     star = ["*"] * (bool(named) and not any(p.variadic for p in own))
-    listed = [*(words[p.name] for p in own if p.positional), *star, *named, rest]
+    listed = [*(_declared(p) for p in own if p.positional), *star, *named, rest]
     summary = command.description.partition("\n")[0]
     return f'def {name}({", ".join(listed)}) -> _Result:\n    """{summary}"""\n'
 
