@@ -87,6 +87,9 @@ class Routine(Protocol):
     def flops(self) -> float:
         """The useful floating-point operations."""
 
+    def validate(self, operands: tuple[DType, ...], result: DType) -> None:
+        """Raises what can be said against these types before any data is read."""
+
     def run(self, machine: "Machine", operands: list[View], result: View, *, saturate: bool) -> None:
         """Fills `result`, rounding to its type. The views may lie anywhere, files included."""
 

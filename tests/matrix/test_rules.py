@@ -132,3 +132,11 @@ def test_the_command_takes_blas_letters_replaces_in_place_and_counts_useful_flop
     record = cli.json("trmm", a, b, "--side", "R", "--uplo", "U", "--trans", "T", "--diag", "U", "--in-place")
     assert_same(tilecli.load(b), np.float32([[3, 1]] * 5))
     assert record["flops"] == 2 * 2 * 5
+
+
+def test_a_batch_refuses_a_scalar_out_of_range_before_any_job(cli, tmp_path):
+    first = "{name: a, op: gen, shape: 2x2, output: a.npy}"
+    (tmp_path / "b.yaml").write_text(f"jobs:\n  - {first}\n  - {{op: gemm, inputs: [$a, $a], alpha: 1e60}}\n")
+    assert "b.yaml:3" in cli.run("run", "b.yaml", code=2).err
+    assert not (tmp_path / "a.npy").exists()
+    cli.run("run", "b.yaml", "--dtype", "f64")

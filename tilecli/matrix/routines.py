@@ -22,15 +22,26 @@ Trans = Literal["n", "t", "c"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Triangular:
+class _Routine:
+    flops: float
+    alpha: complex
+    beta: complex = 0
+
+    def validate(self, operands: tuple[DType, ...], result: DType) -> None:
+        _type_holding(result, operands, (self.alpha, self.beta))
+
+    def _working_type(self, operands: list[View], result: View) -> DType:
+        return _type_holding(result.dtype, tuple([view.dtype for view in operands]), (self.alpha, self.beta))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Triangular(_Routine):
     """Without `uplo`, A must be triangular in fact."""
 
-    flops: float
     side: Side
     uplo: Uplo
     trans: Trans
     diag: Diagonal
-    alpha: complex
 
     def _from_the_left(self, machine: Machine, a: View, b: View, result: View) -> tuple[Factor, View, View]:
         lower = self.uplo == "lower"
@@ -45,7 +56,7 @@ class TriangularProduct(_Triangular):
     """trmm: alpha op(A) B, or alpha B op(A) from the right."""
 
     def run(self, machine: Machine, operands: list[View], result: View, *, saturate: bool) -> None:
-        working = _working_type(operands, result, self.alpha)
+        working = self._working_type(operands, result)
         a, b, out = self._from_the_left(machine, operands[0], operands[1], result)
         _multiply(machine, Product(a, Factor(b), out, working, self.alpha, saturate=saturate))
 
@@ -55,7 +66,7 @@ class TriangularSolve(_Triangular):
     """trsm: the X of op(A) X = alpha B, or of X op(A) = alpha B from the right."""
 
     def run(self, machine: Machine, operands: list[View], result: View, *, saturate: bool) -> None:
-        working = _working_type(operands, result, self.alpha)
+        working = self._working_type(operands, result)
         a, b, x = self._from_the_left(machine, operands[0], operands[1], result)
         try:
             if x.size and self.alpha != 0:
@@ -71,22 +82,19 @@ class TriangularSolve(_Triangular):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SymmetricProduct:
+class SymmetricProduct(_Routine):
     """symm and hemm: alpha A B + beta C, or alpha B A + beta C from the right.
 
     Without `uplo`, A must be symmetric or Hermitian to rounding. A symmetric one is then used as it is stored, and a
     complex Hermitian one through its lower triangle.
     """
 
-    flops: float
     hermitian: bool
     side: Side
     uplo: Uplo
-    alpha: complex
-    beta: complex
 
     def run(self, machine: Machine, operands: list[View], result: View, *, saturate: bool) -> None:
-        working = _working_type(operands, result, self.alpha, self.beta)
+        working = self._working_type(operands, result)
         a, b, *c = operands
         hermitian = self.hermitian and a.dtype.is_complex
         if self.uplo is None:
@@ -102,7 +110,7 @@ class SymmetricProduct:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RankUpdate:
+class RankUpdate(_Routine):
     """syrk and herk: alpha P P' + beta C, where P is op(A), and ' transposes and, if `hermitian`, conjugates.
 
     `paired`, it is syr2k or her2k: alpha P Q' + (alpha P Q')' + beta C, where Q is op(B). With `uplo`, the other
@@ -110,16 +118,13 @@ class RankUpdate:
     Hermitian to rounding unless beta is zero. A 1-D operand is a column before `trans` applies.
     """
 
-    flops: float
     hermitian: bool
     paired: bool
     uplo: Uplo
     trans: Trans
-    alpha: complex
-    beta: complex
 
     def run(self, machine: Machine, operands: list[View], result: View, *, saturate: bool) -> None:
-        working = _working_type(operands, result, self.alpha, self.beta)
+        working = self._working_type(operands, result)
         hermitian, count = self.hermitian and working.is_complex, 1 + self.paired
         trans: Trans = "n" if self.trans == "n" else "c" if hermitian else "t"
         given = [_op(Factor(_as_column(view)), trans) for view in operands[:count]]
@@ -136,17 +141,14 @@ class RankUpdate:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GeneralProduct:
+class GeneralProduct(_Routine):
     """gemm: alpha op(A) op(B) + beta C. Transposing a 1-D operand changes nothing; conjugating it does."""
 
-    flops: float
     trans_a: Trans
     trans_b: Trans
-    alpha: complex
-    beta: complex
 
     def run(self, machine: Machine, operands: list[View], result: View, *, saturate: bool) -> None:
-        working = _working_type(operands, result, self.alpha, self.beta)
+        working = self._working_type(operands, result)
         a, b, *c = operands
         results = [result, *(view.broadcast(result.shape) for view in c)]
         if len(b.shape) == 1:
@@ -158,13 +160,9 @@ class GeneralProduct:
         _multiply(machine, Product(*factors, results[0], working, self.alpha, self.beta, addend, saturate=saturate))
 
 
-def _working_type(operands: list[View], result: View, *scalars: complex) -> DType:
-    """Refuses a scalar that it cannot hold."""
-    return _type_holding(result.dtype, tuple([view.dtype for view in operands]), scalars)
-
-
 @lru_cache(maxsize=256)
 def _type_holding(result: DType, operands: tuple[DType, ...], scalars: tuple[complex, ...]) -> DType:
+    """The working type. It refuses a scalar that it cannot hold."""
     real = dtypes.F64 if any(dtype.is_wide for dtype in (result, *operands)) else dtypes.F32
     for scalar in scalars:
         for part in elements.scalar_parts(scalar):

@@ -100,6 +100,8 @@ def make_plan(
     writers: dict[Node, Step] = {node: made[stretch] for node, stretch in cuts.items()}
     writers |= {node: RoutineStep((node,), reads, saturate) for node, reads in operands.items()}
     outlet = _outlet(root, writers, stored, saturate)
+    for node in operands:
+        node.attribute.validate(tuple(arg.dtype for arg in node.args), (root if node is outlet else node).dtype)
 
     def needs(first: Node) -> list[Node]:
         return [writers[placed.node].nodes[0] for placed in writers[first].reads if placed.node in writers]
