@@ -17,7 +17,8 @@ class Clock:
     def __init__(self) -> None:
         self.seconds: dict[Stage, float] = dict.fromkeys(STAGES, 0.0)
         self.overlapped: set[Stage] = set()
-        self._nested = 0.0
+        # The time so far of the stages inside the one that is open.
+        self.nested = 0.0
         self._lock = threading.Lock()
 
     @contextmanager
@@ -28,24 +29,31 @@ class Clock:
         finally:
             _running.reset(token)
 
-    @contextmanager
-    def stage(self, name: Stage) -> Iterator[None]:
-        outer, self._nested = self._nested, 0.0
-        began = time.perf_counter()
-        try:
-            yield
-        finally:
-            elapsed = time.perf_counter() - began
-            self.seconds[name] += max(elapsed - self._nested, 0.0)
-            self._nested = outer + elapsed
-
     def absorb(self, worker: "Clock", workers: int) -> None:
         with self._lock:
             for name, seconds in worker.seconds.items():
                 self.seconds[name] += seconds / workers
-                self._nested += seconds / workers
+                self.nested += seconds / workers
                 if seconds and workers > 1:
                     self.overlapped.add(name)
+
+
+class _Stage:
+    """A class, as every chunk enters several and a generator is slower."""
+
+    __slots__ = ("_began", "_clock", "_name", "_outer")
+
+    def __init__(self, clock: Clock, name: Stage) -> None:
+        self._clock, self._name = clock, name
+
+    def __enter__(self) -> None:
+        self._outer, self._clock.nested = self._clock.nested, 0.0
+        self._began = time.perf_counter()
+
+    def __exit__(self, *failure: object) -> None:
+        clock, elapsed = self._clock, time.perf_counter() - self._began
+        clock.seconds[self._name] += max(elapsed - clock.nested, 0.0)
+        clock.nested = self._outer + elapsed
 
 
 _running: ContextVar[Clock | None] = ContextVar("clock", default=None)
@@ -59,4 +67,4 @@ def current() -> Clock | None:
 def stage(name: Stage) -> AbstractContextManager[None]:
     """Charges a block to a stage of the running job, if one is being timed."""
     clock = _running.get()
-    return _UNTIMED if clock is None else clock.stage(name)
+    return _UNTIMED if clock is None else _Stage(clock, name)

@@ -137,8 +137,7 @@ def _run_operation(command: Command, job: Job, session: Session, record: Record)
 
 def _machine_for(request: Request, session: Session, record: Record) -> Machine:
     settings, holder = request.settings, kept.holder(request.arrays)
-    backend = (settings.backend or os.environ.get("TILECLI_BACKEND") or registry.AUTO).lower()
-    if holder and backend == registry.AUTO and not (settings.device or os.environ.get("TILECLI_DEVICE")):
+    if holder and registry.requested(settings.backend, settings.device) == (registry.AUTO, None):
         return session.machine_on(registry.Choice(holder, "its operand is there already"), record, settings.memory)
     return session.machine(record, settings.backend, settings.device, settings.memory)
 

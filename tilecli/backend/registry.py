@@ -126,10 +126,15 @@ def _passed_over(failure: DeviceError) -> str:
     return f"passed over {failure}"
 
 
-def choose(backend: str | None = None, device: str | None = None, flops: float = 0.0) -> Choice:
-    """The device that the options, or else the environment, name. A named backend never falls back."""
+def requested(backend: str | None, device: str | None) -> tuple[str, str | None]:
+    """The backend and device that the options, or else the environment, name."""
     name = backend_name(backend or os.environ.get("TILECLI_BACKEND") or AUTO, None if backend else "TILECLI_BACKEND")
-    wanted = device or os.environ.get("TILECLI_DEVICE") or None
+    return name, device or os.environ.get("TILECLI_DEVICE") or None
+
+
+def choose(backend: str | None = None, device: str | None = None, flops: float = 0.0) -> Choice:
+    """The device for a job. A named backend never falls back."""
+    name, wanted = requested(backend, device)
     if name != AUTO:
         return _first_to_start(_matching(name, wanted))
     if wanted is None and flops < GPU_FROM_FLOPS_PER_CORE * core_count():

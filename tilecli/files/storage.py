@@ -6,12 +6,12 @@ from tilecli.files import runs
 from tilecli.files.failures import changed, disk_error, disk_errors
 from tilecli.files.readahead import ReadAhead
 from tilecli.files.sources import Scratch, Source, reserve
-from tilecli.views import Shape, View
+from tilecli.views import Shape, Storage, View
 from tilecli_kernels.dtypes import DType
 
 
-class FileStorage:
-    """A `views.Storage` whose element 0 is at byte `start` of a source."""
+class FileStorage(Storage):
+    """Its element 0 is at byte `start` of a source."""
 
     def __init__(self, source: Source, start: int = 0, irreplaceable: str | None = None) -> None:
         self.source, self.start = source, start

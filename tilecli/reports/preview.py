@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from tilecli.host import HostBuffer
 from tilecli.streaming import Machine
-from tilecli.views import Shape, View, c_strides
+from tilecli.views import Shape, Storage, View, c_strides
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 
@@ -28,7 +28,7 @@ def _shown_offsets(shape: Shape) -> list[int]:
     return [sum(i * stride for i, stride in zip(index, c_strides(matrix), strict=True)) for index in indices]
 
 
-class Corners:
+class Corners(Storage):
     """Storage for a dense array that keeps only what a preview shows, so that a preview needs no room."""
 
     def __init__(self, dtype: DType, shape: Shape) -> None:

@@ -1,7 +1,6 @@
 """The `smoke` command."""
 
 import contextlib
-import os
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
@@ -80,8 +79,7 @@ def smoke(
     from tilecli.smoke import cases, running
 
     began, records = time.perf_counter(), list[Record]()
-    named = registry.backend_name(backend or os.environ.get("TILECLI_BACKEND") or registry.AUTO)
-    device = device or os.environ.get("TILECLI_DEVICE") or None
+    named, device = registry.requested(backend, device)
     operations = tuple(dict.fromkeys(operations)) or cases.OPERATIONS
     for name in sorted(registry.plugins()) if named == registry.AUTO else [named]:
         found = list(_devices(name, device))
