@@ -29,6 +29,9 @@ class Generator(NamedTuple):
     shift: int = 0
     flops: float = 0.0
 
+    def validate(self, operands: tuple[DType, ...], result: DType) -> None:
+        """Every type will do."""
+
     def run(self, machine: "Machine", operands: list[View], result: View, *, saturate: bool) -> None:
         shape, strides = result.shape, c_strides(result.shape)
         seed = (ir.I64, self.seed - (self.seed >> 63 << 64))
