@@ -10,9 +10,9 @@ from tilecli.views import Shape, View
 
 Box = tuple[slice, ...]
 
-# What starting a run costs, as the bytes that could be copied in that time: a read took 1.1 µs and a write 10 µs or
-# more, at 14 GB/s. For a kernel that walks memory it is a cache miss.
-READ, WRITE, WALK = 16 << 10, 160 << 10, 1 << 10
+# What starting a run costs, as the bytes that could be copied in that time: a read took 1.1 µs and a write 30 to
+# 60 µs, at 14 GB/s, as short writes make small pages. For a kernel that walks memory it is a cache miss.
+READ, WRITE, WALK = 16 << 10, 640 << 10, 1 << 10
 # Extents are kept to multiples of this where they can be, to suit vectors and tiles.
 _GRAIN = 64
 
