@@ -44,7 +44,7 @@ def test_the_tiles_fit_the_least_local_memory(packed, needs, monkeypatch, rng):
         check_gemm(rng, name, 131, 133, 1, trans_a="c", **ON)
     question = cl.kernel_work_group_info.LOCAL_MEM_SIZE
     kernels = [kernel for source, kernel in device._kernels.items() if source.name == "multiply_packed"]
-    assert max(kernel.get_work_group_info(question, device.queue.device) for kernel in kernels) <= 32 << 10
+    assert max(kernel.get_work_group_info(question, device.queue.device) for kernel in kernels) <= 31 << 10
 
 
 def test_aligned_factors_are_read_where_they_lie(launched, rng):

@@ -29,12 +29,12 @@ class Blocking(NamedTuple):
         return -(-rows // self.rows) * -(-columns // self.columns)
 
 
-# Measured on an H100. The plain ones leave a driver some of the 32 KiB of local memory that OpenCL promises.
+# Tuned on an H100. The plain ones leave a driver some of the 32 KiB of local memory that OpenCL promises.
 _PLAIN = {
     dtypes.F32: Blocking(128, 64, 16, 8, 8),
     dtypes.F64: Blocking(128, 64, 8, 8, 8),
     dtypes.C64: Blocking(128, 64, 8, 8, 8),
-    dtypes.C128: Blocking(64, 64, 8, 8, 4),
+    dtypes.C128: Blocking(64, 32, 8, 8, 4),
 }
 _HOPPER = _PLAIN | {
     dtypes.F64: Blocking(128, 64, 8, 8, 8, tensor_cores=True),
