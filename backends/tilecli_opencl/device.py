@@ -46,14 +46,15 @@ class _Translated:
 
 class OpenClDevice(GpuDevice):
     chunk_bytes = 12 << 20
+    # A process crashed on NVIDIA's driver 580 while several threads built kernels and pinned memory.
+    overlaps_jobs = False
 
     def __init__(self, info: DeviceInfo, device: cl.Device) -> None:
         self.info = info
         self.workers = min(core_count() + 1, 8)
         self._translated = _Translated(info.name)
         self._kernels: dict[Source, cl.Kernel] = {}
-        self._compiling: dict[Source, threading.Lock] = {}
-        self._launching = threading.Lock()
+        self._compiling, self._launching = threading.Lock(), threading.Lock()
         with self._translated:
             timed = cl.command_queue_properties.PROFILING_ENABLE
             self.queue = cl.CommandQueue(cl.Context([device]), device, timed)
@@ -111,7 +112,7 @@ class OpenClDevice(GpuDevice):
 
     def launch(self, source: Source, groups: int, buffers: Sequence[OpenClBuffer], words: bytes) -> None:
         if source not in self._kernels:
-            with clock.stage("compile"), self._compiling.setdefault(source, threading.Lock()):
+            with clock.stage("compile"), self._compiling:
                 if source not in self._kernels:
                     kernel = compiler.build(self.queue.context, source)
                     # Without the types, PyOpenCL takes 10 µs to find them at each launch.

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -243,3 +244,13 @@ def test_it_starts_where_the_home_folder_cannot_be_written(needs, tmp_path):
     words = [sys.executable, "-c", "from tilecli.backend import registry; registry.choose('opencl')"]
     finished = subprocess.run(words, env=environment, capture_output=True, text=True)
     assert (finished.returncode, finished.stderr) == (0, "")
+
+
+def test_smoke_builds_every_kernel_on_one_thread(cli, needs, monkeypatch):
+    monkeypatch.setattr(needs("opencl"), "_kernels", {})
+    monkeypatch.setenv("TILECLI_THREADS", "4")
+    builders, build = [], compiler.build
+    monkeypatch.setattr(compiler, "build", lambda *given: builders.append(threading.get_ident()) or build(*given))
+    cli.run("smoke", "add", "mul", "--types", "f32,f64", "--backend", "opencl")
+    assert len(builders) >= 4
+    assert set(builders) == {threading.get_ident()}

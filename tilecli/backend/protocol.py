@@ -37,6 +37,8 @@ class Device(ABC):
     # How files stream through it: the threads that each carry one chunk, and the bytes of a chunk's operands together.
     workers: int = 1
     chunk_bytes: int = 1 << 22
+    # Whether whole jobs may run on it side by side, as `smoke` would have them.
+    overlaps_jobs: bool = True
 
     @abstractmethod
     def run(self, kernel: Kernel, views: Sequence[View], scalars: Sequence[float] = ()) -> None:
