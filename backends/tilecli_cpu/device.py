@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING
 
 from tilecli import threads
 from tilecli.backend.protocol import Device, DeviceInfo
+from tilecli.host import HostBuffer
 from tilecli.views import View
 from tilecli_cpu.jit import Jit
+from tilecli_cpu.memory import Pool
 from tilecli_kernels.geometry import Geometry
 from tilecli_kernels.kernel import Kernel
 from tilecli_kernels.llvm.frame import Launch
@@ -15,7 +17,7 @@ from tilecli_kernels.llvm.launches import plan_launch
 if TYPE_CHECKING:
     from tilecli.matrix.engine import Engine
 
-# A thread takes about 100 µs to start, in which one core gets through this many elements.
+# Bringing in a thread takes about 100 µs, in which one core gets through this many elements.
 _ELEMENTS_FOR_A_THREAD = 1 << 19
 # Several pieces to a thread even out cores of different speed, and let Ctrl-C in.
 _ELEMENTS_IN_A_PIECE = 1 << 22
@@ -27,7 +29,12 @@ class CpuDevice(Device):
         self.workers = threads.core_count()
         # Small chunks stay in a core's cache, but more than eight threads would queue for the GIL between them.
         self.chunk_bytes = (3 if self.workers <= 8 else 6) << 20
-        self._jit = jit or Jit()
+        self._jit, self._pool = jit or Jit(), Pool()
+
+    def allocate(self, nbytes: int) -> HostBuffer:
+        return self._pool.allocate(nbytes)
+
+    staging = allocate
 
     def matrix_engine(self) -> "Engine":
         from tilecli_cpu.blas import BlasEngine
