@@ -1,9 +1,11 @@
 """Rewrites the files that come from the commands' declarations. A test fails while one is out of date."""
 
+import json
 import textwrap
 from pathlib import Path
 
 from tilecli import api, commands, kinds
+from tilecli.batch.schema import schema
 from tilecli.cli.dispatch import Presentation
 from tilecli.cli.help import describe
 from tilecli.declaration import REQUIRED, Settings, parameters_of
@@ -104,7 +106,11 @@ def command_reference():
     return "\n\n".join(sections) + "\n"
 
 
-GENERATED = {"tilecli/__init__.pyi": type_stub, "docs/reference.md": command_reference}
+GENERATED = {
+    "tilecli/__init__.pyi": type_stub,
+    "docs/reference.md": command_reference,
+    "configs/batch.schema.json": lambda: json.dumps(schema()) + "\n",
+}
 
 if __name__ == "__main__":
     for path, write in GENERATED.items():

@@ -58,7 +58,7 @@ def validator():
 
 def test_the_schema_is_up_to_date():
     stored = json.loads((ROOT / "configs/batch.schema.json").read_text())
-    assert stored == schema(), "run: python -m tilecli.batch.schema > configs/batch.schema.json"
+    assert stored == schema(), "run `python scripts/generate.py`"
 
 
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.name)

@@ -1,4 +1,4 @@
-"""The JSON Schema of batch files, for editors: `python -m tilecli.batch.schema > configs/batch.schema.json`."""
+"""The JSON Schema of batch files, for editors. `python -m tilecli.batch.schema` prints it."""
 
 import json
 from typing import Any
