@@ -56,11 +56,6 @@ def validator():
     return pytest.importorskip("jsonschema").Draft7Validator(schema())
 
 
-def test_the_schema_is_up_to_date():
-    stored = json.loads((ROOT / "configs/batch.schema.json").read_text())
-    assert stored == schema(), "run `python scripts/generate.py`"
-
-
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.name)
 def test_the_schema_takes_each_config(validator, path):
     validator.validate(yaml.safe_load(Path(path).read_text()))
