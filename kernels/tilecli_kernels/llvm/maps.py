@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from functools import cache
 
 from tilecli_kernels.geometry import Geometry
+from tilecli_kernels.ir import Type
 from tilecli_kernels.kernel import Kernel
 from tilecli_kernels.llvm.builder import Processor
 from tilecli_kernels.llvm.frame import Frame, Launch, Row
 
 Steps = tuple[int | None, ...]
+
+_BYTE = Type("i8", 8)
 
 # A tile's transposed inputs are turned round on the stack, a square block of registers at a time.
 TILE = 256
@@ -90,7 +93,7 @@ def _can_bundle(kernel: Kernel, loose: tuple[int, ...]) -> bool:
 
 
 def _stack(frame: Frame, port: int, count: int) -> str:
-    space = frame.emit(f"alloca i8, i64 {count * frame.kernel.ports[port].dtype.size}, align 64")
+    space = frame.stack(_BYTE, count * frame.kernel.ports[port].dtype.size)
     return frame.emit(f"ptrtoint ptr {space} to i64")
 
 
