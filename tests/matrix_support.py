@@ -69,21 +69,23 @@ def _other(rng, name, side, order, columns, batch):
     return normal(rng, (*batch, order, columns) if side == "left" else (*batch, columns, order), name)
 
 
-def check_trmm(rng, name, order, columns, side="left", uplo="lower", trans="n", diag="non-unit", batch=(), **options):
+def _run_triangular(routine, rng, name, order, columns, side, uplo, trans, diag, batch, options):
+    """Its result, with the alpha, op(A) and B that it was given."""
     stored, a = triangular(rng, (*batch, order, order), name, uplo, diag)
     a, b = op(a, trans), _other(rng, name, side, order, columns, batch)
     alpha = 0.75 - 0.5j if name[0] == "c" else -0.75
-    got = tilecli.trmm(stored, b, side=side, uplo=uplo, trans=trans, diag=diag, alpha=alpha, **options)
+    got = routine(stored, b, side=side, uplo=uplo, trans=trans, diag=diag, alpha=alpha, **options)
     assert got.dtype == result_type(name)
+    return got, alpha, a, b
+
+
+def check_trmm(rng, name, order, columns, side="left", uplo="lower", trans="n", diag="non-unit", batch=(), **options):
+    got, alpha, a, b = _run_triangular(tilecli.trmm, rng, name, order, columns, side, uplo, trans, diag, batch, options)
     assert_close(got, alpha * beside(side, a, wide(b)), abs(alpha) * beside(side, abs(a), abs(wide(b))), order, name)
 
 
 def check_trsm(rng, name, order, columns, side="left", uplo="lower", trans="n", diag="non-unit", batch=(), **options):
-    stored, a = triangular(rng, (*batch, order, order), name, uplo, diag)
-    a, b = op(a, trans), _other(rng, name, side, order, columns, batch)
-    alpha = 0.75 - 0.5j if name[0] == "c" else -0.75
-    x = tilecli.trsm(stored, b, side=side, uplo=uplo, trans=trans, diag=diag, alpha=alpha, **options)
-    assert x.dtype == result_type(name)
+    x, alpha, a, b = _run_triangular(tilecli.trsm, rng, name, order, columns, side, uplo, trans, diag, batch, options)
     size = beside(side, abs(a), abs(wide(x)))
     if x.dtype.itemsize < 4:  # rounded once, it is within half a unit of the true solution
         assert_close(x, alpha * beside(side, np.linalg.inv(a), wide(b)), size, order, name)
