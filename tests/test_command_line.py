@@ -150,4 +150,4 @@ def test_an_elementwise_command_imports_no_large_library(cli):
         [sys.executable, "-c", script, *words], capture_output=True, text=True
     ).stderr.split()
     assert code == "0"
-    assert not {"numpy", "scipy", "ml_dtypes", "cupy", "pyopencl", "ruamel.yaml"} & set(modules)
+    assert not {"numpy", "scipy", "ml_dtypes", "cupy", "pyopencl", "yaml"} & set(modules)
