@@ -6,7 +6,7 @@ import pytest
 
 import tilecli
 from support import TYPES, any_bits, assert_same, normal
-from tilecli import api
+from tilecli import requests
 from tilecli.errors import InputError, TileError
 
 
@@ -20,7 +20,7 @@ def test_functions_carry_their_declaration():
 def test_a_repeated_call_is_not_planned_again(monkeypatch, rng):
     x, y, z = normal(rng, (3, 50), "f32")
     tilecli.axpby(x, y, alpha=3)
-    monkeypatch.setattr(api, "make_request", None)
+    monkeypatch.setattr(requests, "make_plan", None)
     assert_same(tilecli.axpby(z, x, alpha=3), 3 * z + x)
 
 

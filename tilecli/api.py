@@ -1,10 +1,9 @@
 """The Python door: each operation as a function on NumPy or CuPy arrays."""
 
 import inspect
-import numbers
 import os
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -20,22 +19,9 @@ from tilecli.planning.steps import MapStep
 from tilecli.requests import Request, make_request
 from tilecli.streaming import Machine
 from tilecli.views import View
-from tilecli_kernels.dtypes import DType
 
 # `eval` would hide Python's own.
 RENAMED = {"evaluate": "eval"}
-_MOST_REMEMBERED = 1024
-_PLAIN = (float, int, str, type(None), type, DType, numbers.Number)
-
-
-class _Remembered(NamedTuple):
-    """A request without its data, and which of a call's values are its arrays."""
-
-    request: Request
-    picks: list[int]
-
-
-_remembered: dict[Hashable, _Remembered] = {}
 
 
 def public_names() -> list[str]:
@@ -95,41 +81,15 @@ def _on_host() -> Machine:
     return Machine(registry.choose("cpu", "0").device)
 
 
-def _fingerprint(values: Sequence[Any]) -> tuple[Hashable, ...] | None:
-    """All that a plan depends on; None where that takes more than a glance, as for a file."""
-    seen: dict[int, int] = {}
-    marks: list[Hashable] = []
-    for value in values:
-        if foreign.is_array(value):
-            marks.append((value.dtype, value.shape, seen.setdefault(id(value), len(marks))))
-        elif isinstance(value, _PLAIN) or hasattr(value, "descr"):
-            marks.append((value, repr(value)))  # the text tells -0.0 from 0.0, and 1 from True
-        else:
-            return None
-    return tuple(marks)
-
-
 def _request(command: Command, operands: tuple[Any, ...], options: Mapping[str, Any]) -> tuple[Request, list[Any]]:
     """The call's request, and the arrays that it reads, as they were given."""
-    values = (*operands, *options.values())
-    fingerprint = _fingerprint(values)
-    key = command.name, tuple(options), fingerprint
-    if known := _remembered.get(key):
-        given = [values[pick] for pick in known.picks]
-        return known.request._replace(arrays=[foreign.view_of(array) for array in given]), given
     given = []
 
     def opener(operand: Any) -> View:
         given.append(operand)
         return foreign.view_of(operand)
 
-    request = make_request(command, command.bind(*_by_parameter(command, operands, options)), opener)
-    positions = {id(value): index for index, value in enumerate(values) if foreign.is_array(value)}
-    if fingerprint is not None and not request.destination and positions.keys() == set(map(id, given)):
-        if len(_remembered) >= _MOST_REMEMBERED:
-            _remembered.clear()
-        _remembered[key] = _Remembered(request._replace(arrays=[]), [positions[id(array)] for array in given])
-    return request, given
+    return make_request(command, command.bind(*_by_parameter(command, operands, options)), opener), given
 
 
 def _by_parameter(

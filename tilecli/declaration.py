@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Annotated, Any, NamedTuple, TypeVar, get_origin
 
 from tilecli import kinds
@@ -82,7 +82,7 @@ class Settings:
     memory: Memory = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Command:
     """An operation's function builds a graph: its operands arrive as nodes, and a bare `dtype` parameter gets the
     result's type if the user chose one. A tool's function takes a `Session`, then its parameters with operands as
@@ -110,18 +110,22 @@ class Command:
 
     def bind(self, positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
         """Parses what was given, by parameter. Positional values fill the positional parameters that are not named."""
-        given = {name: value for name, value in named.items() if value is not None}
-        for name in given.keys() - self.parameters.keys():
-            raise InputError(f"`{self.name}` has no option `{name}`", suggestion(name, self.parameters))
-        rest = list(positional)
-        for parameter in self.parameters.values():
-            if parameter.positional and parameter.name not in given and rest:
-                given[parameter.name], rest = (rest, []) if parameter.variadic else (rest[0], rest[1:])
-            if parameter.default is REQUIRED and given.get(parameter.name) is None:
-                raise InputError(f"`{self.name}` needs {parameter.spelling}", f"usage: {self.usage}")
-        if rest:
-            raise InputError(f"`{self.name}` got {len(positional)} operands, which is too many", f"usage: {self.usage}")
-        return {name: _parsed(self.parameters[name], value) for name, value in given.items() if value is not None}
+        values, bound = (*named.values(), *positional), {}
+        names = tuple([None if value is None else name for name, value in named.items()])
+        for parameter, place in _places(self, names, len(positional)):
+            value, parse = values[place], parameter.kind.parse
+            if value is None and parameter.default is REQUIRED:
+                raise self.missing(parameter)
+            try:
+                if value is not None:
+                    bound[parameter.name] = tuple(map(parse, value)) if parameter.variadic else parse(value)
+            except TileError as error:
+                error.place = error.place or parameter.spelling
+                raise
+        return bound
+
+    def missing(self, parameter: Parameter) -> InputError:
+        return InputError(f"`{self.name}` needs {parameter.spelling}", f"usage: {self.usage}")
 
     @property
     def usage(self) -> str:
@@ -144,12 +148,21 @@ class Command:
         return self.function(*positional, **named)
 
 
-def _parsed(parameter: Parameter, value: Any) -> Any:
-    try:
-        return tuple(map(parameter.kind.parse, value)) if parameter.variadic else parameter.kind.parse(value)
-    except TileError as error:
-        error.place = error.place or parameter.spelling
-        raise
+@lru_cache(1024)
+def _places(command: Command, names: tuple[str | None, ...], count: int) -> list[tuple[Parameter, int | slice]]:
+    """Where each parameter's value is, among the named values and then `count` positional ones."""
+    places: dict[str, int | slice] = {name: index for index, name in enumerate(names) if name is not None}
+    for name in places.keys() - command.parameters.keys():
+        raise InputError(f"`{command.name}` has no option `{name}`", suggestion(name, command.parameters))
+    index, end = len(names), len(names) + count
+    for parameter in command.parameters.values():
+        if parameter.positional and parameter.name not in places and index < end:
+            places[parameter.name], index = (slice(index, end), end) if parameter.variadic else (index, index + 1)
+        if parameter.default is REQUIRED and parameter.name not in places:
+            raise command.missing(parameter)
+    if index < end:
+        raise InputError(f"`{command.name}` got {count} operands, which is too many", f"usage: {command.usage}")
+    return [(command.parameters[name], place) for name, place in places.items()]
 
 
 def _declaring(**fields: Any) -> Callable[[Function], Function]:

@@ -1,27 +1,20 @@
 """The arrays that Python callers pass: NumPy's, CuPy's, or whatever NumPy can convert."""
 
-import numbers
 import os
-from functools import cache
 from typing import Any
 
 import numpy as np
 
-from tilecli import files, host
+from tilecli import files, host, kinds
 from tilecli.backend import registry
 from tilecli.backend.protocol import Device
 from tilecli.errors import InputError
 from tilecli.views import View
 
 
-@cache
-def _is_array_type(kind: type) -> bool:
-    return hasattr(kind, "strides") and not issubclass(kind, numbers.Number)
-
-
 def is_array(value: object) -> bool:
     kind: type = type(value)
-    return _is_array_type(kind)
+    return kinds.is_array_type(kind)
 
 
 def on_gpu(value: object) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
+from tilecli import slots
 from tilecli.errors import InputError
 from tilecli.views import Axes, Shape, View
 from tilecli_kernels import dtypes, ir
@@ -22,7 +23,7 @@ class Node:
     """An array or a scalar. `op` is one of `OPERATORS`, or one of these, with its attribute:
 
     input     the index of the job's array
-    scalar    its value
+    scalar    its value, or a `Slot` for that
     position  `Position`
     view      `Axes` of its operand
     typed     its operand's values under another nominal type, not rounded
@@ -81,7 +82,7 @@ class Reduced(NamedTuple):
 
 
 class Routine(Protocol):
-    """Work on whole arrays, such as a matrix product."""
+    """Work on whole arrays, such as a matrix product. One with scalars is a dataclass, for `slots.filled`."""
 
     @property
     def flops(self) -> float:
@@ -98,10 +99,11 @@ def array(index: int, dtype: DType, shape: Shape) -> Node:
     return Node("input", (), dtype, shape, index)
 
 
-def scalar(value: complex) -> Node:
-    if isinstance(value, complex):
-        return Node("scalar", (), dtypes.C64, (), value, weak=True)
-    return Node("scalar", (), dtypes.F32, (), float(value), weak=True, whole=float(value).is_integer())
+def scalar(given: slots.Scalar) -> Node:
+    given = float(given) if isinstance(given, int) else given
+    if isinstance(value := slots.example(given), complex):
+        return Node("scalar", (), dtypes.C64, (), given, weak=True)
+    return Node("scalar", (), dtypes.F32, (), given, weak=True, whole=value.is_integer())
 
 
 def position(shape: Shape, steps: Shape, start: int = 0) -> Node:

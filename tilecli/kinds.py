@@ -4,14 +4,17 @@ import math
 import numbers
 import re
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 from tilecli.errors import InputError, suggestion
+from tilecli.slots import Slot
 from tilecli.views import MOST_AXES, Shape
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 
 _PYTHON_TYPES: dict[type, DType] = {float: dtypes.F64, complex: dtypes.C128}
+_FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
 class Kind(NamedTuple):
@@ -52,20 +55,31 @@ def _held(given: Any) -> float:
     return value
 
 
+@cache
+def is_array_type(kind: type) -> bool:
+    """NumPy's scalars have strides too, but are numbers or text."""
+    return hasattr(kind, "strides") and not issubclass(kind, numbers.Number | str)
+
+
 def _number(given: Any) -> complex | None:
-    if isinstance(given, numbers.Number) and not isinstance(given, numbers.Complex):
-        given = str(given)  # a Decimal
+    if type(given) in (float, int):  # the abstract types below are slow to test for
+        return _held(given)
+    if isinstance(given, str):
+        match = _NUMBER.fullmatch(given[1:-1] if given.startswith("(") and given.endswith("j)") else given)
+        if not match:
+            return None
+        return _real(match["real"]) if match["real"] else complex(_real(match["both"] or "0"), _real(match["imag"]))
     if isinstance(given, numbers.Real):
         return _held(given)
     if isinstance(given, numbers.Complex):
         return complex(_held(given.real), _held(given.imag))
-    match = isinstance(given, str) and _NUMBER.fullmatch(re.sub(r"^\((.*j)\)$", r"\1", given))
-    if not match:
-        return None
-    return _real(match["real"]) if match["real"] else complex(_real(match["both"] or "0"), _real(match["imag"]))
+    return _number(str(given)) if isinstance(given, numbers.Number) else None  # a Decimal
 
 
-def parse_scalar(given: Any) -> complex:
+def parse_scalar(given: Any) -> Any:
+    """A float or a complex number. An expression may pass on a slot for one."""
+    if isinstance(given, Slot):
+        return given
     number = _number(given.item() if getattr(given, "ndim", None) == 0 else given)
     if number is None:
         raise InputError(f"`{given}` is not a number", "write it like 2, -1.5, 1e-3, -inf or 1+2j")
@@ -73,7 +87,7 @@ def parse_scalar(given: Any) -> complex:
 
 
 def parse_real(given: Any) -> float:
-    number = parse_scalar(given)
+    number: float | complex = parse_scalar(given)
     if isinstance(number, complex):
         raise InputError(f"`{given}` is not a real number")
     return number
@@ -81,7 +95,8 @@ def parse_real(given: Any) -> float:
 
 def parse_operand(given: Any) -> Any:
     """A number, or else the array or its spelling as given."""
-    number = _number(given)
+    kind: type = type(given)
+    number = None if is_array_type(kind) else _number(given)
     return given if number is None else number
 
 
@@ -116,10 +131,9 @@ def parse_dtype(given: Any) -> DType:
 
 
 def parse_flag(given: Any) -> bool:
-    spellings = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
-    if str(given).lower() not in spellings:
+    if str(given).lower() not in _FLAGS:
         raise InputError(f"`{given}` is neither true nor false")
-    return spellings[str(given).lower()]
+    return _FLAGS[str(given).lower()]
 
 
 def parse_text(given: Any) -> str:

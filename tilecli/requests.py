@@ -1,35 +1,64 @@
 """From an operation's arguments to its graph and plan. Only headers are read."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
-from tilecli import graph, kinds
+from tilecli import graph, kinds, slots
 from tilecli.declaration import Command, Settings, parameters_of
 from tilecli.errors import InputError
 from tilecli.files import Destination, FileStorage, member_spellings, operand_path
 from tilecli.graph import Node
 from tilecli.planning.plan import Plan, make_plan
 from tilecli.views import Shape, View
-from tilecli_kernels.kernel import Port
+from tilecli_kernels.dtypes import DType
 
 # Opens an array operand, however it was given.
 Opener = Callable[[Any], View]
 # A tool's option that names a file to read. One of `kinds.PATH` names a file to write.
 READ_PATH = kinds.PATH._replace(metavar="FILE")
 _MOST_PLANS = 4096
+_NUMBERS = (float, complex)
 
 
 class Request(NamedTuple):
     root: Node
     arrays: list[View]
     plan: Plan
+    # All but `output`, which is the destination.
     settings: Settings
     destination: Destination | None
     # Under --in-place, the index of the array to replace.
     replaced: int | None
+
+
+class _Array(NamedTuple):
+    """All of an array that a plan depends on."""
+
+    number: int
+    dtype: DType
+    swapped: bool
+    shape: Shape
+
+
+class _Scalar(NamedTuple):
+    number: int
+    traits: Hashable
+
+
+class _Planned(NamedTuple):
+    root: Node
+    plan: Plan
+    settings: Settings
+    replaced: int | None
+    # The indices of the scalars whose very values it depends on.
+    pinned: list[int]
+
+
+# Arguments by name, with an `_Array` or a `_Scalar` in place of each of those.
+_Problem = tuple[tuple[str, Any], ...]
+_plans: dict[Hashable, _Planned] = {}
 
 
 def map_operands(command: Command, arguments: Mapping[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
@@ -51,7 +80,7 @@ def tool_arguments(command: Command, arguments: Mapping[str, Any], opener: Opene
     """Each array as `Named(spelling, view)`. Among a list of operands, an archive stands for all its members."""
 
     def opened(operand: Any) -> Any:
-        if isinstance(operand, float | complex):
+        if isinstance(operand, _NUMBERS):
             return operand
         return kinds.Named(operand if isinstance(operand, str) else "an array", opener(operand))
 
@@ -75,70 +104,75 @@ def path_options(command: Command, arguments: Mapping[str, Any]) -> dict[str, st
 
 def make_request(command: Command, arguments: Mapping[str, Any], opener: Opener, folder: str = "") -> Request:
     """Checks all that can be checked without reading or writing data. Paths are relative to `folder`."""
-    settings = Settings(**{p.name: arguments[p.name] for p in parameters_of(Settings) if p.name in arguments})
+    output = arguments.get("output")
+    if output and arguments.get("in_place"):
+        raise _not_in_place("it cannot be combined with -o")
     arrays: list[View] = []
+    scalars: list[complex] = []
     opened: dict[str | int, _Array] = {}
 
     def described(operand: Any) -> Any:
-        if isinstance(operand, float | complex):
-            return operand
+        if isinstance(operand, _NUMBERS):
+            scalars.append(operand)
+            return _Scalar(len(scalars) - 1, slots.traits(operand))
+        if isinstance(operand, kinds.Named):
+            return kinds.Named(operand.name, described(operand.operand))
         key = operand if isinstance(operand, str) else id(operand)
         if key not in opened:
-            arrays.append(opener(operand))
-            opened[key] = _Array(len(arrays) - 1, arrays[-1].port, arrays[-1].shape)
+            arrays.append(view := opener(operand))
+            opened[key] = _Array(len(arrays) - 1, view.dtype, view.swapped, view.shape)
         return opened[key]
 
-    if settings.in_place and settings.output:
-        raise _not_in_place("it cannot be combined with -o")
-    given = map_operands(command, {name: value for name, value in arguments.items() if name != "output"}, described)
-    root, plan, replaced = _planned(_Problem(repr((command.name, given)), command, given, settings, [*opened.values()]))
-    destination = Destination.parse(settings.output, folder) if settings.output else None
+    problem = []
+    for name, value in arguments.items():
+        parameter = command.parameters[name]
+        if parameter.kind.is_operand or parameter.kind is kinds.SCALAR:
+            value = tuple(map(described, value)) if parameter.variadic else described(value)
+        if name != "output":
+            problem.append((name, value))
+    root, plan, settings, replaced, _ = _planned(command, tuple(problem), arrays, scalars)
+    destination = Destination.parse(output, folder) if output else None
     if replaced is not None and isinstance(arrays[replaced].memory, FileStorage):
         destination = Destination.replacing(arrays[replaced])
     if destination:
         destination.validate(root.dtype, root.shape)
-    return Request(root, arrays, plan, settings, destination, replaced)
+    return Request(root, arrays, plan.given(scalars), settings, destination, replaced)
 
 
-@dataclass(frozen=True, slots=True)
-class _Array:
-    """All of an operand that a plan depends on."""
+def _planned(command: Command, problem: _Problem, arrays: Sequence[View], scalars: Sequence[complex]) -> _Planned:
+    """The one cache of plans. A plan that pins scalars is kept under their values too."""
 
-    index: int
-    port: Port
-    shape: Shape
+    def exactly(pinned: Sequence[int]) -> Hashable:
+        return command, problem, repr([(index, scalars[index]) for index in pinned])  # the text tells -0.0 from 0.0
 
-    def __repr__(self) -> str:
-        return f"<{self.index} {self.port.dtype.name} {self.port.swapped} {self.port.role} {self.shape}>"
-
-
-@dataclass(unsafe_hash=True, slots=True)
-class _Problem:
-    """Two are equal if they read the same, which unlike `==` tells -0.0 from 0.0."""
-
-    text: str
-    command: Command = field(compare=False)
-    arguments: dict[str, Any] = field(compare=False)
-    settings: Settings = field(compare=False)
-    arrays: list[_Array] = field(compare=False)
+    found = _plans.get((command, problem))
+    if found and found.pinned:
+        found = _plans.get(exactly(found.pinned))
+    if not found:
+        found = _plan(command, problem, arrays, scalars)
+        if len(_plans) >= _MOST_PLANS:
+            _plans.clear()
+        _plans[command, problem] = _plans[exactly(found.pinned)] = found
+    return found
 
 
-@lru_cache(_MOST_PLANS)
-def _planned(problem: _Problem) -> tuple[Node, Plan, int | None]:
-    """A batch asks twice for each job, to check it and to run it, and its jobs are often alike."""
-    command, settings = problem.command, problem.settings
-    inputs = [graph.array(array.index, array.port.dtype, array.shape) for array in problem.arrays]
+def _plan(command: Command, problem: _Problem, arrays: Sequence[View], scalars: Sequence[complex]) -> _Planned:
+    arguments, pinned = dict(problem), set[int]()
+    settings = Settings(**{p.name: arguments[p.name] for p in parameters_of(Settings) if p.name in arguments})
+    inputs = [graph.array(index, view.dtype, view.shape) for index, view in enumerate(arrays)]
+    numbers = [slots.Slot(index, scalars, pinned) for index in range(len(scalars))]
     nodes = map_operands(
-        command, problem.arguments, lambda o: inputs[o.index] if type(o) is _Array else graph.scalar(o)
+        command, arguments, lambda o: inputs[o.number] if isinstance(o, _Array) else graph.scalar(numbers[o.number])
     )
+    nodes |= {name: numbers[value.number] for name, value in nodes.items() if isinstance(value, _Scalar)}
     replaced = _replaced(command, nodes, settings) if settings.in_place else None
     dtype = replaced.dtype if replaced else settings.dtype
     root = graph.finished(command.call(nodes, **({"dtype": dtype} if _takes_dtype(command.function) else {})), dtype)
     if replaced and root.shape != replaced.shape:
         message = f"the result has shape {root.shape}, but the operand to replace has {replaced.shape}"
         raise InputError(message, "write it with -o instead", "--in-place")
-    plan = make_plan(root, [array.port for array in problem.arrays], saturate=settings.saturate)
-    return root, plan, replaced.attribute if replaced else None
+    plan = make_plan(root, [view.port for view in arrays], saturate=settings.saturate)
+    return _Planned(root, plan, settings, replaced.attribute if replaced else None, sorted(pinned))
 
 
 def _not_in_place(message: str) -> InputError:

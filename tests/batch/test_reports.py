@@ -68,7 +68,7 @@ def test_a_command_without_records_is_reported(cli, report):
 
 def test_an_interruption_is_reported(batch, report, monkeypatch):
     def interrupt_second(request, *rest, execute=jobs.execute):
-        if request.settings.output == "b.npy":
+        if request.destination.path.endswith("b.npy"):
             raise KeyboardInterrupt
         return execute(request, *rest)
 

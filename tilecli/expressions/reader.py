@@ -209,7 +209,8 @@ class _Reader:
             return kind.parse(value.value)
         if kind is not kinds.SCALAR:  # a choice needs no quotes, which are awkward in a shell
             return kind.parse(self._source.text_of(value).replace(" ", ""))
-        number = vocabulary.number_of(self._terms.settled(self._evaluate(value)))
+        node = self._terms.settled(self._evaluate(value))
+        number = node.attribute if node.op == "scalar" else vocabulary.number_of(node)
         if number is None:
             raise InputError("this option takes a number", "multiply by an array outside the call")
         return number

@@ -9,6 +9,7 @@ from tilecli import graph
 from tilecli.expressions.source import Source
 from tilecli.expressions.vocabulary import Function
 from tilecli.graph import Node
+from tilecli.slots import Scalar
 from tilecli.views import Shape, broadcast_axes
 from tilecli_kernels import ir
 
@@ -44,7 +45,7 @@ class Terms:
             self._made[key] = make()
         return self._made[key]
 
-    def number(self, value: complex) -> Node:
+    def number(self, value: Scalar) -> Node:
         return self.once(repr(value), lambda: graph.scalar(value))
 
     def call(self, function: Function, args: Sequence[Term], place: Place) -> Term:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Literal, NamedTuple
 
-from tilecli import graph
+from tilecli import graph, slots
 from tilecli.errors import InputError
 from tilecli.graph import Node, Position
 from tilecli.operations import broadcasts, layout
@@ -38,7 +38,8 @@ def number_of(x: Node) -> complex | None:
     values: dict[Node, complex] = {}
     try:
         for node in ir.in_order([x]):
-            values[node] = node.attribute if node.op == "scalar" else _ON_NUMBERS[node.op](*map(values.get, node.args))
+            is_given, args = node.op == "scalar", map(values.get, node.args)
+            values[node] = slots.pinned(node.attribute) if is_given else _ON_NUMBERS[node.op](*args)
     except (KeyError, ArithmeticError, ValueError, TypeError):
         return None
     return values[x]
@@ -111,7 +112,7 @@ def power(x: Node, n: Node) -> Node:
     count = _integer(n)
     if count is not None and x.op == "scalar" and x.attribute and (x.whole or abs(count) > MOST_EXPONENT):
         try:
-            if value := x.attribute**count:
+            if value := slots.pinned(x.attribute) ** count:
                 return graph.scalar(value)
         except OverflowError:
             pass

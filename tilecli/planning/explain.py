@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from tilecli import slots
 from tilecli.graph import Node
 from tilecli.planning.plan import Plan
 from tilecli.planning.rehearsal import Rehearsal
-from tilecli.planning.steps import BlockStep, MapStep, ReduceStep, RoutineStep, RowStep, Step
+from tilecli.planning.steps import BlockStep, MapStep, ReduceStep, RoutineStep, RowStep, Scalars, Step
 from tilecli.reports.text import printable
 from tilecli.streaming import Machine
 from tilecli.views import View
@@ -36,7 +37,7 @@ def describe(plan: Plan, machine: Machine, arrays: Sequence[View]) -> list[dict[
     for step in plan.steps:
         rehearsal.launches = []
         if not isinstance(step, RoutineStep):
-            step.run(rehearsal, stored)
+            step.run(rehearsal, stored, plan.scalars)
         # A source depends on layouts alone, so one byte stands for all the data.
         memories = [machine.device.allocate(1)] * (len(arrays) + len(rehearsal.temporary_bytes))
         sources = (machine.device.source(each.kernel, each.views_on(memories)) for each in rehearsal.launches)
@@ -45,21 +46,21 @@ def describe(plan: Plan, machine: Machine, arrays: Sequence[View]) -> list[dict[
                 "kind": _KINDS[type(step)],
                 "reads": [*dict.fromkeys(names[placed.node] for placed in step.reads if placed.node in names)],
                 "writes": [f"{names[node]} {stored[node].dtype.name} {node.shape}" for node in step.nodes],
-                "computes": _statements(step, names),
+                "computes": _statements(step, names, plan.scalars),
                 "sources": [*dict.fromkeys(sources)],
             }
         )
     return described
 
 
-def _statements(step: Step, stored: Mapping[Node, str]) -> list[str]:
+def _statements(step: Step, stored: Mapping[Node, str], scalars: Scalars) -> list[str]:
     if isinstance(step, RoutineStep):
         operands = ", ".join(stored[placed.node] for placed in step.reads)
-        return [f"{stored[step.nodes[0]]} = {step.nodes[0].attribute}({operands})"]
+        return [f"{stored[step.nodes[0]]} = {slots.filled(step.nodes[0].attribute, scalars)}({operands})"]
     names, lines = {node: name for node, name in stored.items() if node not in step.nodes}, list[str]()
     for node in ir.postorder(step.nodes, lambda node: () if node in names else node.args):
         if node.op in ("scalar", "typed") and node not in stored:
-            names[node] = names[node.args[0]] if node.args else repr(node.attribute)
+            names[node] = names[node.args[0]] if node.args else repr(slots.filled(node.attribute, scalars))
         elif node not in names:
             names[node] = stored.get(node, f"t{len(lines)}")
             lines.append(f"{names[node]} = {_call(node, [names[arg] for arg in node.args])}")

@@ -1,12 +1,11 @@
 """Lowers a stretch of elementwise nodes to one kernel."""
 
-import ctypes
 import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from tilecli import graph
+from tilecli import graph, slots
 from tilecli.errors import InputError
 from tilecli.graph import Node, Position
 from tilecli.streaming import ALARM
@@ -72,7 +71,7 @@ class Fused(NamedTuple):
     kernel: Kernel
     # What each input reads: a stored node or a position.
     reads: tuple[Placed, ...]
-    scalars: tuple[float, ...]
+    scalars: tuple[slots.Scalar, ...]
     # For each alarm, the array of 64-bit integers that it watches.
     watched: tuple[Node, ...]
 
@@ -89,7 +88,7 @@ class Fusion:
     def __init__(self, stored: Mapping[Node, Port], own: Sequence[Node], *, wide: bool, saturate: bool) -> None:
         self._stored, self._own, self._wide, self._saturate = stored, own, wide, saturate
         self._reads: dict[Placed, Port] = {}
-        self._scalars: list[tuple[ir.Type, float]] = []
+        self._scalars: list[tuple[ir.Type, slots.Scalar]] = []
         self._arguments: dict[tuple[Node, ir.Type], Number] = {}
         self._alarms: dict[Value, Node] = {}
         self._numbers: dict[Placed, Number] = {}
@@ -187,10 +186,10 @@ class Fusion:
         return self._arguments[node, precision]
 
 
-def held_in(precision: ir.Type, value: float) -> float:
-    """A scalar in the working precision, which must not turn it into an infinity or zero."""
-    held = ctypes.c_float(value).value if precision == ir.F32 else value
-    if math.isinf(held) != math.isinf(value) or (held == 0) != (value == 0):
+def held_in(precision: ir.Type, scalar: slots.Scalar) -> slots.Scalar:
+    """A real scalar, which the working precision must not turn into an infinity or zero. A launch rounds it."""
+    if precision == ir.F32 and not slots.fits_f32(value := slots.example(scalar)):
+        held = math.copysign(math.inf if abs(value) > 1 else 0, value)
         message = f"the scalar {value!r} would become {held!r} in f32, the working precision"
         raise InputError(message, "use --dtype f64, which works in f64")
-    return held
+    return scalar

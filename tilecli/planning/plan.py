@@ -35,6 +35,11 @@ class Plan(NamedTuple):
     apart: "Callable[[], Plan] | None"
     # Its launches for each layout of resident arrays. None if they depend on the data, as with routines and alarms.
     rehearsals: dict[Hashable, Rehearsal] | None
+    # One job's values for the slots.
+    scalars: Sequence[complex] = ()
+
+    def given(self, scalars: Sequence[complex]) -> "Plan":
+        return Plan(*self[:-1], scalars)
 
     def suited(self, machine: Machine, arrays: Sequence[View]) -> "Plan":
         """The plan for these arrays' layouts and the machine's memory."""
@@ -42,13 +47,13 @@ class Plan(NamedTuple):
             return self
         stored = {node: arrays[node.attribute] for node in self.inputs}
         suits = all(step.suits(machine, stored) for step in self.steps if isinstance(step, RowStep))
-        return self if suits else self.apart()
+        return self if suits else self.apart().given(self.scalars)
 
     def run(self, machine: Machine, arrays: Sequence[View], result: View, kept: dict[Node, View] | None = None) -> None:
         """`kept` receives each routine's result, and the arrays under its operands."""
         views = [*arrays, result]
         if self.rehearsals is not None and not machine.memory and all(map(machine.holds, views)):
-            layout = tuple([(view.strides, view.offset) for view in views])
+            layout = repr(self.scalars), tuple([(view.strides, view.offset) for view in views])
             if (rehearsal := self.rehearsals.get(layout)) is None:
                 rehearsal = Rehearsal(machine, views)
                 self._run_steps(rehearsal, rehearsal.given[:-1], rehearsal.given[-1], None)
@@ -69,7 +74,7 @@ class Plan(NamedTuple):
                     # Matrix routines pass over their operands many times, so those stay in memory where they fit.
                     sources = () if plan.flops else arrays
                     stored[node] = reducing.room_beside(machine, sources, plan.ports[node].dtype, node.shape)
-            step.run(machine, stored)
+            step.run(machine, stored, self.scalars)
             if kept is not None and isinstance(step, RoutineStep):
                 (node,) = step.nodes
                 kept[node] = stored[node]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from tilecli import slots
 from tilecli.errors import InputError
 from tilecli.graph import Node
 from tilecli.planning import blocks, reducing
@@ -12,6 +13,8 @@ from tilecli.streaming import Machine
 from tilecli.views import Shape, View
 
 Stored = Mapping[Node, View]
+# What a job puts in its plan's slots.
+Scalars = Sequence[complex]
 
 # Shorter strided rows still share their cache lines with their neighbours, and smaller arrays stay in the cache.
 _LONGEST_STRIDED_ROW, _LARGEST_CACHED = 32, 1 << 18
@@ -33,6 +36,9 @@ class _KernelStep(NamedTuple):
     def _inputs(self, stored: Stored) -> list[View]:
         return [view_of(placed, stored, self.shape) for placed in self.reads]
 
+    def _arguments(self, scalars: Scalars) -> list[float]:
+        return [slots.filled(scalar, scalars) for scalar in self.fused.scalars]
+
     def _coarse_axes(self) -> list[set[int]]:
         return [{axis for axis, _ in placed.blocks} for placed in self.reads]
 
@@ -44,16 +50,16 @@ class _KernelStep(NamedTuple):
 
 
 class MapStep(_KernelStep):
-    def run(self, machine: Machine, stored: Stored) -> None:
+    def run(self, machine: Machine, stored: Stored, scalars: Scalars) -> None:
         inputs = self._inputs(stored)
-        raised = machine.run(self.fused.kernel, inputs, [stored[self.nodes[0]]], self.fused.scalars)
+        raised = machine.run(self.fused.kernel, inputs, [stored[self.nodes[0]]], self._arguments(scalars))
         self._refuse_if_raised(raised, stored)
 
 
 class BlockStep(_KernelStep):
     """A map that reads one value for each block."""
 
-    def run(self, machine: Machine, stored: Stored) -> None:
+    def run(self, machine: Machine, stored: Stored, scalars: Scalars) -> None:
         views = [*self._inputs(stored), stored[self.nodes[0]]]
         coarse, sides = [*self._coarse_axes(), set()], self.sides.copy()
         last, length = len(self.shape) - 1, self.shape[-1]
@@ -68,7 +74,7 @@ class BlockStep(_KernelStep):
         views = [view[(slice(-(-length // side)),)] if flag else view for view, flag in zip(views, flags, strict=False)]
         for *inputs, output in blocks.regions(views, coarse, self.shape, sides):
             raised = machine.run(
-                self.fused.kernel, inputs, [output], self.fused.scalars, whole_axes=int(late), pieces=pieces
+                self.fused.kernel, inputs, [output], self._arguments(scalars), whole_axes=int(late), pieces=pieces
             )
             self._refuse_if_raised(raised, stored)
 
@@ -86,24 +92,29 @@ class RowStep(_KernelStep):
                 return False
         return length <= reducing.longest_row(machine, [*views, widest])
 
-    def run(self, machine: Machine, stored: Stored) -> None:
+    def run(self, machine: Machine, stored: Stored, scalars: Scalars) -> None:
         inputs = self._inputs(stored)
         output = stored[self.nodes[0]].broadcast(self.shape)
-        raised = machine.run(self.fused.kernel, inputs, [output], self.fused.scalars, whole_axes=1)
+        raised = machine.run(self.fused.kernel, inputs, [output], self._arguments(scalars), whole_axes=1)
         self._refuse_if_raised(raised, stored)
 
 
 class ReduceStep(_KernelStep):
     """Reductions with the same boxes, fused with the maps below them."""
 
-    def run(self, machine: Machine, stored: Stored) -> None:
+    def run(self, machine: Machine, stored: Stored, scalars: Scalars) -> None:
+        def reduce(inputs: list[View], outputs: list[View], axes: list[int], shape: Shape) -> None:
+            kernel, arguments = self.fused.kernel, self._arguments(scalars)
+            raised = reducing.reduce_axes(machine, kernel, inputs, outputs, axes, arguments, shape=shape)
+            self._refuse_if_raised(raised, stored)
+
         inputs = self._inputs(stored)
         outputs, box = [stored[node] for node in self.nodes], self.nodes[0].attribute.box
         axes = [axis for axis, side in enumerate(box) if side != 1]
         if not outputs[0].size:
             return
         if not self.sides or 0 in self.shape:
-            self._reduce(machine, stored, inputs, outputs, axes, self.shape)
+            reduce(inputs, outputs, axes, self.shape)
             return
         # A whole axis along which an operand has blocks is reduced within each block first.
         twice = [axis for axis in self.sides if box[axis] is None]
@@ -114,16 +125,9 @@ class ReduceStep(_KernelStep):
         for *views, space in blocks.regions(
             [*inputs, *firsts, View.dense(None, outputs[0].dtype, self.shape)], [*coarse, set()], self.shape, self.sides
         ):
-            self._reduce(machine, stored, views[:count], views[count:], within, space.shape)
+            reduce(views[:count], views[count:], within, space.shape)
         if twice:
             reducing.reduce_axes(machine, reducing.refolding(self.fused.kernel), firsts, outputs, twice)
-
-    def _reduce(
-        self, machine: Machine, stored: Stored, inputs: list[View], outputs: list[View], axes: list[int], shape: Shape
-    ) -> None:
-        kernel, scalars = self.fused.kernel, self.fused.scalars
-        raised = reducing.reduce_axes(machine, kernel, inputs, outputs, axes, scalars, shape=shape)
-        self._refuse_if_raised(raised, stored)
 
 
 class RoutineStep(NamedTuple):
@@ -131,10 +135,10 @@ class RoutineStep(NamedTuple):
     reads: tuple[Placed, ...]
     saturate: bool
 
-    def run(self, machine: Machine, stored: Stored) -> None:
+    def run(self, machine: Machine, stored: Stored, scalars: Scalars) -> None:
         (node,) = self.nodes
         operands = [view_of(placed, stored, arg.shape) for placed, arg in zip(self.reads, node.args, strict=True)]
-        node.attribute.run(machine, operands, stored[node], saturate=self.saturate)
+        slots.filled(node.attribute, scalars).run(machine, operands, stored[node], saturate=self.saturate)
 
 
 Step = MapStep | BlockStep | RowStep | ReduceStep | RoutineStep

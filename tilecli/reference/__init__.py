@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tilecli import graph
+from tilecli import graph, slots
 from tilecli.graph import Node
 from tilecli.operations.generate import Generator
 from tilecli.reference import generated
@@ -31,12 +31,12 @@ def verify(
     `kept` has the routines' operands and results from the run. Each routine is judged on the operands that it really
     got, and its result is then taken as given, so no bound is widened by the one before.
     """
-    root, saturate = request.root, request.settings.saturate
+    root, saturate, scalars = request.root, request.settings.saturate, request.plan.scalars
     workspace = Workspace(machine, for_matrices=request.plan.flops > 0)
     nodes = ir.in_order([root])
     known = {node: workspace.reachable(request.arrays[node.attribute]) for node in nodes if node.op == "input"}
     interpreter = Interpreter(
-        workspace, known, wide=graph.works_in_f64(root), saturate=saturate, exact_sums=bound == "exact"
+        workspace, known, scalars, wide=graph.works_in_f64(root), saturate=saturate, exact_sums=bound == "exact"
     )
     result, passes = workspace.reachable(result), []
 
@@ -57,7 +57,8 @@ def verify(
                 known[node] = result if is_last else workspace.reachable(kept[node])
                 operands = [operand_of(arg) for arg in node.args]
                 subject = "the result" if is_last else "a matrix operation's result"
-                passes.append(_check_routine(workspace, node, operands, known[node], subject, saturate, bound))
+                routine = slots.filled(node.attribute, scalars)
+                passes.append(_check_routine(workspace, routine, operands, known[node], subject, saturate, bound))
         if root.args[0].op != "routine":
             passes.append(_check_elements(interpreter, root, result, "the result"))
     details = max(passes, key=lambda each: each.get("error", -1))
@@ -75,17 +76,17 @@ def _check_elements(interpreter: Interpreter, node: Node, view: View, subject: s
 
 
 def _check_routine(
-    workspace: Workspace, node: Node, operands: list[View], view: View, subject: str, saturate: bool, bound: Bound
+    workspace: Workspace, routine: Any, operands: list[View], view: View, subject: str, saturate: bool, bound: Bound
 ) -> dict[str, Any]:
-    if not isinstance(node.attribute, Generator):
+    if not isinstance(routine, Generator):
         from tilecli.reference.matrices import check_routine
 
-        return check_routine(workspace, node.attribute, operands, view, subject, saturate=saturate, bound=bound)
+        return check_routine(workspace, routine, operands, view, subject, saturate=saturate, bound=bound)
     lifted = view if view.shape else view.rearranged((None,))
     verdict = Verdict(lifted, view.shape)
     workspace.each_box(
         lifted.shape,
         workspace.extents(lifted.shape, [], _GENERATOR_BYTES),
-        lambda box: verdict.judge(box, generated.expected(node.attribute, view.dtype, lifted.shape, box)),
+        lambda box: verdict.judge(box, generated.expected(routine, view.dtype, lifted.shape, box)),
     )
     return verdict.close()

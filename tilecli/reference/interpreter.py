@@ -1,11 +1,11 @@
 """Evaluates the typed graph on spans, one box of a node at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from tilecli import graph
+from tilecli import graph, slots
 from tilecli.chunks import Box
 from tilecli.graph import Node
 from tilecli.reference import formats, operators, spans
@@ -75,9 +75,16 @@ class Interpreter:
     """`known` gives the arrays that are taken as they are: inputs, and the results of routines."""
 
     def __init__(
-        self, workspace: Workspace, known: Mapping[Node, View], *, wide: bool, saturate: bool, exact_sums: bool
+        self,
+        workspace: Workspace,
+        known: Mapping[Node, View],
+        scalars: Sequence[complex],
+        *,
+        wide: bool,
+        saturate: bool,
+        exact_sums: bool,
     ) -> None:
-        self.workspace, self._known = workspace, known
+        self.workspace, self._known, self._scalars = workspace, known, scalars
         self.wide, self._saturate, self._exact_sums = wide, saturate, exact_sums
         self._reduced: dict[Node, list[Held]] = {}
 
@@ -115,7 +122,8 @@ class Interpreter:
                 for held in self._reduced[node]
             )
         if node.op == "scalar":
-            return tuple(map(exact, formats.parts_of(np.full((1,) * max(len(box), 1), node.attribute))))
+            value = slots.filled(node.attribute, self._scalars)
+            return tuple(map(exact, formats.parts_of(np.full((1,) * max(len(box), 1), value))))
         if node.op == "position":
             index = use.in_space(indices(use.own_box(box), node.attribute.steps, node.attribute.start), box)
             return (exact(index >= 0 if node.dtype == dtypes.BOOL else index),)

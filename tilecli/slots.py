@@ -1,0 +1,98 @@
+"""Stand-ins for a job's scalars, so that one graph and one plan serve many values.
+
+A slot answers only what all values with the same `traits` would. Asking for its value pins it, and the plan then
+serves that value alone. Arithmetic on it fails, so no value gets into a plan unnoticed.
+"""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+# The magnitudes that f32 rounds to zero, and to infinity.
+_F32_UNDERFLOW, _F32_OVERFLOW = 2.0**-150, 2.0**128 - 2.0**103
+# Each of these has plans of its own.
+_SPECIAL = (0, 1, -1)
+
+
+def fits_f32(value: float) -> bool:
+    """Whether rounding it makes no new zero or infinity."""
+    return _F32_UNDERFLOW < abs(value) < _F32_OVERFLOW or not value or not math.isfinite(value)
+
+
+def traits(value: complex) -> Hashable:
+    """All that a plan may depend on without pinning."""
+    if isinstance(value, float):
+        return value if value in _SPECIAL else (value.is_integer(), fits_f32(value))
+    return complex, traits(value.real), traits(value.imag)
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """The job's scalar with this index; or its negative, or a part of either."""
+
+    index: int
+    # The scalars of the job that is being planned, and the indices of those that are pinned.
+    given: Sequence[complex] = field(repr=False)
+    pinned: set[int] = field(repr=False)
+    negated: bool = False
+    part: str | None = None
+
+    def among(self, scalars: Sequence[complex]) -> Any:
+        value = -scalars[self.index] if self.negated else scalars[self.index]
+        return getattr(value, self.part) if self.part else value
+
+    @property
+    def example(self) -> Any:
+        """One of the values that it stands for. Only its traits may reach the plan."""
+        return self.among(self.given)
+
+    @property
+    def real(self) -> "Slot":
+        return replace(self, part="real") if isinstance(self.example, complex) else self
+
+    @property
+    def imag(self) -> "Slot | float":
+        return replace(self, part="imag") if isinstance(self.example, complex) else 0.0
+
+    def __neg__(self) -> "Slot":
+        return replace(self, negated=not self.negated)
+
+    def __bool__(self) -> bool:
+        return bool(self.example)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Slot):
+            return self is other
+        return bool((self.example if other in _SPECIAL else pinned(self)) == other)
+
+    __hash__ = object.__hash__
+
+    def __float__(self) -> float:
+        return float(pinned(self))
+
+    def __complex__(self) -> complex:
+        return complex(pinned(self))
+
+
+Scalar = complex | Slot
+
+
+def example(scalar: Scalar) -> Any:
+    return scalar.example if isinstance(scalar, Slot) else scalar
+
+
+def pinned(scalar: Scalar) -> Any:
+    """Its value, for a plan that depends on it."""
+    if isinstance(scalar, Slot):
+        scalar.pinned.add(scalar.index)
+    return example(scalar)
+
+
+def filled(thing: Any, scalars: Sequence[complex]) -> Any:
+    """A scalar, or a routine with scalars among its fields, with a job's values in its slots."""
+    if isinstance(thing, Slot):
+        return thing.among(scalars)
+    names = getattr(thing, "__dataclass_fields__", ()) if scalars else ()
+    values = {name: value.among(scalars) for name in names if isinstance(value := getattr(thing, name), Slot)}
+    return replace(thing, **values) if values else thing
