@@ -3,11 +3,13 @@
 import cmath
 import math
 import threading
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilecli.chunks import Box
+from tilecli.blas_threads import serial_blas
+from tilecli.chunks import Box, box_count
 from tilecli.reference import formats, spans
 from tilecli.reference.factors import Definition, Term, below_diagonal, define, read_wide
 from tilecli.reference.formats import Array
@@ -258,5 +260,6 @@ def check_routine(
         stored = read_stored(given.result[box])
         verdict.judge(box, check.expected(box, formats.decoded(stored, dtype), step), stored)
 
-    workspace.each_box(given.result.shape, extents, judge)
+    with serial_blas() if box_count(given.result.shape, extents) > 1 else nullcontext():
+        workspace.each_box(given.result.shape, extents, judge)
     return verdict.close() | {"error": min(check.error, 1e300), "limit": check.limit}
