@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tilecli import clock, files
+from tilecli.backend import tape
 from tilecli.backend.protocol import Device
 from tilecli.carrying import Carrier, Pass, Step, Transfer
 from tilecli.carrying import Progress as Progress
@@ -70,6 +71,8 @@ class Machine:
         if all(map(self.holds, views)):
             self._timed(work, views)
         else:
+            tape.spoil()
+            self.device.wait()  # other threads' work is not queued behind this one's
             self._prepare(views, len(inputs), shape).run(partial(self._timed, work), self.progress)
 
     def _prepare(self, views: Sequence[View], inputs: int, shape: Shape) -> Pass:
@@ -117,11 +120,11 @@ class Machine:
         if not count:
             self.stream(inputs, outputs, work, whole_axes)
             return []
-        flags = self.fetch(View.dense(HostBuffer.allocate(count), dtypes.BOOL, (count,)))
+        flags = self.device.zeros(dtypes.BOOL, (count,))
         shape = [*inputs, *outputs][-1].shape
         alarms = [flags.laid_out(shape, (0,) * len(shape), index) for index in range(count)]
         self.stream(inputs, [*outputs, *alarms], work, whole_axes)
-        return [bool(flag) for flag in self.to_host(flags).memory.window(0, count)]
+        return [bool(flag) for flag in self.device.read_flags(flags)]
 
     def map(
         self,
@@ -163,6 +166,7 @@ class Machine:
         """The view, or a copy of its bytes in host memory."""
         if isinstance(view.memory, HostBuffer):
             return view
+        tape.spoil()
         copy = view.packed(HostBuffer.allocate(view.nbytes))
         if not view.nbytes:
             return copy
@@ -175,6 +179,7 @@ class Machine:
         return copy
 
     def _move(self, far: View, local: View, step: Step) -> None:
+        tape.spoil()
         if far.size:
             Transfer(self.device, far, self.room // 2).run(far, local, step)
 

@@ -2,13 +2,16 @@
 
 import ctypes
 import importlib.util
+import math
 import sys
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import cache
 from importlib.machinery import PathFinder
 
 from tilecli import clock
+from tilecli.blas_threads import serial_blas
 from tilecli.errors import DeviceError
 from tilecli.host import as_numpy
 from tilecli.matrix import blocks, column_major, elements
@@ -112,6 +115,12 @@ def _is_many_and_small(product: Product) -> bool:
 
 class BlasEngine(Engine):
     """With care, only GEMM is trusted: the triangular routines multiply by zeros and by reciprocals."""
+
+    def side_by_side(self, extents: tuple[int, int, int]) -> AbstractContextManager[None]:
+        if math.prod(extents) <= _MATMUL_PRODUCTS:  # BLAS keeps these on one thread anyway
+            return super().side_by_side(extents)
+        _capsules()
+        return serial_blas()
 
     def factor_type(self, product: Product) -> DType | None:
         return None if _is_tiny(product.extents) else product.working

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from cupy.cuda import driver, runtime
 
 from tilecli import clock, host
+from tilecli.backend import tape
 from tilecli.backend.gpu import GpuDevice
 from tilecli.backend.protocol import DeviceInfo
 from tilecli.errors import DeviceError, DeviceMemoryError, InputError
@@ -58,6 +60,7 @@ class Selected:
 class CudaDevice(GpuDevice):
     # Pinning costs half a second a GiB, so a few small buffers are reused.
     chunk_bytes = 12 << 20
+    replays = True
 
     def __init__(self, info: DeviceInfo) -> None:
         self.info = info
@@ -81,6 +84,9 @@ class CudaDevice(GpuDevice):
         return isinstance(memory, CudaBuffer) and memory.pointer.device_id == self.info.number
 
     def allocate(self, nbytes: int) -> CudaBuffer:
+        return tape.produce(partial(self._allocate, nbytes))
+
+    def _allocate(self, nbytes: int) -> CudaBuffer:
         with self.selected:
             return CudaBuffer(cupy.cuda.alloc(nbytes or 1), nbytes)
 
@@ -100,7 +106,12 @@ class CudaDevice(GpuDevice):
     def download(self, source: CudaBuffer, start: int, nbytes: int, target: HostBuffer) -> None:
         self._transfer(target.address, source.address + start, nbytes, runtime.memcpyDeviceToHost)
 
+    def clear(self, buffer: CudaBuffer, nbytes: int) -> None:
+        with self.selected:
+            buffer.pointer.memset_async(0, nbytes)
+
     def _transfer(self, target: int, source: int, nbytes: int, direction: int) -> None:
+        tape.spoil()
         self.wait()
         with self.selected:
             if not hasattr(self._thread, "stream"):
@@ -123,10 +134,14 @@ class CudaDevice(GpuDevice):
         return self._functions[source]
 
     def launch(self, source: Source, groups: int, buffers: Sequence[CudaBuffer], words: bytes) -> None:
-        function = self.function(source)
-        arguments = (*[buffer.pointer for buffer in buffers], np.frombuffer(words, f"V{len(words)}"))
-        with self.selected:
-            function((groups,), (source.threads,), arguments, source.dynamic_shared)
+        function, grid, block = self.function(source), (groups,), (source.threads,)
+        arguments, shared = np.frombuffer(words, f"V{len(words)}"), source.dynamic_shared
+
+        def start(*buffers: CudaBuffer) -> None:
+            with self.selected:
+                function(grid, block, (*[buffer.pointer for buffer in buffers], arguments), shared)
+
+        tape.perform(start, *buffers)
 
     def wait(self) -> None:
         with self.selected:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ import pyopencl as cl
 from pyopencl.characterize import nv_compute_capability
 
 from tilecli import clock
+from tilecli.backend import tape
 from tilecli.backend.gpu import GpuDevice
 from tilecli.backend.protocol import DeviceInfo
 from tilecli.errors import DeviceError, DeviceMemoryError
@@ -46,14 +48,14 @@ class _Translated:
 
 class OpenClDevice(GpuDevice):
     chunk_bytes = 12 << 20
-    # A process crashed on NVIDIA's driver 580 while several threads built kernels and pinned memory.
-    overlaps_jobs = False
+    replays = True
 
     def __init__(self, info: DeviceInfo, device: cl.Device) -> None:
         self.info = info
         self.workers = min(core_count() + 1, 8)
         self._translated = _Translated(info.name)
         self._kernels: dict[Source, cl.Kernel] = {}
+        # One build at a time: NVIDIA's driver 580 crashed while several threads compiled.
         self._compiling, self._launching = threading.Lock(), threading.Lock()
         with self._translated:
             timed = cl.command_queue_properties.PROFILING_ENABLE
@@ -87,6 +89,9 @@ class OpenClDevice(GpuDevice):
         return isinstance(memory, OpenClBuffer) and memory.owner is self._memory
 
     def allocate(self, nbytes: int) -> OpenClBuffer:
+        return tape.produce(partial(self._allocate, nbytes))
+
+    def _allocate(self, nbytes: int) -> OpenClBuffer:
         with self._translated:
             return self._memory.allocate(nbytes)
 
@@ -101,14 +106,20 @@ class OpenClDevice(GpuDevice):
             return self._memory.staging(nbytes)
 
     def upload(self, source: HostBuffer, target: OpenClBuffer, start: int, nbytes: int) -> None:
+        tape.spoil()
         if nbytes:
             with self._translated:
                 cl.enqueue_copy(self.queue, target.handle, np.asarray(source.window(0, nbytes)), dst_offset=start)
 
     def download(self, source: OpenClBuffer, start: int, nbytes: int, target: HostBuffer) -> None:
+        tape.spoil()
         if nbytes:
             with self._translated:
                 cl.enqueue_copy(self.queue, np.asarray(target.window(0, nbytes)), source.handle, src_offset=start)
+
+    def clear(self, buffer: OpenClBuffer, nbytes: int) -> None:
+        with self._translated:
+            cl.enqueue_fill_buffer(self.queue, buffer.handle, np.zeros(1, np.uint8), 0, nbytes)
 
     def launch(self, source: Source, groups: int, buffers: Sequence[OpenClBuffer], words: bytes) -> None:
         if source not in self._kernels:
@@ -118,9 +129,13 @@ class OpenClDevice(GpuDevice):
                     # Without the types, PyOpenCL takes 10 µs to find them at each launch.
                     kernel.set_arg_types([*[None] * len(buffers), np.dtype(f"V{len(words)}")])
                     self._kernels[source] = kernel
-        handles = [buffer.handle for buffer in buffers]
-        with self._translated, self._launching:  # a kernel's arguments are state that the threads share
-            self._kernels[source](self.queue, (groups * source.threads,), (source.threads,), *handles, words)
+        kernel, sizes = self._kernels[source], ((groups * source.threads,), (source.threads,))
+
+        def start(*buffers: OpenClBuffer) -> None:
+            with self._translated, self._launching:  # a kernel's arguments are state that the threads share
+                kernel(self.queue, *sizes, *[buffer.handle for buffer in buffers], words)
+
+        tape.perform(start, *buffers)
 
     def wait(self) -> None:
         with self._translated:

@@ -1,6 +1,7 @@
 """Which kernels each problem gets on CUDA, and that they compile. A stand-in for the GPU notes the launches."""
 
 import contextlib
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,7 +10,6 @@ import pytest
 from tilecli import commands, graph
 from tilecli.backend.protocol import DeviceInfo
 from tilecli.streaming import Machine
-from tilecli.views import View
 from tilecli_kernels import dtypes
 from tilecli_kernels.gpu import dialects
 from tilecli_kernels.gpu.frame import Target
@@ -21,7 +21,7 @@ SPLIT = ["split_rows"] * 2
 def run(nvrtc, monkeypatch):
     """`run(capability, routine, type, *shapes)` gives the sources launched, and the names of the cuBLAS calls."""
     from tilecli_cuda.device import CudaBuffer, CudaDevice
-    from tilecli_cuda.matrix import engine, halves
+    from tilecli_cuda.matrix import alarm, engine, halves
 
     started, flag = [], memoryview(bytearray(1))
 
@@ -46,7 +46,8 @@ def run(nvrtc, monkeypatch):
     def noting(name):
         return lambda *_: started.append(SimpleNamespace(name=name))
 
-    monkeypatch.setattr(engine, "_pinned_flag", lambda device: (View.dense(device.allocate(1), dtypes.BOOL, ()), flag))
+    monkeypatch.setattr(alarm, "_thread", threading.local())
+    monkeypatch.setattr(alarm, "PinnedFlag", lambda _: SimpleNamespace(address=0, byte=flag))
     monkeypatch.setattr(engine, "cublas_of", lambda _: SimpleNamespace(gemm=noting("gemm"), rank_update=noting("syrk")))
     monkeypatch.setattr(halves, "encode_tensor_map", lambda *_: bytes(128))
 

@@ -3,9 +3,11 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from tilecli import host
+from tilecli.backend import tape
 from tilecli.host import HostBuffer
 from tilecli.views import Shape, View
 from tilecli_kernels.dtypes import DType
@@ -37,8 +39,8 @@ class Device(ABC):
     # How files stream through it: the threads that each carry one chunk, and the bytes of a chunk's operands together.
     workers: int = 1
     chunk_bytes: int = 1 << 22
-    # Whether whole jobs may run on it side by side, as `smoke` would have them.
-    overlaps_jobs: bool = True
+    # Whether it tells `tape` of each launch, allocation and transfer, so that a repeated job can be replayed.
+    replays: bool = False
 
     @abstractmethod
     def run(self, kernel: Kernel, views: Sequence[View], scalars: Sequence[float] = ()) -> None:
@@ -81,6 +83,10 @@ class Device(ABC):
         """The inverse of `upload`."""
         target.window(0, nbytes)[:] = source.window(start, nbytes)
 
+    def clear(self, buffer: Any, nbytes: int) -> None:
+        """Starts setting a buffer's first bytes to zero."""
+        self.upload(HostBuffer.allocate(nbytes), buffer, 0, nbytes)
+
     def wait(self) -> None:  # noqa: B027
         """Returns when all that this thread started has finished."""
 
@@ -103,6 +109,20 @@ class Device(ABC):
         view = View.dense(None, dtype, shape)
         view.memory = self.allocate(view.nbytes)
         return view
+
+    def zeros(self, dtype: DType, shape: Shape) -> View:
+        view = self.empty(dtype, shape)
+        tape.perform(partial(self.clear, nbytes=view.nbytes), view.memory)
+        return view
+
+    def read_flags(self, flags: View) -> bytes:
+        """The few bytes that `zeros` gave, once all that this thread started has finished."""
+        return tape.perform(partial(self._first_bytes, nbytes=flags.nbytes), flags.memory)
+
+    def _first_bytes(self, buffer: Any, nbytes: int) -> bytes:
+        copy = self.staging(nbytes)
+        self.download(buffer, 0, nbytes, copy)
+        return bytes(copy.window(0, nbytes))
 
 
 class Backend(Protocol):

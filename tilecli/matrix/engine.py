@@ -1,7 +1,8 @@
 """What a backend supplies for matrix work: a GEMM, triangular leaves, and whatever it would rather take whole."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 from tilecli.backend.protocol import Device
-from tilecli.host import HostBuffer
 from tilecli.matrix import elements, sweeps
 from tilecli.matrix.problems import Product, Solve
 from tilecli.views import View
@@ -19,18 +20,19 @@ class Alarm:
     def arm(self) -> View:
         """The flag, for a kernel that is about to start."""
         if self._flag is None:
-            self._flag = self._device.empty(dtypes.BOOL, ())
-            self._device.upload(HostBuffer.allocate(1), self._flag.memory, 0, 1)
+            self._flag = self._lowered()
         return self._flag
 
     def rang(self) -> bool:
         """Whether it was set since the last call. This waits for the device only if it was armed."""
         flag, self._flag = self._flag, None
-        if flag is None:
-            return False
-        answer = HostBuffer.allocate(1)
-        self._device.download(flag.memory, 0, 1, answer)
-        return bool(answer.window(0, 1)[0])
+        return flag is not None and self._is_raised(flag)
+
+    def _lowered(self) -> View:
+        return self._device.zeros(dtypes.BOOL, ())
+
+    def _is_raised(self, flag: View) -> bool:
+        return any(self._device.read_flags(flag))
 
 
 class Engine:
@@ -54,6 +56,10 @@ class Engine:
 
     def __init__(self, device: Device) -> None:
         self.device, self.alarm = device, Alarm(device)
+
+    def side_by_side(self, extents: tuple[int, int, int]) -> AbstractContextManager[None]:
+        """A block in which several threads, each with an engine, work on matrices of these extents."""
+        return nullcontext()
 
     def take_product(self, product: Product) -> bool:
         """Computes the product and returns True, or leaves it. Each simpler form and each block is offered in turn."""

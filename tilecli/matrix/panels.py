@@ -125,7 +125,8 @@ def _stream(machine: Machine, problem: Problem, whole: Whole[Problem]) -> None:
         b, *c = [a.transposed, *others] if once else others
         whole(machine.device.matrix_engine(), problem.over(a, b, out, *c))
 
-    machine.stream([a, *c] if once else [a, b, *c], [out], work, whole_axes=2)
+    with machine.device.matrix_engine().side_by_side(problem.extents):
+        machine.stream([a, *c] if once else [a, b, *c], [out], work, whole_axes=2)
 
 
 def _fetched(machine: Machine, problem: Problem, out: View) -> Problem:

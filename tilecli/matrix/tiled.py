@@ -3,10 +3,9 @@
 import struct
 
 from tilecli.backend.gpu import GpuDevice
-from tilecli.matrix import elements
 from tilecli.matrix.engine import Engine
 from tilecli.matrix.problems import Factor, Product, Solve
-from tilecli.views import Shape, View
+from tilecli.views import View
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.matrix import tiles
@@ -111,7 +110,7 @@ class TiledEngine(Engine):
         counters = alarm = self.alarm.arm()
         if chained:
             groups *= -(-rows // tile.rows)
-            counters = self.zeros((1 + chains,))
+            counters = self.device.zeros(dtypes.I32, (1 + chains,))
         source = tiles.solve_source(self.device.target.dialect, working, tile, a.view.port, b.port, chained)
         # Rows past the end get a pivot of 1 too.
         reach = 0 if a.diagonal == "non-unit" else -1
@@ -119,9 +118,3 @@ class TiledEngine(Engine):
         words += matrix_words(b) + matrix_words(x) + solve_words(working, alpha, chains)
         buffers = [a.view.memory, b.memory, x.memory, alarm.memory, counters.memory]
         self.device.launch(source, groups, buffers, words)
-
-    def zeros(self, shape: Shape) -> View:
-        """Of 32 bits each."""
-        view = self.device.empty(dtypes.F32, shape)
-        elements.clear(self.device, view)
-        return view

@@ -76,7 +76,7 @@ def run_cases(session: Session, device: Device, pairs: Sequence[tuple[str, DType
 
     session.announce(label)
     # The matrix routines come last and compile longest, so they start first.
-    threads.share(reversed(found), worker, threads.core_count() if device.overlaps_jobs else 1)
+    threads.share(reversed(found), worker, threads.core_count())
     for case in found:
         yield case.judge()
         advance()

@@ -7,6 +7,7 @@ from functools import cache
 import cupy
 
 from tilecli import clock
+from tilecli.backend import tape
 from tilecli.errors import DeviceError, DeviceMemoryError
 from tilecli.matrix.column_major import PREFIXES, Stored
 from tilecli_cuda.device import CudaDevice
@@ -43,6 +44,7 @@ class Cublas:
 
     def call(self, name: str, *arguments: object) -> None:
         """On this thread's current stream."""
+        tape.spoil()
         with self._lock, self._device.selected:
             if (stream := cupy.cuda.get_current_stream().ptr) != self._stream:
                 self._checked("SetStream_v2", self._handle, ctypes.c_void_p(stream))

@@ -7,6 +7,7 @@ from tilecli.matrix import blocks, elements
 from tilecli.matrix.problems import Product, Solve, runs_by_rows, with_factors
 from tilecli.matrix.tiled import TiledEngine, factor_words, finish_words, matrix_words, solve_words
 from tilecli.views import Shape, View
+from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.gpu.unit import VECTOR_BYTES
 from tilecli_kernels.matrix.doubles import Layout, Tile, Variant, multiply_source, solve_source
@@ -127,7 +128,7 @@ def solve(engine: TiledEngine, problem: Solve, tile: Tile) -> None:
     layout = min(_layout(b), _layout(x), key=lambda each: abs(each.run))
     source = solve_source(engine.device.target.dialect, Variant(working, tile, _layout(a.view, a.conjugated), layout))
     chains, alarm = batch * -(-columns // tile.columns), engine.alarm.arm()
-    counters = engine.zeros((1 + chains,)) if order > tile.rows else alarm
+    counters = engine.device.zeros(dtypes.I32, (1 + chains,)) if order > tile.rows else alarm
     words = factor_words(a) + matrix_words(b) + matrix_words(x) + solve_words(working, alpha, chains)
     buffers = [a.view.memory, b.memory, x.memory, alarm.memory, counters.memory]
     engine.device.launch(source, chains * -(-order // tile.rows), buffers, words)

@@ -1,18 +1,14 @@
 """Chooses the route for each matrix problem on an NVIDIA GPU. The thresholds were measured on an H100."""
 
 import math
-import threading
 from functools import cache
 
-import cupy
-
 from tilecli.matrix import column_major, elements
-from tilecli.matrix.engine import Alarm
 from tilecli.matrix.problems import Product, Solve
 from tilecli.matrix.tiled import TiledEngine
-from tilecli.views import Shape, View
-from tilecli_cuda.device import CudaBuffer, CudaDevice
+from tilecli_cuda.device import CudaDevice
 from tilecli_cuda.matrix import doubles, halves
+from tilecli_cuda.matrix.alarm import PinnedAlarm
 from tilecli_cuda.matrix.cublas import cublas_of
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
@@ -26,36 +22,6 @@ CHAINED_BYTES = 8 << 20
 LEAST_SPLIT_DEPTH = 256
 # The order above which a solve with many columns is halved to spend more time in products.
 SOLVED_WHOLE = {dtypes.F32: 1024, dtypes.C64: 1024, dtypes.F64: 4608, dtypes.C128: 4608}
-
-_thread = threading.local()
-
-
-def _pinned_flag(device: CudaDevice) -> tuple[View, memoryview]:
-    """This thread's byte of host memory, as kernels and as the host see it."""
-    flags: dict[str, tuple[View, memoryview]] = vars(_thread)
-    if (key := str(device.info.number)) not in flags:
-        byte = device.staging(1)
-        pointer = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(byte.address, 1, byte, device.info.number), 0)
-        flags[key] = View.dense(CudaBuffer(pointer, 1), dtypes.BOOL, ()), byte.window(0, 1)
-    return flags[key]
-
-
-class PinnedAlarm(Alarm):
-    """Kernels write straight to host memory, so clearing and reading the flag cost no transfer."""
-
-    _device: CudaDevice
-
-    def arm(self) -> View:
-        if self._flag is None:
-            self._flag, self._byte = _pinned_flag(self._device)
-            self._byte[0] = 0
-        return self._flag
-
-    def rang(self) -> bool:
-        flag, self._flag = self._flag, None
-        if flag is not None:
-            self._device.wait()
-        return flag is not None and bool(self._byte[0])
 
 
 @cache
@@ -77,12 +43,6 @@ class CublasEngine(TiledEngine):
 
     def __init__(self, device: CudaDevice) -> None:
         self.device, self.alarm = device, PinnedAlarm(device)
-
-    def zeros(self, shape: Shape) -> View:
-        view = self.device.empty(dtypes.F32, shape)
-        with self.device.selected:
-            view.memory.pointer.memset_async(0, view.memory.nbytes)
-        return view
 
     def factor_type(self, product: Product) -> DType:
         narrow = narrow_type(product)

@@ -2,18 +2,20 @@
 
 import ctypes
 import struct
+from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from cupy.cuda import runtime
 
 from tilecli import host
+from tilecli.backend import tape
 from tilecli.errors import DeviceError
 from tilecli.matrix import elements
 from tilecli.matrix.problems import Factor, Product, with_factors
 from tilecli.matrix.tiled import TiledEngine, factor_words, finish_words, matrix_words
 from tilecli.views import View
-from tilecli_cuda.device import CudaDevice
+from tilecli_cuda.device import CudaBuffer, CudaDevice
 from tilecli_cuda.matrix.schedule import Tiling, schedule
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
@@ -56,25 +58,29 @@ def _driver() -> ctypes.CDLL:
 
 
 @lru_cache(maxsize=256)
-def encode_tensor_map(address: int, extents: tuple[int, int, int], strides: tuple[int, int]) -> bytes:
+def encode_tensor_map(
+    device: CudaDevice, address: int, extents: tuple[int, int, int], strides: tuple[int, int]
+) -> bytes:
     """The copy engine's description of 16-bit elements: extents from the innermost, and strides in bytes."""
-    runtime.free(0)  # the driver wants a context, which a new thread has not yet taken up
     room = ctypes.create_string_buffer(192)
     start = -ctypes.addressof(room) % 64
-    status = _driver().cuTensorMapEncodeTiled(
-        *(ctypes.byref(room, start), _UINT16, 3, ctypes.c_void_p(address)),
-        *((ctypes.c_uint64 * 3)(*extents), (ctypes.c_uint64 * 2)(*strides)),
-        *((ctypes.c_uint32 * 3)(BOX, BOX, 1), (ctypes.c_uint32 * 3)(1, 1, 1), 0, _SWIZZLE_128B, _L2_256B, 0),
-    )
+    with device.selected:
+        runtime.free(0)  # the driver wants a context, which a new thread has not yet taken up
+        status = _driver().cuTensorMapEncodeTiled(
+            *(ctypes.byref(room, start), _UINT16, 3, ctypes.c_void_p(address)),
+            *((ctypes.c_uint64 * 3)(*extents), (ctypes.c_uint64 * 2)(*strides)),
+            *((ctypes.c_uint32 * 3)(BOX, BOX, 1), (ctypes.c_uint32 * 3)(1, 1, 1), 0, _SWIZZLE_128B, _L2_256B, 0),
+        )
     if status:
         raise DeviceError(f"cuTensorMapEncodeTiled failed with status {status}", "use --backend cpu")
     return room.raw[start : start + 128]
 
 
-def _tensor_map(view: View) -> bytes:
-    (planes, rows, columns), (between, down, _) = view.shape, view.strides
-    extents = columns, rows, planes if between else 1
-    return encode_tensor_map(view.memory.address + 2 * view.offset, extents, (2 * down, 2 * (between or down)))
+def _tensor_map(device: CudaDevice, view: View) -> Callable[[CudaBuffer], bytes]:
+    """For this layout in whichever buffer a replay brings."""
+    (planes, rows, columns), (between, down, _), start = view.shape, view.strides, 2 * view.offset
+    extents, strides = (columns, rows, planes if between else 1), (2 * down, 2 * (between or down))
+    return lambda memory: encode_tensor_map(device, memory.address + start, extents, strides)
 
 
 @lru_cache(maxsize=64)
@@ -123,7 +129,7 @@ def split(engine: TiledEngine, factor: Factor, working: DType, *, doubled: bool)
     device, view = engine.device, factor.view
     batch, rows, depth = view.shape if view.strides[0] else (1, *view.shape[1:])
     lines, line = _rounded_up(rows, LARGEST_TILE), _rounded_up(depth * working.parts, BOX)
-    facts = engine.zeros((batch, lines, 2))
+    facts = device.zeros(dtypes.I32, (batch, lines, 2))
     planes = device.empty(dtypes.F16, (2 * batch, rows * (1 + doubled), line))
     source = split_source(device.target.dialect, working, view.port)
     groups, words = batch * -(-rows // BOX) * line // BOX, factor_words(factor)
@@ -142,10 +148,9 @@ def _launch(engine: "HopperEngine", product: Product, a: Operand, b: Operand) ->
     lower_only, clusters = product.upper != "product", device.processors // variant.cluster
     tiling = Tiling(rows, columns * parts, depth * parts, variant.rows, variant.columns, parts, side, lower_only)
     tiles = _tiles_on(device, tiling, clusters)
-    with device.selected:
-        words = _tensor_map(a.view if variant.a_along_depth else a.view.transposed)
-        words += _tensor_map(b.view if variant.b_along_depth else b.view.transposed)
-    words += factor_words(product.a) + matrix_words(product.b.view) + matrix_words(c) + matrix_words(out)
+    a_map = _tensor_map(device, a.view if variant.a_along_depth else a.view.transposed)
+    b_map = _tensor_map(device, b.view if variant.b_along_depth else b.view.transposed)
+    words = factor_words(product.a) + matrix_words(product.b.view) + matrix_words(c) + matrix_words(out)
     lines = (a.facts.shape[1], b.facts.shape[1]) if a.facts and b.facts else (0, 0)
     aligned = _is_aligned(out) or _is_aligned(out.transposed)
     words += finish_words(product)
@@ -153,4 +158,9 @@ def _launch(engine: "HopperEngine", product: Product, a: Operand, b: Operand) ->
     views = a.facts or a.view, b.facts or b.view, c, out, tiles, engine.alarm.arm() if variant.split else out
     source = product_source(device.target.dialect, product.working, variant, c.port, out.dtype, product.saturate)
     groups = min(clusters, tiles.shape[0] * batch) * variant.cluster
-    device.launch(source, groups, [view.memory for view in views], words.ljust(_rounded_up(len(words), 64), b"\0"))
+    words = words.ljust(_rounded_up(len(words), 64), b"\0")
+
+    def start(a_memory: CudaBuffer, b_memory: CudaBuffer, *buffers: CudaBuffer) -> None:
+        device.launch(source, groups, buffers, a_map(a_memory) + b_map(b_memory) + words)
+
+    tape.perform(start, *[view.memory for view in (a.view, b.view, *views)])

@@ -1,0 +1,87 @@
+"""A replay does what the recorded work would do on other buffers, or says that it cannot."""
+
+import numpy as np
+import pytest
+
+from support import assert_same, normal
+from tilecli import commands, graph, host
+from tilecli.backend import tape
+from tilecli.errors import DeviceMemoryError, InputError
+from tilecli.streaming import Machine
+
+
+class Routine:
+    def __init__(self, device, name, **options):
+        if device.info.backend == "cpu":
+            pytest.skip("BLAS calls are not recorded")
+        self.machine, self.name, self.options = Machine(device), name, options
+
+    def prepared(self, *arrays):
+        """The work, its buffers, and a function that gives its result."""
+        machine = self.machine
+        views = [machine.fetch(host.from_numpy(array)) for array in arrays]
+        operands = [graph.array(index, view.dtype, view.shape) for index, view in enumerate(views)]
+        node = commands.find(self.name).function(*operands, **self.options)
+        out = machine.device.zeros(node.dtype, node.shape)
+        buffers = [view.memory for view in (*views, out)]
+
+        def work():
+            node.attribute.run(machine, views, out, saturate=False)
+
+        return work, buffers, lambda: np.array(host.as_numpy(machine.to_host(out)))
+
+    def recorded(self, *arrays):
+        work, buffers, _ = self.prepared(*arrays)
+        work()  # a first run may upload tables
+        return tape.record(buffers, work)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("trmm", "bf16"), ("trmm", "f32"), ("trsm", "f32"), ("symm", "f64")])
+def test_a_replay_gives_the_bytes_of_a_run(needs, backend, rng, name, dtype):
+    routine = Routine(needs(backend), name, uplo="lower", alpha=3)
+    order = 2304 if needs(backend).info.is_gpu else 40
+
+    def operands():
+        a = normal(rng, (order, order), dtype)
+        np.fill_diagonal(a, order)
+        return a, normal(rng, (order, order), dtype)
+
+    recording, others = routine.recorded(*operands()), operands()
+    (work, _, wanted), (_, buffers, got) = routine.prepared(*others), routine.prepared(*others)
+    work()
+    assert recording.replay(buffers)
+    assert_same(got(), wanted())
+
+
+def test_a_replay_stops_where_the_data_would_take_another_road(needs, backend):
+    routine, lower, b = Routine(needs(backend), "trsm"), np.tril(np.ones((4, 4), "f4")), np.ones((4, 2), "f4")
+    recording = routine.recorded(lower, b)
+    assert recording.replay(routine.prepared(2 * lower, b)[1])
+    assert not recording.replay(routine.prepared(lower.T.copy(), b)[1])
+    work, buffers, _ = routine.prepared(np.tril(lower, -1), b)
+    assert not recording.replay(buffers)
+    with pytest.raises(InputError, match="singular"):
+        tape.record(buffers, work)
+    assert recording.replay(routine.prepared(lower, b)[1])
+
+
+def test_transfers_and_large_temporaries_leave_no_tape(needs, backend, monkeypatch):
+    device = needs(backend)
+    if not device.replays:
+        pytest.skip("it does not replay")
+    machine, view = Machine(device), host.from_numpy(np.ones(9, "f4"))
+    assert device.holds(view.memory) or tape.record([], lambda: machine.fetch(view)) is None
+    monkeypatch.setattr(tape, "_MOST_BYTES", 100)
+    assert tape.record([], lambda: device.allocate(100)) is not None
+    assert tape.record([], lambda: [device.allocate(60), device.allocate(60)]) is None
+
+
+def test_a_replay_without_room_says_so():
+    room = [1]
+
+    def allocate():
+        if not room:
+            raise DeviceMemoryError("full")
+        return memoryview(bytes(room.pop()))
+
+    assert not tape.record([], lambda: tape.produce(allocate)).replay([])

@@ -1,0 +1,115 @@
+"""Notes what a job asks of its device, so that the same job on other buffers needs no planning.
+
+A device that `replays` does all that it does through `perform` and `produce`, and calls `spoil` for anything else.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from tilecli.errors import DeviceMemoryError
+
+Result = TypeVar("Result")
+
+# A replay holds all its temporaries at once.
+_MOST_BYTES = 256 << 20
+_NEW_BUFFER = object()
+
+
+class _Entry(NamedTuple):
+    action: Callable[..., object]
+    slots: list[int]
+    # What it returned; a replay that gets anything else has taken a wrong turn.
+    outcome: object
+
+
+class Tape(NamedTuple):
+    """Slots count the given buffers and then the produced ones; negative ones are those in `kept`."""
+
+    entries: list[_Entry]
+    # Buffers that outlive the job, such as tables.
+    kept: list[Any]
+
+    def replay(self, given: Sequence[Any]) -> bool:
+        """On buffers laid out and aligned as those recorded. If it returns False, the job must run as usual."""
+        buffers, count = [*given, *self.kept], len(given)
+        try:
+            for action, slots, outcome in self.entries:
+                result = action(*[buffers[slot] for slot in slots])
+                if outcome is _NEW_BUFFER:
+                    buffers.insert(count, result)
+                    count += 1
+                elif result != outcome:
+                    return False
+        except DeviceMemoryError:
+            return False
+        return True
+
+
+class _Recorder:
+    def __init__(self, given: Sequence[Any]) -> None:
+        self.tape = Tape([], [])
+        # They are held so that no other takes their identity.
+        self._buffers, self._produced = list(given), 0
+        self._slots = {id(buffer): slot for slot, buffer in enumerate(given)}
+
+    def note(self, action: Callable[..., object], buffers: Sequence[Any], outcome: object) -> None:
+        for buffer in buffers:
+            if id(buffer) not in self._slots:
+                self.tape.kept.insert(0, buffer)
+                self._slots[id(buffer)] = -len(self.tape.kept)
+        self.tape.entries.append(_Entry(action, [self._slots[id(buffer)] for buffer in buffers], outcome))
+
+    def note_new(self, action: Callable[[], object], buffer: Any) -> None:
+        self._slots[id(buffer)] = len(self._buffers)
+        self._buffers.append(buffer)
+        self.tape.entries.append(_Entry(action, [], _NEW_BUFFER))
+        self._produced += buffer.nbytes
+        if self._produced > _MOST_BYTES:
+            spoil()
+
+
+class _State(threading.local):
+    recorder: _Recorder | None = None
+
+
+_state = _State()
+
+
+def record(given: Sequence[Any], work: Callable[[], object]) -> Tape | None:
+    """Runs `work`; None if some of it could not be noted. One that reads flags must leave its inputs as they are."""
+    _state.recorder = _Recorder(given)
+    try:
+        work()
+        return _state.recorder.tape if _state.recorder else None
+    finally:
+        spoil()
+
+
+def spoil() -> None:
+    """Ends this thread's recording, if there is one, without a tape."""
+    _state.recorder = None
+
+
+def perform(action: Callable[..., Result], *buffers: Any) -> Result:
+    """`action(*buffers)`, which refers to no other buffer of the job. What it calls is not noted again."""
+    recorder = _state.recorder
+    if recorder is None:
+        return action(*buffers)
+    spoil()
+    outcome = action(*buffers)
+    _state.recorder = recorder
+    recorder.note(action, buffers, outcome)
+    return outcome
+
+
+def produce(action: Callable[[], Result]) -> Result:
+    """Likewise for an action that returns a new buffer, which has `nbytes`."""
+    recorder = _state.recorder
+    if recorder is None:
+        return action()
+    spoil()
+    buffer = action()
+    _state.recorder = recorder
+    recorder.note_new(action, buffer)
+    return buffer
