@@ -277,6 +277,16 @@ def test_local_workers_listen_only_on_loopback_with_tls_and_leave_nothing(batch,
     assert listening() == before and os.environ.get("OMP_NUM_THREADS") == environment.get("OMP_NUM_THREADS")
 
 
+@pytest.mark.parametrize("gpu_backend", ["cuda", "opencl"])
+def test_local_workers_compute_on_the_gpu(batch, needs, gpu_backend):
+    device = needs("cuda") and needs(gpu_backend)
+    records, files = alone(batch.jobs(*JOBS, defaults=f"backend: {gpu_backend}"))
+    spread = batch.run("--workers", 2)
+    assert (lasting(spread), arrays()) == (lasting(records), files)
+    used = {(job["worker"], job["backend"], job["device"]) for job in spread if job["op"] != "compare"}
+    assert used == {(worker, gpu_backend, device.info.name) for worker in "01"}
+
+
 def test_dask_is_not_imported_unless_asked_for(batch):
     script = "import sys, tilecli.cli.main as m; sys.exit(m.main(sys.argv[1:]) or 'distributed' in sys.modules)"
     subprocess.run([sys.executable, "-c", script, "run", batch.jobs(JOBS[0]).path, "-q"], check=True)
