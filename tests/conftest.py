@@ -9,6 +9,7 @@ import pocl
 from support import Cli
 from tilecli.backend import registry
 from tilecli.errors import DeviceError
+from tilecli.planning import replays
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 hypothesis.settings.load_profile("seeded")
@@ -66,6 +67,12 @@ def rng():
 def _quiet_numpy():
     with np.errstate(all="ignore"):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_tapes():
+    """A tape from another test would go round whatever this one patches."""
+    replays.forget()
 
 
 @pytest.fixture

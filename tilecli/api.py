@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from tilecli import commands, files, foreign, host
+from tilecli import commands, files, foreign, host, shortcuts
 from tilecli.backend import registry
 from tilecli.backend.protocol import Device
 from tilecli.declaration import Command
 from tilecli.errors import InputError
 from tilecli.jobs import execute
 from tilecli.kinds import Named
+from tilecli.planning import replays
 from tilecli.planning.fusion import whole
 from tilecli.planning.steps import MapStep
 from tilecli.requests import Request, make_request
@@ -108,12 +109,16 @@ def _by_parameter(
 
 
 def _call(command: Command, operands: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
+    values = (*operands, *options.values())
+    key = shortcuts.fingerprint(command.name, tuple(options), values)
+    if (shortcut := replays.known.get(key)) and (array := shortcut.take(values)) is not None:
+        return array
     request, given = _request(command, operands, options)
     root, settings = request.root, request.settings
     resident = next(filter(foreign.on_gpu, given), None)
     device = _device(request, resident)
     machine = Machine(device, settings.memory)
-    if options.get("explain") is True:
+    if explains := options.get("explain") is True:
         import rich
 
         from tilecli.planning import explain
@@ -124,28 +129,31 @@ def _call(command: Command, operands: tuple[Any, ...], options: Mapping[str, Any
             execute(request, machine, result)
         return None
     if request.replaced is None:
-        return _new_array(request, machine, resident)
+        array, recording = _new_array(request, machine, resident)
+        if key and recording and recording.tape and not explains:
+            shortcuts.offer(key, values, given, request, recording)
+        return array
     target, view = given[request.replaced], request.arrays[request.replaced]
     if not foreign.is_array(target) or not getattr(target.flags, "writeable", True):
         raise InputError("the operand to replace is read-only, or no array", place="in_place")
     if _updates_safely(request, view, given):
         execute(request, machine, view)
     else:
-        foreign.assign(target, _new_array(request, machine, resident))
+        foreign.assign(target, _new_array(request, machine, resident)[0])
     return target
 
 
-def _new_array(request: Request, machine: Machine, resident: Any) -> Any:
+def _new_array(request: Request, machine: Machine, resident: Any) -> tuple[Any, replays.Recording | None]:
     dtype, shape = request.root.dtype, request.root.shape
-    if resident is None:
-        array = np.empty(shape, host.numpy_dtype(dtype))
-        execute(request, machine, View.dense(host.HostBuffer(array.ctypes.data, array.nbytes, array), dtype, shape))
-    else:
-        result = machine.device.empty(dtype, shape)
+    array = np.empty(shape, host.numpy_dtype(dtype)) if resident is None else None
+    result = machine.device.empty(dtype, shape) if array is None else View.dense(host.memory_of(array), dtype, shape)
+    recording = None
+    if request.settings.check:
         execute(request, machine, result)
-        array = machine.device.export(result)
+    else:
+        recording = request.plan.run(machine, request.arrays, result)
     files.verify_unchanged(request.arrays)
-    return array
+    return machine.device.export(result) if array is None else array, recording
 
 
 def _updates_safely(request: Request, target: View, given: Sequence[Any]) -> bool:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _MAPPED_FROM = 1 << 16
 _HUGE_PAGES_FROM = 1 << 22
+_word_at = ctypes.c_size_t.from_address
 
 
 class HostBuffer:
@@ -127,9 +128,13 @@ def element_layout(numpy_type: "np.dtype[Any]", byte_strides: Shape) -> tuple[DT
     return dtype, tuple(stride // dtype.size for stride in byte_strides) if whole else None
 
 
+def memory_of(array: "NDArray[Any]") -> HostBuffer:
+    """In NumPy's ABI the data's address is an array's first field. `array.ctypes.data` takes ten times as long."""
+    return HostBuffer(_word_at(id(array) + object.__basicsize__).value, array.nbytes, array)
+
+
 def from_numpy(array: "NDArray[Any]") -> View:
     dtype, strides = element_layout(array.dtype, array.strides)
     if strides is None:
         return from_numpy(array.copy())
-    memory = HostBuffer(array.ctypes.data, array.nbytes, array)
-    return View(memory, dtype, array.shape, strides, 0, not array.dtype.isnative)
+    return View(memory_of(array), dtype, array.shape, strides, 0, not array.dtype.isnative)

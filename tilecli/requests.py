@@ -115,21 +115,17 @@ def make_request(command: Command, arguments: Mapping[str, Any], opener: Opener,
         if isinstance(operand, _NUMBERS):
             scalars.append(operand)
             return _Scalar(len(scalars) - 1, slots.traits(operand))
-        if isinstance(operand, kinds.Named):
-            return kinds.Named(operand.name, described(operand.operand))
         key = operand if isinstance(operand, str) else id(operand)
         if key not in opened:
             arrays.append(view := opener(operand))
             opened[key] = _Array(len(arrays) - 1, view.dtype, view.swapped, view.shape)
         return opened[key]
 
-    problem = []
-    for name, value in arguments.items():
-        parameter = command.parameters[name]
-        if parameter.kind.is_operand or parameter.kind is kinds.SCALAR:
-            value = tuple(map(described, value)) if parameter.variadic else described(value)
-        if name != "output":
-            problem.append((name, value))
+    problem = [
+        (name, described(value) if command.parameters[name].kind is kinds.SCALAR else value)
+        for name, value in map_operands(command, arguments, described).items()
+        if name != "output"
+    ]
     root, plan, settings, replaced, _ = _planned(command, tuple(problem), arrays, scalars)
     destination = Destination.parse(output, folder) if output else None
     if replaced is not None and isinstance(arrays[replaced].memory, FileStorage):

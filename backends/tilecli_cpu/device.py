@@ -1,9 +1,11 @@
 """Runs kernels in host memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from tilecli import threads
+from tilecli.backend import tape
 from tilecli.backend.protocol import Device, DeviceInfo
 from tilecli.host import HostBuffer
 from tilecli.views import View
@@ -24,6 +26,8 @@ _ELEMENTS_IN_A_PIECE = 1 << 22
 
 
 class CpuDevice(Device):
+    replays = True
+
     def __init__(self, info: DeviceInfo, jit: Jit | None = None) -> None:
         self.info = info
         self.workers = threads.core_count()
@@ -32,13 +36,16 @@ class CpuDevice(Device):
         self._jit, self._pool = jit or Jit(), Pool()
 
     def allocate(self, nbytes: int) -> HostBuffer:
-        return self._pool.allocate(nbytes)
+        return tape.produce(partial(self._pool.allocate, nbytes))
 
-    staging = allocate
+    def staging(self, nbytes: int) -> HostBuffer:
+        tape.spoil()  # the host fills it
+        return self._pool.allocate(nbytes)
 
     def matrix_engine(self) -> "Engine":
         from tilecli_cpu.blas import BlasEngine
 
+        tape.spoil()
         return BlasEngine(self)
 
     def _plan(self, kernel: Kernel, views: Sequence[View]) -> Launch:
@@ -50,19 +57,33 @@ class CpuDevice(Device):
         return self._plan(kernel, views).source
 
     def run(self, kernel: Kernel, views: Sequence[View], scalars: Sequence[float] = ()) -> None:
+        if kernel.outputs[-1].role == "alarm":
+            tape.spoil()  # the host reads it without asking the device
         launch = self._plan(kernel, views)
-        function = self._jit.function(launch.source)
-        starts = [v.offset if v.memory is None else v.memory.address + v.offset * v.dtype.size for v in views]
-        words = launch.varying.pack(*starts, *scalars) + launch.fixed
-        size = views[0].size
-        team = min(self.workers, size // _ELEMENTS_FOR_A_THREAD, launch.units)
-        if team <= 1:
-            function(words, 0, launch.units)
-            return
-        piece = -(-launch.units // (team * -(-size // (team * _ELEMENTS_IN_A_PIECE))))
+        function, size = self._jit.function(launch.source), views[0].size
+        pack, fixed, units = launch.varying.pack, launch.fixed, launch.units
+        offsets = [view.offset * (1 if view.memory is None else view.dtype.size) for view in views]
+        ports = [port for port, view in enumerate(views) if view.memory is not None]
+        team = min(self.workers, size // _ELEMENTS_FOR_A_THREAD, units)
 
-        def work(begins: Iterator[int]) -> None:
-            for begin in begins:
-                function(words, begin, min(begin + piece, launch.units))
+        def start(*buffers: HostBuffer) -> None:
+            starts = offsets.copy()
+            for port, buffer in zip(ports, buffers):  # noqa: B905  (the keyword is a tenth of a small launch)
+                starts[port] += buffer.address
+            words = pack(*starts, *scalars) + fixed
+            if team <= 1:
+                function(words, 0, units)
+            else:
+                _share(partial(function, words), units, size, team)
 
-        threads.share(range(0, launch.units, piece), work, team)
+        tape.perform(start, *[views[port].memory for port in ports])
+
+
+def _share(function: Callable[[int, int], None], units: int, size: int, team: int) -> None:
+    piece = -(-units // (team * -(-size // (team * _ELEMENTS_IN_A_PIECE))))
+
+    def work(begins: Iterator[int]) -> None:
+        for begin in begins:
+            function(begin, min(begin + piece, units))
+
+    threads.share(range(0, units, piece), work, team)

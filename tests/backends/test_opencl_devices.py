@@ -246,11 +246,17 @@ def test_it_starts_where_the_home_folder_cannot_be_written(needs, tmp_path):
     assert (finished.returncode, finished.stderr) == (0, "")
 
 
-def test_smoke_builds_every_kernel_on_one_thread(cli, needs, monkeypatch):
+def test_smoke_builds_one_kernel_at_a_time(cli, needs, monkeypatch):
     monkeypatch.setattr(needs("opencl"), "_kernels", {})
     monkeypatch.setenv("TILECLI_THREADS", "4")
-    builders, build = [], compiler.build
-    monkeypatch.setattr(compiler, "build", lambda *given: builders.append(threading.get_ident()) or build(*given))
+    building, alone, build = threading.Lock(), [], compiler.build
+
+    def watched(*given):
+        alone.append(not building.locked())
+        with building:
+            return build(*given)
+
+    monkeypatch.setattr(compiler, "build", watched)
     cli.run("smoke", "add", "mul", "--types", "f32,f64", "--backend", "opencl")
-    assert len(builders) >= 4
-    assert set(builders) == {threading.get_ident()}
+    assert len(alone) >= 4
+    assert all(alone)

@@ -96,7 +96,7 @@ def test_the_split_into_halves(rng, needs, name, doubled):
     view = machine.fetch(host.from_numpy(given))
     operand = split(TiledEngine(machine.device), Factor(view), view.dtype, doubled=doubled)
     high, low = wide(host.as_numpy(machine.to_host(operand.view)))
-    peaks, lost = host.as_numpy(machine.to_host(operand.facts))[0, :70].T
+    peaks, lost = host.as_numpy(machine.to_host(operand.facts)).view("f4")[0, :70].T
 
     reals = given[0].view("f4")
     assert (peaks == abs(reals).max(1)).all()

@@ -1,17 +1,18 @@
 """What `--explain` shows: each step of a plan, what it computes, and the source generated for it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tilecli import slots
 from tilecli.graph import Node
 from tilecli.planning.plan import Plan
-from tilecli.planning.rehearsal import Rehearsal
 from tilecli.planning.steps import BlockStep, MapStep, ReduceStep, RoutineStep, RowStep, Scalars, Step
 from tilecli.reports.text import printable
 from tilecli.streaming import Machine
-from tilecli.views import View
-from tilecli_kernels import ir
+from tilecli.views import Shape, View
+from tilecli_kernels import dtypes, ir
+from tilecli_kernels.dtypes import DType
+from tilecli_kernels.kernel import Kernel
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -25,29 +26,54 @@ _KINDS = {
 }
 
 
+class _Rehearsal(Machine):
+    """Notes each launch's source, and runs none. That depends on layouts alone, so one byte is all the data."""
+
+    def __init__(self, machine: Machine) -> None:
+        super().__init__(machine.device, machine.memory)
+        self.byte = machine.device.allocate(1)
+        self.sources: list[str] = []
+
+    def temporary(self, dtype: DType, shape: Shape) -> View:
+        return View.dense(self.byte, dtype, shape)
+
+    def run(
+        self,
+        kernel: Kernel,
+        inputs: Sequence[View],
+        outputs: Sequence[View],
+        scalars: Sequence[float] = (),
+        *,
+        whole_axes: int = 0,
+        pieces: Callable[[list[View]], Iterable[list[View]]] = lambda views: [views],
+    ) -> list[bool]:
+        shape = outputs[-1].shape
+        alarms = [self.temporary(dtypes.BOOL, ()).broadcast(shape) for _ in kernel.outputs[len(outputs) :]]
+        if 0 not in shape:
+            self.sources += [self.device.source(kernel, views) for views in pieces([*inputs, *outputs, *alarms])]
+        return []
+
+
 def describe(plan: Plan, machine: Machine, arrays: Sequence[View]) -> list[dict[str, Any]]:
     """One JSON object for each step."""
-    plan, rehearsal = plan.suited(machine, arrays), Rehearsal(machine, [array.packed(None) for array in arrays])
+    plan, rehearsal = plan.suited(machine, arrays), _Rehearsal(machine)
     stored = {node: rehearsal.temporary(port.dtype, node.shape) for node, port in plan.ports.items()}
-    stored |= {node: rehearsal.given[node.attribute] for node in plan.inputs}
+    stored |= {node: arrays[node.attribute].packed(rehearsal.byte) for node in plan.inputs}
     names = {node: getattr(arrays[node.attribute].memory, "path", f"array{node.attribute}") for node in plan.inputs}
     numbered = enumerate(node for step in plan.steps for node in step.nodes)
     names |= {node: "result" if node is plan.outlet else f"stored{number}" for number, node in numbered}
     described = []
     for step in plan.steps:
-        rehearsal.launches = []
+        rehearsal.sources = []
         if not isinstance(step, RoutineStep):
             step.run(rehearsal, stored, plan.scalars)
-        # A source depends on layouts alone, so one byte stands for all the data.
-        memories = [machine.device.allocate(1)] * (len(arrays) + len(rehearsal.temporary_bytes))
-        sources = (machine.device.source(each.kernel, each.views_on(memories)) for each in rehearsal.launches)
         described.append(
             {
                 "kind": _KINDS[type(step)],
                 "reads": [*dict.fromkeys(names[placed.node] for placed in step.reads if placed.node in names)],
                 "writes": [f"{names[node]} {stored[node].dtype.name} {node.shape}" for node in step.nodes],
                 "computes": _statements(step, names, plan.scalars),
-                "sources": [*dict.fromkeys(sources)],
+                "sources": [*dict.fromkeys(rehearsal.sources)],
             }
         )
     return described

@@ -1,14 +1,13 @@
 """A graph as a list of steps. A plan holds no data, so it serves any arrays of the same types and shapes."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
 from tilecli import graph
 from tilecli.graph import Node
-from tilecli.planning import reducing, stretches
+from tilecli.planning import reducing, replays, stretches
 from tilecli.planning.fusion import Fusion, Placed, whole
-from tilecli.planning.rehearsal import Rehearsal
 from tilecli.planning.steps import BlockStep, MapStep, ReduceStep, RoutineStep, RowStep, Step
 from tilecli.planning.stretches import Stretch
 from tilecli.streaming import Machine
@@ -16,10 +15,6 @@ from tilecli.views import View
 from tilecli_kernels import dtypes, ir
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.kernel import Port
-
-_MOST_REHEARSALS = 16
-# A replay holds all its temporaries at once, and does not ask whether there is room.
-_MOST_REPLAYED_BYTES = 64 << 20
 
 
 class Plan(NamedTuple):
@@ -33,8 +28,6 @@ class Plan(NamedTuple):
     flops: float
     # The plan with rows reduced apart from the maps around them, if this one fuses any.
     apart: "Callable[[], Plan] | None"
-    # Its launches for each layout of resident arrays. None if they depend on the data, as with routines and alarms.
-    rehearsals: dict[Hashable, Rehearsal] | None
     # One job's values for the slots.
     scalars: Sequence[complex] = ()
 
@@ -49,20 +42,22 @@ class Plan(NamedTuple):
         suits = all(step.suits(machine, stored) for step in self.steps if isinstance(step, RowStep))
         return self if suits else self.apart().given(self.scalars)
 
-    def run(self, machine: Machine, arrays: Sequence[View], result: View, kept: dict[Node, View] | None = None) -> None:
-        """`kept` receives each routine's result, and the arrays under its operands."""
-        views = [*arrays, result]
-        if self.rehearsals is not None and not machine.memory and all(map(machine.holds, views)):
-            layout = repr(self.scalars), tuple([(view.strides, view.offset) for view in views])
-            if (rehearsal := self.rehearsals.get(layout)) is None:
-                rehearsal = Rehearsal(machine, views)
-                self._run_steps(rehearsal, rehearsal.given[:-1], rehearsal.given[-1], None)
-                if len(self.rehearsals) < _MOST_REHEARSALS:
-                    self.rehearsals[layout] = rehearsal
-            if sum(rehearsal.temporary_bytes) <= _MOST_REPLAYED_BYTES:
-                rehearsal.replay(machine.device, views)
-                return
-        self._run_steps(machine, arrays, result, kept)
+    def run(
+        self, machine: Machine, arrays: Sequence[View], result: View, kept: dict[Node, View] | None = None
+    ) -> replays.Recording | None:
+        """`kept` receives each routine's result, and the arrays under its operands.
+
+        Returns a recording, if the same work on other buffers can be replayed.
+        """
+        device, views = machine.device, [*arrays, result]
+        buffers = [view.memory for view in views]
+        if not device.replays or machine.memory or kept is not None or not all(map(device.holds, buffers)):
+            self._run_steps(machine, arrays, result, kept)
+            return None
+        # The text tells -0.0 from 0.0.
+        recording = replays.recording_of((self.outlet, device, repr(self.scalars)), views)
+        recording.run(buffers, partial(self._run_steps, machine, arrays, result, None))
+        return recording
 
     def _run_steps(self, machine: Machine, arrays: Sequence[View], result: View, kept: dict[Node, View] | None) -> None:
         plan = self.suited(machine, arrays)
@@ -125,7 +120,6 @@ def make_plan(
         spent,
         flops=sum(node.attribute.flops for node in operands),
         apart=apart if any(isinstance(step, RowStep) for step in steps) else None,
-        rehearsals=None if any(isinstance(step, RoutineStep) or step.fused.watched for step in steps) else {},
     )
 
 
