@@ -67,6 +67,14 @@ def test_saturation():
     assert (tilecli.trsm(np.float32([[0.125]]), np.float32([-3e38]), saturate=True) == np.finfo("f4").min).all()
 
 
+@pytest.mark.parametrize("order", [1, 2, 8, 40])
+def test_a_zero_pivot_that_makes_no_nan_is_refused(backend, order):
+    a = np.eye(order, dtype="f4")
+    a[-1, -1] = 0
+    with pytest.raises(InputError, match=f"singular.*index {order - 1} "):
+        tilecli.trsm(a, np.ones((order, 3), "f4"), uplo="lower", backend=backend)
+
+
 def test_a_zero_pivot_is_named(rng, backend):
     a, _ = triangular(rng, (2, 3, 67, 67), "f32")
     a[1, 1, 17, 17] = a[1, 1, 40, 40] = a[1, 2, 0, 0] = 0

@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 from tilecli.backend.protocol import Device
 from tilecli.matrix import elements, sweeps
-from tilecli.matrix.problems import Product, Solve
+from tilecli.matrix.problems import Product, Solve, diagonal_of
 from tilecli.views import View
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
@@ -83,6 +83,8 @@ class Engine:
 
     def solve_leaf(self, problem: Solve) -> None:
         """A solve of at most `leaf` rows, in place and with alpha 1."""
+        if problem.a.diagonal == "non-unit":  # dividing by zero may leave only infinities
+            elements.detect(self.device, elements.is_zero, [diagonal_of(problem.a.view)], self.alarm.arm())
         sweeps.solve(self.device, problem)
         self.unchecked = True
 
