@@ -1,6 +1,5 @@
 """A Python call that repeats an earlier one, but for its arrays' contents, goes straight to that one's tape."""
 
-import numbers
 import os
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from tilecli.requests import Request
 from tilecli.views import Shape, View
 from tilecli_kernels.dtypes import DType
 
-_NUMBERS = (float, int, numbers.Number)
+_NUMBERS = (float, complex, np.number)
 _NAMES = (str, type(None), type, DType, np.dtype)
 
 
@@ -32,8 +31,10 @@ def fingerprint(name: str, keywords: Sequence[str], values: Sequence[Any]) -> Ha
             on_host, data = False, value.data
             place = data.device_id, data.ptr % replays.ALIGNMENT, seen.setdefault(id(value), len(seen))
             marks.append((value.dtype, value.shape, value.strides, place))
+        elif isinstance(value, int):
+            marks.append((value, type(value) is bool))
         elif isinstance(value, _NUMBERS):
-            marks.append((value, repr(value)))  # the text tells -0.0 from 0.0, and 1 from True
+            marks.append((value, repr(value)))  # the text tells -0.0 from 0.0
         else:
             return None
     if on_host:

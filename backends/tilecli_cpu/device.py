@@ -57,8 +57,6 @@ class CpuDevice(Device):
         return self._plan(kernel, views).source
 
     def run(self, kernel: Kernel, views: Sequence[View], scalars: Sequence[float] = ()) -> None:
-        if kernel.outputs[-1].role == "alarm":
-            tape.spoil()  # the host reads it without asking the device
         launch = self._plan(kernel, views)
         function, size = self._jit.function(launch.source), views[0].size
         pack, fixed, units = launch.varying.pack, launch.fixed, launch.units
