@@ -4,6 +4,7 @@ import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
+from functools import partial
 
 import numpy as np
 import pytest
@@ -64,7 +65,7 @@ def test_a_replay_gives_the_bytes_of_a_first_call(call, rng, monkeypatch, name):
         wanted.append(result(*pair))
         replays.forget()
     got = [result(*pair) for pair in pairs[:-1]]
-    if call.backend != "opencl" and name != "matrix":
+    if call.backend == "cpu" or (call.backend == "cuda" and name != "matrix"):
         monkeypatch.setattr(api, "make_request", None)
     for each, want in zip([*got, result(*pairs[-1])], wanted, strict=True):
         assert_same(each, want)
@@ -116,6 +117,25 @@ def test_each_scalar_counts(call, rng):
     for beyond in (1e60, 1e-60, 10**400, 10**5000):
         with pytest.raises(InputError, match="would become"):
             call(tilecli.mul, x, beyond)
+
+
+def test_a_new_scalar_needs_no_new_request(monkeypatch):
+    x, y, want = np.ones(9, "f4"), np.zeros(9, "f4"), 0
+    for turn in range(2, 9):
+        assert_same(tilecli.axpby(x, x, beta=-turn, alpha=np.float64(turn / 4 + 0.125)), x * (0.125 - 0.75 * turn))
+        assert_same(tilecli.evaluate("sum(x * -s) + t", t=1, x=x, s=turn), np.array(1 - 9 * turn, "f4"))
+        assert tilecli.axpby(x, y, alpha=turn, in_place=True) is y
+        assert_same(y, x * (want := want + turn))
+        if turn == 3:
+            monkeypatch.setattr(api, "make_request", None)
+
+
+def test_a_product_notices_an_array_that_blas_cannot_read(rng):
+    x = normal(rng, (40, 40), "f64")
+    shifted = np.frombuffer(b"\0" + x.tobytes(), "f8", offset=1).reshape(40, 40)
+    for function in (tilecli.gemm, partial(tilecli.symm, uplo="lower")):
+        results = [function(each, x) for each in [x] * TIMES + [shifted] * TIMES]
+        assert len({each.tobytes() for each in results}) == 1
 
 
 def test_an_array_of_no_axes_is_read_each_time(call):

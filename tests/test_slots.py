@@ -9,6 +9,7 @@ import tilecli
 from support import assert_same, normal
 from tilecli import requests, slots
 from tilecli.errors import InputError
+from tilecli.planning import replays
 
 F32_LARGEST = float(np.finfo("f4").max)
 # Neighbours that a careless key would confuse follow each other.
@@ -63,10 +64,13 @@ def outcome(call, *arguments):
 @pytest.mark.parametrize("name", CALLS)
 def test_each_value_gives_what_a_plan_made_for_it_would(name, rng, monkeypatch):
     x, y = normal(rng, (2, 4, 4), "f32")
+    # The second round is replayed.
     shared = [outcome(CALLS[name], x, y, value) for value in VALUES]
+    assert shared == [outcome(CALLS[name], x, y, value) for value in VALUES[::-1]][::-1]
     monkeypatch.setattr(slots, "Slot", type("Value", (), {"__new__": lambda _, index, given, pinned: given[index]}))
     for value, got in zip(VALUES, shared, strict=True):
         monkeypatch.setattr(requests, "_plans", {})
+        replays.forget()
         assert got == outcome(CALLS[name], x, y, value), value
 
 

@@ -39,7 +39,8 @@ def public(name: str) -> object:
     command = commands.find(declared)
 
     def function(*operands: Any, **options: Any) -> Any:
-        return _call(command, operands, options)
+        array = shortcuts.result(command, operands, options)
+        return _call(command, operands, options) if array is None else array
 
     function.__name__ = function.__qualname__ = name
     function.__module__, function.__doc__ = "tilecli", documentation(command)
@@ -109,10 +110,6 @@ def _by_parameter(
 
 
 def _call(command: Command, operands: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
-    values = (*operands, *options.values())
-    key = shortcuts.fingerprint(command.name, tuple(options), values)
-    if (shortcut := replays.known.get(key)) and (array := shortcut.take(values)) is not None:
-        return array
     request, given = _request(command, operands, options)
     root, settings = request.root, request.settings
     resident = next(filter(foreign.on_gpu, given), None)
@@ -130,17 +127,17 @@ def _call(command: Command, operands: tuple[Any, ...], options: Mapping[str, Any
         return None
     if request.replaced is None:
         array, recording = _new_array(request, machine, resident)
-        if key and recording and recording.tape and not explains:
-            shortcuts.offer(key, values, given, request, recording)
-        return array
-    target, view = given[request.replaced], request.arrays[request.replaced]
-    if not foreign.is_array(target) or not getattr(target.flags, "writeable", True):
-        raise InputError("the operand to replace is read-only, or no array", place="in_place")
-    if _updates_safely(request, view, given):
-        execute(request, machine, view)
     else:
-        foreign.assign(target, _new_array(request, machine, resident)[0])
-    return target
+        array, view = given[request.replaced], request.arrays[request.replaced]
+        if not foreign.is_array(array) or not getattr(array.flags, "writeable", True):
+            raise InputError("the operand to replace is read-only, or no array", place="in_place")
+        if not _updates_safely(request, view, given):
+            foreign.assign(array, _new_array(request, machine, resident)[0])
+            return array
+        recording = request.plan.run(machine, request.arrays, view)
+    if recording and recording.tape and not explains:
+        shortcuts.offer(command, operands, options, request, given, device, recording)
+    return array
 
 
 def _new_array(request: Request, machine: Machine, resident: Any) -> tuple[Any, replays.Recording | None]:

@@ -60,13 +60,17 @@ def assign(target: Any, values: Any) -> None:
     target[...] = values
 
 
+def clashes(a: View, b: View) -> range:
+    """The distances from a's address to b's at which the ranges of addresses that hold their elements meet."""
+    (a_start, a_end), (b_start, b_end) = _reach(a), _reach(b)
+    return range(a_start - b_end + 1, a_end - b_start)
+
+
 def overlap(a: View, b: View) -> bool:
-    """Whether two arrays' elements lie in ranges of addresses that meet."""
-    (a_start, a_end), (b_start, b_end) = _extent(a), _extent(b)
-    return a_start < b_end and b_start < a_end
+    return b.memory.address - a.memory.address in clashes(a, b)
 
 
-def _extent(view: View) -> tuple[int, int]:
+def _reach(view: View) -> tuple[int, int]:
     reaches = [stride * (extent - 1) * view.dtype.size for stride, extent in zip(view.strides, view.shape, strict=True)]
-    start = view.memory.address + sum(min(reach, 0) for reach in reaches)
+    start = sum(min(reach, 0) for reach in reaches)
     return start, start + sum(map(abs, reaches)) + view.dtype.size

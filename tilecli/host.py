@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import mmap
+from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -118,6 +119,17 @@ def as_numpy(view: View) -> "NDArray[Any]":
         element = f"c{view.dtype.size}" if view.dtype.is_complex else f"u{view.dtype.size}"
         array = array.view(element).byteswap()
     return array.view(numpy_dtype(view.dtype))
+
+
+def numpy_maker(view: View) -> "Callable[[HostBuffer], NDArray[Any]]":
+    """A quick `as_numpy` for this layout, in native byte order. The caller keeps each buffer alive."""
+    import numpy as np
+
+    size = view.dtype.size
+    shape, dtype, strides = view.shape, numpy_dtype(view.dtype), [stride * size for stride in view.strides]
+    everything: Any = _Everything.from_address(1)  # NumPy takes a null pointer for no buffer
+    offset = view.offset * size - 1
+    return lambda buffer: np.ndarray(shape, dtype, everything, buffer.address + offset, strides)
 
 
 @lru_cache(maxsize=1024)

@@ -31,6 +31,8 @@ class Request(NamedTuple):
     destination: Destination | None
     # Under --in-place, the index of the array to replace.
     replaced: int | None
+    # The indices of the scalars whose very values the plan depends on.
+    pinned: list[int]
 
 
 class _Array(NamedTuple):
@@ -52,7 +54,6 @@ class _Planned(NamedTuple):
     plan: Plan
     settings: Settings
     replaced: int | None
-    # The indices of the scalars whose very values it depends on.
     pinned: list[int]
 
 
@@ -126,13 +127,13 @@ def make_request(command: Command, arguments: Mapping[str, Any], opener: Opener,
         for name, value in map_operands(command, arguments, described).items()
         if name != "output"
     ]
-    root, plan, settings, replaced, _ = _planned(command, tuple(problem), arrays, scalars)
+    root, plan, settings, replaced, pinned = _planned(command, tuple(problem), arrays, scalars)
     destination = Destination.parse(output, folder) if output else None
     if replaced is not None and isinstance(arrays[replaced].memory, FileStorage):
         destination = Destination.replacing(arrays[replaced])
     if destination:
         destination.validate(root.dtype, root.shape)
-    return Request(root, arrays, plan.given(scalars), settings, destination, replaced)
+    return Request(root, arrays, plan.given(scalars), settings, destination, replaced, pinned)
 
 
 def _planned(command: Command, problem: _Problem, arrays: Sequence[View], scalars: Sequence[complex]) -> _Planned:

@@ -5,8 +5,9 @@ serves that value alone. Arithmetic on it fails, so no value gets into a plan un
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 # The magnitudes that f32 rounds to zero, and to infinity.
@@ -96,3 +97,22 @@ def filled(thing: Any, scalars: Sequence[complex]) -> Any:
     names = getattr(thing, "__dataclass_fields__", ()) if scalars else ()
     values = {name: value.among(scalars) for name in names if isinstance(value := getattr(thing, name), Slot)}
     return replace(thing, **values) if values else thing
+
+
+class Arguments(list[float]):
+    """A kernel's scalars for one job, which know how they follow from the job's own."""
+
+    def __init__(self, recipe: Sequence[Scalar], scalars: Sequence[complex]) -> None:
+        super().__init__(_filled_in(recipe, scalars))
+        self.recipe, self.scalars = recipe, scalars
+
+
+def _filled_in(recipe: Sequence[Any], scalars: Sequence[complex]) -> list[float]:
+    return [each.among(scalars) if type(each) is Slot else each for each in recipe]
+
+
+def unfilled(arguments: Sequence[float]) -> tuple[Sequence[complex], Callable[[Sequence[complex]], Sequence[float]]]:
+    """The scalars of the job that gave a kernel these, and a function that gives the kernel's for any other job's."""
+    if isinstance(arguments, Arguments) and any(isinstance(each, Slot) for each in arguments.recipe):
+        return arguments.scalars, partial(_filled_in, arguments.recipe)
+    return (), lambda _: arguments

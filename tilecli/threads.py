@@ -79,7 +79,7 @@ def share(items: Iterable[Item], worker: Callable[[Iterator[Item]], None], count
     try:
         with contextlib.suppress(RuntimeError):  # at a limit on threads or memory, those that started do it all
             for _ in range(count - 1):
-                finishes.append(_start(work))
+                finishes.append(start(work))
         work()
         for finish in finishes:
             while not finish.wait(PATIENCE):
@@ -93,7 +93,7 @@ def share(items: Iterable[Item], worker: Callable[[Iterator[Item]], None], count
         raise failures[0]
 
 
-def _start(work: Callable[[], None]) -> threading.Event:
+def start(work: Callable[[], None]) -> threading.Event:
     """Hands work to a waiting thread, which is several times quicker than starting one."""
     try:
         inbox = _idle.pop()

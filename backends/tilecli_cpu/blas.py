@@ -11,10 +11,11 @@ from functools import cache
 from importlib.machinery import PathFinder
 
 from tilecli import clock
+from tilecli.backend import tape
 from tilecli.blas_threads import serial_blas
 from tilecli.errors import DeviceError
-from tilecli.host import as_numpy
-from tilecli.matrix import blocks, column_major, elements
+from tilecli.host import HostBuffer, numpy_maker
+from tilecli.matrix import column_major, elements
 from tilecli.matrix.column_major import Stored
 from tilecli.matrix.engine import Engine
 from tilecli.matrix.problems import Factor, Product, Solve, diagonal_of, is_same
@@ -66,26 +67,45 @@ def _routine(name: str) -> Callable[..., None]:
 def _call(name: str, dtype: DType, *arguments: str | int | complex | Stored) -> None:
     """Once for each matrix of the batch. A matrix stands for its address and its leading dimension."""
     pair = (ctypes.c_double if dtype.is_wide else ctypes.c_float) * 2
-    passed: list[object] = []
-    moving: list[tuple[ctypes.c_void_p, int, int]] = []
+    views = [argument.view for argument in arguments if isinstance(argument, Stored)]
+    fixed: list[object] = []
+    # For each matrix: its place among the arguments, its offset, and the step to the next of the batch.
+    moving: list[tuple[int, int, int]] = []
     for argument in arguments:
         if isinstance(argument, Stored):
-            batch = argument.view.shape[0]
-            moving.append((ctypes.c_void_p(), argument.address, argument.view.strides[0] * dtype.size))
-            passed += [moving[-1][0], ctypes.byref(ctypes.c_int(argument.leading))]
+            moving.append((len(fixed), argument.view.offset * dtype.size, argument.view.strides[0] * dtype.size))
+            fixed += [None, ctypes.byref(ctypes.c_int(argument.leading))]
         elif isinstance(argument, str):
-            passed.append(argument.encode())
+            fixed.append(argument.encode())
+        elif isinstance(argument, int):
+            fixed.append(ctypes.byref(ctypes.c_int(argument)))
         else:
-            passed.append(
-                ctypes.byref(ctypes.c_int(argument))
-                if isinstance(argument, int)
-                else pair(argument.real, argument.imag)
-            )
-    routine = _routine(column_major.PREFIXES[dtype] + name)
-    for index in range(batch):
-        for pointer, first, step in moving:
-            pointer.value = first + index * step
-        routine(*passed)
+            fixed.append(pair(argument.real, argument.imag))
+    routine, batch = _routine(column_major.PREFIXES[dtype] + name), views[-1].shape[0]
+
+    def start(*buffers: HostBuffer) -> None:
+        passed, pointers = fixed.copy(), []
+        for (place, offset, step), buffer in zip(moving, buffers, strict=True):
+            passed[place] = pointer = ctypes.c_void_p()
+            pointers.append((pointer, buffer.address + offset, step))
+        for index in range(batch):
+            for pointer, first, step in pointers:
+                pointer.value = first + index * step
+            routine(*passed)
+
+    tape.perform(start, *[view.memory for view in views])
+
+
+def _numpy_product(a: View, b: View, out: View) -> None:
+    import numpy as np
+
+    left, right, result = map(numpy_maker, (a, b, out))
+
+    @np.errstate(all="ignore")
+    def start(a: HostBuffer, b: HostBuffer, out: HostBuffer) -> None:
+        np.matmul(left(a), right(b), result(out))
+
+    tape.perform(start, a.memory, b.memory, out.memory)
 
 
 def _uplo(matrix: Stored) -> str:
@@ -113,6 +133,16 @@ def _is_many_and_small(product: Product) -> bool:
     return sets and product.out.shape[0] >= 64 and depth > 4 and rows * columns * depth <= _MATMUL_PRODUCTS
 
 
+def _is_plain(product: Product) -> bool:
+    """Whether it is what `@` computes. That stays in NumPy's copy of BLAS, whose threads the caller's own products
+    leave spinning: beside them, SciPy's copy took up to 30 times as long.
+    """
+    whole = product.upper == "product" or (product.is_rank_update and product.extents[0] <= _SQUARED_ORDER)
+    sets = product.is_bare and product.beta == 0 and product.alpha == 1
+    usable = product.a.form == "general" and not (product.a.conjugated or product.b.conjugated)
+    return whole and sets and usable and not _is_tiny(product.extents) and bool(column_major.oriented(product))
+
+
 class BlasEngine(Engine):
     """With care, only GEMM is trusted: the triangular routines multiply by zeros and by reciprocals."""
 
@@ -126,7 +156,9 @@ class BlasEngine(Engine):
         return None if _is_tiny(product.extents) else product.working
 
     def take_product(self, product: Product) -> bool:
-        if _is_many_and_small(product) and not (self.careful and product.a.form == "triangular"):
+        if _is_plain(product) or (
+            _is_many_and_small(product) and not (self.careful and product.a.form == "triangular")
+        ):
             self._matmul(product)
             return True
         found = column_major.oriented(product) if product.is_bare and not _is_tiny(product.extents) else None
@@ -145,16 +177,17 @@ class BlasEngine(Engine):
 
     def _matmul(self, product: Product) -> None:
         """NumPy goes through a batch without returning to Python."""
-        import numpy as np
 
         def dense(factor: Factor) -> View:
             if factor.form != "general":
                 return elements.filled(self.device, factor, product.working).view
-            usable = blocks.has_type(factor.view, product.working) and not factor.conjugated
-            return factor.view if usable else elements.converted(self.device, factor, product.working).view
+            if factor.conjugated:
+                return elements.converted(self.device, factor, product.working).view
+            return column_major.stored(self.device, factor, product.working).view
 
-        with np.errstate(all="ignore"):
-            np.matmul(as_numpy(dense(product.a)), as_numpy(dense(product.b)), out=as_numpy(product.out))
+        a = dense(product.a)
+        b = a.transposed if product.is_rank_update and _is_plain(product) else dense(product.b)
+        _numpy_product(a, b, product.out)
         if product.alpha != 1:
             elements.copy(self.device, product.out, product.out, product.alpha)
         self.unchecked = True
@@ -207,7 +240,7 @@ class BlasEngine(Engine):
             elements.detect(
                 self.device, _is_extreme, [diagonal_of(a.view)], flag, [least], elements.precision_of(working)
             )
-            if flag.memory.window(0, 1)[0]:
+            if any(self.device.read_flags(flag)):
                 return True  # the alarm stands, and brings the careful path
         out = found[2]
         self._in_place("trsm", a if out.trans == "N" else a.transposed, b, out, alpha)

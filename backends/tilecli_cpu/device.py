@@ -1,16 +1,18 @@
 """Runs kernels in host memory."""
 
-from collections.abc import Callable, Iterator, Sequence
+import ctypes
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from tilecli import threads
+from tilecli import slots, threads
 from tilecli.backend import tape
 from tilecli.backend.protocol import Device, DeviceInfo
 from tilecli.host import HostBuffer
 from tilecli.views import View
 from tilecli_cpu.jit import Jit
 from tilecli_cpu.memory import Pool
+from tilecli_cpu.team import Team
 from tilecli_kernels.geometry import Geometry
 from tilecli_kernels.kernel import Kernel
 from tilecli_kernels.llvm.frame import Launch
@@ -19,14 +21,9 @@ from tilecli_kernels.llvm.launches import plan_launch
 if TYPE_CHECKING:
     from tilecli.matrix.engine import Engine
 
-# Bringing in a thread takes about 100 µs, in which one core gets through this many elements.
-_ELEMENTS_FOR_A_THREAD = 1 << 19
-# Several pieces to a thread even out cores of different speed, and let Ctrl-C in.
-_ELEMENTS_IN_A_PIECE = 1 << 22
-
 
 class CpuDevice(Device):
-    replays = True
+    replays = replays_new_scalars = True
 
     def __init__(self, info: DeviceInfo, jit: Jit | None = None) -> None:
         self.info = info
@@ -34,6 +31,7 @@ class CpuDevice(Device):
         # Small chunks stay in a core's cache, but more than eight threads would queue for the GIL between them.
         self.chunk_bytes = (3 if self.workers <= 8 else 6) << 20
         self._jit, self._pool = jit or Jit(), Pool()
+        self._team = Team(self._jit, self.workers)
 
     def allocate(self, nbytes: int) -> HostBuffer:
         return tape.produce(partial(self._pool.allocate, nbytes))
@@ -42,10 +40,15 @@ class CpuDevice(Device):
         tape.spoil()  # the host fills it
         return self._pool.allocate(nbytes)
 
+    def clear(self, buffer: HostBuffer, nbytes: int) -> None:
+        ctypes.memset(buffer.address, 0, nbytes)
+
+    def _first_bytes(self, buffer: HostBuffer, nbytes: int) -> bytes:
+        return ctypes.string_at(buffer.address, nbytes)
+
     def matrix_engine(self) -> "Engine":
         from tilecli_cpu.blas import BlasEngine
 
-        tape.spoil()
         return BlasEngine(self)
 
     def _plan(self, kernel: Kernel, views: Sequence[View]) -> Launch:
@@ -58,30 +61,19 @@ class CpuDevice(Device):
 
     def run(self, kernel: Kernel, views: Sequence[View], scalars: Sequence[float] = ()) -> None:
         launch = self._plan(kernel, views)
-        function, size = self._jit.function(launch.source), views[0].size
         pack, fixed, units = launch.varying.pack, launch.fixed, launch.units
+        nbytes = views[0].size * sum(
+            [view.dtype.size for view in views if view.memory is not None and any(view.strides)]
+        )
+        function = self._team.sharing(self._jit.function(launch.source), units, nbytes)
         offsets = [view.offset * (1 if view.memory is None else view.dtype.size) for view in views]
         ports = [port for port, view in enumerate(views) if view.memory is not None]
-        team = min(self.workers, size // _ELEMENTS_FOR_A_THREAD, units)
+        job, arguments = slots.unfilled(scalars)
 
-        def start(*buffers: HostBuffer) -> None:
+        def start(job: Sequence[complex], *buffers: HostBuffer) -> None:
             starts = offsets.copy()
             for port, buffer in zip(ports, buffers):  # noqa: B905  (the keyword is a tenth of a small launch)
                 starts[port] += buffer.address
-            words = pack(*starts, *scalars) + fixed
-            if team <= 1:
-                function(words, 0, units)
-            else:
-                _share(partial(function, words), units, size, team)
+            function(pack(*starts, *arguments(job)) + fixed, 0, units)
 
-        tape.perform(start, *[views[port].memory for port in ports])
-
-
-def _share(function: Callable[[int, int], None], units: int, size: int, team: int) -> None:
-    piece = -(-units // (team * -(-size // (team * _ELEMENTS_IN_A_PIECE))))
-
-    def work(begins: Iterator[int]) -> None:
-        for begin in begins:
-            function(begin, min(begin + piece, units))
-
-    threads.share(range(0, units, piece), work, team)
+        tape.perform(start, job, *[views[port].memory for port in ports])

@@ -3,15 +3,20 @@
 import ctypes
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import llvmlite.binding as llvm
 
 from tilecli import clock
 from tilecli_kernels.llvm.builder import Processor
 
-Compiled = Callable[[bytes, int, int], None]
+Compiled = Callable[[bytes | None, int, int], None]
 
 _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
+
+
+def address_of(function: Any) -> int | None:
+    return ctypes.c_void_p.from_buffer(function).value
 
 
 class Jit:

@@ -12,8 +12,6 @@ from tilecli.streaming import Machine
 
 class Routine:
     def __init__(self, device, name, **options):
-        if device.info.backend == "cpu":
-            pytest.skip("BLAS calls are not recorded")
         self.machine, self.name, self.options = Machine(device), name, options
 
     def prepared(self, *arrays):

@@ -36,7 +36,7 @@ def test_a_check_in_several_blocks_has_a_serial_blas(monkeypatch):
 
 
 def test_a_streamed_batch_has_a_serial_blas(cli, monkeypatch):
-    seen = spy(monkeypatch, blas, "_call")
+    seen = spy(monkeypatch, blas, "_numpy_product")
     np.save("a.npy", np.ones((8, 70, 70), "f4"))
     with threadpool_limits(2, "blas"):
         cli.run("gemm", "a.npy", "a.npy", "-o", "c.npy", "--backend", "cpu")

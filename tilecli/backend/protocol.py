@@ -41,6 +41,8 @@ class Device(ABC):
     chunk_bytes: int = 1 << 22
     # Whether it tells `tape` of each launch, allocation and transfer, so that a repeated job can be replayed.
     replays: bool = False
+    # Whether its launches take their scalars through `slots.unfilled`, so that one tape serves any values.
+    replays_new_scalars: bool = False
 
     @abstractmethod
     def run(self, kernel: Kernel, views: Sequence[View], scalars: Sequence[float] = ()) -> None:

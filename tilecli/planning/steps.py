@@ -37,7 +37,7 @@ class _KernelStep(NamedTuple):
         return [view_of(placed, stored, self.shape) for placed in self.reads]
 
     def _arguments(self, scalars: Scalars) -> list[float]:
-        return [slots.filled(scalar, scalars) for scalar in self.fused.scalars]
+        return slots.Arguments(self.fused.scalars, scalars)
 
     def _coarse_axes(self) -> list[set[int]]:
         return [{axis for axis, _ in placed.blocks} for placed in self.reads]
