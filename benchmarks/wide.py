@@ -12,6 +12,7 @@ import scipy.linalg
 
 import tilecli
 from measure import cuda_seconds, has_backend, heading, host_seconds, process, python, report, run_sections
+from tilecli.kinds import Named
 
 # No case should be more than 1.25x behind its peer.
 TARGET = 0.8
@@ -108,71 +109,97 @@ def _size(arrays):
     return f"{nbytes / 2**20:.0f} MiB" if nbytes > 1 << 20 else f"{nbytes / 2**10:.0f} KiB"
 
 
-def _in_python(door, library, linalg, orders, seconds, fetch):
+def _named(case, order, library=np):
+    return {name: make(spelling, order, library) for name, spelling in zip("xyz", case.arrays, strict=False)}
+
+
+def _call(case, named):
+    if case.op == "eval":
+        return partial(tilecli.evaluate, *case.leading, **named)
+    return partial(getattr(tilecli, case.op), *case.leading, *named.values(), **case.options)
+
+
+def _in_memory(door, library, linalg, orders, seconds, ours=None):
+    """`ours(case, arrays)` gives tilecli's result and seconds, where that takes more than a call."""
     heading(f"{door}: wide sweep")
     for order in orders:
         for case in CASES:
-            arrays = [make(spelling, order, library) for spelling in case.arrays]
-            named = dict(zip("xyz", arrays, strict=False))
-            if case.op == "eval":
-                ours = partial(tilecli.evaluate, *case.leading, **named)
-            else:
-                ours = partial(getattr(tilecli, case.op), *case.leading, *arrays, **case.options)
+            named = _named(case, order, library)
             theirs = partial(eval, compile(case.peer, case.name, "eval"), {"np": library, "linalg": linalg, **named})
-            got, want = (fetch(call().reshape(-1)[:100_000]) for call in (ours, theirs))
+            result, mine = ours(case, named) if ours else (_call(case, named)(), seconds(_call(case, named)))
+            got, want = (getattr(x, "get", x.copy)() for x in (r.reshape(-1)[:100_000] for r in (result, theirs())))
             np.testing.assert_allclose(got, want, rtol=1e-2, atol=1e-3 * abs(want).max(), err_msg=case.name)
-            _row(door, case, _size(arrays), seconds(ours), library.__name__, seconds(theirs))
+            _row(door, case, _size(named.values()), mine, library.__name__, seconds(theirs))
 
 
 def on_cpu():
-    _in_python("Python, cpu", np, scipy.linalg, (1021, 6007), partial(host_seconds, repeats=5), np.asarray)
+    _in_memory("Python, cpu", np, scipy.linalg, (1021, 6007), partial(host_seconds, repeats=5))
 
 
-def on_cuda():
-    if has_backend("cuda"):
-        import cupy
-        from cupyx.scipy import linalg
+def _beside_cupy(door, orders, ours=None):
+    import cupy
+    from cupyx.scipy import linalg
 
-        _in_python("Python, cuda", cupy, linalg, (9001,), partial(cuda_seconds, repeats=5), cupy.asnumpy)
+    _in_memory(door, cupy, linalg, orders, partial(cuda_seconds, repeats=7), ours)
 
 
-def _from_files(door, orders, copies):
+def _with_opencl(case, named):
+    import opencl
+
+    views = [opencl.uploaded(array.get(order="A")) for array in named.values()]
+    operands = map(Named, named, views) if case.op == "eval" else views
+    work = opencl.call(case.op, *case.leading, *operands, **case.options)
+    return opencl.downloaded(work()), opencl.seconds(work, queued=4)
+
+
+def _peer_script(case, copies, library):
+    loads = "; ".join(f"{name} = np.asarray(load('{name}.npy'))" for name in "xyz"[: len(case.arrays)])
+    linalg = f"from {'scipy' if library == 'numpy' else 'cupyx.scipy'} import linalg" * ("linalg" in case.peer)
+    loop = f"for n in range({copies}): {loads}; np.save(f'out{{n}}.npy', {case.peer})"
+    return python(f"import {library} as np\nfrom numpy import load\n{linalg}\n{loop}")
+
+
+def _command(case, copies, folder):
+    inputs = [*case.leading, *(f"{name}=" * (case.op == "eval") + f"{name}.npy" for name in "xyz"[: len(case.arrays)])]
+    if copies == 1:
+        return ["tilecli", case.op, *inputs, *(f"--{k}={v}" for k, v in case.options.items()), "-o", "out0.npy"]
+    jobs = [{"op": case.op, "inputs": inputs, "output": f"out{n}.npy", **case.options} for n in range(copies)]
+    Path(folder, "batch.yaml").write_text(json.dumps({"jobs": jobs}))
+    return ["tilecli", "run", "batch.yaml"]
+
+
+def _clear(folder):
+    for path in Path(folder).glob("out*"):
+        path.unlink()
+
+
+def _from_files(door, order, copies, cases=CASES, backends=("cpu",), library="numpy"):
     heading(f"{door}: wide sweep, whole process")
-    for order in orders:
-        for case in CASES:
-            with tempfile.TemporaryDirectory(dir=".") as folder:
-                arrays = {name: make(spelling, order) for name, spelling in zip("xyz", case.arrays, strict=False)}
-                for name, array in arrays.items():
-                    np.save(f"{folder}/{name}.npy", array)
-                inputs = [*case.leading, *(f"{name}=" * (case.op == "eval") + f"{name}.npy" for name in arrays)]
-                words = [
-                    "tilecli",
-                    case.op,
-                    *inputs,
-                    *(f"--{k}={v}" for k, v in case.options.items()),
-                    "-o",
-                    "out0.npy",
-                ]
-                if copies > 1:
-                    jobs = [
-                        {"op": case.op, "inputs": inputs, "output": f"out{n}.npy", **case.options}
-                        for n in range(copies)
-                    ]
-                    Path(folder, "batch.yaml").write_text(json.dumps({"jobs": jobs}))
-                    words = ["tilecli", "run", "batch.yaml"]
-                loads = "; ".join(f"{name} = np.load('{name}.npy')" for name in arrays)
-                script = f"import numpy as np\n{'from scipy import linalg' * ('linalg' in case.peer)}\n"
-                script += f"for n in range({copies}): {loads}; np.save(f'out{{n}}.npy', {case.peer})"
+    for case in cases:
+        with tempfile.TemporaryDirectory(dir=".") as folder:
+            arrays = _named(case, order)
+            for name, array in arrays.items():
+                np.save(f"{folder}/{name}.npy", array)
+            timed = partial(process, folder=folder, repeats=1, before=partial(_clear, folder))
+            theirs = timed(_peer_script(case, copies, library))[0]
+            for backend in backends:
+                ours = timed([*_command(case, copies, folder), "--backend", backend])[0]
+                _row(door, case, f"{_size(arrays.values())}, {backend}", ours, f"{library} script", theirs)
 
-                def clear(folder=folder):
-                    for path in Path(folder).glob("out*"):
-                        path.unlink()
 
-                ours, theirs = (process(each, folder, 1, clear)[0] for each in (words, python(script)))
-                _row(door, case, _size(arrays.values()), ours, "NumPy script", theirs)
+def gpu_files():
+    """Start-up and the files take most of the time, whatever the work, so a few cases stand for all."""
+    backends = ["cuda", *["opencl"] * has_backend("opencl")]
+    _from_files("Shell, on a GPU", 9001, 1, CASES[3::13], backends, "cupy")
+    _from_files("Batch of 50, on a GPU", 1021, 50, CASES[3::13], backends, "cupy")
 
 
 if __name__ == "__main__":
-    shell, batch = partial(_from_files, "Shell", (9001,), 1), partial(_from_files, "Batch of 50", (1021,), 50)
-    run_sections(__doc__, cpu=on_cpu, cuda=on_cuda, shell=shell, batch=batch)
+    sections = {"cpu": on_cpu, "shell": partial(_from_files, "Shell", 9001, 1)}
+    sections["batch"] = partial(_from_files, "Batch of 50", 1021, 50)
+    if has_backend("cuda"):
+        sections |= {"cuda": partial(_beside_cupy, "Python, cuda", (31, 1021, 9001)), "gpu-files": gpu_files}
+        if has_backend("opencl"):
+            sections["opencl"] = partial(_beside_cupy, "On the device, opencl", (9001,), _with_opencl)
+    run_sections(__doc__, **sections)
     print("\nThe worst gaps:", *(f"{ratio:.2f} {name}" for ratio, name in sorted(_ratios)[:12]), sep="\n- ")

@@ -26,7 +26,7 @@ for name in ("e4m3", "bf16", "f32", "c128"):
 tilecli.evaluate("e = exp(x - row_max(x)); e / row_sum(e)", x=resident((5, 4099), "f16"))
 
 for name in ("bf16", "f32", "f64", "c64"):
-    for batch, order, columns in [((), 1029, 1031), ((), 333, 5), ((7,), 37, 19)]:
+    for batch, order, columns in [((), 1029, 1031), ((), 333, 5), ((7,), 37, 19), ((5,), 11, 23), ((3,), 24, 40)]:
         a, b = resident((*batch, order, order), name), resident((*batch, order, columns), name)
         for routine in (tilecli.trmm, tilecli.trsm, tilecli.symm):
             routine(a, b, uplo="lower")

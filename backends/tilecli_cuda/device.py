@@ -1,5 +1,6 @@
 """One NVIDIA GPU. Kernels go on CuPy's current stream; each thread transfers on a stream of its own."""
 
+import ctypes
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,10 +8,9 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 import cupy
-import numpy as np
 from cupy.cuda import driver, runtime
 
-from tilecli import clock, host
+from tilecli import host
 from tilecli.backend import tape
 from tilecli.backend.gpu import GpuDevice
 from tilecli.backend.protocol import DeviceInfo
@@ -63,6 +63,7 @@ class CudaDevice(GpuDevice):
     replays = True
 
     def __init__(self, info: DeviceInfo) -> None:
+        super().__init__()
         self.info = info
         self.workers = min(core_count() + 1, 8)
         self.selected = Selected(info)
@@ -71,8 +72,6 @@ class CudaDevice(GpuDevice):
             self.capability = int(cupy.cuda.Device(info.number).compute_capability)
             self.processors: int = runtime.deviceGetAttribute(runtime.cudaDevAttrMultiProcessorCount, info.number)
         self.target = Target(dialects.with_ptx(dialects.CUDA, self.capability))
-        self._functions: dict[Source, Any] = {}
-        self._compiling: dict[Source, threading.Lock] = {}
         self._thread = threading.local()
 
     def matrix_engine(self) -> "Engine":
@@ -119,27 +118,30 @@ class CudaDevice(GpuDevice):
             runtime.memcpyAsync(target, source, nbytes, direction, self._thread.stream.ptr)
             self._thread.stream.synchronize()
 
-    def function(self, source: Source) -> Any:
-        """The source's kernel, as a `cupy.cuda.Function`."""
-        if source not in self._functions:
-            with clock.stage("compile"), self._compiling.setdefault(source, threading.Lock()), self.selected:
-                if source not in self._functions:
-                    module = cupy.cuda.Module()
-                    module.load(compile_source(source.text, "90a" if self.capability == 90 else str(self.capability)))
-                    function = module.get_function(source.name)
-                    if source.dynamic_shared:
-                        limit = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                        driver.funcSetAttribute(function.ptr, limit, source.dynamic_shared)
-                    self._functions[source] = function
-        return self._functions[source]
+    def build(self, source: Source, buffers: int, word_bytes: int) -> Any:
+        cubin = compile_source(source.text, "90a" if self.capability == 90 else str(self.capability))
+        with self.selected:
+            module = cupy.cuda.Module()
+            module.load(cubin)
+            function = module.get_function(source.name)
+            if source.dynamic_shared:
+                limit = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                driver.funcSetAttribute(function.ptr, limit, source.dynamic_shared)
+        return function
 
     def launch(self, source: Source, groups: int, buffers: Sequence[CudaBuffer], words: bytes) -> None:
-        function, grid, block = self.function(source), (groups,), (source.threads,)
-        arguments, shared = np.frombuffer(words, f"V{len(words)}"), source.dynamic_shared
+        """Through the driver, with its parameters laid out once: CuPy's call takes twice as long."""
+        count, filling = len(buffers), threading.Lock()
+        addresses = (ctypes.c_size_t * count).from_buffer(bytearray(8 * count) + words)
+        first = ctypes.addressof(addresses)
+        parameters = (ctypes.c_size_t * (count + 1))(*range(first, first + 8 * count + 1, 8))
+        function = self.built(source, count, len(words))
+        shape = function.ptr, groups, 1, 1, source.threads, 1, 1, source.dynamic_shared
 
         def start(*buffers: CudaBuffer) -> None:
-            with self.selected:
-                function(grid, block, (*[buffer.pointer for buffer in buffers], arguments), shared)
+            with filling, self.selected:
+                addresses[:] = [buffer.address for buffer in buffers]
+                driver.launchKernel(*shape, cupy.cuda.get_current_stream().ptr, ctypes.addressof(parameters), 0)
 
         tape.perform(start, *buffers)
 

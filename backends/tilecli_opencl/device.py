@@ -10,7 +10,6 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.characterize import nv_compute_capability
 
-from tilecli import clock
 from tilecli.backend import tape
 from tilecli.backend.gpu import GpuDevice
 from tilecli.backend.protocol import DeviceInfo
@@ -51,12 +50,12 @@ class OpenClDevice(GpuDevice):
     replays = True
 
     def __init__(self, info: DeviceInfo, device: cl.Device) -> None:
+        super().__init__()
         self.info = info
         self.workers = min(core_count() + 1, 8)
         self._translated = _Translated(info.name)
-        self._kernels: dict[Source, cl.Kernel] = {}
-        # One build at a time: NVIDIA's driver 580 crashed while several threads compiled.
-        self._compiling, self._launching = threading.Lock(), threading.Lock()
+        # One thread at a time uses the queue: NVIDIA's driver 580 crashes if some upload while others wait.
+        self._turn = threading.Lock()
         with self._translated:
             timed = cl.command_queue_properties.PROFILING_ENABLE
             self.queue = cl.CommandQueue(cl.Context([device]), device, timed)
@@ -92,7 +91,7 @@ class OpenClDevice(GpuDevice):
         return tape.produce(partial(self._allocate, nbytes))
 
     def _allocate(self, nbytes: int) -> OpenClBuffer:
-        with self._translated:
+        with self._turn, self._translated:
             return self._memory.allocate(nbytes)
 
     def capacity(self) -> int:
@@ -102,50 +101,50 @@ class OpenClDevice(GpuDevice):
         return self._memory.largest
 
     def staging(self, nbytes: int) -> HostBuffer:
-        with self._translated:
+        with self._turn, self._translated:
             return self._memory.staging(nbytes)
 
     def upload(self, source: HostBuffer, target: OpenClBuffer, start: int, nbytes: int) -> None:
         tape.spoil()
         if nbytes:
-            with self._translated:
+            with self._turn, self._translated:
                 cl.enqueue_copy(self.queue, target.handle, np.asarray(source.window(0, nbytes)), dst_offset=start)
 
     def download(self, source: OpenClBuffer, start: int, nbytes: int, target: HostBuffer) -> None:
         tape.spoil()
         if nbytes:
-            with self._translated:
+            with self._turn, self._translated:
                 cl.enqueue_copy(self.queue, np.asarray(target.window(0, nbytes)), source.handle, src_offset=start)
 
     def clear(self, buffer: OpenClBuffer, nbytes: int) -> None:
-        with self._translated:
+        with self._turn, self._translated:
             cl.enqueue_fill_buffer(self.queue, buffer.handle, np.zeros(1, np.uint8), 0, nbytes)
 
+    def build(self, source: Source, buffers: int, word_bytes: int) -> cl.Kernel:
+        kernel = compiler.build(self.queue.context, source)
+        # Without the types, PyOpenCL takes 10 µs to find them at each launch.
+        kernel.set_arg_types([*[None] * buffers, np.dtype(f"V{word_bytes}")])
+        return kernel
+
     def launch(self, source: Source, groups: int, buffers: Sequence[OpenClBuffer], words: bytes) -> None:
-        if source not in self._kernels:
-            with clock.stage("compile"), self._compiling:
-                if source not in self._kernels:
-                    kernel = compiler.build(self.queue.context, source)
-                    # Without the types, PyOpenCL takes 10 µs to find them at each launch.
-                    kernel.set_arg_types([*[None] * len(buffers), np.dtype(f"V{len(words)}")])
-                    self._kernels[source] = kernel
-        kernel, sizes = self._kernels[source], ((groups * source.threads,), (source.threads,))
+        kernel, sizes = self.built(source, len(buffers), len(words)), ((groups * source.threads,), (source.threads,))
 
         def start(*buffers: OpenClBuffer) -> None:
-            with self._translated, self._launching:  # a kernel's arguments are state that the threads share
+            with self._turn, self._translated:
                 kernel(self.queue, *sizes, *[buffer.handle for buffer in buffers], words)
 
         tape.perform(start, *buffers)
 
     def wait(self) -> None:
-        with self._translated:
+        with self._turn, self._translated:
             self.queue.finish()
 
     def time(self, work: Callable[[], object]) -> float:
-        with self._translated:
+        with self._turn, self._translated:
             began = cl.enqueue_marker(self.queue)
             self.queue.flush()
-            work()
+        work()
+        with self._turn, self._translated:
             ended = cl.enqueue_marker(self.queue)
             ended.wait()
             return (ended.profile.end - began.profile.end) / 1e9

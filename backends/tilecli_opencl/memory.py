@@ -1,6 +1,5 @@
 """A device's buffers, and host memory that it reaches at full speed."""
 
-import threading
 from typing import cast
 
 import numpy as np
@@ -26,7 +25,10 @@ class OpenClBuffer:
 
 
 class Memory:
-    """Freed buffers are used again without a wait, which is safe as all work is on one in-order queue."""
+    """Freed buffers are used again without a wait, which is safe as all work is on one in-order queue.
+
+    It serves one thread at a time.
+    """
 
     def __init__(self, queue: cl.CommandQueue) -> None:
         device = queue.device
@@ -35,7 +37,6 @@ class Memory:
         self.largest = device.max_mem_alloc_size - (device.max_mem_alloc_size >> _SIZE_BITS)
         # Drivers allocate at first use; this allocator makes them do it, or fail, at once.
         self._pool = MemoryPool(ImmediateAllocator(queue), _SIZE_BITS)
-        self._allocating = threading.Lock()
 
     @property
     def free(self) -> int:
@@ -46,12 +47,11 @@ class Memory:
         if nbytes > self.largest:
             message = f"{self._queue.device.name} allows {self.largest:,} bytes in one buffer, not {nbytes:,}"
             raise DeviceMemoryError(message, "set --memory lower, or use another backend")
-        with self._allocating:
-            held = self._pool.managed_bytes
-            handle = cast(cl.Buffer, self._pool.allocate(nbytes or 1))
-            # Where memory is overcommitted, no failure would ever make the pool give up the sizes that went out of use.
-            if self._pool.managed_bytes > held and held - self._pool.active_bytes > self._usable // 8:
-                self._pool.free_held()
+        held = self._pool.managed_bytes
+        handle = cast(cl.Buffer, self._pool.allocate(nbytes or 1))
+        # Where memory is overcommitted, no failure would ever make the pool give up the sizes that went out of use.
+        if self._pool.managed_bytes > held and held - self._pool.active_bytes > self._usable // 8:
+            self._pool.free_held()
         return OpenClBuffer(handle, nbytes, self)
 
     def staging(self, nbytes: int) -> HostBuffer:

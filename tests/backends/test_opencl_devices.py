@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -246,17 +247,18 @@ def test_it_starts_where_the_home_folder_cannot_be_written(needs, tmp_path):
     assert (finished.returncode, finished.stderr) == (0, "")
 
 
-def test_smoke_builds_one_kernel_at_a_time(cli, needs, monkeypatch):
-    monkeypatch.setattr(needs("opencl"), "_kernels", {})
+def test_threads_take_turns_at_the_queue(cli, needs, monkeypatch):
+    needs("opencl")
     monkeypatch.setenv("TILECLI_THREADS", "4")
-    building, alone, build = threading.Lock(), [], compiler.build
+    inside, alone, enqueue_copy = threading.Lock(), [], cl.enqueue_copy
 
-    def watched(*given):
-        alone.append(not building.locked())
-        with building:
-            return build(*given)
+    def watched(*given, **options):
+        alone.append(not inside.locked())
+        with inside:
+            time.sleep(0.001)
+            return enqueue_copy(*given, **options)
 
-    monkeypatch.setattr(compiler, "build", watched)
+    monkeypatch.setattr(cl, "enqueue_copy", watched)
     cli.run("smoke", "add", "mul", "--types", "f32,f64", "--backend", "opencl")
     assert len(alone) >= 4
     assert all(alone)

@@ -65,6 +65,28 @@ def test_routines_from_many_threads_at_once(backend):
         list(pool.map(work, range(8)))
 
 
+@pytest.mark.parametrize(
+    ("name", "order"), [("f32", 11), ("f32", 32), ("bf16", 4), ("f64", 15), ("c64", 7), ("c128", 8)]
+)
+def test_many_small_matrices(rng, backend, name, order):
+    """101 of them leave the last group some spare teams."""
+    options = {"batch": (101,), "backend": backend}
+    for columns, side, uplo, diag in [
+        (1, "left", "lower", "non-unit"),
+        (2 * order + 1, "right", "upper", "unit"),
+        (order, "right", "lower", "non-unit"),
+    ]:
+        check_trmm(rng, name, order, columns, side, uplo, "c", diag, **options)
+        check_trsm(rng, name, order, columns, side, uplo, "c", diag, **options)
+    check_gemm(rng, name, order - 1, 50, order, "t", "c", **options)
+    check_gemm(rng, name, order, 3, 2, **options)
+    for uplo, beta in [(None, None), (None, 1.5), ("lower", None), ("upper", 0), ("lower", 1.5)]:
+        check_rank_update(rng, name, order - 1, order, True, uplo=uplo, beta=beta, **options)
+    check_rank_update(rng, name, order, 3, paired=True, **options)
+    for uplo in ("lower", "upper"):
+        check_poisoned_row(rng, name, order, 5, uplo, backend=backend)
+
+
 def test_halves():
     assert [blocks.halves(order, 16)[0].stop for order in (17, 32, 33, 64, 100)] == [16, 16, 32, 32, 64]
 

@@ -14,7 +14,7 @@ from matrix_support import (
     check_trsm,
     wide,
 )
-from support import normal
+from support import assert_same, normal
 from tilecli_kernels.matrix.halves import Variant
 
 CUDA = {"backend": "cuda"}
@@ -50,6 +50,7 @@ def check_products(rng, name, order, columns):
         check_trmm(rng, name, order, columns, side, uplo, "n", diag, **CUDA)
         check_trmm(rng, name, order + 3, columns + 5, side, uplo, "n", diag, batch=(3,), **CUDA)
     check_symm(rng, name, order, columns, True, uplo="upper", **CUDA)
+    check_symm(rng, name, order, columns, side="right", batch=(2,), **CUDA)
     for uplo, beta in [(None, None), ("lower", None), ("upper", 0), ("lower", 1.5), (None, 1.5)]:
         check_rank_update(rng, name, order + 3 * (beta == 1.5), 300, True, uplo=uplo, beta=beta, **CUDA)
         check_rank_update(rng, name, order + 3, 300, uplo=uplo, beta=beta, batch=(2,), **CUDA)
@@ -70,10 +71,21 @@ def test_sixteen_bit_and_split_products(rng, engine, splitting, monkeypatch, nam
 
 
 @pytest.mark.parametrize(
+    ("name", "order", "columns"),
+    [("bf16", 16, 16), ("f16", 32, 24), ("bf16", 64, 64), ("e5m2", 40, 136), ("f16", 200, 16)],
+)
+def test_sixteen_bit_products_in_small_tiles(rng, engine, monkeypatch, name, order, columns):
+    monkeypatch.setattr(engine, "SMALL_HALVES", 400)
+    check_products(rng, name, order, columns)
+    for uplo in ("lower", "upper"):
+        check_poisoned_row(rng, name, order, columns, uplo, **CUDA)
+
+
+@pytest.mark.parametrize(
     ("name", "size"),
     [
         *(("f64", size) for size in [(128, 128), (128, 64), (64, 128), (64, 64), (128, 16), (32, 32), (16, 16)]),
-        *(("f32", size) for size in [(128, 64), (64, 64), (128, 32), (32, 16)]),
+        *(("f32", size) for size in [(128, 64), (64, 64), (32, 64), (128, 32), (32, 16)]),
         *(("c128", size) for size in [(64, 64), (64, 16)]),
         *(("c64", size) for size in [(64, 64), (32, 32), (16, 16)]),
     ],
@@ -107,6 +119,22 @@ def test_the_routes_of_large_problems(rng, needs, monkeypatch, name, own_engine)
     check_symm(rng, name, 600, 700, True, batch=(2,), **CUDA)
     check_rank_update(rng, name, 2051, 300, True, **CUDA)
     check_rank_update(rng, name, 70, 20001, **CUDA)
+
+
+@pytest.mark.parametrize("name", ["f64", "c128"])
+def test_what_cublas_takes_from_arrays_on_the_device(rng, engine, name):
+    import cupy
+
+    a, b = (normal(rng, (2048, 2048), name) for _ in range(2))
+    b[7, 9] = -np.nan
+    full, size = np.tril(a) + np.tril(a, -1).T, abs(a) + abs(a.T)
+    for _ in range(4):  # the later calls are replayed
+        on_a, on_b = cupy.asarray(np.where(np.tri(2048, dtype=bool), a, np.nan)), cupy.asarray(b)
+        product, update = tilecli.symm(on_a, on_b, uplo="lower").get(), tilecli.syrk(on_b).get()
+    for got, want, bound in [(product, full @ b, size @ abs(b)), (update, b @ b.T, abs(b) @ abs(b.T))]:
+        assert (np.isnan(got) == np.isnan(want)).all()
+        assert_same(got, got)
+        assert_close(*map(np.nan_to_num, (got, want, bound)), 2048, name)
 
 
 @pytest.mark.parametrize("positive", [False, True])

@@ -1,9 +1,11 @@
 """What the CUDA and OpenCL devices share: everything above compiling and launching C source."""
 
+import threading
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from tilecli import clock
 from tilecli.backend.protocol import Device
 from tilecli.views import View
 from tilecli_kernels.geometry import Geometry
@@ -21,9 +23,25 @@ class GpuDevice(Device):
 
     target: Target
 
+    def __init__(self) -> None:
+        self._kernels: dict[Source, Any] = {}
+        self._building: dict[Source, threading.Lock] = {}
+
+    @abstractmethod
+    def build(self, source: Source, buffers: int, word_bytes: int) -> Any:
+        """Compiles a kernel that takes so many buffers, and a struct of so many bytes."""
+
+    def built(self, source: Source, buffers: int, word_bytes: int) -> Any:
+        """Each source is built once, and different ones side by side."""
+        if source not in self._kernels:
+            with clock.stage("compile"), self._building.setdefault(source, threading.Lock()):
+                if source not in self._kernels:
+                    self._kernels[source] = self.build(source, buffers, word_bytes)
+        return self._kernels[source]
+
     @abstractmethod
     def launch(self, source: Source, groups: int, buffers: Sequence[Any], words: bytes) -> None:
-        """Compiles the source if it is new, and starts it on the buffers and a struct of these bytes."""
+        """Starts what `built` gives, on the buffers and a struct of these bytes."""
 
     def matrix_engine(self) -> "Engine":
         from tilecli.matrix.tiled import TiledEngine

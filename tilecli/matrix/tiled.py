@@ -13,6 +13,7 @@ from tilecli_kernels.matrix.template import EVERYWHERE, FINISH, MATRIX, UPPERS
 
 # One warp runs the substitution, unrolled; a longer one waits on the instruction cache.
 _SOLVED_AT_ONCE = 16
+_COLUMN_BYTES = 128
 
 
 def matrix_words(view: View) -> bytes:
@@ -35,6 +36,12 @@ def finish_words(product: Product) -> bytes:
     return FINISH[product.working.is_wide].pack(UPPERS[upper], product.hermitian, beta != 0, *scalars)
 
 
+def _pivot_words(a: Factor) -> bytes:
+    """Likewise for a solve, where rows past the end get a pivot of 1 too."""
+    reach = 0 if a.diagonal == "non-unit" else -1
+    return MATRIX.pack(a.view.offset, *a.view.strides, *a.view.shape[1:], reach, 1, a.conjugated)
+
+
 def solve_words(working: DType, alpha: complex, chains: int) -> bytes:
     """What follows the matrices in a solve's arguments."""
     return FINISH[working.is_wide].pack(0, 0, 0, alpha.real, alpha.imag, 0, 0) + struct.pack("q", chains)
@@ -45,13 +52,16 @@ class TiledEngine(Engine):
 
     device: GpuDevice
     leaf = 256
-    # Up to this order, a thread to each column beats a tile.
-    small = 12
+
+    def is_small(self, problem: Product | Solve) -> bool:
+        """Whether a thread to each column beats a tile. The column must fit in its registers."""
+        rows, _, depth = problem.extents
+        return max(rows, depth) * problem.working.size <= _COLUMN_BYTES
 
     def take_product(self, product: Product) -> bool:
         if product.a.form in ("symmetric", "hermitian"):
             return False
-        if product.upper == "product" and max(product.a.view.shape[1:]) <= self.small:
+        if self.is_small(product):
             self._by_columns(product, solving=False)
         else:
             self.multiply_tiles(product)
@@ -65,7 +75,7 @@ class TiledEngine(Engine):
 
     def take_solve(self, problem: Solve) -> bool:
         a, b, x, working, alpha, _ = problem
-        if x.shape[1] <= self.small:
+        if self.is_small(problem):
             self._by_columns(Product(a, Factor(b), x, working, alpha), solving=True)
         elif x.shape[1] <= self.leaf:
             self.solve_tiles(problem)
@@ -74,12 +84,15 @@ class TiledEngine(Engine):
     def _by_columns(self, product: Product, *, solving: bool) -> None:
         product = product.as_lower()
         a, b, out, c = product.a, product.b, product.out, product.c or product.out
-        order, ports = -(-a.view.shape[2] // 4) * 4, (a.view.port, b.view.port, c.port)
-        dialect, count = self.device.target.dialect, out.shape[0] * out.shape[2]
-        source = tiles.small_source(dialect, product.working, order, ports, out.dtype, product.saturate, solving)
-        words = factor_words(a) + factor_words(b) + matrix_words(c) + matrix_words(out) + finish_words(product)
+        order, ports = -(-max(a.view.shape[1:]) // 4) * 4, (a.view.port, b.view.port, c.port)
+        source = tiles.small_source(
+            self.device.target.dialect, product.working, order, ports, out.dtype, product.saturate, solving
+        )
+        words = (_pivot_words if solving else factor_words)(a) + factor_words(b) + matrix_words(c) + matrix_words(out)
+        strips = out.shape[0] * -(-out.shape[2] // order)
         buffers = [view.memory for view in (a.view, b.view, c, out, self.alarm.arm() if solving else out)]
-        self.device.launch(source, -(-count // source.threads), buffers, words + struct.pack("q", count))
+        words += finish_words(product) + struct.pack("q", strips)
+        self.device.launch(source, -(-strips * order // source.threads), buffers, words)
 
     def tile(self, working: DType, rows: int, columns: int) -> tiles.Tile:
         return tiles.choose_tile(working, rows, columns, self.device.target.max_threads)
@@ -112,9 +125,6 @@ class TiledEngine(Engine):
             groups *= -(-rows // tile.rows)
             counters = self.device.zeros(dtypes.I32, (1 + chains,))
         source = tiles.solve_source(self.device.target.dialect, working, tile, a.view.port, b.port, chained)
-        # Rows past the end get a pivot of 1 too.
-        reach = 0 if a.diagonal == "non-unit" else -1
-        words = MATRIX.pack(a.view.offset, *a.view.strides, rows, rows, reach, 1, a.conjugated)
-        words += matrix_words(b) + matrix_words(x) + solve_words(working, alpha, chains)
+        words = _pivot_words(a) + matrix_words(b) + matrix_words(x) + solve_words(working, alpha, chains)
         buffers = [a.view.memory, b.memory, x.memory, alarm.memory, counters.memory]
         self.device.launch(source, groups, buffers, words)

@@ -10,7 +10,8 @@ from tilecli import clock
 from tilecli.backend import tape
 from tilecli.errors import DeviceError, DeviceMemoryError
 from tilecli.matrix.column_major import PREFIXES, Stored
-from tilecli_cuda.device import CudaDevice
+from tilecli.views import View
+from tilecli_cuda.device import CudaBuffer, CudaDevice
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 
@@ -43,13 +44,22 @@ class Cublas:
             raise failure(f"cublas{name} failed with status {status}", "free the GPU, or use --backend cpu")
 
     def call(self, name: str, *arguments: object) -> None:
-        """On this thread's current stream."""
-        tape.spoil()
-        with self._lock, self._device.selected:
-            if (stream := cupy.cuda.get_current_stream().ptr) != self._stream:
-                self._checked("SetStream_v2", self._handle, ctypes.c_void_p(stream))
-                self._stream = stream
-            self._checked(name, self._handle, *arguments)
+        """On this thread's current stream. A view among the arguments stands for its address."""
+        views = {place: each for place, each in enumerate(arguments) if isinstance(each, View)}
+        starts = [(place, view.offset * view.dtype.size) for place, view in views.items()]
+        others = [None if place in views else each for place, each in enumerate(arguments)]
+
+        def start(*buffers: CudaBuffer) -> None:
+            bound = others.copy()
+            for (place, offset), buffer in zip(starts, buffers, strict=True):
+                bound[place] = ctypes.c_void_p(buffer.address + offset)
+            with self._lock, self._device.selected:
+                if (stream := cupy.cuda.get_current_stream().ptr) != self._stream:
+                    self._checked("SetStream_v2", self._handle, ctypes.c_void_p(stream))
+                    self._stream = stream
+                self._checked(name, self._handle, *bound)
+
+        tape.perform(start, *[view.memory for view in views.values()])
 
     def gemm(
         self, extents: tuple[int, int, int], alpha: complex, a: Stored, b: Stored, beta: complex, out: Stored
@@ -58,7 +68,7 @@ class Cublas:
 
         def matrix(each: Stored) -> tuple[object, ...]:
             step = [ctypes.c_int64(each.view.strides[0])] if batch > 1 else []
-            return ctypes.c_void_p(each.address), _DATA_TYPES[each.view.dtype], each.leading, *step
+            return each.view, _DATA_TYPES[each.view.dtype], each.leading, *step
 
         self.call(
             "GemmStridedBatchedEx" if batch > 1 else "GemmEx",
@@ -76,8 +86,8 @@ class Cublas:
         self.call(
             f"{PREFIXES[working].upper()}{name}_v2",
             *(int(not out.lower), _OPERATIONS[a.trans], *extents),
-            *(_scalar(alpha, working), ctypes.c_void_p(a.address), a.leading),
-            *(_scalar(beta, working), ctypes.c_void_p(out.address), out.leading),
+            *(_scalar(alpha, working), a.view, a.leading),
+            *(_scalar(beta, working), out.view, out.leading),
         )
 
 

@@ -4,13 +4,13 @@ import struct
 from functools import lru_cache
 
 from tilecli.matrix import blocks, elements
-from tilecli.matrix.problems import Product, Solve, runs_by_rows, with_factors
+from tilecli.matrix.problems import Product, Solve, with_factors
 from tilecli.matrix.tiled import TiledEngine, factor_words, finish_words, matrix_words, solve_words
-from tilecli.views import Shape, View
+from tilecli.views import Shape
+from tilecli_cuda.matrix.layouts import groups_of, layout_of
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
-from tilecli_kernels.gpu.unit import VECTOR_BYTES
-from tilecli_kernels.matrix.doubles import Layout, Tile, Variant, multiply_source, solve_source
+from tilecli_kernels.matrix.doubles import Tile, Variant, multiply_source, solve_source
 
 # By (rows, columns). Complex tiles are smaller, as each element takes two sums.
 TILES = {
@@ -20,6 +20,7 @@ TILES = {
         Tile(128, 64, 2, 2, 3, 2),
         Tile(64, 128, 1, 4, 3, 2),
         Tile(64, 64, 2, 2, 3, 3),
+        Tile(32, 64, 1, 2, 3, 8),
         Tile(128, 32, 8, 1, 4, 2),
         Tile(128, 16, 8, 1, 4, 2),
         Tile(32, 32, 2, 2, 6, 3),
@@ -33,17 +34,12 @@ COMPLEX_TILES = {
 }
 
 
-def groups_of(size: tuple[int, int], shape: Shape) -> int:
-    batch, rows, columns = shape
-    return batch * -(-rows // size[0]) * -(-columns // size[1])
-
-
 def fitted(size: tuple[int, int], working: DType, depth: int) -> Tile:
     """With no more stages than a short sum can fill, which leaves room for more groups."""
     if working.is_complex:
         tile = COMPLEX_TILES.get(size) or COMPLEX_TILES[64, 64 if size[1] >= 64 else 16]
     else:
-        tile = Tile(64, 64, 1, 4, 3, 4) if size == (64, 64) and not working.is_wide else TILES[size]
+        tile = Tile(64, 64, 2, 2, 3, 4) if size == (64, 64) and not working.is_wide else TILES[size]
     return tile._replace(stages=2, resident=2 * tile.resident) if depth <= 32 and tile.stages > 4 else tile
 
 
@@ -60,8 +56,12 @@ def _product_tile(shape: Shape, depth: int, working: DType, form: str, wanted: i
         size = 16, 16
     elif columns <= 16:
         size = 32, 16
+    elif form == "symmetric" and columns > 32 and groups_of((64, 64), shape) >= wanted * 3 // 4:
+        size = 64, 64
     elif rows <= 32 or columns <= 32 or groups_of((64, 64), shape) < wanted * 3 // 2:
         size = 32, 32
+    elif form == "triangular" and rows <= 256 and not working.is_wide:
+        size = 32, 64
     elif min(rows, columns, depth) < 1024 or groups_of((128, 64), shape) < wanted * 6:
         size = 64, 64
     elif groups_of((128, 128), shape) >= wanted * 12:
@@ -78,42 +78,29 @@ def solve_tile(problem: Solve) -> Tile:
         size = (16, 16) if order <= 16 else (32, 32)
     elif columns <= 32 or batch * columns <= 1024:
         size = (32, 16) if order <= 64 else (128, 16) if columns <= 16 or batch * columns <= 128 else (128, 32)
+    elif order <= 256:
+        size = (64, 64) if problem.working.is_wide else (32, 64)
     else:
-        size = (64, 64) if order <= 256 else (128, 64)
+        size = 128, 64
     return fitted(size, problem.working, order)
 
 
-def _layout(view: View, conjugated: bool = False) -> Layout:
-    """Of (batch, lines, depth)."""
-    along_depth, run = runs_by_rows(view), VECTOR_BYTES // view.dtype.size
-    inner, outer = (2, 1) if along_depth else (1, 2)
-    direction = view.strides[inner]
-    first = (view.memory.address + (view.offset + (direction < 0)) * view.dtype.size) % VECTOR_BYTES
-    aligned = not first and (view.shape[inner] | view.strides[outer] | view.strides[0]) % run == 0
-    return Layout(along_depth, direction * run if aligned and abs(direction) == 1 else 1, conjugated)
-
-
 def multiply(engine: TiledEngine, product: Product, tile: Tile) -> None:
-    """A product whose `a` is general or triangular."""
+    """A product whose `a` is not Hermitian."""
     device, working = engine.device, product.working
     if not (blocks.has_type(product.a.view, working) and blocks.has_type(product.b.view, working)):
         product = with_factors(product, lambda factor: blocks.as_type(engine, factor, working))
-    product = product.as_lower()
+    product, symmetric = product.as_lower(), product.a.form == "symmetric"
+    if symmetric:
+        product = product._replace(a=(product.a if product.a.lower else product.a.transposed)._replace(form="general"))
     a, b, out, c = product.a, product.b.view.transposed, product.out, product.c or product.out
-    variant = Variant(working, tile, _layout(a.view, a.conjugated), _layout(b, product.b.conjugated))
-    source = multiply_source(device.target.dialect, variant, c.port, out.dtype, product.saturate)
+    variant = Variant(working, tile, layout_of(a.view, a.conjugated), layout_of(b, product.b.conjugated))
+    source = multiply_source(device.target.dialect, variant, symmetric, c.port, out.dtype, product.saturate)
     between, down, across = out.strides
     aligned = across == 1 and (out.memory.address // out.dtype.size + out.offset | between | down) % 2 == 0
     words = factor_words(a) + matrix_words(b) + matrix_words(c) + matrix_words(out) + finish_words(product)
     buffers = [a.view.memory, b.memory, c.memory, out.memory]
     device.launch(source, groups_of(tile[:2], out.shape), buffers, words + struct.pack("q", aligned))
-
-
-def multiply_symmetric(engine: TiledEngine, product: Product, tile: Tile) -> None:
-    """As its stored triangle, plus the mirror image of that without the diagonal. out has the working type."""
-    stored = product.a._replace(form="triangular")
-    multiply(engine, product._replace(a=stored), tile)
-    multiply(engine, product._replace(a=stored.transposed._replace(diagonal="zero"), beta=1, c=product.out), tile)
 
 
 def solve(engine: TiledEngine, problem: Solve, tile: Tile) -> None:
@@ -125,8 +112,8 @@ def solve(engine: TiledEngine, problem: Solve, tile: Tile) -> None:
     a, b, x, working, alpha, _ = problem.as_lower()
     batch, order, columns = x.shape
     b, x = b.transposed, x.transposed
-    layout = min(_layout(b), _layout(x), key=lambda each: abs(each.run))
-    source = solve_source(engine.device.target.dialect, Variant(working, tile, _layout(a.view, a.conjugated), layout))
+    layout = min(layout_of(b), layout_of(x), key=lambda each: abs(each.run))
+    source = solve_source(engine.device.target.dialect, Variant(working, tile, layout_of(a.view, a.conjugated), layout))
     chains, alarm = batch * -(-columns // tile.columns), engine.alarm.arm()
     counters = engine.device.zeros(dtypes.I32, (1 + chains,)) if order > tile.rows else alarm
     words = factor_words(a) + matrix_words(b) + matrix_words(x) + solve_words(working, alpha, chains)

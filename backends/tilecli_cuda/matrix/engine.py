@@ -10,14 +10,19 @@ from tilecli_cuda.device import CudaDevice
 from tilecli_cuda.matrix import doubles, halves
 from tilecli_cuda.matrix.alarm import PinnedAlarm
 from tilecli_cuda.matrix.cublas import cublas_of
+from tilecli_cuda.matrix.layouts import groups_of
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 
 # Below this many products, one launch beats any route that takes several.
 FEW_PRODUCTS = 1 << 26
-LONG_PRODUCTS = 1 << 37
 # A solve with this many bytes of unknowns waits on its chain of substitutions, not on arithmetic.
 CHAINED_BYTES = 8 << 20
+LEAST_RANK_UPDATE = 768
+# With more columns than this, a symmetric factor repays being written out in full.
+READ_MIRRORED = 256
+# Up to this order, 16-bit products go in small tiles.
+SMALL_HALVES = 224
 # A shorter sum of f32 is more accurate than the halves that a split leaves.
 LEAST_SPLIT_DEPTH = 256
 # The order above which a solve with many columns is halved to spend more time in products.
@@ -64,16 +69,18 @@ class CublasEngine(TiledEngine):
     def _is_starved(self, product: Product) -> bool:
         """Whether a few long sums would leave the device idle. Only cuBLAS's GEMM shares a sum out."""
         long = product.a.form == "general" and product.a.view.shape[2] > 2048
-        return long and doubles.groups_of((64, 64), product.out.shape) < self.device.processors // 2
+        return long and groups_of((64, 64), product.out.shape) < self.device.processors // 2
 
     def _rank_update(self, product: Product) -> bool:
+        """It needs no check, as the pass that finishes a triangle spells every NaN anew."""
         order, _, depth = product.extents
-        suits = product.is_bare and product.out.shape[0] == 1 and order >= 2048 and not narrow_type(product)
+        suits = (
+            product.is_bare and product.out.shape[0] == 1 and order >= LEAST_RANK_UPDATE and not narrow_type(product)
+        )
         found = column_major.rank_update(self.device, product) if suits else None
         if found:
             name, a, out = found
             cublas_of(self.device).rank_update(name, (order, depth), product.alpha, a, product.beta, out)
-            self.unchecked = True
         return found is not None
 
     def gemm(self, product: Product) -> None:
@@ -114,43 +121,46 @@ def repays_split(product: Product, processors: int) -> bool:
     return split < product.out.size * depth * parts**2 * share / 25e6
 
 
-def _is_long(product: Product) -> bool:
-    """Whether cuBLAS is faster. It draws less power, which tells once a product in f64 lasts for milliseconds."""
-    working, depth = product.working, product.a.view.shape[2]
-    long = working.is_wide and product.out.size * depth * working.parts**2 >= LONG_PRODUCTS
-    plain = product.a.form == "general" and product.beta == 0
-    return long and plain and (working.is_complex or (product.upper == "product" and depth % 2 == 0))
+def _suits_cublas(product: Product) -> bool:
+    """Whether it is faster than our f64 tiles, even with the pass that must follow. It is slow on odd real sizes."""
+    (rows, columns, depth), working = product.extents, product.working
+    products, odd = product.out.size * depth * working.parts**2, (rows | columns | depth) % 2
+    if not working.is_wide or product.a.form != "general" or (odd and not working.is_complex):
+        return False
+    if product.upper == "product":
+        return products >= 1 << 32 and depth >= (2048 if product.beta else 512)
+    if product.is_rank_update and product.out.shape[0] == 1:
+        return LEAST_RANK_UPDATE <= rows <= 2 * depth and (working.is_complex or rows < 6144)
+    return working.is_complex and products >= 1 << 37
 
 
 class HopperEngine(CublasEngine):
     """Kernels of our own on the tensor cores. Only a split product needs a second try."""
 
     def take_product(self, product: Product) -> bool:
-        (rows, _, depth), form, processors = product.extents, product.a.form, self.device.processors
-        narrow, mirrored = narrow_type(product), form in ("symmetric", "hermitian")
+        (rows, columns, depth), form, processors = product.extents, product.a.form, self.device.processors
+        narrow = narrow_type(product)
+        splits = not (self.careful or product.working.is_wide) and repays_split(product, processors)
+        if form == "hermitian" or (form == "symmetric" and (narrow or splits or columns > READ_MIRRORED)):
+            return False
         if self._is_starved(product):
             return super().take_product(product)
-        if max(rows, depth) <= (32 if narrow else self.small) or (narrow and mirrored):
-            return TiledEngine.take_product(self, product)
-        if self.at_home and _is_long(product):
+        if self.at_home and _suits_cublas(product):
             return self._rank_update(product)
+        if self.is_small(product) and (not narrow or max(rows, depth) < 16):
+            return TiledEngine.take_product(self, product)
         if narrow:
-            halves.multiply_narrow(self, product, narrow)
-        elif not (self.careful or product.working.is_wide) and repays_split(product, processors):
-            if mirrored:
-                return False
+            multiply = halves.multiply_small if max(rows, depth) <= SMALL_HALVES else halves.multiply_narrow
+            multiply(self, product, narrow)
+        elif splits:
             halves.multiply_split(self, product)
-        elif not mirrored:
-            doubles.multiply(self, product, doubles.product_tile(product, processors))
-        elif form == "symmetric" and product.out.dtype == product.working and not product.saturate:
-            doubles.multiply_symmetric(self, product, doubles.product_tile(product, processors))
         else:
-            return False
+            doubles.multiply(self, product, doubles.product_tile(product, processors))
         return True
 
     def take_solve(self, problem: Solve) -> bool:
         batch, order, columns = problem.x.shape
-        if order <= self.small:
+        if self.is_small(problem):
             return super().take_solve(problem)
         if order > SOLVED_WHOLE[problem.working] and batch * columns > 256:
             return False

@@ -11,16 +11,25 @@ from cupy.cuda import runtime
 from tilecli import host
 from tilecli.backend import tape
 from tilecli.errors import DeviceError
-from tilecli.matrix import elements
+from tilecli.matrix import blocks, elements
 from tilecli.matrix.problems import Factor, Product, with_factors
 from tilecli.matrix.tiled import TiledEngine, factor_words, finish_words, matrix_words
 from tilecli.views import View
 from tilecli_cuda.device import CudaBuffer, CudaDevice
+from tilecli_cuda.matrix.layouts import groups_of, layout_of
 from tilecli_cuda.matrix.schedule import Tiling, schedule
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.gpu.unit import VECTOR_BYTES
-from tilecli_kernels.matrix.halves import BOX, GROUP_ROWS, LARGEST_TILE, Variant, product_source, split_source
+from tilecli_kernels.matrix.halves import (
+    BOX,
+    GROUP_ROWS,
+    LARGEST_TILE,
+    Variant,
+    product_source,
+    small_source,
+    split_source,
+)
 
 if TYPE_CHECKING:
     from tilecli_cuda.matrix.engine import HopperEngine
@@ -95,9 +104,9 @@ def choose_variant(product: Product, factors: DType, split: bool, processors: in
     """The widest tile that still gives most multiprocessors work."""
     batch, rows, columns = product.out.shape
     columns *= product.working.parts
-    blocks = batch * -(-rows // GROUP_ROWS) // (1 if product.upper == "product" else 2)
+    row_blocks = batch * -(-rows // GROUP_ROWS) // (1 if product.upper == "product" else 2)
     width = widest = 128 if split else 256
-    while width > BOX and (columns <= width // 2 or blocks * -(-columns // width) < processors * 3 // 4):
+    while width > BOX and (columns <= width // 2 or row_blocks * -(-columns // width) < processors * 3 // 4):
         width //= 2
     return Variant(factors, split, width, 2 if width == widest and rows >= 4 * LARGEST_TILE else 1)
 
@@ -113,6 +122,32 @@ def multiply_narrow(engine: "HopperEngine", product: Product, dtype: DType) -> N
     product = with_factors(product, loadable)
     a, b = product.a.view, product.b.view.transposed
     _launch(engine, product, Operand(a, a.strides[0] != 0), Operand(b, b.strides[0] != 0))
+
+
+def multiply_small(engine: "HopperEngine", product: Product, dtype: DType) -> None:
+    """Likewise, in tiles of 16 to 64 rows."""
+    product = with_factors(product, lambda factor: blocks.as_type(engine, factor, dtype))
+    a, b, out, c = product.a.view, product.b.view, product.out, product.c or product.out
+    side = min(max(1 << (min(out.shape[1:]) - 1).bit_length(), 16), BOX)
+    tiles = groups_of((side, side), out.shape)
+    layouts = [layout._replace(run=max(layout.run, 1)) for layout in (layout_of(a), layout_of(b.transposed))]
+    device = engine.device
+    source = small_source(device.target.dialect, dtype, side, *layouts, c.port, out.dtype, product.saturate)
+    words = _common_words(product) + struct.pack("q2i", tiles, _side(product), _has_runs(out))
+    device.launch(source, -(-tiles * side // BOX), [a.memory, b.memory, c.memory, out.memory], words)
+
+
+def _side(product: Product) -> int:
+    return 0 if product.a.form == "general" else 1 if product.a.lower else -1
+
+
+def _has_runs(out: View) -> bool:
+    return _is_aligned(out) or _is_aligned(out.transposed)
+
+
+def _common_words(product: Product) -> bytes:
+    general = map(matrix_words, (product.b.view, product.c or product.out, product.out))
+    return b"".join([factor_words(product.a), *general, finish_words(product)])
 
 
 def multiply_split(engine: "HopperEngine", product: Product) -> None:
@@ -144,17 +179,14 @@ def _launch(engine: "HopperEngine", product: Product, a: Operand, b: Operand) ->
     (rows, columns, depth), batch = product.extents, out.shape[0]
     variant = choose_variant(product, a.view.dtype, a.facts is not None, device.processors)
     variant = variant._replace(a_along_depth=_is_loadable(a.view), b_along_depth=_is_loadable(b.view))
-    side = 0 if product.a.form == "general" else 1 if product.a.lower else -1
-    lower_only, clusters = product.upper != "product", device.processors // variant.cluster
+    side, lower_only, clusters = _side(product), product.upper != "product", device.processors // variant.cluster
     tiling = Tiling(rows, columns * parts, depth * parts, variant.rows, variant.columns, parts, side, lower_only)
     tiles = _tiles_on(device, tiling, clusters)
     a_map = _tensor_map(device, a.view if variant.a_along_depth else a.view.transposed)
     b_map = _tensor_map(device, b.view if variant.b_along_depth else b.view.transposed)
-    words = factor_words(product.a) + matrix_words(product.b.view) + matrix_words(c) + matrix_words(out)
     lines = (a.facts.shape[1], b.facts.shape[1]) if a.facts and b.facts else (0, 0)
-    aligned = _is_aligned(out) or _is_aligned(out.transposed)
-    words += finish_words(product)
-    words += struct.pack("2q6i", *lines, a.batched, b.batched, tiles.shape[0], batch, side, aligned)
+    words = _common_words(product)
+    words += struct.pack("2q6i", *lines, a.batched, b.batched, tiles.shape[0], batch, side, _has_runs(out))
     views = a.facts or a.view, b.facts or b.view, c, out, tiles, engine.alarm.arm() if variant.split else out
     source = product_source(device.target.dialect, product.working, variant, c.port, out.dtype, product.saturate)
     groups = min(clusters, tiles.shape[0] * batch) * variant.cluster

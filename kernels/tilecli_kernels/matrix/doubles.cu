@@ -90,8 +90,8 @@ DEVICE void mma(f64 (&sums)[4], const f64 (&a)[4], f64 b0, f64 b1) {
 
 DEVICE void commit_loads() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-struct Loads {
-    ATile::Load a;
+template <typename ALoad = ATile::Load> struct Loads {
+    ALoad a;
     BTile::Load b;
 
     __device__ void start() const { a.start(), b.start(), commit_loads(); }
@@ -146,7 +146,7 @@ struct AsStored { __device__ Number operator()(Number value, int, int) const { r
 struct Nothing { __device__ void operator()(int) const {} };
 
 // A whole stage. The next loads start a few at a time: in a burst they would hold up the reads of fragments.
-DEVICE void add_stage(Sums& sums, Stage& stage, const Loads& next) {
+template <typename ALoad> DEVICE void add_stage(Sums& sums, Stage& stage, const Loads<ALoad>& next) {
     add_terms(sums, stage, 0, 0, AsStored(), [&](int i) { next.a.start(i, TALL); });
     add_terms(sums, stage, 8, 0, AsStored(), [&](int i) { next.b.start(i, TALL); });
     commit_loads();

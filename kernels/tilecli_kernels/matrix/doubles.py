@@ -7,7 +7,7 @@ from tilecli_kernels.dtypes import DType
 from tilecli_kernels.gpu.dialects import Dialect
 from tilecli_kernels.gpu.unit import Source
 from tilecli_kernels.kernel import Port
-from tilecli_kernels.matrix.template import Template
+from tilecli_kernels.matrix.template import Layout, Template
 
 _DEPTH = 16
 
@@ -25,14 +25,6 @@ class Tile(NamedTuple):
     @property
     def threads(self) -> int:
         return 32 * self.warps_down * self.warps_across
-
-
-class Layout(NamedTuple):
-    """A factor lies `along_depth` if the terms of a sum are adjacent. `run` is doubles.cu's RUN."""
-
-    along_depth: bool
-    run: int
-    conjugated: bool = False
 
 
 class Variant(NamedTuple):
@@ -53,12 +45,8 @@ class Variant(NamedTuple):
             THREADS=tile.threads,
             STAGES=tile.stages,
             RESIDENT_GROUPS=tile.resident,
-            A_ALONG_DEPTH=self.a.along_depth,
-            A_RUN=self.a.run,
-            A_CONJUGATED=self.a.conjugated,
-            B_ALONG_DEPTH=self.b.along_depth,
-            B_RUN=self.b.run,
-            B_CONJUGATED=self.b.conjugated,
+            **self.a.constants("A"),
+            **self.b.constants("B"),
             **constants,
         )
 
@@ -71,9 +59,9 @@ class Variant(NamedTuple):
 
 
 @cache
-def multiply_source(dialect: Dialect, variant: Variant, c: Port, out: DType, saturate: bool) -> Source:
+def multiply_source(dialect: Dialect, variant: Variant, symmetric: bool, c: Port, out: DType, saturate: bool) -> Source:
     """Takes the buffers of a, b, c and out, then their four `MATRIX`, a `FINISH`, and whether out is aligned."""
-    template = variant.template(dialect)
+    template = variant.template(dialect, SYMMETRIC=symmetric)
     template.reads({"C": c})
     template.writes(out, saturate=saturate, run=2)
     return variant.completed(template, "multiply_doubles", "doubles_multiply.cu")

@@ -1,10 +1,29 @@
-// out = alpha a b + beta c, for an a that is general or lower triangular.
+// out = alpha a b + beta c, for an a that is general, lower triangular, or SYMMETRIC and stored in its lower half.
 
 // `aligned` says that each even element of out's rows may be stored together with the next.
 typedef struct { Matrix a, b, c, out; Finish finish; i64 aligned; } Arguments;
 
 // Groups that run side by side come from this many blocks of rows, so that they share both factors in the L2 cache.
 #define BAND 8
+
+// One thread's copies for a stage of a symmetric a, on or past the diagonal. Each element comes from the half that is
+// stored. A warp takes 8 rows of 4 terms, which fall in different banks and fill their sectors either way.
+struct MirroredLoad {
+    ATile& tile;
+    const Number* first;
+    const Matrix& m;
+    int top, first_term;
+
+    __device__ void start(int share = 0, int shares = 1) const {
+        constexpr int copies = ROWS * DEPTH / THREADS;
+        UNROLL for (int n = 0; n < copies; n++) if (n * shares / copies == share) {
+            const int piece = WARP * copies + n, line = piece / 4 * 8 + LANE_ROW, term = piece % 4 * 4 + THREAD % 4;
+            const u32 row = max(top + line, first_term + term), column = min(top + line, first_term + term);
+            const u32 to = __cvta_generic_to_shared(&tile.at(line, term));
+            copy<sizeof(Number)>(to, first + row * m.row + column * m.column, row < m.rows);
+        }
+    }
+};
 
 // The fragments on the diagonal, term by term.
 DEVICE void add_plainly(Sums& sums, Stage& stage, int top, const Matrix& a) {
@@ -80,12 +99,19 @@ void multiply_doubles(
     if (p.finish.upper != PRODUCT && left >= top + ROWS) return;
     const Number *const a = first_of(a_base, p.a, index), *const b = first_of(b_base, p.b, index);
     const bool triangular = p.a.reach <= 0;
-    const int depth = triangular ? min(p.a.columns, top + ROWS) : p.a.columns, dense = triangular ? top : depth;
+    const int depth = triangular ? min(p.a.columns, top + ROWS) : p.a.columns;
+    const int dense = SYMMETRIC ? max(top - AHEAD, 0) : triangular ? top : depth;
 
-    const auto loads = [&](int k) -> Loads {
+    const auto loads = [&](int k) -> Loads<> {
         return {stage_of(k).a.load(a, p.a, top, k, depth), stage_of(k).b.load(b, p.b, left, k, depth)};
     };
-    ROLLED for (int k = 0; k < AHEAD; k += DEPTH) loads(k).start();
+    const auto mirrored_loads = [&](int k) -> Loads<MirroredLoad> {
+        return {{stage_of(k).a, a, p.a, top, k}, loads(k).b};
+    };
+    ROLLED for (int k = 0; k < AHEAD; k += DEPTH) {
+        if (SYMMETRIC && k >= top) mirrored_loads(k).start();
+        else loads(k).start();
+    }
     Sums sums = {};
     ROLLED for (int k = 0; k < dense; k += DEPTH) {
         await_stage();
@@ -93,6 +119,10 @@ void multiply_doubles(
     }
     ROLLED for (int k = dense; k < depth; k += DEPTH) {
         await_stage();
+        if (SYMMETRIC) {
+            add_stage(sums, stage_of(k), mirrored_loads(k + AHEAD));
+            continue;
+        }
         if (k + AHEAD < depth) loads(k + AHEAD).start();
         else commit_loads();
         add_triangle(sums, stage_of(k), k - top, p.a);

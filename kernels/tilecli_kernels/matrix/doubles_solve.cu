@@ -32,7 +32,7 @@ void solve_doubles(
             asm volatile("st.release.gpu.global.s32 [%0], %1;" :: "l"(finished_rows), "r"(count) : "memory");
         }
     };
-    const auto loads = [&](int k) -> Loads {
+    const auto loads = [&](int k) -> Loads<> {
         return {stage_of(k).a.load(a, p.a, top, k, bottom), stage_of(k).b.load(k < top ? x : b, p.x, left, k, bottom)};
     };
     await_row(min(AHEAD, max(top, 1)) - 1);

@@ -21,7 +21,6 @@ typedef struct {
 #define A_BOXES (2 * PLANES)
 #define B_BOXES (COLUMNS / 64 * PLANES)
 #define STAGE_BYTES ((A_BOXES + B_BOXES) * BOX_BYTES)
-#define SUMS (COLUMNS / 2)
 
 // The stages, each warp's piece, and the barriers that say when a stage is full and when it is empty.
 extern __shared__ __align__(1024) u8 memory[];
@@ -93,12 +92,6 @@ DEVICE void mask(u8* box, const Arguments& p) {
         if (beyond > p.a.reach) *element = p.a.unit && beyond == 0 ? ONE : 0;
     }
     asm volatile("fence.proxy.async.shared::cta; bar.sync %0, 128;" :: "r"(THREAD / 128) : "memory");
-}
-
-DEVICE bool all_finite(const f32 (&sums)[SUMS]) {
-    f32 nan_if_not[4] = {};
-    UNROLL for (int n = 0; n < SUMS; n++) nan_if_not[n % 4] = fma(sums[n], 0.0f, nan_if_not[n % 4]);
-    return nan_if_not[0] + nan_if_not[1] + nan_if_not[2] + nan_if_not[3] == 0;
 }
 
 #if SPLIT
@@ -237,21 +230,9 @@ void multiply_halves(
             const RowFacts* const rows = (const RowFacts*)a_base + index * p.a_batched * p.a_lines + top;
             const RowFacts* const columns = (const RowFacts*)b_base + index * p.b_batched * p.b_lines + first;
             if (unscale(sums, rows, columns) | !all_finite(sums)) *alarm = 1;
-#else
-            const bool spoiled = p.side && __any_sync(~0u, !all_finite(sums));
 #endif
-            const Matrix c = in_batch(p.c, index), out = in_batch(p.out, index);
-            Number* const piece = (Number*)(memory + STAGES * STAGE_BYTES + warp * PIECE_BYTES);
-            ROLLED for (int turn = 0, left = first; turn < COLUMNS / 32; turn++, left += PIECE) {
-                if (top >= out.rows || left >= out.columns || (p.finish.upper != PRODUCT && left >= top + 16)) break;
-                stage_piece(piece, sums, turn);
-#if !SPLIT
-                const Matrix a = in_batch(p.a, index), b = in_batch(p.b, index);
-                if (spoiled) mend_piece(piece, a_base, b_base, a, b, p.side, top, left);
-                __syncwarp();
-#endif
-                write_piece(piece, c_base, out_base, c, out, p.finish, p.aligned, top, left);
-            }
+            u8* const room = memory + STAGES * STAGE_BYTES + warp * PIECE_BYTES;
+            write_sums<false>(sums, room, a_base, b_base, c_base, out_base, p, index, top, first);
         });
         if (CLUSTER > 1) cluster_barrier();
     }

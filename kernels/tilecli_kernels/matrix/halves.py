@@ -8,7 +8,7 @@ from tilecli_kernels.dtypes import DType
 from tilecli_kernels.gpu.dialects import Dialect
 from tilecli_kernels.gpu.unit import VECTOR_BYTES, Source
 from tilecli_kernels.kernel import Port
-from tilecli_kernels.matrix.template import Template
+from tilecli_kernels.matrix.template import Layout, Template
 
 # The side of a box that the copy engine moves, and of a tile that the split writes.
 BOX = 64
@@ -59,25 +59,56 @@ def _wgmma(variant: Variant) -> str:
     : "l"(a), "l"(b), "r"((u32)adding));"""
 
 
+def _product_template(
+    dialect: Dialect,
+    working: DType,
+    factors: DType,
+    columns: int,
+    c: Port,
+    out: DType,
+    saturate: bool,
+    /,
+    **constants: object,
+) -> Template:
+    """With what halves_results.cu needs."""
+    run, one = min(VECTOR_BYTES // out.size, columns // 2), hex(factors.bias << factors.fraction_bits)
+    template = Template(dialect, working, COLUMNS=columns, ONE=one, RUN=run, **constants)
+    template.reads({"A": Port(factors), "B": Port(factors), "C": c})
+    template.writes(out, saturate=saturate, run=run)
+    return template
+
+
 @cache
 def product_source(dialect: Dialect, working: DType, variant: Variant, c: Port, out: DType, saturate: bool) -> Source:
     stage_bytes = (GROUP_ROWS + variant.columns) // BOX * (1 + variant.split) * _BOX_BYTES
     stages = _RING_BYTES // stage_bytes
-    template = Template(
-        dialect,
-        working,
+    template = _product_template(
+        *(dialect, working, variant.factors, variant.columns, c, out, saturate),
         SPLIT=variant.split,
-        COLUMNS=variant.columns,
         CLUSTER=variant.cluster,
         STAGES=stages,
-        RUN=VECTOR_BYTES // out.size,
         A_ALONG_DEPTH=variant.a_along_depth,
         B_ALONG_DEPTH=variant.b_along_depth,
-        ONE=hex(variant.factors.bias << variant.factors.fraction_bits),
     )
-    template.reads({"A": Port(variant.factors), "B": Port(variant.factors), "C": c})
-    template.writes(out, saturate=saturate, run=VECTOR_BYTES // out.size)
     parameters = [f"f32 (&sums)[{variant.columns // 2}]", "u64 a", "u64 b", "bool adding"]
     template.function("void", "wgmma", parameters, [_wgmma(variant)])
     source = template.completed("multiply_halves", 384, "halves_scales.cu", "halves_results.cu", "halves.cu")
     return source._replace(dynamic_shared=stages * stage_bytes + _PIECES_AND_BARRIERS)
+
+
+@cache
+def small_source(
+    dialect: Dialect, factors: DType, side: int, a: Layout, b: Layout, c: Port, out: DType, saturate: bool
+) -> Source:
+    """Takes the buffers of a, b, c and out, then halves_small.cu's `Arguments`. A group has 64 / `side` tiles."""
+    template = _product_template(
+        *(dialect, dtypes.F32, factors, side, c, out, saturate),
+        SPLIT=False,
+        SIDE=side,
+        THREADS=128,
+        RESIDENT_GROUPS=6,
+        FACTORS=f'"{factors.name}"',
+        **a.constants("A"),
+        **b.constants("B"),
+    )
+    return template.completed("multiply_small_halves", 128, "halves_results.cu", "halves_small.cu")

@@ -1,15 +1,18 @@
-// How a warp of halves.cu writes its results: 16 x 32 reals at a time, staged in shared memory.
+// How a warp writes the 16 rows of SUMS that tensor cores leave it: 32 reals wide at a time, staged in shared memory.
 
-#define PIECE (32 / PARTS)
+#define SUMS (COLUMNS / 2)
+#define PIECE_REALS (COLUMNS < 32 ? COLUMNS : 32)
+#define PIECES (COLUMNS / PIECE_REALS)
+#define PIECE (PIECE_REALS / PARTS)
 #define PIECE_LINE (34 / PARTS)
 #define PIECE_BYTES (16 * 34 * 4)
 
 // The sums stay in registers only under constant indices, hence the test of each turn.
-DEVICE void stage_piece(Number* piece, const f32 (&sums)[COLUMNS / 2], int turn) {
+DEVICE void stage_piece(Number* piece, const f32 (&sums)[SUMS], int turn) {
     __syncwarp();
-    UNROLL for (int each = 0; each < COLUMNS / 32; each++) if (each == turn) UNROLL for (int n = 0; n < 16; n += 2) {
-        f32* const pair = (f32*)piece + (THREAD % 32 / 4 + n / 2 % 2 * 8) * 34 + n / 4 * 8 + THREAD % 4 * 2;
-        *(float2*)pair = make_float2(sums[each * 16 + n], sums[each * 16 + n + 1]);
+    UNROLL for (int n = 0; n < SUMS; n += 2) if (n / 16 == turn) {
+        f32* const pair = (f32*)piece + (THREAD % 32 / 4 + n / 2 % 2 * 8) * 34 + n % 16 / 4 * 8 + THREAD % 4 * 2;
+        *(float2*)pair = make_float2(sums[n], sums[n + 1]);
     }
     __syncwarp();
 }
@@ -85,7 +88,7 @@ DEVICE void mend_piece(
     Number* piece, const u8* a_base, const u8* b_base, Matrix a, Matrix b, int side, int top, int left
 ) {
     const int column = left + THREAD % 32, block = top / 64 * 64;
-    if (column >= b.columns) return;
+    if (column >= min(left + PIECE, b.columns)) return;
     bool spoiled = false;
     ROLLED for (int k = block; k < min(block + 64, b.rows); k++) {
         spoiled |= !is_finite(get(PORT_B, b_base, place(b, k, column)));
@@ -100,3 +103,33 @@ DEVICE void mend_piece(
     }
 }
 #endif
+
+DEVICE bool all_finite(const f32 (&sums)[SUMS]) {
+    f32 nan_if_not[4] = {};
+    UNROLL for (int n = 0; n < SUMS; n++) nan_if_not[n % 4] = fma(sums[n], 0.0f, nan_if_not[n % 4]);
+    return nan_if_not[0] + nan_if_not[1] + nan_if_not[2] + nan_if_not[3] == 0;
+}
+
+// Where `room` holds ALL the pieces, staging them at once frees the sums' registers.
+template <bool ALL, typename Arguments> DEVICE void write_sums(
+    const f32 (&sums)[SUMS], u8* room, const u8* a_base, const u8* b_base, const u8* c_base, u8* out_base,
+    const Arguments& p, u32 index, int top, int left
+) {
+    const Matrix c = in_batch(p.c, index), out = in_batch(p.out, index);
+#if !SPLIT
+    const bool spoiled = p.side && __any_sync(~0u, !all_finite(sums));
+#endif
+    const auto piece_of = [&](int turn) { return (Number*)(room + ALL * turn * PIECE_BYTES); };
+    if (ALL) UNROLL for (int turn = 0; turn < PIECES; turn++) stage_piece(piece_of(turn), sums, turn);
+    constexpr int at_once = ALL ? PIECES : 1;
+    _Pragma("unroll at_once") for (int turn = 0; turn < PIECES; turn++, left += PIECE) {
+        if (top >= out.rows || left >= out.columns || (p.finish.upper != PRODUCT && left >= top + 16)) break;
+        Number* const piece = piece_of(turn);
+        if (!ALL) stage_piece(piece, sums, turn);
+#if !SPLIT
+        if (spoiled) mend_piece(piece, a_base, b_base, in_batch(p.a, index), in_batch(p.b, index), p.side, top, left);
+        __syncwarp();
+#endif
+        write_piece(piece, c_base, out_base, c, out, p.finish, p.aligned, top, left);
+    }
+}

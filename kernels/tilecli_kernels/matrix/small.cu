@@ -1,44 +1,94 @@
-// A product, or with SOLVING a solve, whose a has at most ORDER columns and is general or lower triangular. A thread
-// keeps one column of b in registers, and its neighbours share a through the cache.
+// A product, or with SOLVING a solve, whose a has at most DEPTH rows and columns, and is general or lower triangular.
+// A team takes DEPTH columns of one matrix, a column to a thread. Tiles pass through shared memory both ways, so that
+// any layout moves in whole sectors.
 
 typedef struct { Matrix a, b, c, out; Finish finish; i64 count; } Arguments;
+
+#define TEAMS (THREADS / TEAM)
+// The lines of a stay aligned for 16-byte reads, and each team's tile starts in other banks.
+#define A_SIZE (DEPTH * A_DOWN + (DEPTH < 32 ? DEPTH : 0))
+#define X_SIZE (DEPTH * X_DOWN)
+
+DEVICE Number row_sum(LOCAL const Number* row, const Number* x, int count) {
+    Number sum = real_number(0);
+    UNROLL for (int k = 0; k < DEPTH; k++) if (k < count) sum = fused(row[k], x[k], sum);
+    return sum;
+}
+
+// No term from beyond a triangle enters a sum, not even as a zero.
+DEVICE void multiply_column(LOCAL const Number* tile, Matrix a, LOCAL Number* column) {
+    Number x[DEPTH];
+    UNROLL for (int k = 0; k < DEPTH; k++) x[k] = column[k * X_DOWN];
+    if (a.reach > 0) {
+        _Pragma("unroll 4") for (int i = 0; i < DEPTH; i++) column[i * X_DOWN] = row_sum(tile + i * A_DOWN, x, DEPTH);
+        return;
+    }
+    UNROLL for (int i = 0; i < DEPTH; i++) {
+        const Number sum = row_sum(tile + i * A_DOWN, x, i);
+        column[i * X_DOWN] = a.reach == 0 || a.unit ? fused(tile[i * A_DOWN + i], x[i], sum) : sum;
+    }
+}
+
+// One element of a result that has a c, or is a triangle of sums.
+DEVICE Number result_at(
+    LOCAL const Number* sums, GLOBAL const u8* c_base, Matrix c, Finish f, int row, int column, int left
+) {
+    const bool above = f.upper > UNUSED && column > row, mirrored = above && f.upper == MIRRORED;
+    const int i = mirrored ? column : row, j = mirrored ? row : column;
+    const bool has_addend = above && !mirrored ? f.upper == ADDEND : f.adds;
+    const Number addend = has_addend ? get(PORT_C, c_base, place(c, i, left + j)) : real_number(0);
+    if (above && !mirrored) return addend;
+    return conjugated(finished(f, sums[i * X_DOWN + j], addend, i == j), mirrored && f.hermitian);
+}
 
 KERNEL(THREADS) void small_matrices(
     GLOBAL const u8* a_base, GLOBAL const u8* b_base, GLOBAL const u8* c_base, GLOBAL u8* out_base, GLOBAL u8* alarm,
     const Arguments p
 ) {
-    const i64 own = (i64)GROUP * THREADS + THREAD;
-    if (own >= p.count) return;
-    const i64 index = p.count >> 32 ? own / p.out.columns : (u32)own / (u32)p.out.columns;
-    const int column = own - index * p.out.columns;
+    SHARED Number a_tiles[TEAMS * A_SIZE] __attribute__((aligned(16)));
+    SHARED Number x_tiles[TEAMS * X_SIZE];
+    LOCAL Number* const a_tile = a_tiles + THREAD / TEAM * A_SIZE;
+    LOCAL Number* const x_tile = x_tiles + THREAD / TEAM * X_SIZE;
+    // Spare teams must reach the barriers too, so they read the last strip.
+    const i64 own = (i64)GROUP * TEAMS + THREAD / TEAM, strip = own < p.count ? own : p.count - 1;
+    const u32 strips = (p.out.columns + DEPTH - 1) / DEPTH;
+    const i64 index = strips == 1 ? strip : p.count >> 32 ? strip / strips : (u32)strip / strips;
+    const int left = (strip - index * strips) * DEPTH, columns = own < p.count ? p.out.columns - left : 0;
     const Matrix a = in_batch(p.a, index), b = in_batch(p.b, index), out = in_batch(p.out, index);
-#define A(row, k) conjugated(get(PORT_A, a_base, place(a, row, k)), a.conjugated)
 
-    Number x[ORDER];
-    UNROLL for (int k = 0; k < ORDER; k++) {
-        x[k] = k < a.columns ? conjugated(get(PORT_B, b_base, place(b, k, column)), b.conjugated) : real_number(0);
-    }
+    Number a_held[DEPTH], b_held[DEPTH];
+    fetch(a_held, DEPTH, DEPTH, PORT_A, a_base, a, 0, 0);
+    fetch(b_held, DEPTH, DEPTH, PORT_B, b_base, b, 0, left);
 #if SOLVING
-    UNROLL for (int row = 0; row < ORDER; row++) if (row < a.rows) {
-        x[row] = scaled(number(p.finish.alpha[0], p.finish.alpha[1]), x[row]);
-        UNROLL for (int k = 0; k < row; k++) x[row] = fused(negated(A(row, k)), x[k], x[row]);
-        if (!a.unit) {
-            const Number pivot = A(row, row);
-            if (magnitude(pivot) == 0) *alarm = 1;
-            x[row] = quotient(x[row], pivot);
-        }
-    }
-    UNROLL for (int row = 0; row < ORDER; row++) if (row < a.rows) put(out_base, place(out, row, column), x[row]);
-#else
-    for (int row = 0; row < a.rows; row++) {
-        const int stored = min(a.columns, row + a.reach + 1);
-        Number sum = real_number(0);
-        UNROLL for (int k = 0; k < ORDER; k++) {
-            if (k < stored) sum = fused(A(row, k), x[k], sum);
-            else if (a.unit && k == row) sum = plus(sum, x[k]);
-        }
-        const Number addend = p.finish.adds ? get(PORT_C, c_base, place(in_batch(p.c, index), row, column)) : sum;
-        put(out_base, place(out, row, column), finished(p.finish, sum, addend, false));
-    }
+    UNROLL for (int n = 0; n < DEPTH; n++) b_held[n] = scaled(number(p.finish.alpha[0], p.finish.alpha[1]), b_held[n]);
 #endif
+    stash(a_held, DEPTH, DEPTH, a, a_tile, A_DOWN);
+    stash(b_held, DEPTH, DEPTH, b, x_tile, X_DOWN);
+    BARRIER();
+#if SOLVING
+    SHARED Number reciprocals[THREADS] __attribute__((aligned(16)));
+    reciprocals[THREAD] = reciprocal(a_tile[MEMBER * (A_DOWN + 1)]);
+    BARRIER();
+    if (MEMBER < columns) substitute(a_tile, reciprocals + THREAD / TEAM * TEAM, x_tile + MEMBER, alarm);
+#else
+    multiply_column(a_tile, a, x_tile + MEMBER);
+#endif
+    BARRIER();
+
+    const Walk w = tile_walk(out, DEPTH, DEPTH);
+    const i64 step = w.down * out.row + w.across * out.column;
+    const int count = w.down ? (w.column < columns ? out.rows : 0) : (w.row < out.rows ? columns : 0);
+    i64 at = place(out, w.row, left + w.column);
+    if (SOLVING || (p.finish.upper == PRODUCT && !p.finish.adds)) {
+        LOCAL const Number* sum = x_tile + w.row * X_DOWN + w.column;
+        UNROLL for (int n = 0; n < DEPTH; n++, at += step, sum += w.down * X_DOWN + w.across) {
+            const Number value = SOLVING ? *sum : scaled(number(p.finish.alpha[0], p.finish.alpha[1]), *sum);
+            if (n < count) put(out_base, at, value);
+        }
+        return;
+    }
+    _Pragma("unroll 4") for (int n = 0; n < DEPTH; n++, at += step) if (n < count) {
+        const int row = w.row + n * w.down, column = w.column + n * w.across;
+        put(out_base, at, result_at(x_tile, c_base, in_batch(p.c, index), p.finish, row, column, left));
+    }
 }

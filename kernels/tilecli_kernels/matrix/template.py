@@ -4,6 +4,7 @@ import struct
 from collections.abc import Mapping
 from functools import cache
 from importlib import resources
+from typing import NamedTuple
 
 from tilecli_kernels import arithmetic, codecs, ir
 from tilecli_kernels.arithmetic import Number, from_parts, parts
@@ -18,6 +19,20 @@ FINISH = {False: struct.Struct("3i4x4f"), True: struct.Struct("3i4x4d")}
 UPPERS = {name: code for code, name in enumerate(["product", "unused", "zeros", "addend", "mirrored"])}
 # The `reach` of a general matrix.
 EVERYWHERE = 1 << 30
+
+
+class Layout(NamedTuple):
+    """A factor lies `along_depth` if the terms of a sum are adjacent.
+
+    It can be copied `abs(run)` elements at a time; `run` is negative where those lie backwards.
+    """
+
+    along_depth: bool
+    run: int
+    conjugated: bool = False
+
+    def constants(self, name: str) -> dict[str, object]:
+        return {f"{name}_{field.upper()}": value for field, value in self._asdict().items()}
 
 
 @cache

@@ -1,6 +1,12 @@
 // Tiles on their way from global memory, through registers, to shared memory.
 
-DEVICE Walk tile_walk(Matrix m, int height, int width) { return walk(runs_by_rows(m), height, width, THREAD, THREADS); }
+// The threads that move one tile.
+#ifndef TEAM
+#define TEAM THREADS
+#endif
+#define MEMBER (TEAM == THREADS ? THREAD : THREAD % TEAM)
+
+DEVICE Walk tile_walk(Matrix m, int height, int width) { return walk(runs_by_rows(m), height, width, MEMBER, TEAM); }
 
 // Only starts the loads, so that other work can hide them.
 DEVICE void fetch(Number* held, int height, int width, int port, GLOBAL const u8* base, Matrix m, int top, int left) {
@@ -10,9 +16,9 @@ DEVICE void fetch(Number* held, int height, int width, int port, GLOBAL const u8
     i64 at = place(m, row, column);
     const bool whole = top + height <= m.rows && left + width <= m.columns && left + width - 1 - top <= m.reach;
     if (whole) {
-        UNROLL for (int n = 0; n < height * width / THREADS; n++, at += step) held[n] = get(port, base, at);
+        UNROLL for (int n = 0; n < height * width / TEAM; n++, at += step) held[n] = get(port, base, at);
     } else {
-        UNROLL for (int n = 0; n < height * width / THREADS; n++, at += step, row += w.down, column += w.across) {
+        UNROLL for (int n = 0; n < height * width / TEAM; n++, at += step, row += w.down, column += w.across) {
             held[n] = real_number(m.unit && row == column);
             if (row < m.rows && column < m.columns && column - row <= m.reach) held[n] = get(port, base, at);
         }
@@ -22,7 +28,7 @@ DEVICE void fetch(Number* held, int height, int width, int port, GLOBAL const u8
 DEVICE void stash(const Number* held, int height, int width, Matrix m, LOCAL Number* tile, int line) {
     const Walk w = tile_walk(m, height, width);
     const int first = w.row * line + w.column, step = w.down * line + w.across;
-    UNROLL for (int n = 0; n < height * width / THREADS; n++) {
+    UNROLL for (int n = 0; n < height * width / TEAM; n++) {
         tile[first + n * step] = conjugated(held[n], m.conjugated);
     }
 }

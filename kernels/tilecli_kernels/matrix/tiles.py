@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.gpu.dialects import Dialect
-from tilecli_kernels.gpu.unit import Source
+from tilecli_kernels.gpu.unit import VECTOR_BYTES, Source
 from tilecli_kernels.kernel import Port
 from tilecli_kernels.matrix.template import Template
 
-SMALL_THREADS = 64
 _TALL = 4
 
 
@@ -73,8 +72,13 @@ def small_source(
     saturate: bool,
     solving: bool,
 ) -> Source:
-    """Takes the buffers of a, b, c, out and the alarm, then four `MATRIX`, a `FINISH` and the count of columns."""
-    template = Template(dialect, working, THREADS=SMALL_THREADS, ORDER=order, SOLVING=solving)
+    """Takes the buffers of a, b, c, out and the alarm, then four `MATRIX`, a `FINISH` and the count of strips.
+
+    `order` is a multiple of 4, and a strip has that many columns and threads.
+    """
+    threads = 64 // order * order
+    lines = {"A_DOWN": order + VECTOR_BYTES // working.size * (order > 4), "A_ACROSS": 1, "X_DOWN": order + 1}
+    template = Template(dialect, working, THREADS=threads, TEAM=order, DEPTH=order, SOLVING=solving, **lines)
     template.reads(dict(zip("ABC", ports, strict=True)))
     template.writes(out, saturate=saturate)
-    return template.completed("small_matrices", SMALL_THREADS, "small.cu")
+    return template.completed("small_matrices", threads, "tiles.cu", *["substitution.cu"] * solving, "small.cu")

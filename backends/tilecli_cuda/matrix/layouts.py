@@ -1,0 +1,21 @@
+"""How a matrix lies in memory, as far as a kernel's tiles and copies depend on that."""
+
+from tilecli.matrix.problems import runs_by_rows
+from tilecli.views import Shape, View
+from tilecli_kernels.gpu.unit import VECTOR_BYTES
+from tilecli_kernels.matrix.template import Layout
+
+
+def groups_of(size: tuple[int, int], shape: Shape) -> int:
+    batch, rows, columns = shape
+    return batch * -(-rows // size[0]) * -(-columns // size[1])
+
+
+def layout_of(view: View, conjugated: bool = False) -> Layout:
+    """Of (batch, lines, depth)."""
+    along_depth, run = runs_by_rows(view), VECTOR_BYTES // view.dtype.size
+    inner, outer = (2, 1) if along_depth else (1, 2)
+    direction = view.strides[inner]
+    first = (view.memory.address + (view.offset + (direction < 0)) * view.dtype.size) % VECTOR_BYTES
+    aligned = not first and (view.shape[inner] | view.strides[outer] | view.strides[0]) % run == 0
+    return Layout(along_depth, direction * run if aligned and abs(direction) == 1 else 1, conjugated)
