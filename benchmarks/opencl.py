@@ -162,7 +162,17 @@ def matrices(name):
     shapes = (
         [(4096, 4096)]
         if is_complex
-        else [(8192, 8192), (4099, 4099), (1024, 1024), (512, 512), (8192, 64), (256, 65536)]
+        else [
+            (8192, 8192),
+            (4099, 4099),
+            (1024, 1024),
+            (512, 512),
+            (100, 100),
+            (8192, 64),
+            (9001, 5),
+            (256, 65536),
+            (37, 1 << 20),
+        ]
     )
     for shape in shapes:
         for routine in COMPLEX_ROUTINES if is_complex else REAL_ROUTINES:

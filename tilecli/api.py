@@ -142,15 +142,16 @@ def _call(command: Command, operands: tuple[Any, ...], options: Mapping[str, Any
 
 def _new_array(request: Request, machine: Machine, resident: Any) -> tuple[Any, replays.Recording | None]:
     dtype, shape = request.root.dtype, request.root.shape
-    array = np.empty(shape, host.numpy_dtype(dtype)) if resident is None else None
-    result = machine.device.empty(dtype, shape) if array is None else View.dense(host.memory_of(array), dtype, shape)
+    new_array, memory_of = foreign.arrays_of(None if resident is None else machine.device)
+    array = new_array(shape, host.numpy_dtype(dtype))
+    result = View.dense(memory_of(array), dtype, shape)
     recording = None
     if request.settings.check:
         execute(request, machine, result)
     else:
         recording = request.plan.run(machine, request.arrays, result)
     files.verify_unchanged(request.arrays)
-    return machine.device.export(result) if array is None else array, recording
+    return array, recording
 
 
 def _updates_safely(request: Request, target: View, given: Sequence[Any]) -> bool:

@@ -1,6 +1,7 @@
 """The arrays that Python callers pass: NumPy's, CuPy's, or whatever NumPy can convert."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,11 @@ def on_gpu(value: object) -> bool:
 def owner(array: Any) -> Device:
     """The device that holds a CuPy array."""
     return registry.open_device(registry.devices("cuda")[array.data.device_id])
+
+
+def arrays_of(gpu: Device | None) -> tuple[Callable[..., Any], Callable[[Any], Any]]:
+    """For a GPU or else the host: how to make an array from a shape and a NumPy type, and how to get its memory."""
+    return (gpu.new_array, gpu.memory_of) if gpu else (np.empty, host.memory_of)
 
 
 def view_of(operand: Any) -> View:

@@ -4,7 +4,7 @@ Where the tape allows it, so does one with new scalars.
 """
 
 import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from tilecli.backend.protocol import Device
 from tilecli.declaration import Command
 from tilecli.planning import replays
 from tilecli.requests import Request
-from tilecli.views import View
+from tilecli.views import Shape
 
 # What stands for a real number of each type in a fingerprint.
 _BLANKS = {kind: object() for kind in (float, int, np.float64, np.float32, np.int64, np.int32)}
@@ -25,43 +25,37 @@ _variable = vars(os.environ)["_data"].get
 
 class _Shortcut(NamedTuple):
     recording: replays.Recording
-    # The GPU that holds the arrays, if one does.
-    gpu: Device | None
+    new_array: Callable[..., Any]
+    memory_of: Callable[[Any], Any]
     # Which of the call's values are its arrays.
     picks: list[int]
     scalars: Sequence[complex]
     # The scalars that each call gives anew: their indices, and their places among its values.
     fresh: list[tuple[int, int]]
-    result: View
+    shape: Shape
     numpy_type: "np.dtype[Any]"
-    nbytes: int
     # In place, the array to replace; and for each other one, the distances from it at which the two overlap.
     replaced: int | None
     clashes: list[tuple[int, range]]
 
     def take(self, values: Sequence[Any]) -> Any:
         """The call's result, or None if it must go the long way."""
-        recording, gpu, picks, scalars, fresh, result, numpy_type, nbytes, replaced, clashes = self
+        recording, new_array, memory_of, picks, scalars, fresh, shape, numpy_type, replaced, clashes = self
         if fresh:
             scalars = list(scalars)
             for index, place in fresh:
                 scalars[index] = float(values[place])
         buffers: list[Any] = [scalars]
         for pick in picks:
-            buffers.append(gpu.adopt(values[pick]).memory if gpu else host.memory_of(values[pick]))
+            buffers.append(memory_of(values[pick]))
         if replaced is not None:
             array, own = values[picks[replaced]], buffers[1 + replaced]
             overlaps = any([buffers[1 + other].address - own.address in gaps for other, gaps in clashes])  # noqa: C419
-            if overlaps or not (gpu or array.flags.writeable):
+            if overlaps or not getattr(array.flags, "writeable", True):
                 return None
             buffers.append(own)
-        elif gpu:
-            buffers.append(own := gpu.allocate(nbytes))
-            return (
-                gpu.export(View(own, result.dtype, result.shape, result.strides)) if recording.replay(buffers) else None
-            )
         else:
-            buffers.append(host.memory_of(array := np.empty(result.shape, numpy_type)))
+            buffers.append(memory_of(array := new_array(shape, numpy_type)))
         return array if recording.replay(buffers) else None
 
 
@@ -126,16 +120,16 @@ def offer(
         return
     if not all(array.ndim and host.element_layout(array.dtype, array.strides)[1] for array in given):
         return
-    layout = View.dense(None, request.root.dtype, request.root.shape)
+    new_array, memory_of = foreign.arrays_of(device if any(map(foreign.on_gpu, given)) else None)
     shortcut = _Shortcut(
         recording,
-        gpu=device if any(map(foreign.on_gpu, given)) else None,
+        new_array,
+        memory_of,
         picks=[places[id(array)] for array in given],
         scalars=request.plan.scalars,
         fresh=[],
-        result=layout,
-        numpy_type=host.numpy_dtype(layout.dtype),
-        nbytes=layout.nbytes,
+        shape=request.root.shape,
+        numpy_type=host.numpy_dtype(request.root.dtype),
         replaced=replaced,
         clashes=[
             (other, foreign.clashes(arrays[replaced], view))

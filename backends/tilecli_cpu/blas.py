@@ -165,11 +165,11 @@ class BlasEngine(Engine):
         if found is None:
             return False
         first, second, out = found
-        a, b = (first, second) if out.trans == "N" else (second, first)
+        a = first if out.trans == "N" else second
         if a.form == "triangular":
             taken = not self.careful and self._trmm(product, a, out)
         elif a.form != "general":
-            taken = self._symm(product, a, b, out)
+            taken = self._symm(product)
         else:
             taken = self._syrk(product) or self._gemm(product, first, second, out)
         self.unchecked |= taken
@@ -207,14 +207,12 @@ class BlasEngine(Engine):
             _call(name, product.working, _uplo(out), a.trans, *product.extents[1:], alpha, a, beta, out)
         return found is not None
 
-    def _symm(self, product: Product, square: Factor, other: Factor, out: Stored) -> bool:
-        a, b = (column_major.stored(self.device, factor, product.working) for factor in (square, other))
-        hermitian = square.form == "hermitian"
-        if b.trans != "N" or a.trans == ("T" if hermitian else "C"):
-            return False
-        (side, *extents), alpha, beta = _placed(out), complex(product.alpha), complex(product.beta)
-        _call("hemm" if hermitian else "symm", product.working, side, _uplo(a), *extents, alpha, a, b, beta, out)
-        return True
+    def _symm(self, product: Product) -> bool:
+        if found := column_major.symmetric_product(self.device, product):
+            name, a, b, out = found
+            (side, *extents), alpha, beta = _placed(out), complex(product.alpha), complex(product.beta)
+            _call(name, product.working, side, _uplo(a), *extents, alpha, a, b, beta, out)
+        return found is not None
 
     def _trmm(self, product: Product, a: Factor, out: Stored) -> bool:
         b, total, order = product.b.view, product.out, product.extents[0]

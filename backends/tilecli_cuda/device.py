@@ -17,7 +17,7 @@ from tilecli.backend.protocol import DeviceInfo
 from tilecli.errors import DeviceError, DeviceMemoryError, InputError
 from tilecli.host import HostBuffer
 from tilecli.threads import core_count
-from tilecli.views import View
+from tilecli.views import Shape, View
 from tilecli_cuda.compiler import compile_source
 from tilecli_kernels.gpu import dialects
 from tilecli_kernels.gpu.frame import Target
@@ -162,9 +162,11 @@ class CudaDevice(GpuDevice):
         dtype, strides = host.element_layout(array.dtype, array.strides)
         if strides is None or array.data.ptr % dtype.size:
             raise InputError("a CuPy array's elements are not aligned", "pass a copy of it")
-        return View(CudaBuffer(array.data, array.nbytes), dtype, array.shape, strides)
+        return View(self.memory_of(array), dtype, array.shape, strides)
 
-    def export(self, view: View) -> Any:
-        size = view.dtype.size
-        pointer = view.memory.pointer + view.offset * size
-        return cupy.ndarray(view.shape, host.numpy_dtype(view.dtype), pointer, tuple([s * size for s in view.strides]))
+    def memory_of(self, array: Any) -> CudaBuffer:
+        return CudaBuffer(array.data, array.nbytes)
+
+    def new_array(self, shape: Shape, numpy_type: Any) -> Any:
+        with self.selected:
+            return cupy.ndarray(shape, numpy_type)

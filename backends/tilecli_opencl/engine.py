@@ -27,7 +27,7 @@ LEAST_DEPTH = 128
 # A long sum is shared among groups in stretches.
 LONG_SUM = 4096
 LEAST_STRETCH = 256
-MOST_STRETCHES = 32
+ADDED_AT_ONCE = 32
 
 
 def engine_for(device: OpenClDevice) -> Engine:
@@ -66,11 +66,11 @@ class PackedEngine(TiledEngine):
     def _stretches(self, product: Product, blocking: Blocking) -> int:
         """Into how many parts to cut each sum, so that a small result still fills the device."""
         rows, columns, depth = product.extents
-        idle = self.device.processors // blocking.groups(rows, columns)
-        if depth < LONG_SUM or idle < 4 or product.out.shape[0] > 1 or product.a.form == "triangular":
+        wanted = 4 * self.device.processors // blocking.groups(rows, columns)
+        if depth < LONG_SUM or wanted < 4 or product.out.shape[0] > 1 or product.a.form == "triangular":
             return 1
         # The partial sums take no more room than a factor.
-        most = min(2 * idle, depth // max(LEAST_STRETCH, min(rows, columns)), MOST_STRETCHES)
+        most = min(wanted, depth // max(LEAST_STRETCH, min(rows, columns)))
         return 1 << max(most, 1).bit_length() - 1
 
     def _multiply_in_stretches(self, product: Product, count: int) -> None:
@@ -81,8 +81,10 @@ class PackedEngine(TiledEngine):
         b = b.laid_out((count, length, columns), (length * b.strides[1], *b.strides[1:]))
         sums = self.device.empty(product.working, (count, rows, columns))
         blocks.multiply(self, product.over(a, b, sums).bare(sums))
-        terms = [sums[slice(n, n + 1), ALL, ALL] for n in range(count)]
-        elements.apply(self.device, _total, terms + [out] * (product.beta != 0), out)
+        while (left := sums.shape[0] // ADDED_AT_ONCE) > 1:
+            terms, sums = _cut(sums, left), self.device.empty(product.working, (left, rows, columns))
+            elements.apply(self.device, _total, terms, sums)
+        elements.apply(self.device, _total, _cut(sums, 1) + [out] * (product.beta != 0), out)
         if count * length < depth:
             self.multiply_tiles(product.part(ALL, ALL, slice(count * length, depth)).bare(out, adding=True))
 
@@ -117,6 +119,10 @@ class PackedEngine(TiledEngine):
         if factor.diagonal == "unit":
             elements.apply(self.device, _one, [], diagonal_of(copy))
         return copy
+
+
+def _cut(batch: View, size: int) -> list[View]:
+    return [batch[slice(start, start + size), ALL, ALL] for start in range(0, batch.shape[0], size)]
 
 
 def _one() -> list[Number]:

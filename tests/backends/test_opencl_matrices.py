@@ -95,3 +95,9 @@ def test_a_long_sum_is_shared_among_groups(launched, needs, monkeypatch, rng, or
     check_rank_update(rng, "f32", order, 4099, paired=True, **ON)
     stretches = "multiply_packed" if order > 64 else "multiply_tiles"
     assert [name for name in launched if name.startswith("multiply")] == [stretches, "multiply_tiles"] * 2
+
+
+def test_many_stretches_are_added_in_rounds(launched, needs, monkeypatch, rng):
+    monkeypatch.setattr(needs("opencl"), "processors", 64)
+    check_gemm(rng, "f32", 3, 5, 20001, **ON)
+    assert [name.split("_")[-1] for name in launched] == ["tiles", "map", "map", "tiles", "map"]

@@ -48,7 +48,8 @@ def run(nvrtc, monkeypatch):
 
     monkeypatch.setattr(alarm, "_thread", threading.local())
     monkeypatch.setattr(alarm, "PinnedFlag", lambda _: SimpleNamespace(address=0, byte=flag))
-    monkeypatch.setattr(engine, "cublas_of", lambda _: SimpleNamespace(gemm=noting("gemm"), rank_update=noting("syrk")))
+    cublas = SimpleNamespace(gemm=noting("gemm"), rank_update=noting("syrk"), symmetric_product=noting("symm"))
+    monkeypatch.setattr(engine, "cublas_of", lambda _: cublas)
     monkeypatch.setattr(halves, "encode_tensor_map", lambda *_: bytes(128))
 
     def launches(capability, routine, name, *shapes, doubting=False):
@@ -83,12 +84,13 @@ N, ODD = (4096, 4096), (4099, 4099)
         ((90, "trmm", "f32", N, (4096, 64)), ["multiply_doubles"]),
         ((90, "symm", "f64", N, (4096, 64)), ["multiply_doubles"]),
         ((90, "symm", "f64", N, N), ["map", "gemm", "map"]),
+        ((90, "symm", "f64", N, (4096, 512)), ["symm", "map"]),
         ((90, "symm", "f64", ODD, ODD), ["map", "multiply_doubles"]),
         ((90, "herk", "c128", (2048, 2048)), ["syrk", "map"]),
         ((90, "herk", "c128", (2048, 64)), ["multiply_doubles"]),
         ((90, "gemm", "f64", (8192, 8192), (8192, 8192)), ["gemm", "map"]),
         ((90, "trsm", "f32", (99, 4, 4), (99, 4, 4)), ["small_matrices"]),
-        ((90, "syrk", "f32", (512, 262144)), ["gemm", "map", "map"]),
+        ((90, "syrk", "f32", (512, 262144)), ["gemm", "map"]),
         ((90, "trsm", "f32", N, (4096,)), ["solve_doubles"]),
         ((90, "trsm", "f32", (4096, 64, 64), (4096, 64, 64)), ["solve_doubles"]),
         ((90, "trsm", "f64", (8192, 8192), (8192, 8192)), ["solve_doubles", "gemm", "map", "solve_doubles"]),

@@ -12,6 +12,9 @@ from matrix_support import (
     check_symm,
     check_trmm,
     check_trsm,
+    flipped,
+    poisoned,
+    triangle,
     wide,
 )
 from support import assert_same, normal
@@ -121,20 +124,32 @@ def test_the_routes_of_large_problems(rng, needs, monkeypatch, name, own_engine)
     check_rank_update(rng, name, 70, 20001, **CUDA)
 
 
-@pytest.mark.parametrize("name", ["f64", "c128"])
-def test_what_cublas_takes_from_arrays_on_the_device(rng, engine, name):
+def on_the_device(function):
+    """The function's fourth call on CuPy arrays, which is a replay."""
     import cupy
 
-    a, b = (normal(rng, (2048, 2048), name) for _ in range(2))
+    def call(*arrays, **options):
+        return [function(*map(cupy.asarray, arrays), **options) for _ in range(4)][-1].get()
+
+    return call
+
+
+@pytest.mark.parametrize("name", ["f64", "c128"])
+def test_what_cublas_takes_from_arrays_on_the_device(rng, engine, monkeypatch, name):
+    for routine in ("gemm", "symm", "hemm", "syrk", "herk"):
+        monkeypatch.setattr(tilecli, routine, on_the_device(getattr(tilecli, routine)))
+    check_gemm(rng, name, 1500, 1502, 2048, "c", "n")
+    for hermitian, uplo in [(False, "lower"), (True, "upper")]:
+        check_rank_update(rng, name, 800, 500, hermitian, uplo=uplo, beta=1.5)
+        a, b = normal(rng, (2560, 2560), name), normal(rng, (2560, 700), name)
+        a = a + flipped(a, hermitian)
+        stored, routine = poisoned(a, triangle(2560, uplo)), tilecli.hemm if hermitian else tilecli.symm
+        assert_close(routine(stored, b, uplo=uplo), a @ b, abs(a) @ abs(b), 2560, name)
+        assert_close(routine(stored, b.T.copy(), uplo=uplo, side="right"), b.T @ a, abs(b.T) @ abs(a), 2560, name)
     b[7, 9] = -np.nan
-    full, size = np.tril(a) + np.tril(a, -1).T, abs(a) + abs(a.T)
-    for _ in range(4):  # the later calls are replayed
-        on_a, on_b = cupy.asarray(np.where(np.tri(2048, dtype=bool), a, np.nan)), cupy.asarray(b)
-        product, update = tilecli.symm(on_a, on_b, uplo="lower").get(), tilecli.syrk(on_b).get()
-    for got, want, bound in [(product, full @ b, size @ abs(b)), (update, b @ b.T, abs(b) @ abs(b.T))]:
-        assert (np.isnan(got) == np.isnan(want)).all()
+    for got, count in [(routine(stored, b, uplo=uplo), 2560), (tilecli.syrk(b[:800]), 2 * 800 - 1)]:
+        assert np.isnan(got).sum() == count
         assert_same(got, got)
-        assert_close(*map(np.nan_to_num, (got, want, bound)), 2048, name)
 
 
 @pytest.mark.parametrize("positive", [False, True])

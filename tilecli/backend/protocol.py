@@ -14,6 +14,8 @@ from tilecli_kernels.dtypes import DType
 from tilecli_kernels.kernel import Kernel
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from tilecli.matrix.engine import Engine
 
 PROTOCOL_VERSION = 1
@@ -103,9 +105,15 @@ class Device(ABC):
         """One of the backend library's own arrays as a view, without a copy."""
         return host.from_numpy(array)
 
-    def export(self, view: View) -> Any:
-        """The inverse of `adopt`."""
-        return host.as_numpy(view)
+    def memory_of(self, array: Any) -> Any:
+        """The memory of the view that `adopt` would give."""
+        return host.memory_of(array)
+
+    def new_array(self, shape: Shape, numpy_type: "np.dtype[Any]") -> Any:
+        """One of those arrays, in C order and uninitialised."""
+        import numpy as np
+
+        return np.empty(shape, numpy_type)
 
     def empty(self, dtype: DType, shape: Shape) -> View:
         view = View.dense(None, dtype, shape)

@@ -68,3 +68,18 @@ def rank_update(device: Device, product: Product) -> tuple[str, Stored, Stored] 
     name = "syrk" if a.conjugated == b.conjugated else "herk"
     refused = matrix.trans == "C" if name == "syrk" else matrix.trans == "T" or product.alpha.imag
     return None if refused else (name, matrix, out)
+
+
+def symmetric_product(device: Device, product: Product) -> tuple[str, Stored, Stored, Stored] | None:
+    """The name of the routine for a bare product with a symmetric or Hermitian factor, that factor, the other, and out.
+
+    The square factor is on the left if out is not transposed.
+    """
+    found = oriented(product)
+    if found is None:
+        return None
+    first, second, out = found
+    factors, hermitian = (first, second) if out.trans == "N" else (second, first), product.a.form == "hermitian"
+    a, b = (stored(device, factor, product.working) for factor in factors)
+    refused = b.trans != "N" or a.trans == ("T" if hermitian else "C")
+    return None if refused else ("hemm" if hermitian else "symm", a, b, out)

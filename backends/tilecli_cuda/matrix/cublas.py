@@ -90,6 +90,16 @@ class Cublas:
             *(_scalar(beta, working), out.view, out.leading),
         )
 
+    def symmetric_product(self, name: str, alpha: complex, a: Stored, b: Stored, beta: complex, out: Stored) -> None:
+        """symm or hemm, on one matrix."""
+        working, from_right = out.view.dtype, out.trans != "N"
+        self.call(
+            f"{PREFIXES[working].upper()}{name}_v2",
+            *(int(from_right), int(not a.lower), *(out.view.transposed if from_right else out.view).shape[1:]),
+            *(_scalar(alpha, working), a.view, a.leading, b.view, b.leading),
+            *(_scalar(beta, working), out.view, out.leading),
+        )
+
 
 @cache
 def cublas_of(device: CudaDevice) -> Cublas:

@@ -42,7 +42,10 @@ def narrow_type(product: Product) -> DType | None:
 
 
 class CublasEngine(TiledEngine):
-    """Any CUDA GPU: the recursion over cuBLAS's GEMM, and the portable tiles for what is small or thin."""
+    """Any CUDA GPU: the recursion over cuBLAS's GEMM, and the portable tiles for what is small or thin.
+
+    A triangle of sums needs no check, as the pass that finishes it spells every NaN anew.
+    """
 
     device: CudaDevice
 
@@ -72,7 +75,6 @@ class CublasEngine(TiledEngine):
         return long and groups_of((64, 64), product.out.shape) < self.device.processors // 2
 
     def _rank_update(self, product: Product) -> bool:
-        """It needs no check, as the pass that finishes a triangle spells every NaN anew."""
         order, _, depth = product.extents
         suits = (
             product.is_bare and product.out.shape[0] == 1 and order >= LEAST_RANK_UPDATE and not narrow_type(product)
@@ -83,6 +85,15 @@ class CublasEngine(TiledEngine):
             cublas_of(self.device).rank_update(name, (order, depth), product.alpha, a, product.beta, out)
         return found is not None
 
+    def _symmetric_product(self, product: Product) -> bool:
+        suits = product.is_bare and product.out.shape[0] == 1 and not self.careful
+        found = column_major.symmetric_product(self.device, product) if suits else None
+        if found:
+            name, a, b, out = found
+            cublas_of(self.device).symmetric_product(name, product.alpha, a, b, product.beta, out)
+            self.unchecked = True
+        return found is not None
+
     def gemm(self, product: Product) -> None:
         found = column_major.oriented(product)
         if found is None:
@@ -91,7 +102,7 @@ class CublasEngine(TiledEngine):
         a, b = (column_major.stored(self.device, factor, dtype) for factor in (first, second))
         rows, columns, depth = product.extents
         extents = (rows, columns, depth) if out.trans == "N" else (columns, rows, depth)
-        self.unchecked = True
+        self.unchecked |= product.upper == "product"
         return cublas_of(self.device).gemm(extents, product.alpha, a, b, product.beta, out)
 
     def multiply_leaf(self, product: Product) -> None:
@@ -125,8 +136,10 @@ def _suits_cublas(product: Product) -> bool:
     """Whether it is faster than our f64 tiles, even with the pass that must follow. It is slow on odd real sizes."""
     (rows, columns, depth), working = product.extents, product.working
     products, odd = product.out.size * depth * working.parts**2, (rows | columns | depth) % 2
-    if not working.is_wide or product.a.form != "general" or (odd and not working.is_complex):
+    if not working.is_wide or product.a.form == "triangular" or (odd and not working.is_complex):
         return False
+    if product.a.form != "general":  # with more columns, writing it out for GEMM is faster
+        return products >= 1 << 32 and READ_MIRRORED < columns <= rows // 2
     if product.upper == "product":
         return products >= 1 << 32 and depth >= (2048 if product.beta else 512)
     if product.is_rank_update and product.out.shape[0] == 1:
@@ -141,11 +154,14 @@ class HopperEngine(CublasEngine):
         (rows, columns, depth), form, processors = product.extents, product.a.form, self.device.processors
         narrow = narrow_type(product)
         splits = not (self.careful or product.working.is_wide) and repays_split(product, processors)
+        by_cublas = self.at_home and _suits_cublas(product)
+        if by_cublas and form != "general":
+            return self._symmetric_product(product)
         if form == "hermitian" or (form == "symmetric" and (narrow or splits or columns > READ_MIRRORED)):
             return False
         if self._is_starved(product):
             return super().take_product(product)
-        if self.at_home and _suits_cublas(product):
+        if by_cublas:
             return self._rank_update(product)
         if self.is_small(product) and (not narrow or max(rows, depth) < 16):
             return TiledEngine.take_product(self, product)

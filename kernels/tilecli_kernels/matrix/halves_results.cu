@@ -48,6 +48,16 @@ DEVICE void write_piece(
         return;
     }
     Walk w = walk(runs_by_rows(out), 16, PIECE, lane, 32);
+    if (f.upper == PRODUCT && !f.adds) {
+        const int rows = out.rows - top - w.row, columns = out.columns - left - w.column;
+        const Number alpha = number(f.alpha[0], f.alpha[1]), *sum = piece + w.row * PIECE_LINE + w.column;
+        i64 at = place(out, top + w.row, left + w.column);
+        UNROLL for (int n = 0; n < PIECE / 2; n++, sum += w.down * PIECE_LINE + w.across) {
+            if (n * w.down < rows && n * w.across < columns) put(out_base, at, scaled(alpha, *sum));
+            at += w.down * out.row + w.across * out.column;
+        }
+        return;
+    }
     const auto row = [&](int n) { return top + w.row + n * w.down; };
     const auto column = [&](int n) { return left + w.column + n * w.across; };
     const auto inside = [&](int n) {
