@@ -5,18 +5,22 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from tilecli import clock, commands, files, kept
 from tilecli.backend import registry
 from tilecli.declaration import Command
-from tilecli.errors import as_tile_error
+from tilecli.errors import DeviceMemoryError, InputError, as_tile_error
 from tilecli.graph import Node
 from tilecli.records import Display, Interrupted, Outcome, Record, stacked
 from tilecli.reports.preview import Corners, preview
 from tilecli.requests import Request, make_request, path_options, tool_arguments
 from tilecli.streaming import Machine, Progress
 from tilecli.views import View
+
+# Up to these sizes, planning chunks takes longer than overlapping them saves.
+_SMALL_OPERANDS, _SMALL_RESULT = 8 << 20, 4 << 20
 
 
 class Job(NamedTuple):
@@ -42,6 +46,8 @@ class Session:
     kept: int = 0
     # Sees a whole result just before it replaces its destination, and may refuse it.
     before_commit: Callable[[View], None] | None = None
+    # Whether the job's destination was found fit before, so that only writing need look at it again.
+    is_checked: bool = False
     # Told what a command with many jobs is doing now.
     announce: Callable[[str], None] = lambda text: None
 
@@ -111,7 +117,8 @@ def _run_tool(command: Command, job: Job, session: Session, record: Record) -> O
 
 
 def _run_operation(command: Command, job: Job, session: Session, record: Record) -> Outcome:
-    request = make_request(command, job.arguments, lambda operand: session.open(operand, job.folder), job.folder)
+    opener = partial(session.open, folder=job.folder)
+    request = make_request(command, job.arguments, opener, job.folder, validates=not session.is_checked)
     root, destination = request.root, request.destination
     if destination:
         session.guard(destination.path)
@@ -153,7 +160,8 @@ def execute(request: Request, machine: Machine, result: View) -> dict[str, Any]:
     """Fills the result and checks it if asked; returns details for the record."""
     intermediates: dict[Node, View] = {}
     with clock.stage("kernel"):
-        request.plan.run(machine, request.arrays, result, intermediates if request.settings.check else None)
+        run = _run_whole if _is_small(request, machine, result) else _run_as_it_lies
+        run(request, machine, result, intermediates if request.settings.check else None)
         if clock.current():
             machine.device.wait()
     if not request.settings.check:
@@ -162,6 +170,27 @@ def execute(request: Request, machine: Machine, result: View) -> dict[str, Any]:
         from tilecli.reference import verify
 
         return {"check": verify(request, result, machine, intermediates)}
+
+
+def _is_small(request: Request, machine: Machine, result: View) -> bool:
+    small = result.nbytes <= _SMALL_RESULT and sum([view.nbytes for view in request.arrays]) <= _SMALL_OPERANDS
+    return small and not machine.memory
+
+
+def _run_as_it_lies(request: Request, machine: Machine, result: View, kept: dict[Node, View] | None) -> None:
+    request.plan.run(machine, request.arrays, result, kept)
+
+
+def _run_whole(request: Request, machine: Machine, result: View, kept: dict[Node, View] | None) -> None:
+    """On copies on the device, where the job needs no chunks, and can be replayed."""
+    try:
+        room = result if machine.holds(result) else machine.device.empty(result.dtype, result.shape)
+        request.plan.run(machine, [machine.fetch(view) for view in request.arrays], room, kept)
+    except (InputError, DeviceMemoryError):  # on the files themselves, it names the one at fault, or takes less room
+        _run_as_it_lies(request, machine, result, kept)
+    else:
+        if room is not result:
+            machine.store(room, result)
 
 
 def _room_for_result(request: Request, machine: Machine, session: Session, file: View | None) -> View:

@@ -103,7 +103,9 @@ def path_options(command: Command, arguments: Mapping[str, Any]) -> dict[str, st
     return {name: path for name, path in arguments.items() if command.parameters[name].kind in (kinds.PATH, READ_PATH)}
 
 
-def make_request(command: Command, arguments: Mapping[str, Any], opener: Opener, folder: str = "") -> Request:
+def make_request(
+    command: Command, arguments: Mapping[str, Any], opener: Opener, folder: str = "", *, validates: bool = True
+) -> Request:
     """Checks all that can be checked without reading or writing data. Paths are relative to `folder`."""
     output = arguments.get("output")
     if output and arguments.get("in_place"):
@@ -131,7 +133,7 @@ def make_request(command: Command, arguments: Mapping[str, Any], opener: Opener,
     destination = Destination.parse(output, folder) if output else None
     if replaced is not None and isinstance(arrays[replaced].memory, FileStorage):
         destination = Destination.replacing(arrays[replaced])
-    if destination:
+    if destination and validates:
         destination.validate(root.dtype, root.shape)
     return Request(root, arrays, plan.given(scalars), settings, destination, replaced, pinned)
 

@@ -21,6 +21,8 @@ from tilecli_kernels.kernel import Kernel, Port, trace
 
 ALARM = Port(dtypes.BOOL, role="alarm")
 _LEAST_ROOM = 1 << 16
+# Up to this size, cutting a transfer into chunks for threads takes longer than it saves.
+_MOVED_AT_ONCE = 4 << 20
 
 
 @dataclass
@@ -180,7 +182,11 @@ class Machine:
 
     def _move(self, far: View, local: View, step: Step) -> None:
         tape.spoil()
-        if far.size:
+        if 0 < far.nbytes <= min(_MOVED_AT_ONCE, self.room // 2):
+            carrier = Carrier(self.device, 0 if isinstance(local.memory, HostBuffer) else far.nbytes, on_device=False)
+            self.device.wait()
+            step(carrier, far, local, carrier.window(local))
+        elif far.size:
             Transfer(self.device, far, self.room // 2).run(far, local, step)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from support import assert_same
+from tilecli.batch import state
 
 PIPELINE = [
     "name: t, op: add, inputs: [x.npy, 1]",
@@ -113,8 +114,10 @@ def test_a_comparison_is_never_skipped(batch):
     assert batch.statuses("--resume") == "ok skipped skipped skipped ok ok"
 
 
+@pytest.mark.parametrize("stamped_from", [0, 1 << 20])
 @pytest.mark.parametrize("case", DESTRUCTIVE)
-def test_a_kill_at_any_moment_applies_nothing_twice(batch, monkeypatch, case):
+def test_a_kill_at_any_moment_applies_nothing_twice(batch, monkeypatch, case, stamped_from):
+    monkeypatch.setattr(state, "_STAMPED_FROM", stamped_from)
     jobs, expected = DESTRUCTIVE[case]
     rename = os.replace
 
@@ -148,7 +151,7 @@ def test_a_kill_at_any_moment_applies_nothing_twice(batch, monkeypatch, case):
         assert "ok" not in batch.statuses("--resume")
         if not was_killed:
             break
-    assert moment >= 6
+    assert moment >= (4 if stamped_from else 6)
 
 
 def test_an_in_place_job_is_known_after_a_copy_and_on_another_backend(batch):

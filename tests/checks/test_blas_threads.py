@@ -39,5 +39,5 @@ def test_a_streamed_batch_has_a_serial_blas(cli, monkeypatch):
     seen = spy(monkeypatch, blas, "_numpy_product")
     np.save("a.npy", np.ones((8, 70, 70), "f4"))
     with threadpool_limits(2, "blas"):
-        cli.run("gemm", "a.npy", "a.npy", "-o", "c.npy", "--backend", "cpu")
+        cli.run("gemm", "a.npy", "a.npy", "-o", "c.npy", "--backend", "cpu", "--memory", "64M")
     assert seen == {1} and (np.load("c.npy") == 70).all()

@@ -21,6 +21,7 @@ _MOST_DISPLAYS = 10
 
 @dataclass
 class _BatchSession(Session):
+    is_checked: bool = True
     # For an operand's spelling, a view or the spelling of the file that holds it.
     stand_ins: Mapping[str, Any] = field(default_factory=dict)
 

@@ -18,6 +18,7 @@ from tilecli.files.sources import PIECE, write_at
 from tilecli.views import View
 
 VERSION = 1
+_STAMPED_FROM = 1 << 20
 
 
 def digest(*parts: object) -> str:
@@ -105,8 +106,9 @@ class Ledger(NamedTuple):
         with suppress(OSError):
             if not os.path.isdir(os.path.dirname(self.path)):
                 os.makedirs(os.path.dirname(self.path), exist_ok=True)
-            with open(self.path, "wb", buffering=0) as file:
-                file.write(self._encoded([entry]))
+            # Emptying it first would make ext4 write it out at once.
+            with open(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666), "wb", buffering=0) as file:
+                file.truncate(file.write(self._encoded([entry])))
 
     def store(self, entries: list[Entry]) -> None:
         """Whole or not at all, and on the disk: not even a power cut lets the result's rename overtake this one."""
@@ -127,6 +129,7 @@ class Journal:
     def __init__(self, ledger: Ledger, entry: Entry, previous: str | None, *, destroys_input: bool) -> None:
         """`previous` is the signature of the version that the job replaces."""
         self._ledger, self._entry, self._previous, self.destroys_input = ledger, entry, previous, destroys_input
+        self._nbytes = 0
 
     def _stored(self, signature: str | None) -> list[Entry]:
         with suppress(InputError):  # --resume has refused a ledger that it cannot read; other runs start it afresh
@@ -144,6 +147,7 @@ class Journal:
             result.memory.finish()  # an archive's last bytes count too
             os.fsync(result.memory.source.descriptor())
             self._entry = self._entry._replace(checksum=_checksum(result.memory.source.descriptor()))
+        self._nbytes = result.nbytes
         self._ledger.store([*self._stored(self._previous), self._entry])
 
     def after_commit(self) -> None:
@@ -151,8 +155,10 @@ class Journal:
         if not self.destroys_input:
             self._ledger.note(entry)
             return
-        with suppress(TileError):  # the stamp only saves reading the file for its checksum
-            self._ledger.store([entry])
+        # The stamp only saves reading the file for its checksum, which for a small one is quicker than storing it.
+        if self._nbytes > _STAMPED_FROM:
+            with suppress(TileError):
+                self._ledger.store([entry])
 
 
 class State:

@@ -1,6 +1,7 @@
 """Evaluates the typed graph on spans, one box of a node at a time."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -84,26 +85,23 @@ class Interpreter:
         saturate: bool,
         exact_sums: bool,
     ) -> None:
-        self.workspace, self._known, self._scalars = workspace, known, scalars
+        self.workspace, self.known, self._scalars = workspace, known, scalars
         self.wide, self._saturate, self._exact_sums = wide, saturate, exact_sums
         self._reduced: dict[Node, list[Held]] = {}
 
     def program(self, node: Node) -> "Program":
         """Every reduction under the node is computed here, each in one pass."""
-        for each in ir.postorder([node], lambda vertex: () if vertex in self._known else vertex.args):
+        for each in ir.postorder([node], lambda vertex: () if vertex in self.known else vertex.args):
             if each.op == "reduce" and each not in self._reduced:
                 self._reduced[each] = self._reduce(each)
         return Program(self, node)
 
-    def is_leaf(self, node: Node) -> bool:
-        return node in self._known or node.op == "reduce"
-
     def file_of(self, use: _Use, shape: Shape) -> View | None:
         """How an array is laid out over the space."""
-        if use.node not in self._known:
+        if use.node not in self.known:
             return None
         along = {axis.along: own for own, axis in enumerate(use.axes) if axis and axis.divisor == 1}
-        return self._known[use.node].rearranged(tuple(along.get(axis) for axis in range(len(shape))), shape)
+        return self.known[use.node].rearranged(tuple(along.get(axis) for axis in range(len(shape))), shape)
 
     def _precision(self, node: Node, wide: bool = False) -> type:
         return np.float64 if graph.precision(node, self.wide or wide) == ir.F64 else np.float32
@@ -114,8 +112,8 @@ class Interpreter:
         def placed(view: View) -> Array:
             return use.in_space(read(view[use.own_box(box)]), box)
 
-        if node in self._known:
-            return tuple(map(exact, formats.parts_of(placed(self._known[node]))))
+        if node in self.known:
+            return tuple(map(exact, formats.parts_of(placed(self.known[node]))))
         if node.op == "reduce":
             return tuple(
                 Span(*map(placed, (*held.ends, held.nan))) if held.nan else exact(placed(held.ends[0]))
@@ -151,21 +149,36 @@ class Interpreter:
         return Reducer(self.workspace, node, form, program.evaluate, exact_sums=self._exact_sums).run(program.extents)
 
 
+class _Order(NamedTuple):
+    """Each use with the numbers of its operands. It serves every job of one plan."""
+
+    steps: list[tuple[_Use, list[int]]]
+    last_use: dict[int, int]
+    most_alive: int
+
+
+@lru_cache(maxsize=256)
+def _order(node: Node, known: frozenset[Node]) -> _Order:
+    def operands(use: _Use) -> list[_Use]:
+        return [] if use.node in known or use.node.op == "reduce" else use.operands()
+
+    uses = ir.postorder([_Use.of(node, tuple(map(_Axis, range(len(node.shape)))))], operands)
+    numbers = {use: number for number, use in enumerate(uses)}
+    steps = [(use, [numbers[operand] for operand in operands(use)]) for use in uses]
+    last_use = {operand: number for number, (_, given) in enumerate(steps) for operand in given}
+    alive = most_alive = 0
+    for number, (_, given) in enumerate(steps):
+        most_alive = max(most_alive, alive := alive + 1 - sum(last_use[n] == number for n in set(given)))
+    return _Order(steps, last_use, most_alive)
+
+
 class Program:
     """The steps that evaluate one node. Each value is dropped after its last use."""
 
     def __init__(self, interpreter: Interpreter, node: Node) -> None:
-        def operands(use: _Use) -> list[_Use]:
-            return [] if interpreter.is_leaf(use.node) else use.operands()
-
         self._interpreter = interpreter
-        uses = ir.postorder([_Use.of(node, tuple(map(_Axis, range(len(node.shape)))))], operands)
-        numbers = {use: number for number, use in enumerate(uses)}
-        self._steps = [(use, [numbers[operand] for operand in operands(use)]) for use in uses]
-        self._last_use = {operand: number for number, (_, given) in enumerate(self._steps) for operand in given}
-        alive = most_alive = 0
-        for number, (_, given) in enumerate(self._steps):
-            most_alive = max(most_alive, alive := alive + 1 - sum(self._last_use[n] == number for n in set(given)))
+        self._steps, self._last_use, most_alive = _order(node, frozenset(interpreter.known))
+        uses = [use for use, _ in self._steps]
         files = [view for use in uses if (view := interpreter.file_of(use, node.shape))]
         types = [use.node.dtype for use in uses]
         scale = (1 + (interpreter.wide or any(dtype.is_wide for dtype in types))) * max(dtype.parts for dtype in types)
