@@ -58,5 +58,5 @@ def suggestion(wrong: str, valid: Iterable[str]) -> str:
     import difflib
 
     names = list(valid)
-    nearest = difflib.get_close_matches(wrong, names, n=1)
+    nearest = difflib.get_close_matches(wrong[:200], names, n=1)
     return f"did you mean `{nearest[0]}`?" if nearest else f"choose from {', '.join(names)}"

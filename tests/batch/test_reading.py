@@ -162,6 +162,8 @@ PAST_A_LIMIT = {
     "limit, 32 levels": lambda: alias_bomb(lambda alias: f"[{alias}]"),
     "1,000,000 nodes": lambda: alias_bomb(lambda alias: f"[{', '.join([alias] * 9)}]"),
     "of 1,000,000 nodes": lambda: alias_bomb(lambda alias: f"{{<<: [{', '.join([alias] * 9)}]}}"),
+    "limit of 1,000,000 nodes": lambda: "jobs: [" + "1," * 1_000_000,
+    "the limit, 32 levels": lambda: "- " * 1_000_000,
     "256 MiB of text": lambda: f"x-a: &a {'a' * (1 << 20)}\njobs: [{', '.join(['*a'] * 300)}]",
     "64 KiB": lambda: f"jobs: [{{op: gen, name: '{'{k}' * 9999}', matrix: {{k: {'a' * 9999}}}}}]",
     "100,000 jobs": lambda: f"jobs: [{{op: gen, matrix: { {f'k{n}': TEN for n in range(30)} }}}]",
@@ -175,6 +177,11 @@ PAST_A_LIMIT = {
 @pytest.mark.parametrize("limit", PAST_A_LIMIT)
 def test_the_limits(batch, limit):
     assert limit in batch.text(PAST_A_LIMIT[limit]()).refusal()
+
+
+@pytest.mark.parametrize("job", ["op: LONG", "op: add, ? LONG : 1", "op: add, inputs: [LONG, 1]", "op: *LONG"])
+def test_a_long_word_is_not_quoted_whole(batch, job):
+    assert len(batch.text(f"jobs: [{{{job.replace('LONG', 'ab' * 50_000)}}}]").refusal()) < 2000
 
 
 WORDS = ["add", "gen", "tril", "x.npy", "*.npy", "$a", "a", "2", "", "{file}", "{k}", "{", "true", "f16", "\0", ".."]

@@ -62,14 +62,19 @@ class _Checker:
 
     def steps(self, flags: Mapping[str, Any], announce: Callable[[str], None]) -> list[Step]:
         count = sum(entry.sweep_size for entry in self._batch.entries)
-        for entry in self._batch.entries:
+        existing: list[set[str]] = []
+        for entry in self._batch.entries:  # first, so that too many jobs are refused before any is checked
+            existing.append(sweeps.existing_files(entry.each, self._folder) if entry.each else set())
+            count += entry.sweep_size * max(len(existing[-1]) - 1, 0)
+            self._batch.limit_jobs(count, entry.each.line if entry.each else entry.line)
+        for entry, on_disk in zip(self._batch.entries, existing, strict=True):
             self._entry_start, matched = len(self._steps), []
             if entry.each:
                 planned = (step.output for step in self._steps if step.output and step.writes)
                 paths = (split_output(output, self._folder)[0] for output in planned)
                 relative = (path.removeprefix(os.path.join(self._folder, "")) for path in paths)
-                matched = sweeps.matching_files(self._batch, entry.each, self._folder, relative)
-                count += entry.sweep_size * (len(matched) - 1)
+                matched = sweeps.matching_files(self._batch, entry.each, self._folder, on_disk, relative)
+                count += entry.sweep_size * (len(matched) - max(len(on_disk), 1))
                 self._batch.limit_jobs(count, entry.each.line)
             drafts = sweeps.drafts(self._batch, entry, matched, flags, self._folder)
             for draft in self._without_own_outputs(entry, list(drafts)) if matched else drafts:

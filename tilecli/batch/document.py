@@ -16,10 +16,15 @@ MOST_BYTES = 16 << 20
 MOST_LEVELS = 32
 MOST_NODES = 1_000_000
 MOST_CHARACTERS = 256 << 20
+_LONGEST_MESSAGE = 600
 _STANDARD_TAGS = {None, "!"} | {f"tag:yaml.org,2002:{t}" for t in ("str", "int", "float", "bool", "null", "seq", "map")}
 _NULLS = ("~", "null", "Null", "NULL")
 _SPECIAL_FLOAT = re.compile(r"([+-]?)\.(inf|nan)", re.IGNORECASE)
 _TOO_DEEP = (f"it is nested deeper than the limit, {MOST_LEVELS} levels", "flatten it")
+_TOO_MANY = (
+    f"with its aliases expanded it has more than the limit of {MOST_NODES:,} nodes",
+    "use `matrix` or `each`, or split it",
+)
 _QUOTE_IT = 'put quotes round a value with braces, `: ` or a leading `*`, as in "out/{stem}.npy"'
 
 
@@ -53,7 +58,9 @@ def load(path: str) -> Value:
     if len(data) > MOST_BYTES:
         raise InputError("it is larger than the limit, 16 MiB", "use `matrix` or `each`, or split it", path)
     try:
-        return _Composer(path, yaml.parse(data, yaml.CBaseLoader)).document()
+        if len(data) > MOST_NODES:
+            _count_nodes(path, data)
+        return _Composer(path, _events(data)).document()
     except yaml.MarkedYAMLError as error:
         assert error.problem_mark
         place = f"{path}:{error.problem_mark.line + 1}"
@@ -68,6 +75,23 @@ def load(path: str) -> Value:
         raise InputError(f"it is not text: {error.reason}", "save the batch file as UTF-8", f"{path}:{line}") from None
 
 
+def _events(data: bytes) -> Iterator[Any]:
+    return iter(yaml.CBaseLoader(data).get_event, None)
+
+
+def _count_nodes(path: str, data: bytes) -> None:
+    """Finds too many in a quarter of the time that building them takes."""
+    nodes = depth = 0
+    for event in _events(data):
+        if isinstance(event, yaml.NodeEvent):
+            nodes, depth = nodes + 1, depth + isinstance(event, yaml.CollectionStartEvent)
+            if nodes > MOST_NODES or depth > MOST_LEVELS:
+                refusal = _TOO_MANY if nodes > MOST_NODES else _TOO_DEEP
+                raise InputError(*refusal, f"{path}:{event.start_mark.line + 1}")  # type: ignore[union-attr]
+        else:
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+
+
 class _Composer:
     def __init__(self, path: str, events: Iterator[Any]) -> None:
         self._path, self._events = path, events
@@ -75,7 +99,7 @@ class _Composer:
         self._nodes = self._characters = 0
 
     def _error(self, line: int, message: str, hint: str) -> InputError:
-        return InputError(message, hint, f"{self._path}:{line}")
+        return InputError(shortened(message), hint, f"{self._path}:{line}")
 
     def document(self) -> Value:
         root: Value = None
@@ -123,8 +147,7 @@ class _Composer:
         if levels > MOST_LEVELS:
             raise self._error(line, *_TOO_DEEP)
         if self._nodes > MOST_NODES:
-            message = f"with its aliases expanded it has more than the limit of {MOST_NODES:,} nodes"
-            raise self._error(line, message, "use `matrix` or `each`, or split it")
+            raise self._error(line, *_TOO_MANY)
 
     def _keys(self, children: list[_Measured]) -> Keys:
         keys = Keys()
@@ -138,14 +161,19 @@ class _Composer:
             keys[key.value], keys.lines[key.value] = value.value, key.line
         if "<<" in keys:
             merged, line = keys.pop("<<"), keys.lines.pop("<<")
+            given = set(map(option_name, keys))
             for source in merged if isinstance(merged, Items) else [merged]:
                 if not isinstance(source, Keys):
                     raise self._error(line, "`<<` merges a mapping, or a list of them", "write `<<: *anchor`")
-                given = set(map(option_name, keys))
                 for name, inherited in source.items():
                     if option_name(name) not in given:
                         keys[name], keys.lines[name] = inherited, source.lines[name]
+                given.update(map(option_name, source))
         return keys
+
+
+def shortened(message: str) -> str:
+    return message if len(message) <= _LONGEST_MESSAGE else f"{message[:_LONGEST_MESSAGE]}…"
 
 
 def texts_in(value: Any) -> Iterator[str]:

@@ -1,12 +1,12 @@
 """The jobs as they are written: their keys sorted out, before sweeps are expanded."""
 
-import math
 from collections.abc import Iterable, Mapping
+from functools import reduce
 from typing import Any, NamedTuple
 
 from tilecli import commands
 from tilecli.batch import templates
-from tilecli.batch.document import Items, Keys, Value, option_name
+from tilecli.batch.document import Items, Keys, Value, option_name, shortened
 from tilecli.declaration import Command
 from tilecli.errors import InputError, TileError, suggestion
 
@@ -14,7 +14,6 @@ MOST_JOBS = 100_000
 # The keys of a job that are not its command's.
 JOB_KEYS = ("op", "name", "inputs", "matrix", "each")
 _EXAMPLE = "a job is like `- {op: add, inputs: [x.npy, 1], output: y.npy}`"
-_LONGEST_MESSAGE = 600
 
 
 class Given(NamedTuple):
@@ -30,7 +29,8 @@ class Entry(NamedTuple):
 
     @property
     def sweep_size(self) -> int:
-        return math.prod(len(values) for values, _ in self.matrix.values())
+        """Or any number past the limit."""
+        return reduce(lambda size, given: min(size * len(given.value), MOST_JOBS + 1), self.matrix.values(), 1)
 
 
 class BatchFile(NamedTuple):
@@ -39,12 +39,11 @@ class BatchFile(NamedTuple):
     entries: list[Entry]
 
     def error(self, line: int, message: str, hint: str | None) -> InputError:
-        return InputError(message, hint, f"{self.path}:{line}")
+        return InputError(shortened(message), hint and shortened(hint), f"{self.path}:{line}")
 
     def placed(self, error: TileError, line: int, subject: str) -> TileError:
         """The error itself, so that it keeps its exit code and excerpt, now at a line of this file."""
-        text = f"{subject}: {error}"
-        error.message = text if len(text) <= _LONGEST_MESSAGE else f"{text[:_LONGEST_MESSAGE]}…"
+        error.message, error.hint = shortened(f"{subject}: {error}"), error.hint and shortened(error.hint)
         error.place = f"{self.path}:{line}"
         return error
 
@@ -69,6 +68,7 @@ def read(path: str, root: Value) -> BatchFile:
     jobs = root.get("jobs")
     if not isinstance(jobs, Items) or not jobs:
         raise batch.error(root.lines.get("jobs", 1), "`jobs` must be a list of at least one job", _EXAMPLE)
+    batch.limit_jobs(len(jobs), jobs.lines[min(len(jobs) - 1, MOST_JOBS)])
     count = 0
     for job, line in zip(jobs, jobs.lines, strict=True):
         batch.entries.append(_entry(batch, job, line))

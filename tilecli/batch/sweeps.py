@@ -48,12 +48,21 @@ class Draft(NamedTuple):
         return batch.placed(error, self.lines.get(culprit or "", self.line), self.subject)
 
 
-def matching_files(batch: BatchFile, each: Given, folder: str, planned: Iterable[str]) -> list[str]:
+def _pattern(each: Given) -> str:
+    pattern: str = os.path.expanduser(each.value if ".." in each.value else os.path.normpath(each.value))
+    return pattern
+
+
+def existing_files(each: Given, folder: str) -> set[str]:
+    """Those that match, or enough of them to pass the limit."""
+    paths = glob.iglob(_pattern(each), root_dir=folder or None, recursive=True)
+    return set(itertools.islice((p for p in paths if not os.path.isdir(os.path.join(folder, p))), MOST_JOBS + 1))
+
+
+def matching_files(batch: BatchFile, each: Given, folder: str, existing: set[str], planned: Iterable[str]) -> list[str]:
     """Those that exist, and those that earlier jobs will write."""
-    pattern = os.path.expanduser(each.value if ".." in each.value else os.path.normpath(each.value))
-    on_disk = (path for path in glob.iglob(pattern, root_dir=folder or None, recursive=True))
-    found = set(itertools.islice((p for p in on_disk if not os.path.isdir(os.path.join(folder, p))), MOST_JOBS + 1))
-    found.update(path for path in map(os.path.normpath, planned) if _matches(path.split("/"), pattern.split("/")))
+    pattern = _pattern(each).split("/")
+    found = existing | {path for path in map(os.path.normpath, planned) if _matches(path.split("/"), pattern)}
     if not found:
         hint = f"the pattern is relative to the batch file's folder, {os.path.abspath(folder)}"
         raise batch.error(each.line, f"`each` selects nothing: no file matches `{each.value}`", hint)

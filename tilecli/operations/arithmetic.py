@@ -17,7 +17,8 @@ Operand = Annotated[Node, Takes(OPERAND, "An array or a number.")]
 
 def _common(*operands: Node) -> list[Node]:
     """The operands under the one type that holds them all, so that no pair of them decides a type alone."""
-    return [graph.typed(operand, *operands) for operand in operands]
+    one_of_each = {(x.dtype, x.weak, x.by_default): x for x in operands}.values()  # there may be thousands
+    return [graph.typed(operand, *one_of_each) for operand in operands]
 
 
 def _chain(op: str, summary: str) -> Callable[..., Node]:
