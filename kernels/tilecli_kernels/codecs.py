@@ -111,12 +111,12 @@ def _decode_e4m3(raw: Value) -> Value:
     return decode(moved | carry_if_nan, dtypes.F16) * 256.0
 
 
-def _round_off(bits: Value, dropped: int) -> Value:
+def round_off(bits: Value, dropped: int) -> Value:
     return (bits + ((1 << (dropped - 1)) - 1) + ((bits >> dropped) & 1)) >> dropped
 
 
 def _encode_bf16(x: Value) -> Value:
-    return select(x.is_nan, quiet_nan(dtypes.BF16), _round_off(x.bits, 16)).to(I16)
+    return select(x.is_nan, quiet_nan(dtypes.BF16), round_off(x.bits, 16)).to(I16)
 
 
 def _encode_f16(x: Value) -> Value:
@@ -130,19 +130,19 @@ def _encode_f16(x: Value) -> Value:
     return select(x.is_nan, quiet_nan(dtypes.F16), code).to(I16)
 
 
-def _seven_bits_to_odd(x: Value) -> Value:
+def seven_bits_to_odd(x: Value) -> Value:
     """Few enough bits to pass through f16 unharmed, and enough for fp8 to round as if directly."""
     dropped = (1 << 17) - 1
     return ((x.bits | ((x.bits & dropped) + dropped)) & ~dropped).as_float
 
 
 def _encode_e5m2(x: Value) -> Value:
-    return _round_off(encode(_seven_bits_to_odd(x), dtypes.F16), 8)
+    return round_off(encode(seven_bits_to_odd(x), dtypes.F16), 8)
 
 
 def _encode_e4m3(x: Value) -> Value:
-    half = encode(_seven_bits_to_odd(x) * 2.0**-8, dtypes.F16)
-    code = _round_off(half & 0x7FFF, 7)
+    half = encode(seven_bits_to_odd(x) * 2.0**-8, dtypes.F16)
+    code = round_off(half & 0x7FFF, 7)
     return select(code >= quiet_nan(dtypes.E4M3), quiet_nan(dtypes.E4M3), code | ((half >> 8) & 0x80))
 
 

@@ -59,12 +59,18 @@ class Geometry(NamedTuple):
         return max(self.size, *spans) < (1 << 31) - (1 << 20)
 
 
-def map_geometry(kernel: Kernel, given: Geometry) -> tuple[Geometry, tuple[int, ...]]:
-    """A map's axes in the order of its first output, and the inputs that are contiguous along the last axis but one."""
+def in_output_order(kernel: Kernel, given: Geometry) -> Geometry:
+    """A map's axes in the order of its first output."""
     in_memory = [index for index, port in enumerate(kernel.ports) if port.role == "memory"]
     lead = next((index for index in in_memory if index >= len(kernel.inputs)), in_memory[0] if in_memory else 0)
     order = sorted(range(len(given.shape)), key=lambda axis: -abs(given.strides[lead][axis]))
-    geometry = given.reordered(order).merged()
+    return given.reordered(order).merged()
+
+
+def map_geometry(kernel: Kernel, given: Geometry) -> tuple[Geometry, tuple[int, ...]]:
+    """As `in_output_order`, and the inputs that are contiguous along the last axis but one."""
+    geometry = in_output_order(kernel, given)
+    in_memory = [index for index, port in enumerate(kernel.ports) if port.role == "memory"]
     # Short last axes, such as an image's channels, go outside the tiles.
     long = [axis for axis, extent in enumerate(geometry.shape) if extent >= _LEAST_TILED_EXTENT]
     for axis in long[:-1]:

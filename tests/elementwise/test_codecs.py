@@ -58,6 +58,13 @@ def test_every_rounding_boundary_encodes(backend, rng, name, source, saturate):
     assert_same(tilecli.cast(x, dtype=name, saturate=saturate, backend=backend), nearest(x, name, saturate))
 
 
+@pytest.mark.parametrize("name", ["e4m3", "e5m2"])
+def test_fp8_rounds_by_every_leading_half_of_an_f32_and_any_bit_after_it(backend, name):
+    tails = np.uint32([0, 0xFFFF, *(1 << np.arange(0, 16, 3))])
+    x = (np.arange(1 << 16, dtype="u4") << 16 | tails[:, None]).view("f4")
+    assert_same(tilecli.cast(x, dtype=name, backend=backend), nearest(x, name))
+
+
 @pytest.mark.parametrize("name", NARROW)
 def test_single_elements_encode_like_vectors(backend, name):
     x = around_every_boundary(name, "f32")

@@ -44,6 +44,27 @@ def test_transposes_and_triangles(backend, rng, name, shape):
     assert_same(tilecli.tril(x, k=2, fill=-np.inf, backend=backend), causal)
 
 
+CROSSED = {
+    "e4m3": [(261, 300), (600, 3), (3, 600), (5, 257), (300, 7, 7), (70, 90, 3), (3, 90, 70), (2,) * 10, (9, 5, 6)],
+    "f16": [(130, 257), (513, 2), (258, 21), (3, 100, 3)],
+    "f32": [(129, 131), (257, 3), (7, 300), (20, 21, 22)],
+    "c128": [(65, 67), (100, 5)],
+}
+
+
+@pytest.mark.parametrize(("name", "shape"), [(name, shape) for name in CROSSED for shape in CROSSED[name]], ids=str)
+def test_fortran_order_with_short_and_ragged_axes_on_the_cpu(rng, name, shape):
+    x, y = normal(rng, shape[::-1], name).T, normal(rng, shape, name)
+    for other in (y, y[(0,) * (y.ndim - 1)]):
+        assert_same(tilecli.sub(x, other, backend="cpu"), np.ascontiguousarray(difference(x, other)))
+
+
+@pytest.mark.parametrize("shape", [(3001, 2, 2), (170, 7, 7), (3, 37, 5, 19)], ids=str)
+def test_many_tiny_matrices_transpose(backend, rng, shape):
+    x = normal(rng, shape, "f32")
+    assert_same(tilecli.transpose(x, backend=backend), x.swapaxes(-1, -2))
+
+
 def test_a_diagonal_far_outside_the_matrix(rng):
     x = normal(rng, (4, 6), "f32")
     for k in (-(10**20), -5, -4, -3, 5, 6, 7, 10**20):

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial, reduce
 from typing import NamedTuple
 
 from tilecli_kernels import codecs, dtypes, ir
@@ -18,6 +19,7 @@ _FLOAT = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _FLOAT |= {"lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq", "ne": "fcmp une", "neg": "fneg"}
 _INTEGER = {"shr": "lshr", "sar": "ashr", "lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq", "ne": "icmp ne"}
 _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "fma": "fma", "bswap": "bswap"}
+BYTE = Type("i8", 8)
 _HALF = Type("f16", 16, is_float=True)
 
 
@@ -25,8 +27,13 @@ def _decode_f16(raw: Value) -> Value:
     return ir.node("bitcast", _HALF, (raw,)).to(ir.F32)
 
 
+def rounded_to_f16(x: Value) -> Value:
+    """The bits that the processor's instruction gives, in which a NaN may have any sign and payload."""
+    return ir.node("bitcast", ir.I16, (x.to(_HALF),))
+
+
 def _encode_f16(x: Value) -> Value:
-    bits = ir.node("bitcast", ir.I16, (x.to(_HALF),))
+    bits = rounded_to_f16(x)
     return ir.select((bits & 0x7FFF) > 0x7C00, codecs.quiet_nan(dtypes.F16), bits)
 
 
@@ -66,15 +73,17 @@ class Builder:
     """Operands are LLVM text: a register or a literal. Indices are i64."""
 
     def __init__(self, processor: Processor) -> None:
+        self.processor = processor
         self._replacements = _WITH_F16 if processor.converts_f16 else _EVERYWHERE
         self._lines: list[str] = []
+        self._slots: list[str] = []
         self._declarations: dict[str, None] = {}
         self._block = "entry"
 
     def module(self, parameters: str) -> str:
         """The whole text; its function is named `kernel`."""
         head = f"define void @kernel({parameters}) nounwind {{"
-        return "\n".join([head, "entry:", *self._lines, "  ret void", "}", *self._declarations, ""])
+        return "\n".join([head, "entry:", *self._slots, *self._lines, "  ret void", "}", *self._declarations, ""])
 
     def emit(self, instruction: str) -> str:
         name = f"%t{len(self._lines)}"
@@ -88,6 +97,19 @@ class Builder:
         if op in ("smin", "smax"):
             return self.intrinsic("i64", f"{op}.i64", ("i64", a), ("i64", b))
         return self.emit(f"{op} i64 {a}, {b}")
+
+    def product(self, factors: Sequence[str]) -> str:
+        return reduce(partial(self.index, "mul"), factors, "1")
+
+    def pieces(self, whole: str, part: str | int) -> str:
+        """The quotient, rounded up."""
+        return self.index("udiv", self.index("add", whole, self.index("sub", part, 1)), part)
+
+    def variable(self, initial: int) -> str:
+        """A pointer to an index on the stack."""
+        slot = self.stack(ir.I64, 1)
+        self.do(f"store i64 {initial}, ptr {slot}")
+        return slot
 
     def intrinsic(self, result: str, name: str, *args: tuple[str, str | int]) -> str:
         self._declarations[f"declare {result} @llvm.{name}({', '.join(type for type, _ in args)})"] = None
@@ -106,7 +128,12 @@ class Builder:
         return single if width == 1 else self.shuffle(vector_type(type, 1), single, "poison", [0] * width)
 
     def stack(self, type: Type, count: str | int) -> str:
-        return self.emit(f"alloca {scalar_type(type)}, i64 {count}, align 64")
+        """Room of a fixed size is taken once, even if it is asked for in a loop."""
+        instruction = f"alloca {scalar_type(type)}, i64 {count}, align 64"
+        if isinstance(count, str):
+            return self.emit(instruction)
+        self._slots.append(f"  %slot{len(self._slots)} = {instruction}")
+        return f"%slot{len(self._slots) - 1}"
 
     def load(self, array: str, index: str | int, type: Type, width: int) -> str:
         pointer = self.emit(f"getelementptr {scalar_type(type)}, ptr {array}, i64 {index}")

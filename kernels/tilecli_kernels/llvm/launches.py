@@ -3,9 +3,9 @@
 from functools import lru_cache
 
 from tilecli_kernels.folds import has_folds
-from tilecli_kernels.geometry import Geometry, map_geometry, row_geometry
+from tilecli_kernels.geometry import Geometry, in_output_order, row_geometry
 from tilecli_kernels.kernel import Kernel
-from tilecli_kernels.llvm import maps
+from tilecli_kernels.llvm import maps, tiles
 from tilecli_kernels.llvm.builder import Processor
 from tilecli_kernels.llvm.frame import Launch
 
@@ -16,4 +16,5 @@ def plan_launch(kernel: Kernel, given: Geometry, processor: Processor) -> Launch
         from tilecli_kernels.llvm import rows
 
         return rows.plan(kernel, row_geometry(kernel, given), processor)
-    return maps.plan(kernel, *map_geometry(kernel, given), processor)
+    geometry = in_output_order(kernel, given)
+    return tiles.plan(kernel, geometry, processor) or maps.plan(kernel, geometry, processor)
