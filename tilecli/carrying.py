@@ -15,15 +15,14 @@ Progress = Callable[[float], None]
 
 # With these and the interpreter, a job on the CPU stays under 400 MiB on any number of cores.
 _MOST_IN_CHUNKS = 96 << 20
-_HOST_BAND = 208 << 20
-# Beyond this for one input, longer runs saved no more time than the fresh pages cost.
-_ONE_HOST_BAND = 144 << 20
+_HOST_BAND, _MOST_BESIDE_BAND = 268 << 20, 26 << 20
 _GPU_BAND = 1 << 30
 # Below this, a thread spends more time in Python than in moving bytes, so fewer threads get larger chunks.
 _LEAST_CHUNK = 1 << 20
-# A chunk that crosses a band needs a tile's height as well as long rows: at 3 MiB, writing took twice as long.
-_LEAST_CROSSING, _CROSSING_CHUNK = 8 << 20, 16 << 20
-_MOST_CROSSING = 64 << 20
+# A chunk whose views cross needs long runs along two axes, but should still fit in a cache.
+_LEAST_CROSSING, _CROSSING_CHUNK = 4224 << 10, 13 << 20
+# A band does not fit in one. Its fresh pages and its trip through memory cost as much as copying it this many times.
+_BAND_COST = 3
 
 
 class Carrier:
@@ -79,12 +78,16 @@ class Carrier:
 Step = Callable[[Carrier, View, View, memoryview], None]
 
 
-def _cut(device: Device, shape: Shape, traffic: Sequence[Traffic], room: int, wanted: int = 0) -> tuple[Shape, int]:
+def _cut(
+    device: Device, shape: Shape, traffic: Sequence[Traffic], room: int, *, crossing: bool = False
+) -> tuple[Shape, int]:
     """The extents of a chunk, and how many threads may each have one."""
     room = min(room, _MOST_IN_CHUNKS)
-    wanted = wanted or min(device.chunk_bytes, max(room // device.workers, _LEAST_CHUNK))
-    budget = min(wanted, device.largest_buffer(), room)
-    extents = chunks.box_extents(shape, traffic, budget)
+    least, wanted = (
+        (min(_LEAST_CROSSING, room // 2), _CROSSING_CHUNK) if crossing else (_LEAST_CHUNK, device.chunk_bytes)
+    )
+    budget = min(wanted, max(room // device.workers, least), device.largest_buffer(), room)
+    extents = (chunks.crossable if crossing else chunks.box_extents)(shape, traffic, budget)
     if extents == shape:
         return extents, 1
     most = room // (chunks.box_bytes(traffic, extents) or 1)
@@ -132,41 +135,41 @@ class Pass:
         self._band, self._banded = shape, list[int]()
         self._chunk, self._workers = self._cut_band(shape, [])
         if self._chunk != shape and len(self._traffic) > 1:
-            self._plan_bands()
+            self._plan_crossing()
         self._carried = [index for index in self._traffic if index not in self._banded]
 
-    def _cut_band(self, band: Shape, banded: Sequence[int]) -> tuple[Shape, int]:
+    def _cut_band(self, band: Shape, banded: Sequence[int], *, crossing: bool = False) -> tuple[Shape, int]:
         traffic = [each for index, each in self._traffic.items() if index not in banded]
         walked = [view for index, view in enumerate(self._views) if view.memory and index not in self._traffic]
         walked += [self._traffic[index].part(band).packed(None) for index in banded]
         traffic += [Traffic(view, chunks.WALK, takes_room=False) for view in walked]
         # The other half is for a band, or for what the work itself allocates.
-        room = self._room // 2
-        if not banded:
-            return _cut(self._device, band, traffic, room)
-        room = min(room, _MOST_CROSSING)
-        wanted = min(_CROSSING_CHUNK, max(room // self._device.workers, _LEAST_CROSSING), room // 2)
-        return _cut(self._device, band, traffic, room, wanted)
+        room = min(self._room // 2, _MOST_BESIDE_BAND) if banded else self._room // 2
+        return _cut(self._device, band, traffic, room, crossing=crossing)
 
-    def _plan_bands(self) -> None:
-        everything = list(self._traffic.values())
-        in_chunks = chunks.overhead(everything, self._chunk)
-        if in_chunks < chunks.box_bytes(everything, self._chunk) / math.prod(self._chunk) / 2:
-            return
-        lead = max(everything, key=lambda each: (each.run_cost, each.view.nbytes))
+    def _plan_crossing(self) -> None:
+        """Larger chunks, or bands where those cost less."""
+        traffic = self._traffic
+        lead = max(traffic.values(), key=lambda each: (each.run_cost, each.view.nbytes))
         natural, _ = _cut(self._device, self._shape, [lead], self._room // 2)
-        banded = [
-            index
-            for index, each in self._traffic.items()
-            if index < self._inputs and each.runs(natural)[0] > 2 * lead.runs(natural)[0]
-        ]
-        traffic = [each._replace(takes_room=index in banded) for index, each in self._traffic.items()]
-        most = _GPU_BAND if self._device.info.is_gpu else min(_HOST_BAND, _ONE_HOST_BAND * len(banded))
+        most_runs = 2 * lead.runs(natural)[0]
+        banded = [n for n, each in traffic.items() if n < self._inputs and each.runs(natural)[0] > most_runs]
+        if not banded:
+            return
+        self._chunk, self._workers = self._cut_band(self._shape, [], crossing=True)
+        most = _GPU_BAND if self._device.info.is_gpu else _HOST_BAND
         budget = min(most, self._room // 2, self._device.capacity() // 2, self._device.largest_buffer())
-        band = chunks.filled(self._shape, traffic, budget)
-        if banded and chunks.box_bytes(traffic, band) <= budget and chunks.overhead(traffic, band) < in_chunks / 2:
-            self._band, self._banded = band, banded
-            self._chunk, self._workers = self._cut_band(band, banded)
+        weighed = [each._replace(takes_room=index in banded) for index, each in traffic.items()]
+        least, shape = chunks.overhead(weighed, self._chunk), self._shape
+        # Writes join up once a band has whole rows, which growing it step by step does not foresee.
+        for axes in range(len(shape), max(len(shape) - 3, 0), -1):
+            band = chunks.crossable(shape[:axes], weighed, budget) + shape[axes:]
+            if (nbytes := chunks.box_bytes(weighed, band)) > budget:
+                break
+            chunk, workers = self._cut_band(band, banded, crossing=True)
+            cost = sum(chunks.overhead([each], band if each.takes_room else chunk) for each in weighed)
+            if (cost := cost + _BAND_COST * nbytes / math.prod(band)) < least:
+                least, self._band, self._banded, self._chunk, self._workers = cost, band, banded, chunk, workers
 
     @property
     def nbytes(self) -> int:

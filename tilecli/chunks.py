@@ -10,11 +10,11 @@ from tilecli.views import Shape, View
 
 Box = tuple[slice, ...]
 
-# What starting a run costs, as the bytes that could be copied in that time: a read took 1.1 µs and a write 30 to
-# 60 µs, at 14 GB/s, as short writes make small pages. For a kernel that walks memory it is a cache miss.
-READ, WRITE, WALK = 16 << 10, 640 << 10, 1 << 10
-# Extents are kept to multiples of this where they can be, to suit vectors and tiles.
-_GRAIN = 64
+# What starting a run costs, as the bytes that could be copied in that time: a read took 1.1 µs at 14 GB/s. A write
+# took 15 µs, as short ones make small pages, and other writers wait for it. For a kernel it is a cache miss.
+READ, WRITE, WALK = 16 << 10, 448 << 10, 128
+# Runs that lie a multiple of this many bytes apart compete for a few sets of a processor's caches.
+_CLASHING, _CACHE_LINE = 2048, 64
 
 
 class Traffic(NamedTuple):
@@ -70,13 +70,29 @@ def box_extents(shape: Shape, traffic: Sequence[Traffic], budget: int) -> Shape:
 
 
 def filled(shape: Shape, traffic: Sequence[Traffic], budget: int) -> Shape:
-    """As `box_extents`, then stretched to use the budget that doubling left over."""
+    """As `box_extents`, then stretched to use the budget that doubling left over, and evened out in cache lines."""
     extents = list(box_extents(shape, traffic, budget))
-    for axis in sorted(range(len(shape)), key=extents.__getitem__):
-        if _GRAIN <= extents[axis] < shape[axis]:
-            most = extents[axis] * budget // box_bytes(traffic, extents) // _GRAIN * _GRAIN
-            pieces = -(-shape[axis] // max(most, extents[axis]))
-            extents[axis] = min(-(-shape[axis] // (pieces * _GRAIN)) * _GRAIN, shape[axis])
+    for axis in sorted(range(len(shape)), key=extents.__getitem__, reverse=True):
+        if extents[axis] < shape[axis]:
+            lines = (_CACHE_LINE // each.view.dtype.size for each in traffic if each.view.strides[axis] == 1)
+            grain = min(extents[axis], max(lines, default=1))
+            most = extents[axis] * budget // (box_bytes(traffic, extents) or 1)
+            pieces = 1 if most >= shape[axis] else -(-shape[axis] // max(most // grain * grain, extents[axis]))
+            extents[axis] = min(-(-shape[axis] // (pieces * grain)) * grain, shape[axis])
+    return tuple(extents)
+
+
+def crossable(shape: Shape, traffic: Sequence[Traffic], budget: int) -> Shape:
+    """As `filled`, for a box that a kernel reads across its runs. A clash between them doubled that kernel's time."""
+    extents = list(filled(shape, traffic, budget - budget // 33))
+    for each in traffic:
+        count, axis = each.runs(extents)
+        if each.takes_room and count > 1 and axis is not None and axis < len(each.view.shape) - 1:
+            step = each.view.strides[axis] * each.view.dtype.size
+            if extents[axis] * step % _CLASHING == 0:
+                longer = extents.copy()
+                longer[axis] = min(extents[axis] + -(-_CACHE_LINE // step), shape[axis])
+                return tuple(longer if box_bytes(traffic, longer) <= budget else extents)
     return tuple(extents)
 
 

@@ -133,6 +133,13 @@ def test_a_fortran_input_of_any_size_moves_in_long_runs_and_bounded_memory(needs
     assert plan.nbytes <= 300 << 20
 
 
+@pytest.mark.parametrize("shape", [(32768, 32768), (1024, 1024, 1024), (1 << 26, 16)], ids=str)
+def test_the_runs_that_a_kernel_crosses_fall_in_many_sets_of_a_cache(needs, shape):
+    source = View("file", dtypes.E4M3, shape, c_strides(shape[::-1])[::-1])
+    plan = carrying.Pass(needs("cpu"), [source, View.dense("file", dtypes.E4M3, shape)], 1, shape, 1 << 62)
+    assert math.prod((plan._band if plan._banded else plan._chunk)[:-1]) % 2048
+
+
 @settings(max_examples=150)
 @given(st.lists(st.integers(1, 9), max_size=4).map(tuple), st.integers(1, 4000), st.data())
 def test_boxes_cover_a_shape_once_and_fit(shape, budget, data):
@@ -142,7 +149,8 @@ def test_boxes_cover_a_shape_once_and_fit(shape, budget, data):
         chunks.Traffic(crosswise, chunks.READ),
         chunks.Traffic(View.dense(None, dtypes.F16, shape), chunks.WRITE),
     ]
-    extents, seen = chunks.filled(shape, traffic, budget), np.zeros(shape, int)
+    cut = data.draw(st.sampled_from([chunks.filled, chunks.crossable]))
+    extents, seen = cut(shape, traffic, budget), np.zeros(shape, int)
     for box in chunks.boxes(shape, extents):
         seen[box] += 1
     assert (seen == 1).all()

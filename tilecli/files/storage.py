@@ -1,6 +1,8 @@
 """Views of an array in a file."""
 
+import threading
 from collections.abc import Iterable
+from contextlib import nullcontext
 
 from tilecli.files import runs
 from tilecli.files.failures import changed, disk_error, disk_errors
@@ -18,6 +20,8 @@ class FileStorage(Storage):
         # What this is, if it is not a floating-point .npy file.
         self.irreplaceable = irreplaceable
         self.read_ahead: ReadAhead | None = None
+        # A file takes one write at a time. Threads that alternate run by run finish together, then leave it idle.
+        self._turn = threading.Lock()
 
     @property
     def path(self) -> str:
@@ -38,8 +42,10 @@ class FileStorage(Storage):
 
     def write(self, view: View, data: memoryview) -> None:
         if data.nbytes:
+            pattern = runs.Runs.of(view, self.start)
             try:
-                runs.scatter(self.source.descriptor(), runs.Runs.of(view, self.start), data.cast("B"))
+                with self._turn if pattern.loops else nullcontext():
+                    runs.scatter(self.source.descriptor(), pattern, data.cast("B"))
             except OSError as error:
                 raise disk_error(error, "write it", self.path, self.source.hint) from error
 
