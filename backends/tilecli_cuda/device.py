@@ -1,6 +1,7 @@
 """One NVIDIA GPU. Kernels go on CuPy's current stream; each thread transfers on a stream of its own."""
 
 import ctypes
+import math
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -168,5 +169,6 @@ class CudaDevice(GpuDevice):
         return CudaBuffer(array.data, array.nbytes)
 
     def new_array(self, shape: Shape, numpy_type: Any) -> Any:
+        """CuPy holds fp8 only in memory that it is given."""
         with self.selected:
-            return cupy.ndarray(shape, numpy_type)
+            return cupy.ndarray(shape, numpy_type, cupy.cuda.alloc(math.prod(shape) * numpy_type.itemsize or 1))

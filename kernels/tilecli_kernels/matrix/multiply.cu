@@ -7,11 +7,16 @@ typedef struct { Matrix a, b, c, out; Finish finish; } Arguments;
 #define OUT_LINE (COLUMNS + PAD)
 #define OUT_SIZE (STAGED_ROWS * OUT_LINE)
 
-// The terms up to the diagonal, which this thread's first row meets `ahead` places into the tile.
-DEVICE void add_triangle(Number* sums, LOCAL const Number* a, LOCAL const Number* b, int ahead, bool with_diagonal) {
-    for (int k = 0; k < ahead; k += TALL) {
+// The first `count` terms, rounded up to a multiple of TALL.
+DEVICE void add_first_terms(Number* sums, LOCAL const Number* a, LOCAL const Number* b, int count) {
+    for (int k = 0; k < count; k += TALL) {
         UNROLL for (int n = 0; n < TALL; n++) add_term(sums, a, b, k + n, 0);
     }
+}
+
+// The terms up to the diagonal, which this thread's first row meets `ahead` places into the tile.
+DEVICE void add_triangle(Number* sums, LOCAL const Number* a, LOCAL const Number* b, int ahead, bool with_diagonal) {
+    add_first_terms(sums, a, b, ahead);
     if (with_diagonal) {
         UNROLL for (int n = 0; n < TALL; n++) add_term(sums, a, b, ahead + n, n);
     } else {
@@ -26,10 +31,11 @@ DEVICE void write_results(
     const Walk w = tile_walk(out, STAGED_ROWS, COLUMNS);
     const i64 step = w.down * out.row + w.across * out.column;
     i64 at = place(out, top + w.row, left + w.column);
-    if (f.upper == PRODUCT && !f.adds && top + STAGED_ROWS <= out.rows && left + COLUMNS <= out.columns) {
+    if (f.upper == PRODUCT && !f.adds) {
+        const int rows = out.rows - top - w.row, columns = out.columns - left - w.column;
         UNROLL for (int n = 0; n < STAGED_ROWS * COLUMNS / THREADS; n++, at += step) {
             const Number sum = staged[(w.row + n * w.down) * OUT_LINE + w.column + n * w.across];
-            put(out_base, at, finished(f, sum, sum, false));
+            if (n * w.down < rows && n * w.across < columns) put(out_base, at, finished(f, sum, sum, false));
         }
         return;
     }
@@ -83,8 +89,9 @@ KERNEL(BOUNDS) void multiply_tiles(
             fetch(a_held, ROWS, DEPTH, PORT_A, a_base, a, top, k + DEPTH);
             fetch(b_held, DEPTH, COLUMNS, PORT_B, b_base, b, k + DEPTH, left);
         }
-        const int ahead = triangular ? top - k + OWN_ROW : DEPTH;
+        const int ahead = top + OWN_ROW >= a.rows ? -1 : triangular ? top - k + OWN_ROW : depth - k;
         if (ahead >= DEPTH) add_terms(sums, tiles, tiles + A_SIZE);
+        else if (!triangular) add_first_terms(sums, tiles, tiles + A_SIZE, ahead);
         else if (ahead >= 0) add_triangle(sums, tiles, tiles + A_SIZE, ahead, a.reach == 0 || a.unit);
         BARRIER();
     }
