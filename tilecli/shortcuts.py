@@ -138,7 +138,7 @@ def offer(
         ],
     )
     replays.remember(key, shortcut)
-    if request.plan.tapes_any_scalars(device) and (fresh := _fresh(command, options, values, request)):
+    if request.plan.tapes_any_scalars and (fresh := _fresh(command, options, values, request)):
         replays.remember(_for_any(marks, reals), shortcut._replace(fresh=fresh))
 
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class CpuDevice(Device):
-    replays = replays_new_scalars = True
+    replays = True
 
     def __init__(self, info: DeviceInfo, jit: Jit | None = None) -> None:
         self.info = info

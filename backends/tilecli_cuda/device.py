@@ -2,8 +2,9 @@
 
 import ctypes
 import math
+import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -130,21 +131,20 @@ class CudaDevice(GpuDevice):
                 driver.funcSetAttribute(function.ptr, limit, source.dynamic_shared)
         return function
 
-    def launch(self, source: Source, groups: int, buffers: Sequence[CudaBuffer], words: bytes) -> None:
+    def launcher(self, source: Source, groups: int, buffers: int, word_bytes: int) -> Callable[..., None]:
         """Through the driver, with its parameters laid out once: CuPy's call takes twice as long."""
-        count, filling = len(buffers), threading.Lock()
-        addresses = (ctypes.c_size_t * count).from_buffer(bytearray(8 * count) + words)
-        first = ctypes.addressof(addresses)
-        parameters = (ctypes.c_size_t * (count + 1))(*range(first, first + 8 * count + 1, 8))
-        function = self.built(source, count, len(words))
-        shape = function.ptr, groups, 1, 1, source.threads, 1, 1, source.dynamic_shared
+        layout, filling = struct.Struct(f"{buffers}Q{word_bytes}s"), threading.Lock()
+        values = ctypes.create_string_buffer(layout.size)
+        first = ctypes.addressof(values)
+        parameters = (ctypes.c_size_t * (buffers + 1))(*range(first, first + 8 * buffers + 1, 8))
+        shape = self.built(source, buffers, word_bytes).ptr, groups, 1, 1, source.threads, 1, 1, source.dynamic_shared
 
-        def start(*buffers: CudaBuffer) -> None:
+        def start(words: bytes, *buffers: CudaBuffer) -> None:
             with filling, self.selected:
-                addresses[:] = [buffer.address for buffer in buffers]
+                layout.pack_into(values, 0, *[buffer.address for buffer in buffers], words)
                 driver.launchKernel(*shape, cupy.cuda.get_current_stream().ptr, ctypes.addressof(parameters), 0)
 
-        tape.perform(start, *buffers)
+        return start
 
     def wait(self) -> None:
         with self.selected:

@@ -1,7 +1,7 @@
 """One OpenCL device. Kernels and transfers share one in-order queue, as two queues may not write to one buffer."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING
@@ -126,14 +126,14 @@ class OpenClDevice(GpuDevice):
         kernel.set_arg_types([*[None] * buffers, np.dtype(f"V{word_bytes}")])
         return kernel
 
-    def launch(self, source: Source, groups: int, buffers: Sequence[OpenClBuffer], words: bytes) -> None:
-        kernel, sizes = self.built(source, len(buffers), len(words)), ((groups * source.threads,), (source.threads,))
+    def launcher(self, source: Source, groups: int, buffers: int, word_bytes: int) -> Callable[..., None]:
+        kernel, sizes = self.built(source, buffers, word_bytes), ((groups * source.threads,), (source.threads,))
 
-        def start(*buffers: OpenClBuffer) -> None:
+        def start(words: bytes, *buffers: OpenClBuffer) -> None:
             with self._turn, self._translated:
                 kernel(self.queue, *sizes, *[buffer.handle for buffer in buffers], words)
 
-        tape.perform(start, *buffers)
+        return start
 
     def wait(self) -> None:
         with self._turn, self._translated:

@@ -17,8 +17,8 @@ ON = {"backend": "opencl"}
 def launched(needs, monkeypatch):
     """The names of the kernels that have run, on a device that one group fills."""
     device, names = needs("opencl"), []
-    launch = device.launch
-    monkeypatch.setattr(device, "launch", lambda source, *rest: names.append(source.name) or launch(source, *rest))
+    launcher = device.launcher
+    monkeypatch.setattr(device, "launcher", lambda source, *rest: names.append(source.name) or launcher(source, *rest))
     monkeypatch.setattr(device, "processors", 1)
     for threshold in ("LEAST_PRODUCTS", "LEAST_GROUPS", "LEAST_DEPTH"):
         monkeypatch.setattr(engine, threshold, 0)

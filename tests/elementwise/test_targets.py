@@ -43,8 +43,12 @@ class Recorder(GpuDevice):
         self.info = registry.devices("cpu")[0]
         self.target, self.sources = Target(dialects.with_ptx(dialects.CUDA, capability)), []
 
-    def launch(self, source, groups, buffers, words):
+    def build(self, source, *_):
         self.sources.append(source)
+
+    def launcher(self, source, *_):
+        self.build(source)
+        return lambda *_: None
 
 
 @pytest.mark.parametrize("capability", [75, 80, 90])

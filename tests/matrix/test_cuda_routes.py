@@ -34,9 +34,10 @@ def run(nvrtc, monkeypatch):
         def allocate(self, nbytes):
             return CudaBuffer(SimpleNamespace(ptr=1 << 20, device_id=0, memset_async=lambda *_: None), nbytes)
 
-        def launch(self, source, groups, buffers, words):
+        def launcher(self, source, *_):
             started.append(source)
             flag[0] |= self.doubting and source.name == "multiply_halves"
+            return lambda *_: None
 
         def upload(self, *_):
             pass

@@ -2,10 +2,12 @@
 
 import threading
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tilecli import clock
+from tilecli import clock, slots
+from tilecli.backend import tape
 from tilecli.backend.protocol import Device
 from tilecli.views import View
 from tilecli_kernels.geometry import Geometry
@@ -40,8 +42,11 @@ class GpuDevice(Device):
         return self._kernels[source]
 
     @abstractmethod
+    def launcher(self, source: Source, groups: int, buffers: int, word_bytes: int) -> Callable[..., None]:
+        """A function that takes the struct's bytes, then the buffers, and starts what `built` gives."""
+
     def launch(self, source: Source, groups: int, buffers: Sequence[Any], words: bytes) -> None:
-        """Starts what `built` gives, on the buffers and a struct of these bytes."""
+        tape.perform(partial(self.launcher(source, groups, len(buffers), len(words)), words), *buffers)
 
     def matrix_engine(self) -> "Engine":
         from tilecli.matrix.tiled import TiledEngine
@@ -63,4 +68,6 @@ class GpuDevice(Device):
     def run(self, kernel: Kernel, views: Sequence[View], scalars: Sequence[float] = ()) -> None:
         launch, starts = self._plan(kernel, views)
         buffers = [view.memory for view in views if view.memory is not None]
-        self.launch(launch.source, launch.groups, buffers, launch.varying.pack(*starts, *scalars) + launch.fixed)
+        pack, fixed, (job, arguments) = launch.varying.pack, launch.fixed, slots.unfilled(scalars)
+        start = self.launcher(launch.source, launch.groups, len(buffers), launch.varying.size + len(fixed))
+        tape.perform(lambda job, *buffers: start(pack(*starts, *arguments(job)) + fixed, *buffers), job, *buffers)

@@ -42,9 +42,8 @@ class Device(ABC):
     workers: int = 1
     chunk_bytes: int = 1 << 22
     # Whether it tells `tape` of each launch, allocation and transfer, so that a repeated job can be replayed.
+    # Its launches must then take their scalars through `slots.unfilled`, as one tape serves any values.
     replays: bool = False
-    # Whether its launches take their scalars through `slots.unfilled`, so that one tape serves any values.
-    replays_new_scalars: bool = False
 
     @abstractmethod
     def run(self, kernel: Kernel, views: Sequence[View], scalars: Sequence[float] = ()) -> None:

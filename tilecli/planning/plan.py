@@ -5,7 +5,6 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from tilecli import graph
-from tilecli.backend.protocol import Device
 from tilecli.graph import Node
 from tilecli.planning import reducing, replays, stretches
 from tilecli.planning.fusion import Fusion, Placed, whole
@@ -56,14 +55,15 @@ class Plan(NamedTuple):
             self._run_steps(machine, arrays, result, kept)
             return None
         # The text tells -0.0 from 0.0.
-        values = None if self.tapes_any_scalars(device) else repr(self.scalars)
+        values = None if self.tapes_any_scalars else repr(self.scalars)
         recording = replays.recording_of((self.outlet, device, values), views)
         recording.run([self.scalars, *buffers], partial(self._run_steps, machine, arrays, result, None))
         return recording
 
-    def tapes_any_scalars(self, device: Device) -> bool:
+    @property
+    def tapes_any_scalars(self) -> bool:
         """Routines work with their scalars on the host, so their tapes serve only those values."""
-        return device.replays_new_scalars and not any(isinstance(step, RoutineStep) for step in self.steps)
+        return not any(isinstance(step, RoutineStep) for step in self.steps)
 
     def _run_steps(self, machine: Machine, arrays: Sequence[View], result: View, kept: dict[Node, View] | None) -> None:
         plan = self.suited(machine, arrays)

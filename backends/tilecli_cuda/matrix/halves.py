@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from tilecli_cuda.matrix.engine import HopperEngine
 
 _UINT16, _SWIZZLE_128B, _L2_256B = 1, 3, 3
+_MAP_BYTES = 128
 
 
 class Operand(NamedTuple):
@@ -71,7 +72,7 @@ def encode_tensor_map(
     device: CudaDevice, address: int, extents: tuple[int, int, int], strides: tuple[int, int]
 ) -> bytes:
     """The copy engine's description of 16-bit elements: extents from the innermost, and strides in bytes."""
-    room = ctypes.create_string_buffer(192)
+    room = ctypes.create_string_buffer(_MAP_BYTES + 64)
     start = -ctypes.addressof(room) % 64
     with device.selected:
         runtime.free(0)  # the driver wants a context, which a new thread has not yet taken up
@@ -82,7 +83,7 @@ def encode_tensor_map(
         )
     if status:
         raise DeviceError(f"cuTensorMapEncodeTiled failed with status {status}", "use --backend cpu")
-    return room.raw[start : start + 128]
+    return room.raw[start : start + _MAP_BYTES]
 
 
 def _tensor_map(device: CudaDevice, view: View) -> Callable[[CudaBuffer], bytes]:
@@ -191,8 +192,9 @@ def _launch(engine: "HopperEngine", product: Product, a: Operand, b: Operand) ->
     source = product_source(device.target.dialect, product.working, variant, c.port, out.dtype, product.saturate)
     groups = min(clusters, tiles.shape[0] * batch) * variant.cluster
     words = words.ljust(_rounded_up(len(words), 64), b"\0")
+    launcher = device.launcher(source, groups, len(views), 2 * _MAP_BYTES + len(words))
 
     def start(a_memory: CudaBuffer, b_memory: CudaBuffer, *buffers: CudaBuffer) -> None:
-        device.launch(source, groups, buffers, a_map(a_memory) + b_map(b_memory) + words)
+        launcher(a_map(a_memory) + b_map(b_memory) + words, *buffers)
 
     tape.perform(start, *[view.memory for view in (a.view, b.view, *views)])
