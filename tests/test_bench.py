@@ -6,9 +6,11 @@ import pytest
 from tilecli.bench import timing
 from tilecli.bench.baseline import Baseline
 from tilecli.bench.cases import Case
+from tilecli.bench.display import bar_of
 from tilecli.bench.timing import Stopwatch, Timing
 from tilecli.commands import NAMES, find
 from tilecli.planning.plan import Plan
+from tilecli.records import Record
 from tilecli_kernels import dtypes
 
 
@@ -113,6 +115,11 @@ def test_the_plot_has_a_line_for_each_type(cli, clock):
     cli.run("bench", "add,gemm", "--shape", "8x8,16x16", "--dtype", "f16,f32", "--plot", "out/sweep.svg")
     picture = Path("out/sweep.svg").read_text()
     assert all(label in picture for label in ("add f16 cpu", "gemm f32 cpu", "16x16", "GFLOP/s"))
+
+
+def test_a_bar_spans_the_quartiles_of_skewed_samples():
+    record = Record("add", details={"rate": 12.0, "samples": [1, 1.5, 2, 8, 90]})
+    assert bar_of(record) == pytest.approx((9, 4))
 
 
 def test_a_batch_lists_operations_as_its_inputs(cli, clock):

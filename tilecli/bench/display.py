@@ -11,6 +11,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from tilecli.bench.timing import Timing
 from tilecli.errors import InputError
 from tilecli.files import write_file
 from tilecli.records import Record
@@ -49,6 +50,12 @@ def check_plot_path(path: str) -> None:
         raise InputError("--plot needs matplotlib", 'in the tilecli checkout, run `pip install ".[plot]"`')
 
 
+def bar_of(record: Record) -> tuple[float, float]:
+    """How far the middle half of the samples reaches below and above the rate."""
+    rate, (fast, median, slow) = record.details["rate"], Timing(record.details["samples"]).quartiles
+    return rate * (1 - median / slow), rate * (median / (fast or median) - 1)
+
+
 def plot(records: Sequence[Record], path: str) -> None:
     """A panel for each unit, and in it a line across the shapes for each operation, type and backend."""
     from matplotlib.figure import Figure
@@ -66,7 +73,7 @@ def plot(records: Sequence[Record], path: str) -> None:
         for number, (label, line) in enumerate(lines.items()):
             places = [shapes.index(record.shape or ()) for record in line]
             rates = [record.details["rate"] for record in line]
-            errors = [record.details["rate"] * record.details["spread"] / 2 for record in line]
+            errors = list(zip(*map(bar_of, line), strict=True))
             drawn = axes.errorbar(places, rates, errors, marker="osD^v"[number // 10 % 5], capsize=3, label=label)
             peak = (line[0].details["peak"], f"{line[0].details['peak_of']}, {line[0].backend}")
             if peak not in peaks:

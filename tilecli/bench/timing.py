@@ -33,9 +33,13 @@ class Timing(NamedTuple):
         return statistics.median(self.samples)
 
     @property
+    def quartiles(self) -> list[float]:
+        return statistics.quantiles(self.samples, method="inclusive")
+
+    @property
     def spread(self) -> float:
         """The interquartile range over the median."""
-        low, _, high = statistics.quantiles(self.samples, method="inclusive")
+        low, _, high = self.quartiles
         return (high - low) / self.median if self.median else 0.0
 
 
