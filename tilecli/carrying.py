@@ -3,10 +3,12 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from tilecli import chunks, clock, threads
 from tilecli.backend.protocol import Device
 from tilecli.chunks import Box, Traffic
+from tilecli.files import FileStorage
 from tilecli.host import HostBuffer
 from tilecli.views import Shape, View
 
@@ -188,12 +190,25 @@ class Pass:
 
     def run(self, work: Callable[[list[View]], None], progress: Progress | None) -> None:
         bands = chunks.box_count(self._shape, self._band)
+        whole = [self._flowing(view) for view in self._views]
         for number, band in enumerate(chunks.boxes(self._shape, self._band)):
-            views = chunks.parts(self._views, band)
+            views = chunks.parts(whole, band)
             for index, (memory, transfer) in self._bands.items():
                 far, views[index] = views[index], views[index].packed(memory)
                 transfer.run(far, views[index], Carrier.fetch)
             self._run_band(views, work, progress and _within(progress, number, bands))
+
+    def _flowing(self, view: View) -> View:
+        """The view over a pipe itself, in place of a copy of it, if chunk after chunk takes its next bytes."""
+        memory = view.memory
+        if self._banded or self._chunk == self._shape or not (isinstance(memory, FileStorage) and memory.may_flow):
+            return view
+        order, cut = view.storage_order, [axis for axis, n in enumerate(self._chunk) if n < self._shape[axis]]
+        is_in_order = not view.offset and view.is_packed and order == sorted(order) and set(cut) <= set(order)
+        is_alone = sum(other.memory is memory for other in self._views) == 1
+        if is_in_order and is_alone and Traffic(view, 0).runs(self._chunk)[0] == 1:
+            return replace(view, memory=memory.flow() or memory)
+        return view
 
     def _run_band(self, views: Sequence[View], work: Callable[[list[View]], None], progress: Progress | None) -> None:
         shape, idle = views[0].shape[: len(self._shape)], self._crew.copy()

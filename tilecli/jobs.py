@@ -48,6 +48,8 @@ class Session:
     before_commit: Callable[[View], None] | None = None
     # Whether the job's destination was found fit before, so that only writing need look at it again.
     is_checked: bool = False
+    # Whether no other job follows, which might want a pipe's bytes again.
+    is_alone: bool = False
     # Told what a command with many jobs is doing now.
     announce: Callable[[str], None] = lambda text: None
 
@@ -127,7 +129,10 @@ def _run_operation(command: Command, job: Job, session: Session, record: Record)
     machine = _machine_for(request, session, record)
     request = request._replace(arrays=[kept.direct(array, machine.device) for array in request.arrays])
     displays = [_explain(request, machine, record)] if job.arguments.get("explain") else []
-    creating = destination.create(root.dtype, root.shape, request.arrays) if destination else nullcontext()
+    once = session.is_alone and not request.settings.check and request.plan.suited(machine, request.arrays).is_one_pass
+    if once:
+        files.allow_flow(request.arrays)
+    creating = destination.create(root.dtype, root.shape, request.arrays, once=once) if destination else nullcontext()
     with clock.stage("write" if destination else "kernel"), creating as file:
         result = _room_for_result(request, machine, session, file)
         record.bytes = result.nbytes + sum(request.arrays[node.attribute].nbytes for node in request.plan.inputs)

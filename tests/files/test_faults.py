@@ -150,6 +150,57 @@ def test_a_pipeline_carries_only_the_array():
     assert out == npy_bytes(X + X)
 
 
+SQUARE = X[: 1500 * 1500].reshape(1500, 1500)
+
+
+def without_scratch_space():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (6 << 20,) * 2)
+
+
+@pytest.mark.parametrize(
+    ("expression", "want", "flows"),
+    [
+        ("x + row", lambda: SQUARE + np.arange(1500, dtype="f4")[:, None], True),
+        ("x - row_max(x)", lambda: SQUARE - SQUARE.max(1, keepdims=True), True),
+        ("x - col_max(x)", lambda: SQUARE - SQUARE.max(0), False),
+        ("x - transpose(x)", lambda: SQUARE - SQUARE.T, False),
+        ("transpose(x)", lambda: SQUARE.T, False),
+    ],
+)
+def test_a_pipeline_needs_scratch_space_only_to_go_back(expression, want, flows):
+    process = start("eval", expression, "x=-", "-o", "-", preexec_fn=without_scratch_space if flows else None)
+    assert finish(process, 0, npy_bytes(SQUARE)) == npy_bytes(np.ascontiguousarray(want()))
+
+
+def test_a_pipe_that_is_broadcast_or_checked_is_kept():
+    np.save("two.npy", np.float32([[1], [2]]))
+    assert finish(start("mul", "-", "two.npy", "-o", "-"), 0, npy_bytes(X[None])) == npy_bytes(np.stack([X, 2 * X]))
+    assert finish(start("mul", "-", "2", "--check", "-o", "-"), 0, npy_bytes(X)) == npy_bytes(2 * X)
+
+
+@pytest.mark.parametrize("fault", ["cut short", "more data", "too large"])
+def test_a_pipeline_that_fails_late_sends_no_whole_result(fault):
+    x = np.arange(1 << 20)
+    x[-1] = (1 << 60) + 1 if fault == "too large" else 0
+    content = npy_bytes(x)
+    process = start("mul", "-", "2", "-o", "-")
+    out, err = process.communicate({"cut short": content[:-1], "more data": content + b"!"}.get(fault, content), 60)
+    assert (process.returncode, fault in err.decode()) == (2, True)
+    with pytest.raises(ValueError, match="EOF"):
+        np.load(io.BytesIO(out))
+
+
+@pytest.mark.parametrize(("stop", "code"), [(subprocess.Popen.terminate, 130), (lambda run: run.stdout.close(), 3)])
+def test_a_reader_that_stalls_in_mid_result(stop, code):
+    np.save("x.npy", X)
+    process = start("mul", "x.npy", "2", "-o", "-")
+    process.stdout.read(2 << 20)
+    stop(process)
+    process.wait(60)
+    process.stdout.close()
+    finish(process, code)
+
+
 def test_redirected_files_serve_as_pipes():
     np.save("x.npy", X)
     with open("x.npy", "rb") as source, open("y.npy", "wb") as sink:

@@ -67,7 +67,7 @@ def _run(command: Command, words: Sequence[str]) -> int:
 
         _show(command_help(command, parameters), sys.stdout)
         return 0
-    session, report = Session(previews=not (shown.quiet or shown.json)), None
+    session, report = Session(previews=not (shown.quiet or shown.json), is_alone=True), None
     if shown.report:
         from tilecli.reports.file import Report
 

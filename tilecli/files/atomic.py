@@ -4,14 +4,13 @@ import errno
 import os
 import re
 import stat
-import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import NamedTuple
 
 from tilecli.errors import DiskError, InputError
 from tilecli.files.failures import disk_errors, require_file_name
-from tilecli.files.sources import PIECE, Scratch, Source, Stamp, widen_pipe, write_at
+from tilecli.files.sources import Source, Stamp, write_at
 
 _STANDARD_STREAMS = {"-": 1, "/dev/stdout": 1, "/dev/stderr": 2}
 
@@ -78,6 +77,10 @@ class Target:
                 raise InputError(f"cannot write it: {error.strerror}", "check the path", self.path) from error
             raise
 
+    @property
+    def is_pipe(self) -> bool:
+        return bool(self.old and (stat.S_ISFIFO(self.old.st_mode) or stat.S_ISSOCK(self.old.st_mode)))
+
     def has_changed(self) -> bool:
         with disk_errors("write it", self.path):
             now = self._status()
@@ -112,16 +115,15 @@ class Target:
 
     @contextmanager
     def _sent(self) -> Iterator[Draft]:
-        source = Scratch(self.path)
-        yield Draft(source, False)
-        with disk_errors("write it", self.path):
-            if self.inherited == 1:
-                sys.stdout.flush()
-            sink = os.open(self.path, os.O_WRONLY) if self.inherited is None else os.dup(self.inherited)
-            try:
-                _send(source, sink)
-            finally:
-                os.close(sink)
+        from tilecli.files.pipes import Outlet
+
+        outlet = Outlet(self.path, self.inherited)
+        try:
+            yield Draft(outlet, False)
+            with disk_errors("write it", self.path):
+                outlet.deliver()
+        finally:
+            outlet.let_go()
 
 
 def _open_nameless(folder: str, mode: int) -> int | None:
@@ -148,20 +150,6 @@ def _keep_permissions(descriptor: int, old_path: str, old: os.stat_result) -> No
                 os.setxattr(descriptor, name, os.getxattr(old_path, name))
     with suppress(PermissionError):  # FAT and some network disks have one mode for all files
         os.fchmod(descriptor, mode)
-
-
-def _send(source: Source, sink: int) -> None:
-    lends_pages, position, size = widen_pipe(sink), 0, source.size()
-    while position < size:
-        try:
-            if lends_pages:
-                position += os.sendfile(sink, source.descriptor(), position, PIECE)
-            else:
-                position += os.write(sink, os.pread(source.descriptor(), PIECE, position))
-        except BlockingIOError:  # a parent may leave its pipe non-blocking
-            import select
-
-            select.select([], [sink], [])
 
 
 def write_file(path: str, data: bytes) -> None:

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import cast
 
 from tilecli.errors import InputError
 from tilecli.files import formats, npy
@@ -48,8 +49,11 @@ class Destination:
         self._prepare(dtype, shape)
 
     @contextmanager
-    def create(self, dtype: DType, shape: Shape, inputs: Sequence[View] = ()) -> Iterator[View]:
-        """A dense view to fill. It reaches the destination on a clean exit, if the inputs are still unchanged."""
+    def create(self, dtype: DType, shape: Shape, inputs: Sequence[View] = (), *, once: bool = False) -> Iterator[View]:
+        """A dense view to fill. It reaches the destination on a clean exit, if the inputs are still unchanged.
+
+        With `once`, one pass fills it and nothing reads it, so a pipe may be sent most of it sooner.
+        """
         target, header = self._prepare(dtype, shape)
         files = [view.memory for view in inputs if isinstance(view.memory, FileStorage)]
         replaces_input = target.old is not None and any(file.source.comes_from(target.old) for file in files)
@@ -57,9 +61,11 @@ class Destination:
             raise InputError("it leads into an operand's file", "name the file after -o, to replace it", target.path)
         with target.draft(durable=replaces_input) as draft:
             with disk_errors("write it", target.path, draft.source.hint):
-                reserve(draft.source.descriptor(), len(header) + math.prod(shape) * dtype.size)
+                nbytes, flows = math.prod(shape) * dtype.size, once and target.is_pipe and self.form != "npz"
+                if not flows:
+                    reserve(draft.source.descriptor(), len(header) + nbytes)
                 write_at(draft.source.descriptor(), memoryview(header), 0)
-            storage = self._storage(draft.source, len(header))
+            storage = _piped(draft.source, len(header), nbytes) if flows else self._storage(draft.source, len(header))
             yield View.dense(storage, dtype, shape)
             with disk_errors("write it", target.path, draft.source.hint):
                 storage.finish()
@@ -116,3 +122,9 @@ class Destination:
             )
             raise InputError(f"replacing it would lose what it holds: {listing(others)}", hint)
         return index.metadata
+
+
+def _piped(source: Source, start: int, nbytes: int) -> FileStorage:
+    from tilecli.files.pipes import Outlet, PipedResult
+
+    return PipedResult(cast(Outlet, source), start, nbytes)

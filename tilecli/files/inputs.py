@@ -2,14 +2,12 @@
 
 import os
 import stat
-from collections.abc import Iterator
 from itertools import islice
 from weakref import WeakValueDictionary
 
 from tilecli.errors import InputError
 from tilecli.files.failures import require_file_name
-from tilecli.files.sources import PIECE, DiskFile, Source, Spool, widen_pipe
-from tilecli.threads import PATIENCE
+from tilecli.files.sources import DiskFile, Source, Spool
 
 # A pipe can be read once, so operands that name the same one share it.
 _pipes: WeakValueDictionary[tuple[int, int], Spool] = WeakValueDictionary()
@@ -36,26 +34,10 @@ def open_source(path: str) -> Source:
     pipe = Source(name, descriptor)
     if os.isatty(descriptor):
         raise InputError("it is a terminal, not an array", "pipe a .npy file in, or name one", name)
-    spool = _pipes[identity] = Spool(name, _pieces(pipe))
+    from tilecli.files.pipes import Inlet
+
+    spool = _pipes[identity] = Inlet(pipe)
     return spool
-
-
-def _pieces(pipe: Source) -> Iterator[memoryview]:
-    """An empty piece means that nothing has come yet: a thread that waits must be able to give up."""
-    import select
-
-    widen_pipe(pipe.descriptor())
-    waiting, buffer = select.poll(), memoryview(bytearray(PIECE))
-    waiting.register(pipe.descriptor(), select.POLLIN)
-    while True:
-        filled = 0
-        while filled < PIECE and waiting.poll(1 if filled else 1000 * PATIENCE):
-            count = os.readv(pipe.descriptor(), [buffer[filled:]])
-            if not count:
-                yield buffer[:filled]
-                return
-            filled += count
-        yield buffer[:filled]
 
 
 def _missing_hint(path: str) -> str:

@@ -6,13 +6,13 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tilecli import threads
 from tilecli.errors import TileError
 from tilecli.files.failures import changed, disk_error, disk_errors
 from tilecli.files.layout import require_size
+from tilecli.views import Storage
 
 PIECE = 1 << 20
 _SCRATCH_HINT = "point TMPDIR at a writable folder with enough free space"
@@ -62,6 +62,10 @@ class Source:
 
     def comes_from(self, status: os.stat_result) -> bool:
         return False
+
+    def flow(self, start: int) -> Storage | None:
+        """A quicker way to the elements from byte `start`, if it has one for reading each just once and in order."""
+        return None
 
     def rest(self) -> None:
         """Lets go of what it can open again."""
@@ -130,6 +134,8 @@ class Spool(Source):
         self._copied = 0
         self._has_ended = False
         self._expected: tuple[int, int] | None = None
+        # The size that the file must have, if more than the start of the stream is ever copied to it.
+        self._unreserved = 0
         self._failure: TileError | None = None
 
     def descriptor(self, stop: float = 0) -> int:
@@ -152,8 +158,7 @@ class Spool(Source):
         if self._descriptor < 0:
             self._descriptor = _nameless_file(self.path)
         while True:
-            if self._expected and (self._has_ended or self._copied > sum(self._expected)):
-                require_size(self._expected[1], self._copied - self._expected[0])
+            self._require_size()
             if self._has_ended or self._copied >= stop:
                 return
             threads.stop_if_abandoned()
@@ -163,6 +168,9 @@ class Spool(Source):
                 self._has_ended = True
                 continue
             with disk_errors("copy it to a temporary file", self.path, _SCRATCH_HINT):
+                if piece and self._unreserved:
+                    reserve(self._descriptor, self._unreserved)
+                    self._unreserved = 0
                 write_at(self._descriptor, memoryview(piece), self._copied)
             self._copied += len(piece)
 
@@ -170,10 +178,12 @@ class Spool(Source):
         if self._expected:
             require_size(nbytes, sum(self._expected) - start)
         self._expected = (start, nbytes)
-        descriptor = self.descriptor(max(_READ_AHEAD, self._copied + 1))
-        if not self._has_ended:
-            with disk_errors("copy it to a temporary file", self.path, _SCRATCH_HINT):
-                reserve(descriptor, start + nbytes)
+        self.descriptor(max(_READ_AHEAD, self._copied + 1))
+        self._unreserved = 0 if self._copied >= start + nbytes else start + nbytes
+
+    def _require_size(self) -> None:
+        if self._expected and (self._has_ended or self._copied > sum(self._expected)):
+            require_size(self._expected[1], self._copied - self._expected[0])
 
     def size(self) -> int:
         self.descriptor(math.inf)
@@ -232,15 +242,6 @@ def write_at(descriptor: int, data: memoryview, position: int) -> None:
     while data:
         done = os.pwrite(descriptor, data, position)
         data, position = data[done:], position + done
-
-
-def widen_pipe(descriptor: int) -> bool:
-    """Whether it is one of Linux's pipes. A wider one spares both ends most of their waits."""
-    import fcntl
-
-    with suppress(OSError, AttributeError):
-        return fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, PIECE) > 0
-    return False
 
 
 def reserve(descriptor: int, nbytes: int) -> None:

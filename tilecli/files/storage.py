@@ -1,7 +1,7 @@
 """Views of an array in a file."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 
 from tilecli.files import runs
@@ -20,6 +20,8 @@ class FileStorage(Storage):
         # What this is, if it is not a floating-point .npy file.
         self.irreplaceable = irreplaceable
         self.read_ahead: ReadAhead | None = None
+        # Whether the first pass over it is known to be the last.
+        self.may_flow = False
         # A file takes one write at a time. Threads that alternate run by run finish together, then leave it idle.
         self._turn = threading.Lock()
 
@@ -49,6 +51,10 @@ class FileStorage(Storage):
             except OSError as error:
                 raise disk_error(error, "write it", self.path, self.source.hint) from error
 
+    def flow(self) -> Storage | None:
+        """Where `may_flow`, a quicker storage for one pass that takes every byte in order, if it has one."""
+        return self.source.flow(self.start)
+
     def finish(self) -> None:
         """Writes whatever its format puts after the data."""
 
@@ -62,6 +68,13 @@ def verify_unchanged(views: Iterable[View]) -> None:
     for view in views:
         if isinstance(view.memory, FileStorage):
             view.memory.verify_unchanged()
+
+
+def allow_flow(views: Sequence[View]) -> None:
+    """Says that these inputs will not be read again after one pass. A member's checksum may still need that."""
+    files = [view.memory for view in views if isinstance(view.memory, FileStorage)]
+    for file in files:
+        file.may_flow = type(file) is FileStorage and sum(other.source is file.source for other in files) == 1
 
 
 def scratch(dtype: DType, shape: Shape) -> View:

@@ -42,6 +42,11 @@ class Plan(NamedTuple):
         suits = all(step.suits(machine, stored) for step in self.steps if isinstance(step, RowStep))
         return self if suits else self.apart().given(self.scalars)
 
+    @property
+    def is_one_pass(self) -> bool:
+        """Whether, once suited, it goes through its arrays and its result just once."""
+        return len(self.steps) == 1 and isinstance(self.steps[0], MapStep | RowStep)
+
     def run(
         self, machine: Machine, arrays: Sequence[View], result: View, kept: dict[Node, View] | None = None
     ) -> replays.Recording | None:
