@@ -70,4 +70,4 @@ def test_a_matrix_check_reports_the_error_found(cli, rng):
     check = cli.json("gemm", a, a, "--check", "-o", "out.npy")["details"]["check"]
     wide = a.astype("f8")
     error = (abs(tilecli.load("out.npy") - wide @ wide) / (abs(wide) @ abs(wide))).max() / 2**-23
-    assert check["error"] == pytest.approx(error) and check["limit"] == 76
+    assert check["error"] == pytest.approx(error, rel=1e-4) and check["limit"] == 76

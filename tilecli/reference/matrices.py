@@ -24,6 +24,8 @@ _ELEMENTS_IN_A_BLOCK = 1 << 20
 _BYTES_FOR_EACH = 128
 # Complex products and split operands pass through values a few times larger than the sum.
 _HEADROOM = 4
+# Sizes summed in f32 then widen a bound by under 0.1%.
+_LONGEST_ROUGH_SUM = 4096
 
 
 class _Sum:
@@ -50,8 +52,9 @@ class _Sum:
         self.peak = self.peak + max(abs(scalar), 1) * size
         self.special = self.special + math.copysign(1, scalar.real) * special
 
-    def add_product(self, scalar: complex, term: Term, box: Box, step: int) -> None:
+    def add_product(self, scalar: complex, term: Term, box: Box, step: int, working: DType) -> None:
         *batch, rows, columns = box
+        roughly = working == dtypes.F32 and cmath.isfinite(scalar) and step <= _LONGEST_ROUGH_SUM
         total, size, special = np.zeros(extents_of(box)), np.zeros(extents_of(box)), np.float64(0)
         if term.left.view.dtype.is_complex or term.right.view.dtype.is_complex:
             total = total.astype(np.complex128)
@@ -69,7 +72,7 @@ class _Sum:
                 sizes = abs(a), abs(b)
                 sums = sizes[0].sum(-1, keepdims=True), sizes[1].sum(-2, keepdims=True)
             total += a @ b
-            size += sizes[0] @ sizes[1]
+            size += _size_of_product(*sizes, roughly=roughly)
             if scalar != 1:
                 self.leverage = self.leverage + sums[0] + sums[1]
         self.add(scalar, total, size, special)
@@ -81,6 +84,13 @@ class _Sum:
         else:
             special = np.where(finite, 0, np.nan if values.dtype.kind == "c" else values)
             self.add(scalar, np.where(finite, values, 0), np.where(finite, abs(values), 0), special)
+
+
+def _size_of_product(a: Array, b: Array, *, roughly: bool) -> Array:
+    """A bound needs few digits, so f32 will do, raised by the most that it can lose. Underflow is allowed for."""
+    if roughly and np.isfinite(rough := a.astype(np.float32) @ b.astype(np.float32)).all():
+        return rough * np.float64(1 + (a.shape[-1] + 2) * dtypes.F32.eps)
+    return a @ b
 
 
 def _special_terms(a: Array, a_counted: Array, b: Array, b_counted: Array) -> Array:
@@ -158,7 +168,7 @@ class _Check:
     def _sum(self, box: Box, step: int) -> _Sum:
         given, found = self._given, _Sum(extents_of(box))
         for scalar, term in zip(self._scalars, given.terms, strict=True):
-            found.add_product(scalar, term, box, step)
+            found.add_product(scalar, term, box, step, self._working)
         if given.addend and self._beta != 0:
             values = read_wide(given.addend[box])
             found.add_values(
