@@ -97,7 +97,8 @@ def _call(name: str, dtype: DType, *arguments: str | int | complex | Stored) -> 
 
 
 def _numpy_product(a: View, b: View, out: View) -> None:
-    import numpy as np
+    with clock.stage("startup"):
+        import numpy as np
 
     left, right, result = map(numpy_maker, (a, b, out))
 

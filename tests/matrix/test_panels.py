@@ -130,3 +130,13 @@ def test_structure_is_checked_in_files_that_do_not_fit(cli, rng):
     a[300, 7] += 1
     assert "not symmetric" in cli.refuses("symm", a, ones, "--memory", "200K")
     assert "not triangular" in cli.refuses("trmm", a, ones, "--memory", "200K")
+
+
+@pytest.mark.parametrize(("name", "columns", "memory"), [("f32", 37, "1G"), ("bf16", 1, "1G"), ("c64", 5, "8M")])
+def test_a_tall_product_streams_by_rows(cli, rng, monkeypatch, name, columns, memory):
+    monkeypatch.setattr(panels, "_fetched", None)
+    a, b, c = (normal(rng, shape, name) for shape in [(45_001, 37), (37, columns), (1, columns)])
+    a[-1, 0] = np.nan
+    for words in ([], [c, "--alpha", 2, "--beta", -3]):
+        got = cli.result("gemm", a, b, *words, "--backend", "cpu", "--memory", memory, "--check")
+        assert np.isnan(got[-1]).all() and np.isfinite(got[:-1]).all()

@@ -9,7 +9,7 @@ from tilecli import chunks
 from tilecli.errors import DeviceMemoryError
 from tilecli.matrix import blocks, elements, resident, structure
 from tilecli.matrix.engine import Engine
-from tilecli.matrix.problems import ALL, LONGEST, Factor, Problem, Product, Solve, is_same, with_factors
+from tilecli.matrix.problems import ALL, LONGEST, Factor, Problem, Product, Solve, is_same, runs_by_rows, with_factors
 from tilecli.streaming import Machine
 from tilecli.views import View
 
@@ -95,6 +95,9 @@ def _in_pieces(
     if small and math.prod(batch) > 1 and len(moved) == len(views):
         _stream(replace(machine, memory=budget // _COPIES), problem, whole)
         return
+    if _is_tall(machine, problem, budget):
+        _stream_rows(replace(machine, memory=budget // _COPIES), problem, whole)
+        return
     extents = [1] * len(batch)
     for axis in reversed(range(len(batch))):
         extents[axis] = max(min(batch[axis], room // math.prod(extents)), 1)
@@ -127,6 +130,32 @@ def _stream(machine: Machine, problem: Problem, whole: Whole[Problem]) -> None:
 
     with machine.device.matrix_engine().side_by_side(problem.extents):
         machine.stream([a, *c] if once else [a, b, *c], [out], work, whole_axes=2)
+
+
+def _is_tall(machine: Machine, problem: Problem, budget: int) -> bool:
+    """Whether it is one product of many rows in files by a matrix that stays in a core's cache."""
+    a, b, out, *_ = problem.views
+    if not isinstance(problem, Product) or problem.a.form != "general" or problem.upper != "product":
+        return False
+    shared = _COPIES * problem.working.size * math.prod(b.shape)
+    if machine.device.info.is_gpu or not 0 < shared <= min(
+        machine.device.chunk_bytes, budget // machine.device.workers
+    ):
+        return False
+    in_files = all(runs_by_rows(view) or view.shape[-1] == 1 for view in (a, out)) and not machine.holds(a)
+    return in_files and math.prod(a.shape[:-2]) == 1 and a.nbytes > machine.device.chunk_bytes
+
+
+def _stream_rows(machine: Machine, problem: Problem, whole: Whole[Problem]) -> None:
+    a, b, out, *c = problem.views
+    b = machine.fetch(b)
+
+    def work(local: list[View]) -> None:
+        a, *c, out = local
+        whole(machine.device.matrix_engine(), problem.over(a, b, out, *c))
+
+    with machine.device.matrix_engine().side_by_side(problem.extents):
+        machine.stream([a, *c], [out], work, whole_axes=1)
 
 
 def _fetched(machine: Machine, problem: Problem, out: View) -> Problem:
