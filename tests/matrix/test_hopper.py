@@ -124,6 +124,10 @@ def test_the_routes_of_large_problems(rng, needs, monkeypatch, name, own_engine)
     check_rank_update(rng, name, 70, 20001, **CUDA)
 
 
+def test_a_large_symmetric_matrix_with_few_columns(rng, engine):
+    check_symm(rng, "f32", 6401, 33, **CUDA)
+
+
 def on_the_device(function):
     """The function's fourth call on CuPy arrays, which is a replay."""
     import cupy

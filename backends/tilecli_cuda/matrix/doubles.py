@@ -52,12 +52,17 @@ def product_tile(product: Product, processors: int) -> Tile:
 def _product_tile(shape: Shape, depth: int, working: DType, form: str, wanted: int) -> Tile:
     """`wanted` tiles give each multiprocessor one."""
     _, rows, columns = shape
+    if (
+        form == "symmetric"
+        and working.parts == 1
+        and 32 < columns <= 64 < rows
+        and groups_of((64, 64), shape) >= wanted * 3 // 4
+    ):
+        return Tile(64, 64, 4, 2, 4, 2)  # it reads the mirrored half once, with warps enough to gather it
     if rows <= 16:
         size = 16, 16
     elif columns <= 16:
         size = 32, 16
-    elif form == "symmetric" and columns > 32 and groups_of((64, 64), shape) >= wanted * 3 // 4:
-        size = 64, 64
     elif rows <= 32 or columns <= 32 or groups_of((64, 64), shape) < wanted * 3 // 2:
         size = 32, 32
     elif form == "triangular" and rows <= 256 and not working.is_wide:

@@ -139,7 +139,7 @@ def _suits_cublas(product: Product) -> bool:
     if not working.is_wide or product.a.form == "triangular" or (odd and not working.is_complex):
         return False
     if product.a.form != "general":  # with more columns, writing it out for GEMM is faster
-        return products >= 1 << 32 and READ_MIRRORED < columns <= rows // 2
+        return products >= 1 << 32 and 64 < columns <= rows // 2
     if product.upper == "product":
         return products >= 1 << 32 and depth >= (2048 if product.beta else 512)
     if product.is_rank_update and product.out.shape[0] == 1:

@@ -62,30 +62,29 @@ DEVICE void add_triangle(Sums& sums, Stage& stage, int top, const Matrix& a) {
     }
 }
 
-// Whether what lies above the diagonal is written by the tiles that hold it.
-DEVICE bool fills_above(const Finish& f) { return f.upper == ZEROS || f.upper == ADDEND; }
-
 // One row of a warp's fragments, a thread's pairs of columns from `column` on.
 DEVICE void write_row(
     Number (&values)[WIDE][2], const u8* c_base, u8* out_base, const Matrix& c, const Matrix& out, const Arguments& p,
     int row, int column
 ) {
     const Finish& f = p.finish;
-    const int summed = f.upper == PRODUCT ? out.columns : row + 1;
-    const int end = row >= out.rows ? 0 : fills_above(f) ? out.columns : summed;
+    const int end = row >= out.rows ? 0 : f.upper == PRODUCT ? out.columns : row + 1;
 #define EACH_VALUE UNROLL for (int j = 0; j < WIDE; j++) UNROLL for (int n = 0, at = column + 8 * j; n < 2; n++, at++)
     EACH_VALUE {
-        const bool has_addend = at < end && (at < summed ? f.adds : f.upper == ADDEND);
-        const Number addend = has_addend ? get(PORT_C, c_base, place(c, row, at)) : real_number(0);
-        values[j][n] = at < summed ? finished(f, values[j][n], addend, at == row) : addend;
+        const Number addend = f.adds && at < end ? get(PORT_C, c_base, place(c, row, at)) : real_number(0);
+        values[j][n] = finished(f, values[j][n], addend, at == row);
     }
     if (p.aligned && column + 8 * WIDE - 6 <= end) {
         UNROLL for (int j = 0; j < WIDE; j++) put_run(out_base, place(out, row, column) + 8 * j, values[j]);
     } else {
         EACH_VALUE if (at < end) put(out_base, place(out, row, at), values[j][n]);
     }
-    if (f.upper != MIRRORED) return;
-    EACH_VALUE if (at < end - 1) put(out_base, place(out, at, row), conjugated(values[j][n], f.hermitian));
+    if (f.upper <= UNUSED) return;
+    EACH_VALUE {
+        values[j][n] = f.upper == MIRRORED ? conjugated(values[j][n], f.hermitian) : real_number(0);
+        if (f.upper == ADDEND && at < end) values[j][n] = get(PORT_C, c_base, place(c, at, row));
+    }
+    EACH_VALUE if (at < end - 1) put(out_base, place(out, at, row), values[j][n]);
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_GROUPS)
@@ -97,11 +96,10 @@ void multiply_doubles(
     const u32 band = tile / (BAND * strips) * BAND, height = min(blocks - band, BAND), within = tile - band * strips;
     // The last rows of a triangle have the longest sums, so they start first.
     const int top = (blocks - 1 - band - within % height) * ROWS, left = within / height * COLUMNS;
-    const bool above = p.finish.upper != PRODUCT && left >= top + ROWS;
-    if (above && !fills_above(p.finish)) return;
+    if (p.finish.upper != PRODUCT && left >= top + ROWS) return;
     const Number *const a = first_of(a_base, p.a, index), *const b = first_of(b_base, p.b, index);
     const bool triangular = p.a.reach <= 0;
-    const int depth = above ? 0 : triangular ? min(p.a.columns, top + ROWS) : p.a.columns;
+    const int depth = triangular ? min(p.a.columns, top + ROWS) : p.a.columns;
     const int dense = SYMMETRIC ? max(top - AHEAD, 0) : triangular ? top : depth;
 
     const auto loads = [&](int k) -> Loads<> {
@@ -110,7 +108,7 @@ void multiply_doubles(
     const auto mirrored_loads = [&](int k) -> Loads<MirroredLoad> {
         return {{stage_of(k).a, a, p.a, top, k}, loads(k).b};
     };
-    ROLLED for (int k = 0; k < AHEAD && !above; k += DEPTH) {
+    ROLLED for (int k = 0; k < AHEAD; k += DEPTH) {
         if (SYMMETRIC && k >= top) mirrored_loads(k).start();
         else loads(k).start();
     }
