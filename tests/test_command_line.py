@@ -137,7 +137,7 @@ def test_sizes(text, size):
     assert kinds.parse_size(text) == size
 
 
-@pytest.mark.parametrize("text", ["", "0", "-1G", "1X", "1e9"])
+@pytest.mark.parametrize("text", ["", "0", "-1G", "1X", "1e9", "512"])
 def test_what_is_no_size(text):
     with pytest.raises(InputError):
         kinds.parse_size(text)

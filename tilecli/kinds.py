@@ -117,7 +117,10 @@ def parse_size(given: Any) -> int:
     match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?(?:([KMGT])i?)?B?", str(given), re.IGNORECASE)
     if not match or not float(match[1]):
         raise InputError(f"`{given}` is not a size", "write it like 512M or 8G")
-    return math.ceil(float(match[1]) * 1024.0 ** " KMGT".index((match[2] or " ").upper()))
+    size = math.ceil(float(match[1]) * 1024.0 ** " KMGT".index((match[2] or " ").upper()))
+    if size < 4096:  # a job would crawl
+        raise InputError(f"`{given}` means {size:,} bytes, and the least is 4K", "give a unit, as in 512M or 8G")
+    return size
 
 
 def parse_dtype(given: Any) -> DType:

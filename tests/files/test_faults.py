@@ -61,6 +61,29 @@ def test_an_interruption_in_mid_write(old, number):
     finish(process, 130)
 
 
+def test_a_signal_that_is_sent_again_and_again(old):
+    process, _ = stalled_in_mid_write("mul", "-", "2", "-o", old)
+    while process.poll() is None:
+        process.terminate()
+        time.sleep(0.0005)
+    finish(process, 130)
+
+
+@pytest.mark.parametrize("words", [["../x.npy", "2"], ["1", "2", "-o", "z.npy"], ["1", "2", "--report", "z.json"]])
+def test_a_current_folder_that_was_removed(words):
+    np.save("x.npy", np.ones(3))
+    os.mkdir("gone")
+    process = start("mul", *words, cwd="gone", preexec_fn=lambda: os.rmdir("../gone"))
+    assert "the current folder has been removed" in finish(process, 2)
+
+
+def test_a_header_too_large_for_the_memory_allowed():
+    header = b'{"a":[' + b"{}," * 4_000_000 + b"{}]}"
+    Path("x.st").write_bytes(len(header).to_bytes(8, "little") + header)
+    process = start("mul", "x.st", "2", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (120 << 20,) * 2))
+    assert "x.st: its header of" in finish(process, 2)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="it signals one thread by its number")
 def test_a_signal_that_reaches_a_worker_while_the_main_thread_waits(old):
     process, _ = stalled_in_mid_write("mul", "-", "2", "-o", old)

@@ -20,6 +20,7 @@ import tilecli
 from tilecli.backend import registry
 from tilecli.batch import workers
 from tilecli.batch.steps import Step
+from tilecli.cli.main import ENDINGS
 from tilecli.errors import DeviceError, InputError
 from tilecli.threads import core_count
 
@@ -101,7 +102,7 @@ def _shielded() -> Iterator[None]:
     """Holds interruptions back, as half a cluster cannot be closed. Processes started here never see Ctrl-C."""
     resource_tracker.ensure_running()  # started later, it would unblock the signal
     held: list[int] = []
-    interrupting = [number for number in signal.Signals if signal.getsignal(number) is signal.default_int_handler]
+    interrupting = {number: handler for number in ENDINGS if callable(handler := signal.getsignal(number))}
     for number in interrupting:
         signal.signal(number, lambda arrived, frame: held.append(arrived))
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
@@ -109,8 +110,8 @@ def _shielded() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        for number in interrupting:
-            signal.signal(number, signal.default_int_handler)
+        for number, handler in interrupting.items():
+            signal.signal(number, handler)
     if held:
         raise KeyboardInterrupt
 

@@ -4,9 +4,22 @@ import gc
 import os
 import signal
 import sys
+import time
 from collections.abc import Sequence
 
 INTERRUPTED = 130
+ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class _Interrupter:
+    """`timeout` and wrappers send a signal twice. Within a second, the repeat would only cut the clearing up short."""
+
+    _deaf_until = 0.0
+
+    def __call__(self, number: int, frame: object) -> None:
+        if (now := time.monotonic()) >= self._deaf_until:
+            self._deaf_until = now + 1
+            raise KeyboardInterrupt
 
 
 def console() -> None:
@@ -16,10 +29,13 @@ def console() -> None:
     for name, flags, mode in (("stdin", os.O_RDONLY, "r"), ("stdout", os.O_RDONLY, "w"), ("stderr", os.O_WRONLY, "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, os.fdopen(os.open(os.devnull, flags), mode))
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(ending) == signal.SIG_DFL:
-            signal.signal(ending, signal.default_int_handler)
+    handler = _Interrupter()
+    for ending in ENDINGS:
+        if signal.getsignal(ending) != signal.SIG_IGN:
+            signal.signal(ending, handler)
     code = main(sys.argv[1:])
+    for ending in ENDINGS:  # the outcome is settled
+        signal.signal(ending, signal.SIG_IGN)
     gc.freeze()
     sys.exit(code)
 

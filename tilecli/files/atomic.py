@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import NamedTuple
 
 from tilecli.errors import DiskError, InputError
-from tilecli.files.failures import disk_errors, require_file_name
+from tilecli.files.failures import absolute, disk_errors, require_file_name
 from tilecli.files.sources import Source, Stamp, write_at
 
 _STANDARD_STREAMS = {"-": 1, "/dev/stdout": 1, "/dev/stderr": 2}
@@ -20,7 +20,7 @@ def same_file(a: str, b: str) -> bool:
     try:
         return os.path.samefile(a, b)
     except OSError:
-        return os.path.realpath(a) == os.path.realpath(b)
+        return os.path.realpath(absolute(a)) == os.path.realpath(absolute(b))
     except ValueError:
         return False
 
@@ -58,7 +58,7 @@ class Target:
         if self.inherited is None and self.old and not os.access(path, os.W_OK):
             raise DiskError("cannot write it: it is read-only", "allow that with `chmod u+w`, or write elsewhere", path)
         if not self.is_stream:
-            self.real_path = os.path.realpath(path)
+            self.real_path = os.path.realpath(absolute(path))
             # Missing folders are made last, so that a failure leaves none. They will be on the disk of this one.
             self.folder = os.path.dirname(self.real_path)
             while not os.path.exists(self.folder):

@@ -23,7 +23,7 @@ _HINTS = {
 
 
 def disk_error(error: OSError, action: str, place: str, hint: str | None = None) -> DiskError:
-    hint = hint or _HINTS.get(error.errno or 0, "check the disk, then run again")
+    hint = (error.errno != errno.EMFILE and hint) or _HINTS.get(error.errno or 0, "check the disk, then run again")
     return DiskError(f"cannot {action}: {error.strerror or error}", hint, place)
 
 
@@ -44,6 +44,15 @@ def placed(place: str) -> Iterator[None]:
         if error.place:
             raise
         raise InputError(error.message, error.hint, place) from None
+
+
+def absolute(path: str) -> str:
+    if os.path.isabs(path):
+        return path
+    try:
+        return os.path.join(os.getcwd(), path)
+    except FileNotFoundError:
+        raise InputError("the current folder has been removed", "change to one that exists", path) from None
 
 
 def require_file_name(path: str) -> None:

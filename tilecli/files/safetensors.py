@@ -41,6 +41,8 @@ class Index:
             self._entries = json.loads(file.read(length).decode(), object_pairs_hook=_without_repeats)
         except (ValueError, RecursionError):
             raise InputError("its header is not JSON with each name once", DAMAGED) from None
+        except MemoryError:
+            raise InputError(f"its header of {length:,} bytes is too large to read in this memory", DAMAGED) from None
         self.metadata = self._entries.pop(METADATA, None)
         self.names = list(self._entries)
         covered = 0

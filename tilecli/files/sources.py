@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tilecli import threads
 from tilecli.errors import TileError
-from tilecli.files.failures import changed, disk_error, disk_errors
+from tilecli.files.failures import absolute, changed, disk_error, disk_errors
 from tilecli.files.layout import require_size
 from tilecli.views import Storage
 
@@ -97,7 +97,7 @@ class DiskFile(Source):
     def __init__(self, path: str, descriptor: int, is_named: bool = True) -> None:
         super().__init__(path, descriptor)
         self.stamp = Stamp.of(os.fstat(descriptor))
-        self.location = (path if os.path.isabs(path) else os.path.join(os.getcwd(), path)) if is_named else None
+        self.location = absolute(path) if is_named else None
 
     def descriptor(self, stop: float = 0) -> int:
         with self._lock:
