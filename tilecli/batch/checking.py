@@ -1,6 +1,7 @@
 """Checks a whole batch from headers alone, and finds how its jobs depend on each other."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -159,12 +160,24 @@ class _Checker:
         if file.writers:
             self._read(step, file)
             return self._future_operand(step, spelling, file.writers[-1], rest)
-        view = self._open(spelling, self._folder)
+        try:
+            view = self._open(spelling, self._folder)
+        except InputError as error:
+            error.hint = (not os.path.lexists(path) and self._other_meaning(spelling)) or error.hint
+            raise
         if _is_stream(path) and not isinstance(view.memory.source, DiskFile):
             step.streams[spelling] = view
         else:
             self._read(step, file)
         return view
+
+    def _other_meaning(self, spelling: str) -> str | None:
+        """A hint for an operand that names no file."""
+        if spelling in self._named:
+            return f"the result of that job is `${spelling}`"
+        if "*" in spelling:
+            return f'for a job on each file that matches, write each: "{spelling}" and inputs: ["{{file}}"]'
+        return "list several operands in brackets: [x.npy, y.npy]" if re.search(r"\.npy[, ]", spelling) else None
 
     def _result_named(self, name: str) -> Step:
         found = self._named.get(name)
@@ -232,6 +245,8 @@ class _Checker:
             hint = "give each its own" + (
                 ', as in "out/{stem}-{dtype}.npy"' if other.index >= self._entry_start else ""
             )
+            if split_output(spelling, self._folder)[1]:
+                hint = "a job writes an archive whole, with one member, so give each its own file"
             raise InputError(f"`{spelling}` is also the output of job `{other.label}`, at {other.place}", hint)
         self._claim_folders(step, spelling, file)
         step.output, step.path = spelling, path

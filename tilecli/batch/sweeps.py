@@ -12,7 +12,7 @@ from tilecli import commands, kinds
 from tilecli.batch import templates
 from tilecli.batch.document import Items, Keys, option_name
 from tilecli.batch.entries import JOB_KEYS, MOST_JOBS, BatchFile, Entry, Given
-from tilecli.declaration import Command
+from tilecli.declaration import Command, Parameter
 from tilecli.errors import InputError, TileError, suggestion
 from tilecli.jobs import Job
 from tilecli.requests import READ_PATH
@@ -44,6 +44,8 @@ class Draft(NamedTuple):
         for parameter in commands.find(self.job.command).parameters.values():
             if error.place == parameter.spelling:
                 culprit = error.place = parameter.name
+        if named := re.fullmatch(r"give it as (\w+)=FILE", error.hint or ""):
+            error.hint = f"list it as in `inputs: {{{named[1]}: FILE}}`, or with `$name` for a job's result"
         error.hint = error.hint or f"see `tilecli {self.job.command} --help`"
         return batch.placed(error, self.lines.get(culprit or "", self.line), self.subject)
 
@@ -154,13 +156,25 @@ class _Drafter(NamedTuple):
             parameter = command.parameters.get(key)
             if parameter or key == "inputs":
                 is_path = parameter is None or parameter.kind.is_operand or parameter.kind in (kinds.PATH, READ_PATH)
+                if parameter and parameter.kind == kinds.PATH and "${" in str(given.value):
+                    hint = 'a template has no `$` and single braces, as in "out/{stem}.npy"'
+                    raise self.batch.error(given.line, f"`{key}` has a variable in another tool's spelling", hint)
                 named[key], lines[key] = self._value(key, given, is_path=is_path), given.line
                 if is_path:
                     lines |= _operand_lines(named[key], given)
         try:
             return draft._replace(job=job._replace(arguments=_bound(command, named)))
         except TileError as error:
+            parameter = next((p for p in command.parameters.values() if p.spelling == error.place), None)
+            if parameter and isinstance(named.get(parameter.name), list) and _takes_one(parameter):
+                error.hint = f"to run the job for each value, write matrix: {{{parameter.name}: [...]}}"
+            elif (error.hint or "").startswith("usage: "):
+                error.hint = f"`inputs` lists its operands, as on the command line; {error.hint}"
             raise draft.placed(self.batch, error) from None
+
+
+def _takes_one(parameter: Parameter) -> bool:
+    return not parameter.variadic and "array" not in parameter.kind.schema.get("type", ())
 
 
 def _reaching(common: Mapping[str, Given], command: Command, own: Mapping[str, Given]) -> dict[str, Given]:

@@ -12,7 +12,7 @@ from tilecli.kinds import parse_operand
 # What `each` offers for a file.
 FILE_NAMES = ("file", "stem", "parent")
 _MOST_INSERTED = 64 << 10
-_FIELD = re.compile(r"\{\{|\}\}|\{([A-Za-z_][^{}]*)\}")
+_FIELD = re.compile(r"\{\{|\}\}|\{ *([A-Za-z_][^{}]*)\}")
 
 
 def as_text(value: Any) -> str:
@@ -23,7 +23,7 @@ def as_text(value: Any) -> str:
 
 
 def names_in(value: Any) -> set[str]:
-    return {option_name(name) for text in texts_in(value) for name in _FIELD.findall(text) if name}
+    return {option_name(name.rstrip()) for text in texts_in(value) for name in _FIELD.findall(text) if name}
 
 
 def filled(value: Any, variables: Mapping[str, Any], *, is_path: bool = False) -> Any:
@@ -42,7 +42,7 @@ def filled(value: Any, variables: Mapping[str, Any], *, is_path: bool = False) -
         nonlocal room
         if not field[1]:
             return field[0][0]
-        name = option_name(field[1])
+        name = option_name(field[1].rstrip())
         if name not in variables:
             hint = suggestion(name, variables) if variables else "`matrix` and `each` give names; `{{` is a plain brace"
             raise InputError(f"there is nothing to put in `{field[0]}`", hint)
