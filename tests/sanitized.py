@@ -15,7 +15,7 @@ def resident(shape, name):
 
 
 for name in ("e4m3", "bf16", "f32", "c128"):
-    for shape in [(1, 1), (4099, 3), (197, 131), (2, 144, 208)]:
+    for shape in [(1, 1), (4099, 3), (397, 301), (2, 144, 208)]:
         x = resident(shape, name)
         tilecli.axpby(x, x[..., ::-1], alpha=2)
         tilecli.fma(x, x[..., :1], x[..., :1, :])
@@ -23,7 +23,10 @@ for name in ("e4m3", "bf16", "f32", "c128"):
         tilecli.tril(x)
         tilecli.reduce("sum", x, by="row")
         tilecli.reduce("sum", x, by="col")
-tilecli.evaluate("e = exp(x - row_max(x)); e / row_sum(e)", x=resident((5, 4099), "f16"))
+for shape in [(1501, 3), (203, 37), (5, 4099), (3, 50_257), (2, 262_143)]:
+    tilecli.evaluate("e = exp(x - row_max(x)); e / row_sum(e)", x=resident(shape, "f16"))
+tilecli.transpose(resident((400_001, 3), "f16"))
+tilecli.mul(resident((301, 403), "e4m3")[:, 1:], 2)
 
 for name in ("bf16", "f32", "f64", "c64"):
     for batch, order, columns in [((), 1029, 1031), ((), 333, 5), ((7,), 37, 19), ((5,), 11, 23), ((3,), 24, 40)]:

@@ -105,6 +105,10 @@ class Schedule(NamedTuple):
     row_outputs: tuple[int, ...]
 
     @property
+    def folds(self) -> tuple[Fold, ...]:
+        return tuple(fold for each in self.passes for fold in each.folds)
+
+    @property
     def kept(self) -> Parts:
         return tuple(value for each in self.passes for value in each.keeps)
 

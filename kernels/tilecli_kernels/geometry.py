@@ -107,6 +107,11 @@ def floor_power_of_two(count: int) -> int:
     return 1 << max(count.bit_length() - 1, 0)
 
 
+def ceiling_power_of_two(count: int) -> int:
+    """The least one that is no smaller."""
+    return 1 << (count - 1).bit_length()
+
+
 def argument_format(ports: int, scalars: Iterable[Type]) -> struct.Struct:
     """What changes between launches of one geometry, in words of 8 bytes: where each port starts, then the scalars."""
     codes = {"f32": "f4x", "f64": "d", "i32": "i4x", "i64": "q"}

@@ -31,6 +31,8 @@ def sample_calls(rng):
         lambda: tilecli.tril(f16.T),
         lambda: tilecli.fma(wide.real, wide.imag, f16),
         lambda: tilecli.evaluate("e = tanh(x - row_max(x)); e / row_sum(e)", x=f16.reshape(-1)[:6003].reshape(3, -1)),
+        lambda: tilecli.evaluate("x - row_max(x)", x=bf16[:, :7].copy()),
+        lambda: tilecli.evaluate("x - row_max(x)", x=np.tile(wide.real, 400)[:2]),
         lambda: tilecli.reduce("absmax", e4m3, by="col"),
         lambda: tilecli.reduce("prod", wide),
     ]

@@ -25,8 +25,8 @@ def test_sizes_around_a_vector_and_a_group(backend, rng, name):
         assert_same(tilecli.sub(a, b, backend=backend), difference(a, b))
 
 
-@pytest.mark.parametrize("shape", [(2, 70, 128), (2, 131, 67), (3, 1700, 3)], ids=str)
-@pytest.mark.parametrize("name", ["bf16", "f32"])
+@pytest.mark.parametrize("shape", [(2, 70, 128), (2, 131, 67), (3, 1700, 3), (1, 3, 350_003)], ids=str)
+@pytest.mark.parametrize("name", ["e4m3", "f32"])
 def test_rows_and_columns(backend, rng, name, shape):
     x, rows, columns = normal(rng, shape, name), normal(rng, shape[:-1], name), normal(rng, shape[-1], name)
     assert_same(tilecli.sub(x, per_row=rows, backend=backend), difference(x, rows[..., None]))
@@ -34,7 +34,7 @@ def test_rows_and_columns(backend, rng, name, shape):
     assert_same(tilecli.sub(x, per_col=columns, backend=backend), difference(x, columns))
 
 
-@pytest.mark.parametrize("shape", [(2, 144, 208), (2, 197, 67)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 144, 208), (2, 397, 301), (40, 19, 21)], ids=str)
 @pytest.mark.parametrize("name", ["e5m2", "f16", "f32", "c128"])
 def test_transposes_and_triangles(backend, rng, name, shape):
     x = normal(rng, shape, name)
@@ -65,6 +65,12 @@ def test_many_tiny_matrices_transpose(backend, rng, shape):
     assert_same(tilecli.transpose(x, backend=backend), x.swapaxes(-1, -2))
 
 
+@pytest.mark.parametrize("names", [("e4m3", "e4m3"), ("bf16", "f32"), ("f64", "f16")], ids=str)
+def test_operands_in_both_orders(backend, rng, names):
+    x, y = normal(rng, (300, 402), names[0]), normal(rng, (402, 300), names[1]).T
+    assert_same(tilecli.sub(x, y, backend=backend), tilecli.sub(x, y.copy(), backend="cpu"))
+
+
 def test_a_diagonal_far_outside_the_matrix(rng):
     x = normal(rng, (4, 6), "f32")
     for k in (-(10**20), -5, -4, -3, 5, 6, 7, 10**20):
@@ -82,6 +88,14 @@ def test_views_on_the_device_that_start_and_step_anywhere(backend, needs, rng):
     want = np.zeros((90, 160), "f4")
     want[1:, 3:150] = x[1:, 3:150]
     assert_same(host.as_numpy(machine.to_host(target)), want)
+
+
+def test_transposing_a_view_that_starts_anywhere(backend, needs, rng):
+    machine = Machine(needs(backend))
+    x = normal(rng, (301, 403), "e5m2")
+    source, result = machine.fetch(host.from_numpy(x))[1:, 5:], machine.device.empty(dtypes.E5M2, (398, 300))
+    machine.copy(source.rearranged((1, 0)), result)
+    assert_same(host.as_numpy(machine.to_host(result)), x[1:, 5:].T)
 
 
 def test_offsets_past_32_bits(backend, needs):

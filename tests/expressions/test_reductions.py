@@ -40,7 +40,9 @@ def test_sums_at_every_edge_of_a_vector_a_tile_and_a_segment(rng, by):
     ("shape", "name", "by"),
     [
         ((300, 3), "f64", "row"),
+        ((2999, 5), "e4m3", "row"),
         ((70, 136), "bf16", "row"),
+        ((600, 512), "e4m3", "col"),
         ((5, 5001), "f16", "row"),
         ((3, 24_576), "e4m3", "row"),
         ((2, 700, 1200), "f16", "col"),
@@ -115,11 +117,18 @@ def test_integers_are_exact_or_refused():
             tilecli.reduce("max", np.arange(90_000).reshape(300, 300) + 2**53 - 89_998, by=by)
 
 
-@pytest.mark.parametrize("shape", [(40, 3), (9, 1000), (5, 4099), (3, 40_001)])
+@pytest.mark.parametrize("shape", [(1501, 3), (203, 37), (9, 1000), (5, 4099), (3, 40_001), (2, 250_000)])
 def test_a_softmax_with_short_or_long_rows(rng, backend, shape):
     x = normal(rng, shape, "f32")
     e = np.exp(x.astype("f8"))
     np.testing.assert_allclose(tilecli.evaluate(SOFTMAX, x=x, backend=backend), e / along(np.sum, e, "row"), rtol=2e-6)
+
+
+@pytest.mark.parametrize("name", ["c64", "c128"])
+def test_several_folds_over_a_long_row(rng, backend, name):
+    z = rng.choice([1, -1, 1j], (3, 30_001)).astype(TYPES[name])
+    got = tilecli.evaluate("z * row_prod(z) + row_sum(z)", z=z, backend=backend)
+    np.testing.assert_array_equal(got, z * along(np.prod, z, "row") + along(np.sum, z, "row"))
 
 
 def test_division_by_a_row_value_is_exact(rng, backend):

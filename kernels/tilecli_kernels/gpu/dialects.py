@@ -15,10 +15,13 @@ class Dialect:
     routines: Mapping[str, str] = field(default_factory=dict)
     # Bodies of `void unpack(u32 word, f32* v)` and `u32 pack(const f32* v)`: codecs for a whole word of elements.
     word_codecs: Mapping[DType, tuple[str, str]] = field(default_factory=dict)
+    # Whether it has what `clusters` spells.
+    clusters: bool = False
 
 
 CUDA = Dialect("""\
 #define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads)
+#define ROOMY_KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, 1)
 #define DEVICE static __device__ __forceinline__
 #define GLOBAL
 #define LOCAL
@@ -41,6 +44,7 @@ OPENCL = Dialect(
     """\
 #pragma OPENCL FP_CONTRACT OFF
 #define KERNEL(threads) __kernel __attribute__((reqd_work_group_size(threads, 1, 1)))
+#define ROOMY_KERNEL KERNEL
 #define DEVICE static inline __attribute__((always_inline))
 #define GLOBAL __global
 #define LOCAL __local
@@ -84,6 +88,8 @@ _NAN_PASSING = {
     "maximum_f32": f"f32 r; {_ptx('max.NaN.f32', 'a0', 'a1')} return r;",
     "clamp_f32": f"f32 r; {_ptx('min.NaN.f32', 'a0', 'a1')} {_ptx('max.NaN.f32', 'r', '-a1')} return r;",
 }
+# The lesser magnitude, with the product of the signs.
+_CLAMP = f"f32 r; {_ptx('min.NaN.xorsign.abs.f32', 'a0', 'a1')} return r;"
 
 _UNPACK_F16 = """asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}"
     : "=f"(v[0]), "=f"(v[1]) : "r"(word));"""
@@ -134,7 +140,9 @@ def with_ptx(dialect: Dialect, capability: int) -> Dialect:
         routines |= _NAN_PASSING
         word_codecs[dtypes.F16] = (_UNPACK_F16, _pack_halves("f16", "0x7e007e00", capability))
         word_codecs[dtypes.BF16] = (_UNPACK_BF16, _pack_halves("bf16", "0x7fc07fc0", capability))
+    if capability >= 86:
+        routines["clamp_f32"] = _CLAMP
     if capability >= 89:
         word_codecs[dtypes.E4M3] = (_unpack_bytes("e4m3"), _PACK_E4M3)
         word_codecs[dtypes.E5M2] = (_unpack_bytes("e5m2"), _PACK_E5M2)
-    return replace(dialect, routines=routines, word_codecs=word_codecs)
+    return replace(dialect, routines=routines, word_codecs=word_codecs, clusters=dialect is CUDA and capability >= 90)

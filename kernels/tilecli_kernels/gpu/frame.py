@@ -59,6 +59,13 @@ def is_aligned(size: int, lanes: int, misalignment: int, strides: Iterable[int])
     return misalignment % width == 0 and all(stride * size % width == 0 for stride in strides)
 
 
+def shifts_with(geometry: Geometry, misalignments: Sequence[int], port: int, other: int, lanes: int) -> bool:
+    """Whether a port's vectors along the last axis are aligned wherever the other's are."""
+    apart = (a - b for a, b in zip(geometry.strides[port], geometry.strides[other], strict=True))
+    starts_alike = misalignments[port] == misalignments[other] == 0
+    return geometry.inner_step(port) == 1 and starts_alike and all(difference % lanes == 0 for difference in apart)
+
+
 class Frame(Unit):
     """In the skeleton, `p` is the arguments, `a0` port 0's first element, and `x0` the values of its vector."""
 
@@ -95,19 +102,19 @@ class Frame(Unit):
         terms = (f"c[{axis}] * {self.stride(port, axis, step if axis == last else None)}" for axis in range(self.rank))
         return " + ".join(terms)
 
-    def declare(self, port: int, lanes: int) -> str:
+    def declare(self, port: int, lanes: int, name: str = "x") -> str:
         dtype = self.kernel.ports[port].dtype
-        return f"{value_type(dtype)} x{port}[{lanes * dtype.parts}];"
+        return f"{value_type(dtype)} {name}{port}[{lanes * dtype.parts}];"
 
-    def lane(self, port: int) -> str:
-        return f"x{port} + {self.kernel.ports[port].dtype.parts} * lane"
+    def lane(self, port: int, name: str = "x") -> str:
+        return f"{name}{port} + {self.kernel.ports[port].dtype.parts} * lane"
 
-    def read_lane(self, port: int, at: str) -> str:
+    def read_lane(self, port: int, at: str, name: str = "x") -> str:
         """Reads one element into the vector's current lane."""
         given = self.kernel.ports[port]
         if given.role == "position":
-            return f"x{port}[lane] = ({value_type(given.dtype)})p.start[{port}] + ({at});"
-        return self.read(given, 1, f"a{port}", at, self.lane(port))
+            return f"{name}{port}[lane] = ({value_type(given.dtype)})p.start[{port}] + ({at});"
+        return self.read(given, 1, f"a{port}", at, self.lane(port, name))
 
     def gather(self, port: int, lanes: int, step: int | None) -> str:
         """Reads a vector that starts at `c` and stays in its row, an element at a time."""
@@ -120,9 +127,8 @@ class Frame(Unit):
         for index, port in enumerate(kernel.inputs):
             known |= {value: f"x{index}[{part}]" for part, value in enumerate(parts(input_element(index, port)))}
         known |= {scalar_argument(index, type): f"s{index}" for index, type in enumerate(kernel.scalars)}
-        lines, results = self.statements(kernel.roots, known)
         targets = [f"x{index}[{part}]" for index in self.outputs for part in range(kernel.ports[index].dtype.parts)]
-        lines += [f"{target} = {result};" for target, result in zip(targets, results, strict=True)]
+        lines = self.assign(targets, kernel.roots, known)
         parameters = [f"{value_type(port.dtype)}* x{index}" for index, port in enumerate(kernel.ports)]
         parameters += [f"{c_type(type)} s{index}" for index, type in enumerate(kernel.scalars)]
         args = [*map(self.lane, range(len(kernel.ports))), *(f"p.scalar{n}" for n in range(len(kernel.scalars)))]
@@ -135,7 +141,7 @@ class Frame(Unit):
             return unrolled("lane", lanes, [f"raised{port} |= x{port}[lane];"])
         return f"{self.store(given.dtype, lanes)}(a{port}, {at}, x{port});"
 
-    def finish(self, name: str, threads: int, body: Iterable[str]) -> Source:
+    def finish(self, name: str, threads: int, body: Iterable[str], head: str = "") -> Source:
         ports = self.kernel.ports
         pointers = {
             n: f"GLOBAL {'const ' * (n in self.inputs)}u8*" for n, port in enumerate(ports) if port.role != "position"
@@ -144,4 +150,4 @@ class Frame(Unit):
         lines = [f"{pointer} a{n} = buffer{n} + p.start[{n}];" for n, pointer in pointers.items()]
         lines += [*(f"bool raised{n} = false;" for n in alarms), *body, *(f"if (raised{n}) *a{n} = 1;" for n in alarms)]
         parameters = [*(f"{pointer} buffer{n}" for n, pointer in pointers.items()), "const Arguments p"]
-        return self.source(name, threads, parameters, lines)
+        return self.source(name, threads, parameters, lines, head)

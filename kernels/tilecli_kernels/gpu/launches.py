@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from tilecli_kernels.folds import has_folds
-from tilecli_kernels.geometry import Geometry, map_geometry, row_geometry
+from tilecli_kernels.geometry import Geometry, in_output_order, map_geometry, row_geometry
 from tilecli_kernels.gpu import flat_map, rows, tiled_map
 from tilecli_kernels.gpu.frame import Launch, Target
 from tilecli_kernels.kernel import Kernel
@@ -16,4 +16,4 @@ def plan_launch(kernel: Kernel, given: Geometry, misalignments: tuple[int, ...],
         return rows.plan(kernel, row_geometry(kernel, given), misalignments, target)
     geometry, across = map_geometry(kernel, given)
     tiled = tiled_map.plan(kernel, geometry, across, misalignments, target) if across else None
-    return tiled or flat_map.plan(kernel, geometry, misalignments, target)
+    return tiled or flat_map.plan(kernel, in_output_order(kernel, given), misalignments, target)

@@ -4,6 +4,7 @@ With the divisor's reciprocal rounded to nearest, one product and two fused corr
 quotient (Markstein, 1990), unless something underflows or overflows. An element for which it might raises a doubt.
 """
 
+import math
 from collections.abc import Collection, Sequence
 from functools import reduce
 from operator import or_
@@ -17,13 +18,15 @@ class Shortcut(NamedTuple):
     roots: list[Value]
     # Where this is true, the original roots must be computed instead.
     doubt: Value
+    # Quicker to tell, and true for a zero as well.
+    suspicion: Value
     # What it needs beside them, computed from the divisors alone.
     steady: list[Value]
 
 
 def shortcut(roots: Sequence[Value], steady: Collection[Value], known: Collection[Value]) -> Shortcut | None:
     """The roots with their divisions by steady values replaced, if there are any above the known values."""
-    replaced, doubts, extra = dict[Value, Value](), list[Value](), list[Value]()
+    replaced, doubts, suspicions, extra = dict[Value, Value](), list[Value](), list[Value](), list[Value]()
     for value in ir.postorder(roots, lambda each: () if each in steady or each in known else each.args):
         if value in steady or value in known:
             replaced[value] = value
@@ -32,11 +35,14 @@ def shortcut(roots: Sequence[Value], steady: Collection[Value], known: Collectio
             reciprocal = 1.0 / bottom
             # A negative divisor would lose the sign of a zero. Below `least`, the remainder could be inexact.
             unusual = ~((bottom >= 2.0**-100) & (bottom <= 2.0**100))
-            least = ir.at_least(reciprocal * 2.0**-100, 2.0**-124)
+            least = ir.select(unusual, math.nan, ir.at_least(reciprocal * 2.0**-100, 2.0**-124))
             estimate = top * reciprocal
             replaced[value] = fma(-fma(bottom, estimate, -top), reciprocal, estimate)
-            doubts.append(unusual | (top.differs(0.0) & ~(abs(replaced[value]) >= least)))
+            suspicions.append(~(abs(replaced[value]) >= least))
+            doubts.append(unusual | (top.differs(0.0) & suspicions[-1]))
             extra += [reciprocal, unusual, least]
         else:
             replaced[value] = ir.node(value.op, value.type, tuple(replaced[arg] for arg in value.args), value.attribute)
-    return Shortcut([replaced[root] for root in roots], reduce(or_, doubts), extra) if doubts else None
+    if not doubts:
+        return None
+    return Shortcut([replaced[root] for root in roots], reduce(or_, doubts), reduce(or_, suspicions), extra)

@@ -1,33 +1,30 @@
 """The GPU's kernels with reductions. There are no atomics, so a result repeats exactly."""
 
 import math
-from collections.abc import Mapping, Sequence
 from functools import cache
 
 from tilecli_kernels import folds, ir
 from tilecli_kernels.arithmetic import parts
 from tilecli_kernels.folds import Fold, Parts, Pass
 from tilecli_kernels.geometry import Geometry
+from tilecli_kernels.gpu import clusters
 from tilecli_kernels.gpu.dialects import Dialect
 from tilecli_kernels.gpu.frame import Frame, Launch, Target
+from tilecli_kernels.gpu.joins import Joins, combine
 from tilecli_kernels.gpu.quotients import Shortcut, shortcut
+from tilecli_kernels.gpu.stages import Stages
 from tilecli_kernels.gpu.teams import Teams, form_teams
 from tilecli_kernels.gpu.unit import Source, block, c_type, unrolled
 from tilecli_kernels.ir import Value
 from tilecli_kernels.kernel import Kernel, input_element, scalar_argument
-
-_WARP = 32
-# The partial results that each thread reads from shared memory in one round.
-_RADIX = 16
-_EXCHANGE = "exchange_i32"
 
 Names = dict[Value, str]
 
 
 def plan(kernel: Kernel, geometry: Geometry, misalignments: tuple[int, ...], target: Target) -> Launch:
     teams = form_teams(kernel, geometry, misalignments, target)
-    extents = (*geometry.shape[:-2], geometry.shape[-2] // (teams.lanes if teams.across else 1), 1)
-    groups = -(-math.prod(extents) // (teams.threads // teams.size))
+    extents = (*geometry.shape[:-2], geometry.shape[-2] // teams.rows, 1)
+    groups = -(-math.prod(extents) // (teams.in_a_group * teams.rounds)) * teams.groups
     return Launch.of(_source(kernel, teams, target.dialect), groups, kernel, geometry, extents)
 
 
@@ -42,15 +39,33 @@ class _RowWriter:
     def __init__(self, frame: Frame, teams: Teams) -> None:
         self._frame, self._teams, self._ports = frame, teams, frame.kernel.ports
         self._schedule = folds.schedule(frame.kernel, teams.moving, keeping=teams.on_chip)
-        self._rows, self._own = (teams.lanes, "lane") if teams.across else (1, "0")
+        self._rows, self._own = teams.rows, "lane" if teams.across else "0"
         self._steady: Names = {scalar_argument(n, type): f"p.scalar{n}" for n, type in enumerate(frame.kernel.scalars)}
         self._kept = {value: f"kept{n}" for n, value in enumerate(self._schedule.kept)}
-        self._folds = [fold for each in self._schedule.passes for fold in each.folds]
+        self._joins = Joins(frame, teams, self._schedule)
         self._peeled = teams.peeled_by is not None
         self._loaded: set[int] = set()
-        self._boards: dict[str, None] = {}
 
     def source(self) -> Source:
+        frame, teams = self._frame, self._teams
+        count = teams.in_a_group * teams.rounds
+        opening = [
+            f"const Index teams = {' * '.join(f'(Index)p.extent[{axis}]' for axis in range(teams.rank - 1))};",
+            f"const Index length = (Index)p.shape[{teams.rank - 1}];",
+            f"const Index first_team = (Index)(GROUP / {teams.groups}) * {count};",
+        ]
+        body = [block(f"ROLLED for (int round = 0; round < {teams.rounds}; round++)", self._round())]
+        if teams.staged:
+            stages = Stages(frame, teams.staged, teams.threads, count * teams.size * teams.vectors * teams.lanes)
+            opening.append("const Index base = first_team * length;")
+            opening.append(f"const int amount = min(teams - first_team, (Index){count}) * length;")
+            body = [*stages.fill(), *body, *stages.drain()]
+        # To save registers, the compiler would otherwise put off half of a batch's loads.
+        head = f"{'ROOMY_' * (teams.across and not teams.on_chip)}KERNEL({teams.threads})"
+        head += f" {clusters.attribute(teams.groups)}" * (teams.groups > 1)
+        return frame.finish("rows", teams.threads, [*self._joins.opening(), *opening, *body], head)
+
+    def _round(self) -> list[str]:
         frame, teams = self._frame, self._teams
         body, slots = self._locate(), teams.vectors + self._peeled
         body += self._peel() if self._peeled else []
@@ -63,25 +78,26 @@ class _RowWriter:
             body += self._walk(each)
         for port in self._schedule.row_outputs:
             results = folds.results_of(frame.kernel, port)
-            lines = self._assign(self._targets(port), results, self._steady)
+            lines = self._frame.assign(self._targets(port), results, self._steady)
             write = [frame.declare(port, self._rows), unrolled("lane", self._rows, lines)]
             body.append(block("if (present && member == 0)", [*write, self._write(port, self._rows, f"row{port}")]))
-        return frame.finish("rows", teams.threads, [*self._boards, *body])
+        return body
 
     def _locate(self) -> list[str]:
         """A team past the last row repeats it without writing, since every thread must reach each barrier."""
         frame, teams = self._frame, self._teams
-        count = teams.threads // teams.size
+        count = teams.in_a_group
         member, team = (f"/ {count}", f"% {count}") if teams.across else (f"% {teams.size}", f"/ {teams.size}")
         return [
-            f"const int member = THREAD {member};",
-            f"const Index team = (Index)GROUP * {count} + THREAD {team};",
-            f"const Index teams = {' * '.join(f'(Index)p.extent[{axis}]' for axis in range(teams.rank - 1))};",
-            f"const Index length = (Index)p.shape[{teams.rank - 1}];",
+            f"const int member = GROUP % {teams.groups} * {teams.threads} + THREAD {member};",
+            f"const Index team = first_team + round * {count} + THREAD {team};",
             "const bool present = team < teams;",
             *frame.coordinates("present ? team : teams - 1"),
             *[f"c[{teams.rank - 2}] *= {teams.lanes};"] * teams.across,
-            *(f"const Index row{port} = {frame.offset(port, 0)};" for port in range(len(self._ports))),
+            *(
+                f"const Index row{port} = {frame.offset(port, 0)}{' - base' * (port in teams.staged)};"
+                for port in range(len(self._ports))
+            ),
         ]
 
     def _peel(self) -> list[str]:
@@ -97,7 +113,11 @@ class _RowWriter:
         return lines
 
     def _load(self, port: int, lanes: int) -> str:
-        return f"{self._frame.load(self._ports[port].dtype, lanes)}(a{port}, {self._at(port)})"
+        space, base = self._place(port)
+        return f"{self._frame.load(self._ports[port].dtype, lanes, space)}({base}, {self._at(port)})"
+
+    def _place(self, port: int) -> tuple[str, str]:
+        return ("LOCAL", f"(LOCAL u8*)stage{port}") if port in self._teams.staged else ("GLOBAL", f"a{port}")
 
     def _at(self, port: int) -> str:
         return (
@@ -114,7 +134,10 @@ class _RowWriter:
 
     def _write(self, port: int, lanes: int, at: str) -> str:
         frame, given = self._frame, self._ports[port]
-        if self._teams.whole[port] or given.role == "alarm":
+        if self._teams.whole[port]:
+            space, base = self._place(port)
+            return f"{frame.store(given.dtype, lanes, space)}({base}, {at}, x{port});"
+        if given.role == "alarm":
             return frame.write(port, lanes, at)
         store = f"{frame.store(given.dtype, 1)}(a{port}, {self._lane_at(port, at)}, {frame.lane(port)});"
         return unrolled("lane", lanes, [store])
@@ -126,30 +149,17 @@ class _RowWriter:
     def _element(self, port: int, lane: str) -> Names:
         return dict(zip(parts(input_element(port, self._ports[port])), self._targets(port, lane), strict=True))
 
-    def _assign(self, targets: Sequence[str], values: Sequence[Value], known: Mapping[Value, str]) -> list[str]:
-        lines, results = self._frame.statements(values, known)
-        return [*lines, *(f"{target} = {result};" for target, result in zip(targets, results, strict=True))]
-
     def _variables(self, fold: Fold, name: str, index: str | int = "lane", count: int | None = None) -> list[str]:
-        number = self._folds.index(fold)
+        number = self._schedule.folds.index(fold)
         return [f"{name}{number}[{part}][{index}]" for part in range(count or len(fold.terms))]
 
     def _declare(self, fold: Fold, name: str, length: int, initial: Parts = ()) -> list[str]:
         shape = f"[{len(initial or fold.terms)}][{length}]"
-        declaration = f"{c_type(fold.type)} {name}{self._folds.index(fold)}{shape};"
+        declaration = f"{c_type(fold.type)} {name}{self._schedule.folds.index(fold)}{shape};"
         if not initial:
             return [declaration]
         targets = self._variables(fold, name, count=len(initial))
-        return [declaration, unrolled("lane", length, self._assign(targets, initial, {}))]
-
-    def _combine(self, fold: Fold, targets: Sequence[str], operands: Sequence[Sequence[str]], chained: int = 0) -> str:
-        """A tree over the operands; the first `chained` of them, none or one, join at the top."""
-        values = [fold.placeholders(n) for n in range(len(operands))]
-        known = {
-            v: name for each, names in zip(values, operands, strict=True) for v, name in zip(each, names, strict=True)
-        }
-        tree = fold.combined([*values[:chained], fold.combined(values[chained:])])
-        return block("", self._assign(targets, tree, known)).lstrip()
+        return [declaration, unrolled("lane", length, self._frame.assign(targets, initial, {}))]
 
     def _walk(self, walk: Pass) -> list[str]:
         teams, lines = self._teams, list[str]()
@@ -158,7 +168,7 @@ class _RowWriter:
         if fresh := [value for value in needed if value not in self._steady]:
             names = [f"steady{len(self._steady) + n}" for n in range(len(fresh))]
             lines += [f"{c_type(value.type)} {name}[{self._rows}];" for value, name in zip(fresh, names, strict=True)]
-            assigned = self._assign([f"{name}[lane]" for name in names], fresh, self._steady)
+            assigned = self._frame.assign([f"{name}[lane]" for name in names], fresh, self._steady)
             lines.append(unrolled("lane", self._rows, assigned))
             self._steady |= {value: f"{name}[{self._own}]" for value, name in zip(fresh, names, strict=True)}
         batch = [line for fold in walk.folds for line in self._declare(fold, "batch", self._rows, fold.identity)]
@@ -183,7 +193,7 @@ class _RowWriter:
             lines.append(block(f"for (Index {backward if self._schedule.passes.index(walk) % 2 else forward})", batch))
         for fold in walk.folds:
             name = "batch" if teams.on_chip else "total"
-            lines.append(unrolled("lane", self._rows, self._join_team(fold, self._variables(fold, name))))
+            lines += self._joins.join(fold, self._variables(fold, name))
             self._steady |= zip(fold.results, self._variables(fold, name, self._own), strict=True)
         return lines
 
@@ -210,62 +220,27 @@ class _RowWriter:
         targets = [f"{self._kept[value]}[n][lane]" for value in walk.keeps]
         targets += [name for fold in walk.folds for name in self._variables(fold, "term")]
         targets += [name for port in walk.writes for name in self._targets(port)]
-        plain = unrolled("lane", lanes, self._assign(targets, walk.roots(frame.kernel), known))
+        plain = unrolled("lane", lanes, self._frame.assign(targets, walk.roots(frame.kernel), known))
         if quick:
             doubt = ir.node("parameter", ir.BOOL, (), "doubt")
-            tried = self._assign([*targets, "doubt"], [*quick.roots, doubt | quick.doubt], known | {doubt: "doubt"})
-            lines += ["bool doubt = false;", unrolled("lane", lanes, tried), block("if (doubt)", [plain])]
+            known |= {doubt: "doubt"}
+            tried = self._frame.assign([*targets, "doubt"], [*quick.roots, doubt | quick.suspicion], known)
+            closer = [
+                "doubt = false;",
+                unrolled("lane", lanes, self._frame.assign(["doubt"], [doubt | quick.doubt], known)),
+            ]
+            lines += ["bool doubt = false;", unrolled("lane", lanes, tried)]
+            lines.append(block("if (doubt)", [*closer, block("if (doubt)", [plain])]))
         else:
             lines.append(plain)
         for fold in walk.folds:
             batch = self._variables(fold, "batch")
             terms = [self._variables(fold, "term", lane) for lane in (["lane"] if self._teams.across else range(lanes))]
-            lines.append(unrolled("lane", self._rows, [self._combine(fold, batch, [batch, *terms], chained=1)]))
+            lines.append(unrolled("lane", self._rows, [combine(frame, fold, batch, [batch, *terms], chained=1)]))
         return [*lines, *(f"if (present) {self._write(port, lanes, self._at(port))}" for port in walk.writes)]
 
     def _accumulate(self, fold: Fold) -> str:
         state, batch = fold.placeholders("state", len(fold.start)), fold.placeholders("batch")
         totals = self._variables(fold, "total", count=len(state))
         known = dict(zip(state + batch, totals + self._variables(fold, "batch"), strict=True))
-        return unrolled("lane", self._rows, self._assign(totals, fold.accumulated(state, batch), known))
-
-    def _join_team(self, fold: Fold, own: list[str]) -> list[str]:
-        """By shuffles within a warp, then through shared memory. After the last pass only member 0 needs the result."""
-        teams, shuffles = self._teams, _EXCHANGE in self._frame.dialect.routines
-        distance = teams.threads // teams.size if teams.across else 1
-        end = distance * teams.size
-        lines = self._butterfly(fold, own, distance, min(end, _WARP)) if shuffles else []
-        distance = max(distance, _WARP) if shuffles else distance
-        while distance < end:
-            radix, boards = min(end // distance, _RADIX), [f"board{part}_{fold.type.name}" for part in range(len(own))]
-            self._boards |= dict.fromkeys(f"SHARED {c_type(fold.type)} {board}[{teams.threads}];" for board in boards)
-            lines += [*(f"{board}[THREAD] = {name};" for board, name in zip(boards, own, strict=True)), "BARRIER();"]
-            # Where a whole warp is of one team, its threads read one partial result each.
-            spread = shuffles and not teams.across
-            picks = [f"THREAD % {radix}"] if spread else map(str, range(radix))
-            places = [f"(THREAD & ~{(radix - 1) * distance}) + {pick} * {distance}" for pick in picks]
-            joined = self._combine(fold, own, [[f"{board}[{at}]" for board in boards] for at in places])
-            first_only = fold in self._schedule.passes[-1].folds and not spread
-            lines += [f"if (!(THREAD & {(radix - 1) * distance})) " * first_only + joined, "BARRIER();"]
-            lines += self._butterfly(fold, own, 1, radix) if spread else []
-            distance *= radix
-        return lines
-
-    def _butterfly(self, fold: Fold, own: list[str], distance: int, end: int) -> list[str]:
-        if distance >= end:
-            return []
-        others = [f"other{part}" for part in range(len(own))]
-        taken = (
-            f"const {c_type(fold.type)} {other} = {self._exchange(fold.type)}({name}, {distance} << step);"
-            for other, name in zip(others, own, strict=True)
-        )
-        return [unrolled("step", (end // distance).bit_length() - 1, [*taken, self._combine(fold, own, [own, others])])]
-
-    def _exchange(self, type: ir.Type) -> str:
-        """`T exchange(T value, distance)` gives the value of the thread whose number differs by that bit."""
-        frame = self._frame
-        word = frame.function("u32", _EXCHANGE, ["u32 a0", "u32 a1"], [frame.dialect.routines[_EXCHANGE]])
-        result = f"as_float({word}(as_uint(x), bit))"
-        if type == ir.F64:
-            result = f"as_double((u64){word}(as_ulong(x) >> 32, bit) << 32 | {word}((u32)as_ulong(x), bit))"
-        return frame.function(type.name, f"exchange_{type.name}", [f"{type.name} x", "u32 bit"], [f"return {result};"])
+        return unrolled("lane", self._rows, self._frame.assign(totals, fold.accumulated(state, batch), known))

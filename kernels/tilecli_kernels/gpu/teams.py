@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from tilecli_kernels import folds
-from tilecli_kernels.geometry import Geometry, floor_power_of_two, leading_input
-from tilecli_kernels.gpu.frame import Target, is_aligned, vector_lanes
+from tilecli_kernels.geometry import Geometry, ceiling_power_of_two, floor_power_of_two, leading_input
+from tilecli_kernels.gpu.frame import Target, is_aligned, shifts_with, vector_lanes
 from tilecli_kernels.kernel import Kernel
 
 # Smaller groups wait less at the barriers between passes.
@@ -15,11 +15,18 @@ MOST_THREADS, MOST_THREADS_IF_NARROW = 1024, 512
 # a total of its own to compensate, so batches are twice as long.
 BYTES_IN_FLIGHT = 64
 MOST_IN_A_BATCH = 16
-# The registers' bytes that a row on chip fills: of a thread by choice and at most, and of its team at most.
-HELD_BYTES, MOST_HELD_BYTES, MOST_HELD_BY_A_TEAM = 128, 256, 128 << 10
+# The registers' bytes that a row on chip fills: of a thread by choice and at most, and of its group at most.
+HELD_BYTES, MOST_HELD_BYTES, MOST_HELD_BY_A_GROUP = 128, 256, 128 << 10
 # The vectors that a thread may have; a few sizes, so that most new shapes compile nothing.
 _VECTOR_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
-_WARP = 32
+WARP = 32
+# A team of more threads than this is a cluster of groups, where there are clusters. No GPU promises more than eight.
+LEAST_CLUSTERED, CLUSTER_THREADS, MOST_IN_A_CLUSTER = 512, 256, 8
+# Rows pass through shared memory up to this length, or the second if their accesses would be under a word.
+LONGEST_STAGED, LONGEST_STAGED_IF_NARROW = 64, 256
+STAGED_ELEMENTS, _MOST_STAGED_BYTES = 32, 32 << 10
+# So many threads fill a GPU without any two sharing a row.
+_PLENTY = 1 << 19
 # In vectors; a shorter row would leave much of its team idle.
 _LEAST_PEELED = 32
 
@@ -30,6 +37,7 @@ class Teams(NamedTuple):
     # Whether a vector's lanes are neighbouring rows, rather than neighbours in one row.
     across: bool
     threads: int
+    # A team of more than a group's threads is a cluster of groups.
     size: int
     lanes: int
     vectors: int
@@ -46,6 +54,24 @@ class Teams(NamedTuple):
     whole: tuple[bool, ...]
     # The inputs that come from memory rather than the cache, and so are loaded ahead.
     streamed: tuple[int, ...]
+    # The ports that pass through shared memory.
+    staged: tuple[int, ...]
+    # How many staged rows a team takes in turn.
+    rounds: int
+
+    @property
+    def rows(self) -> int:
+        """Those that a team takes at once."""
+        return self.lanes if self.across else 1
+
+    @property
+    def in_a_group(self) -> int:
+        return max(self.threads // self.size, 1)
+
+    @property
+    def groups(self) -> int:
+        """Those that one team spans."""
+        return max(self.size // self.threads, 1)
 
 
 def form_teams(kernel: Kernel, geometry: Geometry, misalignments: tuple[int, ...], target: Target) -> Teams:
@@ -62,42 +88,51 @@ def form_teams(kernel: Kernel, geometry: Geometry, misalignments: tuple[int, ...
         contiguous = steps[n] == 1 and is_aligned(ports[n].dtype.size, lanes, misalignments[n], others)
         return ports[n].role == "memory" and (lanes == 1 or contiguous)
 
-    def shifts_with(n: int, other: int, lanes: int) -> bool:
-        """Whether its vectors are aligned wherever the other's are."""
-        apart = (a - b for a, b in zip(geometry.strides[n], geometry.strides[other], strict=True))
-        return steps[n] == 1 and misalignments[n] == 0 and all(difference % lanes == 0 for difference in apart)
-
     widest = lanes = vector_lanes(kernel, full)
     while lanes > 1 and (geometry.shape[axis] % lanes or not all(is_whole(n, lanes) for n in full)):
         lanes //= 2
-    peeled = lanes < widest and not across and length >= _LEAST_PEELED * widest and target.max_threads >= _WARP
-    peeled = peeled and bool(full) and all(shifts_with(n, full[0], widest) for n in full)
+    peeled = lanes < widest and not across and length >= _LEAST_PEELED * widest and target.max_threads >= WARP
+    peeled = peeled and bool(full) and all(shifts_with(geometry, misalignments, n, full[0], widest) for n in full)
     lanes = widest if peeled else lanes
     streamed = tuple(n for n in full if n < len(kernel.inputs))
     loaded = lanes * sum(ports[n].dtype.size for n in streamed) or 16
     count = length if across else length // lanes
     batch = min(-(-BYTES_IN_FLIGHT * (1 + across) // loaded), MOST_IN_A_BATCH)
     held = lanes * _held_bytes(kernel, moving, streamed)
-    threads = floor_power_of_two(min(THREADS_BETWEEN_PASSES if held else THREADS, target.max_threads))
+    is_short = length <= (LONGEST_STAGED_IF_NARROW if loaded < 4 else LONGEST_STAGED if held else 0)
+    staged = is_short and lanes < widest and not (across or peeled)
+    staged = staged and _can_stage(kernel, geometry, misalignments, target, full)
+    threads = floor_power_of_two(min(THREADS_BETWEEN_PASSES if held or staged else THREADS, target.max_threads))
     if across:
-        size = min(max(threads // min(_WARP, _ceiling(rows // lanes)), 1), floor_power_of_two(count // batch))
+        side_by_side = min(WARP, ceiling_power_of_two(rows // lanes))
+        enough = ceiling_power_of_two(-(-_PLENTY * lanes * length // geometry.size))
+        size = min(max(threads // side_by_side, 1), floor_power_of_two(count // batch), enough)
+    elif staged:
+        batch = STAGED_ELEMENTS // lanes
+        size = ceiling_power_of_two(-(-count // batch))
     else:
         wanted = min(max(HELD_BYTES // held, 1), 2 * MOST_IN_A_BATCH) if held else batch
+        members = -(-count // wanted)
         # A team's loads should together fill a memory transaction.
         least = 2 * lanes if peeled else floor_power_of_two(min(count * loaded // 16, count, 4))
         most = MOST_THREADS if loaded >= 4 * lanes else MOST_THREADS_IF_NARROW
         most = floor_power_of_two(min(most, target.max_threads)) if held else threads
-        size = min(max(_ceiling(-(-count // wanted)), least), most)
+        size = min(max(ceiling_power_of_two(members), least), most)
+        threads = max(threads, size)
+        if held and target.dialect.clusters and members > LEAST_CLUSTERED:
+            threads = min(max(ceiling_power_of_two(-(-members // MOST_IN_A_CLUSTER)), CLUSTER_THREADS), most)
+            size = threads * min(-(-members // threads), MOST_IN_A_CLUSTER)
     needed = -(-count // size)
-    room = min(MOST_HELD_BYTES, MOST_HELD_BY_A_TEAM // size)
-    on_chip = needed <= (min(max(room // held, 1), _VECTOR_COUNTS[-1]) if held else batch)
+    room = min(MOST_HELD_BYTES, MOST_HELD_BY_A_GROUP // min(size, threads))
+    on_chip = staged or needed <= (min(max(room // held, 1), _VECTOR_COUNTS[-1]) if held else batch)
     vectors = next(n for n in _VECTOR_COUNTS if n >= needed) if on_chip else batch
     filled = max(n for n in (0, *_VECTOR_COUNTS) if n <= (count - peeled) // size) if on_chip else 0
+    rounds = min(floor_power_of_two(BYTES_IN_FLIGHT // (vectors * loaded)), batch // vectors) if staged else 1
     return Teams(
         rank=len(geometry.shape),
         narrow_index=geometry.fits_32_bits,
         across=across,
-        threads=max(threads, size),
+        threads=threads,
         size=size,
         lanes=lanes,
         vectors=vectors,
@@ -108,12 +143,22 @@ def form_teams(kernel: Kernel, geometry: Geometry, misalignments: tuple[int, ...
         steps=steps,
         whole=tuple(n in full if peeled else is_whole(n, lanes) for n in range(len(ports))),
         streamed=streamed,
+        staged=tuple(full) if staged else (),
+        rounds=rounds,
     )
 
 
-def _ceiling(count: int) -> int:
-    """The least power of two that is no smaller."""
-    return 1 << (count - 1).bit_length()
+def _can_stage(
+    kernel: Kernel, geometry: Geometry, misalignments: tuple[int, ...], target: Target, full: list[int]
+) -> bool:
+    """Whether a group's rows are one aligned run in each of these ports."""
+    nbytes = THREADS_BETWEEN_PASSES * STAGED_ELEMENTS * sum(kernel.ports[n].dtype.size for n in full)
+    return (
+        len(geometry.shape) == 2
+        and all(geometry.is_dense(n) and not misalignments[n] for n in full)
+        and 0 < nbytes <= min(_MOST_STAGED_BYTES, target.shared_bytes * 3 // 4)
+        and target.max_threads >= THREADS_BETWEEN_PASSES
+    )
 
 
 def _held_bytes(kernel: Kernel, moving: tuple[bool, ...], streamed: tuple[int, ...]) -> int:

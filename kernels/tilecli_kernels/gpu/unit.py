@@ -20,6 +20,7 @@ typedef short i16;
 typedef int i32;
 typedef float f32;
 #define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 """
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 _INFIX |= {"eq": "==", "ne": "!="}
@@ -37,6 +38,7 @@ _PRIMITIVES = {
     "extend": "{0}",
     "bitcast": "{reinterpret}({0})",
 }
+_OFFSETS = {"GLOBAL": "i64", "LOCAL": "int"}
 _REINTERPRET = {ir.F32: "as_float", ir.F64: "as_double", ir.I32: "as_uint", ir.I64: "as_ulong"}
 
 
@@ -91,8 +93,8 @@ class Unit:
     def function(self, result: str, name: str, parameters: Iterable[str], body: Iterable[str]) -> str:
         return self.define(name, block(f"DEVICE {result} {name}({', '.join(parameters)})", body))
 
-    def source(self, name: str, threads: int, parameters: Iterable[str], body: Iterable[str]) -> Source:
-        kernel = block(f"KERNEL({threads}) void {name}({', '.join(parameters)})", body)
+    def source(self, name: str, threads: int, parameters: Iterable[str], body: Iterable[str], head: str = "") -> Source:
+        kernel = block(f"{head or f'KERNEL({threads})'} void {name}({', '.join(parameters)})", body)
         return Source(name, self.text(kernel), threads)
 
     def text(self, *rest: str) -> str:
@@ -109,6 +111,10 @@ class Unit:
                 names[value] = f"t{len(lines)}"
                 lines.append(f"const {c_type(value.type)} {names[value]} = {expression};")
         return lines, [names[root] for root in roots]
+
+    def assign(self, targets: Sequence[str], values: Sequence[Value], known: Mapping[Value, str]) -> list[str]:
+        lines, results = self.statements(values, known)
+        return [*lines, *(f"{target} = {result};" for target, result in zip(targets, results, strict=True))]
 
     def _expression(self, value: Value, args: list[str]) -> str:
         if value.op == "call":
@@ -160,13 +166,40 @@ class Unit:
         name = f"{dtype.name}x{lanes}"
         return self.define(name, f"{block('typedef union', members)} {name};")
 
-    def load(self, dtype: DType, lanes: int) -> str:
+    def load(self, dtype: DType, lanes: int, space: str = "GLOBAL") -> str:
         """`vector load(base, element offset)`"""
         vector = self.vector(dtype, lanes)
         access, count = _accesses(lanes * dtype.size)
-        copy = unrolled("n", count, [f"raw.access[n] = ((GLOBAL const {access}*)(base + at * {dtype.size}))[n];"])
-        parameters = ["GLOBAL const u8* base", "i64 at"]
-        return self.function(vector, f"load_{vector}", parameters, [f"{vector} raw;", copy, "return raw;"])
+        copy = unrolled("n", count, [f"raw.access[n] = (({space} const {access}*)(base + at * {dtype.size}))[n];"])
+        parameters = [f"{space} const u8* base", f"{_OFFSETS[space]} at"]
+        name = f"load_{space.lower()}_{vector}"
+        return self.function(vector, name, parameters, [f"{vector} raw;", copy, "return raw;"])
+
+    def load_shifted(self, dtype: DType, lanes: int) -> str:
+        """As `load`, for narrow elements that start anywhere. It reads up to a word past the vector."""
+        vector, count = self.vector(dtype, lanes), lanes * dtype.size // 4
+        body = [
+            f"{vector} raw;",
+            f"base += at * {dtype.size};",
+            "const u32 past = (u32)(u64)base % 4;",
+            "GLOBAL const u32* words = (GLOBAL const u32*)(base - past);",
+            unrolled("n", count, ["raw.word[n] = ((u64)words[n + 1] << 32 | words[n]) >> 8 * past;"]),
+            "return raw;",
+        ]
+        return self.function(vector, f"load_shifted_{vector}", ["GLOBAL const u8* base", "i64 at"], body)
+
+    def join(self, dtype: DType, lanes: int) -> str:
+        """`vector join(single elements)`"""
+        vector, single = self.vector(dtype, lanes), self.vector(dtype, 1)
+        fill = unrolled("n", lanes * dtype.parts, [f"raw.part[n] = each[n / {dtype.parts}].part[n % {dtype.parts}];"])
+        # Left to itself, the compiler assembles narrow parts with 64-bit shifts.
+        if dtype.size < 4 <= lanes * dtype.size:
+            count = 4 // dtype.size
+            terms = (f"each[{count} * n + {k}].part[0] * {1 << 8 * dtype.size * k}u" for k in range(count))
+            fill = unrolled("n", lanes // count, [f"raw.word[n] = {' + '.join(terms)};"])
+        return self.function(
+            vector, f"join_{vector}", [f"const {single}* each"], [f"{vector} raw;", fill, "return raw;"]
+        )
 
     def decode(self, port: Port, lanes: int) -> str:
         """`void decode(vector, values)`; a complex element is two neighbouring values."""
@@ -186,7 +219,7 @@ class Unit:
         """A statement that loads and decodes."""
         return f"{self.decode(port, lanes)}({self.load(port.dtype, lanes)}({base}, {at}), {values});"
 
-    def store(self, dtype: DType, lanes: int) -> str:
+    def store(self, dtype: DType, lanes: int, space: str = "GLOBAL") -> str:
         """`void store(base, element offset, values)`, which rounds and encodes them."""
         vector = self.vector(dtype, lanes)
         if self._by_words(dtype, lanes):
@@ -198,9 +231,9 @@ class Unit:
             lines, (raw,) = self.statements([codecs.encode(value, dtype)], {value: "v[n]"})
             fill = unrolled("n", lanes * dtype.parts, [*lines, f"raw.part[n] = {raw};"])
         access, count = _accesses(lanes * dtype.size)
-        copy = unrolled("n", count, [f"((GLOBAL {access}*)(base + at * {dtype.size}))[n] = raw.access[n];"])
-        parameters = ["GLOBAL u8* base", "i64 at", f"const {value_type(dtype)}* v"]
-        return self.function("void", f"store_{vector}", parameters, [f"{vector} raw;", fill, copy])
+        copy = unrolled("n", count, [f"(({space} {access}*)(base + at * {dtype.size}))[n] = raw.access[n];"])
+        parameters = [f"{space} u8* base", f"{_OFFSETS[space]} at", f"const {value_type(dtype)}* v"]
+        return self.function("void", f"store_{space.lower()}_{vector}", parameters, [f"{vector} raw;", fill, copy])
 
     def _by_words(self, dtype: DType, lanes: int) -> bool:
         return dtype in self.dialect.word_codecs and lanes * dtype.size >= 4
