@@ -26,6 +26,7 @@ from tilecli.host import numpy_dtype
 from tilecli_kernels.dtypes import BY_NAME
 
 ALPHA, BETA = 0.7, -1.3
+SQUARE, ODD, THIN = (16384, 16384), (12001, 12001), (1 << 26, 3)
 
 
 def random_array(library, shape, name, seed=0):
@@ -34,9 +35,14 @@ def random_array(library, shape, name, seed=0):
     return tilecli.cast(parts.view("c8" if dtype.is_complex else "f4")[..., 0], dtype=name)
 
 
+def as_tensor(array):
+    import torch
+
+    return torch.from_dlpack(array.view("u1")).view(getattr(torch, array.dtype.name))
+
+
 def _resident_cases():
     """Each case: its name, the operands' shapes and types, the call, and its share of the copy rate."""
-    square, odd, thin = (16384, 16384), (12001, 12001), (1 << 26, 3)
     axpby = partial(tilecli.axpby, alpha=ALPHA, beta=BETA)
 
     def per_row(x, v):
@@ -46,21 +52,21 @@ def _resident_cases():
         return tilecli.mul(x, per_col=v)
 
     for name in ("f32", "bf16", "f16", "e4m3", "e5m2", "f64", "c64"):
-        yield f"axpby {name}", [(square, name)] * 2, axpby, 0.95
-    yield "axpby bf16, masked", [(square, "bf16")] * 2 + [(square, "e4m3")], lambda x, y, m: axpby(x, y, mask=m), 0.95
-    yield "mul of three e4m3", [(square, "e4m3")] * 3, tilecli.mul, 0.95
+        yield f"axpby {name}", [(SQUARE, name)] * 2, axpby, 0.95
+    yield "axpby bf16, masked", [(SQUARE, "bf16")] * 2 + [(SQUARE, "e4m3")], lambda x, y, m: axpby(x, y, mask=m), 0.95
+    yield "mul of three e4m3", [(SQUARE, "e4m3")] * 3, tilecli.mul, 0.95
     for source, target in [("f32", "bf16"), ("f32", "e4m3"), ("e4m3", "f32"), ("bf16", "e5m2"), ("f64", "f16")]:
-        yield f"cast {source} to {target}", [(square, source)], partial(tilecli.cast, dtype=target), 0.95
+        yield f"cast {source} to {target}", [(SQUARE, source)], partial(tilecli.cast, dtype=target), 0.95
     for name in ("f32", "bf16", "e4m3"):
         harder = 0.45 if name == "e4m3" else 0.85
-        yield f"add a scalar, {name}", [(square, name)], lambda x: tilecli.add(x, 1.5), 0.95
-        for shape in (square, odd, thin):
+        yield f"add a scalar, {name}", [(SQUARE, name)], lambda x: tilecli.add(x, 1.5), 0.95
+        for shape in (SQUARE, ODD, THIN):
             size = "x".join(map(str, shape))
             yield f"sub per row, {name} {size}", [(shape, name), (shape[:1], name)], per_row, 0.95
             yield f"mul per column, {name} {size}", [(shape, name), (shape[1:], name)], per_col, 0.95
-        yield f"div {name}", [(square, name)] * 2, tilecli.div, harder
-        yield f"fma {name}", [(square, name)] * 3, tilecli.fma, harder
-        for shape in (square, odd):
+        yield f"div {name}", [(SQUARE, name)] * 2, tilecli.div, harder
+        yield f"fma {name}", [(SQUARE, name)] * 3, tilecli.fma, harder
+        for shape in (SQUARE, ODD):
             yield f"tril {name} {shape[0]}", [(shape, name)], tilecli.tril, harder
             yield f"transpose {name} {shape[0]}", [(shape, name)], tilecli.transpose, harder
 
@@ -95,7 +101,7 @@ def resident_peers():
     heading("CUDA, axpby on 16384x16384 operands on the device")
     for name in ("f32", "bf16", "e4m3"):
         x, y = (random_array(cupy, (16384, 16384), name, seed) for seed in range(2))
-        tensors = [torch.from_dlpack(a.view("u1")).view(getattr(torch, x.dtype.name)) for a in (x, y)]
+        tensors = [as_tensor(x), as_tensor(y)]
         peers = {"PyTorch": partial(widened if name == "e4m3" else plain, *tensors)}
         peers["torch.compile"] = partial(torch.compile(widened, dynamic=False), *tensors)
         if name == "f32":
@@ -103,6 +109,34 @@ def resident_peers():
         ours = cuda_seconds(partial(tilecli.axpby, x, y, alpha=ALPHA, beta=BETA))
         for peer, call in peers.items():
             report(name, ours, peer, cuda_seconds(call), 0.95)
+    _casts_and_broadcasts()
+
+
+def _casts_and_broadcasts():
+    import cupy
+    import torch
+
+    def converted(x, dtype):
+        return x.to(dtype)
+
+    def scaled(x, v):
+        return (x.float() * v.float()).to(x.dtype)
+
+    def compare(case, ours, function, *arguments):
+        torch.compiler.reset()  # after a few shapes it would stop compiling
+        theirs = partial(torch.compile(function, dynamic=False), *arguments)
+        assert torch.equal(as_tensor(ours()).view(torch.uint8), theirs().view(torch.uint8)), case
+        report(case, cuda_seconds(ours), "torch.compile", cuda_seconds(theirs), 0.95)
+
+    heading("CUDA, casts and broadcasts on the device")
+    for source, target in [("f32", "bf16"), ("bf16", "e4m3"), ("e4m3", "f32")]:
+        x, dtype = random_array(cupy, SQUARE, source), getattr(torch, BY_NAME[target].numpy_name)
+        compare(f"cast {source} to {target}", partial(tilecli.cast, x, dtype=target), converted, as_tensor(x), dtype)
+    for name, shape in [("f32", SQUARE), ("bf16", ODD), ("e4m3", ODD), ("e4m3", THIN)]:
+        for axis, extents in {"row": (shape[0], 1), "column": (1, shape[1])}.items():
+            x, v = random_array(cupy, shape, name), random_array(cupy, extents, name, 1)
+            case = f"mul per {axis}, {name} {shape[0]}x{shape[1]}"
+            compare(case, partial(tilecli.mul, x, v), scaled, as_tensor(x), as_tensor(v))
 
 
 def in_memory():

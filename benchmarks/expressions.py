@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import tilecli
-from elementwise import random_array
+from elementwise import SQUARE, as_tensor, random_array
 from measure import (
     cuda_copy_rate,
     cuda_seconds,
@@ -23,7 +23,6 @@ from measure import (
     run_sections,
 )
 
-SQUARE = (16384, 16384)
 VOCABULARIES = [(8192, 32000), (4096, 50257), (2048, 128256)]
 SOFTMAX = "e = exp(x - row_max(x)); e / row_sum(e)"
 LAYER_NORM = "d = x - row_mean(x); d * rsqrt(row_mean(d * d) + 1e-5)"
@@ -88,13 +87,10 @@ def resident_peers():
     import cupy
     import torch
 
-    def tensor(array):
-        return torch.from_dlpack(array.view("u1")).view(getattr(torch, array.dtype.name))
-
     heading(f"CUDA, {_size(SQUARE)} operands on the device")
     for name in ("f32", "f16"):
         arrays = _chain_operands(cupy, SQUARE, name)
-        tensors = {key: tensor(array) for key, array in arrays.items()}
+        tensors = {key: as_tensor(array) for key, array in arrays.items()}
         for case, text in CHAINS.items():
             ours, eager = cuda_seconds(partial(tilecli.evaluate, text, **arrays)), _as_function(text, torch)
             report(f"{case}, {name}", ours, "CuPy", cuda_seconds(partial(_as_function(text, cupy), **arrays), 5), 2)
