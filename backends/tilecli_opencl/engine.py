@@ -1,6 +1,6 @@
 """Matrix work without a BLAS: large products are packed for the fast kernel, and the rest go to the portable tiles.
 
-The thresholds were measured on an H100.
+The thresholds were measured on an H100 and an H200.
 """
 
 import struct

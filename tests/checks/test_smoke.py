@@ -21,7 +21,8 @@ def test_it_passes(cli, backend, needs):
     # All of it would take PoCL longer than the rest of the suite.
     chosen = ["axpby"] if backend != "cpu" and not needs(backend).info.is_gpu else []
     jobs = cli.json("smoke", *chosen, "--backend", backend)["jobs"]
-    assert len({job["name"] for job in jobs}) == len(jobs) == (2 if chosen else 188)
+    devices = {job["details"]["device_number"] for job in jobs}
+    assert len({job["name"] for job in jobs}) == len(jobs) == (2 if chosen else 188) * len(devices)
     assert {job["status"] for job in jobs} == {"ok"}
 
 

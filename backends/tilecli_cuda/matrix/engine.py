@@ -1,4 +1,4 @@
-"""Chooses the route for each matrix problem on an NVIDIA GPU. The thresholds were measured on an H100."""
+"""Chooses the route for each matrix problem on an NVIDIA GPU. The thresholds were measured on an H100 and an H200."""
 
 import math
 from functools import cache
