@@ -34,6 +34,14 @@ def _to_files(count):
     ]
 
 
+def _checked(count):
+    return [job | {"check": True} for job in _to_files(count)]
+
+
+def _in_place(count):
+    return [{"op": "axpby", "inputs": ["x.npy", "y.npy"], "beta": -1, "in_place": True}] * count
+
+
 def _each_file(count):
     return [{"op": "axpby", "each": f"{count}/*.npy", "inputs": ["{file}", "y.npy"], "output": "out/{stem}.npy"}]
 
@@ -57,7 +65,7 @@ def _small_operands(folder):
         np.save(Path(folder, name), np.random.default_rng(0).standard_normal((64, 64), np.float32))
 
 
-def jobs():
+def jobs(backends=("cpu", "cuda", "opencl")):
     measure.heading(f"{JOBS:,} jobs of axpby on 64 x 64 f32: the time for each, after start-up")
     with tempfile.TemporaryDirectory() as folder:
         _small_operands(folder)
@@ -66,7 +74,8 @@ def jobs():
             for number in range(count):
                 shutil.copy(Path(folder, "x.npy"), Path(folder, f"{count}/{number}.npy"))
         cases = {"chained by $name": _chained, "`each` file": _each_file, "a new alpha and file each": _to_files}
-        for backend in filter(measure.has_backend, ("cpu", "cuda", "opencl")):
+        cases |= {"the same, checked": _checked, "in place": _in_place}
+        for backend in filter(measure.has_backend, backends):
             for case, made in cases.items():
                 each = _each_job(folder, made, "--backend", backend)
                 measure.report(f"{case}, {backend}", each, "the limit", TARGET_SECONDS, 1)

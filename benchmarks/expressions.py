@@ -1,6 +1,7 @@
 """Reductions, softmax and fused chains beside numexpr, SciPy, CuPy, PyTorch and torch.compile."""
 
 import importlib
+import itertools
 import os
 import tempfile
 from functools import partial
@@ -163,6 +164,15 @@ def from_files():
             report(case, ours, peer, theirs, target, f"{peak:.0f} MiB")
 
 
+def _other_small_calls(x, y):
+    alphas = itertools.count(2.5)
+    return {
+        "axpby with a new alpha each time": lambda: tilecli.axpby(x, y, alpha=next(alphas)),
+        "axpby in place": partial(tilecli.axpby, x, y.copy(), alpha=0.5, in_place=True),
+        "gemm": partial(tilecli.gemm, x, y.T),
+    }
+
+
 def small_call():
     heading("A small repeated Python call")
     for label in ["NumPy", "CuPy"][: 1 + has_backend("cuda")]:
@@ -172,6 +182,8 @@ def small_call():
             operands = {"x": x, "y": y} if "y" in text else {"x": x}
             ours = host_seconds(partial(tilecli.evaluate, text, **operands), 2001)
             report(f"{text.replace(SOFTMAX, 'softmax')}, {label} arrays", ours, "the limit", 100e-6, 1)
+        for case, call in _other_small_calls(x, y).items():
+            report(f"{case}, {label} arrays", host_seconds(call, 2001), "the limit", 100e-6, 1)
 
 
 if __name__ == "__main__":
