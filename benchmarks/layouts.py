@@ -155,7 +155,7 @@ def scaling():
     heading(f"File to file: `mul x 2` on {10 * small / GIB:.1f} GiB of f32 and on a tenth of it, less the start-up")
     measured = {False: [], True: []}
     with tempfile.TemporaryDirectory(dir=".") as folder:
-        for nbytes, repeats in ((1024, 2), (small, 3), (10 * small, 1)):
+        for nbytes, repeats in ((1024, 2), (small, 3), (10 * small, 1 if small == GIB else 5)):
             shape = (math.isqrt(nbytes // 4),) * 2
             write_array(f"{folder}/x.npy", shape, every=16)
             for fortran, samples in measured.items():

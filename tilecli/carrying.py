@@ -22,7 +22,7 @@ _GPU_BAND = 1 << 30
 # Below this, a thread spends more time in Python than in moving bytes, so fewer threads get larger chunks.
 _LEAST_CHUNK = 1 << 20
 # A chunk whose views cross needs long runs along two axes, but should still fit in a cache.
-_LEAST_CROSSING, _CROSSING_CHUNK = 4224 << 10, 13 << 20
+_LEAST_CROSSING, _MOST_CROSSING = 4224 << 10, 13 << 20
 # A band does not fit in one. Its fresh pages and its trip through memory cost as much as copying it this many times.
 _BAND_COST = 3
 
@@ -80,16 +80,24 @@ class Carrier:
 Step = Callable[[Carrier, View, View, memoryview], None]
 
 
+def _crossing_chunk(shape: Shape, traffic: Sequence[Traffic], *budgets: int) -> Shape:
+    """The larger one strains the cache, so it must save as much as a copy of it would cost."""
+    small, large = (chunks.crossable(shape, traffic, budget) for budget in budgets)
+    saved = chunks.overhead(traffic, small) - chunks.overhead(traffic, large)
+    return large if saved > chunks.box_bytes(traffic, large) / math.prod(large) else small
+
+
 def _cut(
     device: Device, shape: Shape, traffic: Sequence[Traffic], room: int, *, crossing: bool = False
 ) -> tuple[Shape, int]:
     """The extents of a chunk, and how many threads may each have one."""
     room = min(room, _MOST_IN_CHUNKS)
-    least, wanted = (
-        (min(_LEAST_CROSSING, room // 2), _CROSSING_CHUNK) if crossing else (_LEAST_CHUNK, device.chunk_bytes)
-    )
-    budget = min(wanted, max(room // device.workers, least), device.largest_buffer(), room)
-    extents = (chunks.crossable if crossing else chunks.box_extents)(shape, traffic, budget)
+    share, largest = room // device.workers, min(device.largest_buffer(), room)
+    if crossing:
+        small = min(_LEAST_CROSSING, room // 2, largest)
+        extents = _crossing_chunk(shape, traffic, small, min(_MOST_CROSSING, max(share, small), largest))
+    else:
+        extents = chunks.box_extents(shape, traffic, min(device.chunk_bytes, max(share, _LEAST_CHUNK), largest))
     if extents == shape:
         return extents, 1
     most = room // (chunks.box_bytes(traffic, extents) or 1)
