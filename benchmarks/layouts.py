@@ -155,10 +155,11 @@ def scaling():
     heading(f"File to file: `mul x 2` on {10 * small / GIB:.1f} GiB of f32 and on a tenth of it, less the start-up")
     measured = {False: [], True: []}
     with tempfile.TemporaryDirectory(dir=".") as folder:
-        for nbytes, repeats in ((1024, 2), (small, 3), (10 * small, 1 if small == GIB else 5)):
+        # 10 GiB is timed once in each order, after one run that caches it.
+        for nbytes, counts in ((1024, (3, 3)), (small, (3, 3)), (10 * small, (1, 0) if small == GIB else (5, 5))):
             shape = (math.isqrt(nbytes // 4),) * 2
             write_array(f"{folder}/x.npy", shape, every=16)
-            for fortran, samples in measured.items():
+            for (fortran, samples), repeats in zip(measured.items(), counts, strict=True):
                 describe(f"{folder}/x.npy", shape, fortran=fortran)
                 samples.append(timed(folder, "mul", "x.npy", 2, repeats=repeats))
                 check(folder, doubled, "x.npy")

@@ -75,7 +75,8 @@ def process(words, folder=None, repeats=5, before=None):
             before()
         command = [sys.executable, "-S", "-c", _MEASURE, *map(str, words)]
         samples.append([*map(float, subprocess.check_output(command, cwd=folder, env=environment).split())])
-    return statistics.median(seconds for seconds, _ in samples[1:]), max(peak for _, peak in samples[1:])
+    counted = samples[1:] or samples  # without repeats, the warm-up itself
+    return statistics.median(seconds for seconds, _ in counted), max(peak for _, peak in counted)
 
 
 def python(script):
