@@ -19,8 +19,6 @@ from tilecli.views import Shape
 # What stands for a real number of each type in a fingerprint.
 _BLANKS = {kind: object() for kind in (float, int, np.float64, np.float32, np.int64, np.int32)}
 _NAMES = (str, bool, type(None), type, np.dtype)
-# `os.environ.get` would take a quarter of a call's time.
-_variable = vars(os.environ)["_data"].get
 
 
 class _Shortcut(NamedTuple):
@@ -93,7 +91,7 @@ def _fingerprint(
         else:
             return None, ()
     if on_host:
-        marks += _variable(b"TILECLI_BACKEND"), _variable(b"TILECLI_DEVICE")
+        marks += os.environ.get("TILECLI_BACKEND"), os.environ.get("TILECLI_DEVICE")
     return tuple(marks), reals
 
 
