@@ -165,3 +165,12 @@ def test_in_place_keeps_the_way_a_type_is_stored(stored):
     target = x.astype(stored) if name == "f16" else x.copy().view(stored)
     tilecli.transpose(target, in_place=True)
     assert_same(tilecli.cast(target, dtype=name), x.T)
+
+
+def test_a_check_changes_no_bit_of_a_sum(backend, rng):
+    x = rng.standard_normal((1001, 36), "f4")
+    for layout in (x[:, ::-1], x[::-1, 1:-2], np.asfortranarray(x)):
+        plain, checked = (
+            tilecli.evaluate("col_sum(x) + sum(x)", x=layout, backend=backend, check=c) for c in (False, True)
+        )
+        assert_same(plain, checked)

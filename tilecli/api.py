@@ -146,8 +146,8 @@ def _new_array(request: Request, machine: Machine, resident: Any) -> tuple[Any, 
     array = new_array(shape, host.numpy_dtype(dtype))
     result = View.dense(memory_of(array), dtype, shape)
     recording = None
-    if request.settings.check:
-        execute(request, machine, result)
+    if request.settings.check or not all(map(machine.holds, [*request.arrays, result])):
+        execute(request, machine, result)  # by the command's route, as another might sum in another order
     else:
         recording = request.plan.run(machine, request.arrays, result)
     files.verify_unchanged(request.arrays)
