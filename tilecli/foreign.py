@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -10,7 +10,20 @@ from tilecli import files, host, kinds
 from tilecli.backend import registry
 from tilecli.backend.protocol import Device
 from tilecli.errors import InputError
-from tilecli.views import View
+from tilecli.views import Shape, View
+
+
+class _CupyDevice(Protocol):
+    """What the cuda backend's devices add to `Device`."""
+
+    def adopt(self, array: Any) -> View:
+        """An array as a view, without a copy."""
+
+    def memory_of(self, array: Any) -> Any:
+        """The memory of that view."""
+
+    def new_array(self, shape: Shape, numpy_type: "np.dtype[Any]") -> Any:
+        """In C order, and uninitialised."""
 
 
 def is_array(value: object) -> bool:
@@ -29,14 +42,17 @@ def owner(array: Any) -> Device:
 
 def arrays_of(gpu: Device | None) -> tuple[Callable[..., Any], Callable[[Any], Any]]:
     """For a GPU or else the host: how to make an array from a shape and a NumPy type, and how to get its memory."""
-    return (gpu.new_array, gpu.memory_of) if gpu else (np.empty, host.memory_of)
+    if gpu is None:
+        return np.empty, host.memory_of
+    maker = cast(_CupyDevice, gpu)
+    return maker.new_array, maker.memory_of
 
 
 def view_of(operand: Any) -> View:
     if type(operand) is np.ndarray:
         return host.from_numpy(operand)
     if on_gpu(operand):
-        return owner(operand).adopt(operand)
+        return cast(_CupyDevice, owner(operand)).adopt(operand)
     if isinstance(operand, str | os.PathLike):
         return files.open_array(os.fspath(operand))
     if isinstance(operand, np.ma.MaskedArray):

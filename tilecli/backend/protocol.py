@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from tilecli import host
 from tilecli.backend import tape
 from tilecli.host import HostBuffer
 from tilecli.views import Shape, View
@@ -14,8 +13,6 @@ from tilecli_kernels.dtypes import DType
 from tilecli_kernels.kernel import Kernel
 
 if TYPE_CHECKING:
-    import numpy as np
-
     from tilecli.matrix.engine import Engine
 
 PROTOCOL_VERSION = 1
@@ -99,20 +96,6 @@ class Device(ABC):
         work()
         self.wait()
         return time.perf_counter() - began
-
-    def adopt(self, array: Any) -> View:
-        """One of the backend library's own arrays as a view, without a copy."""
-        return host.from_numpy(array)
-
-    def memory_of(self, array: Any) -> Any:
-        """The memory of the view that `adopt` would give."""
-        return host.memory_of(array)
-
-    def new_array(self, shape: Shape, numpy_type: "np.dtype[Any]") -> Any:
-        """One of those arrays, in C order and uninitialised."""
-        import numpy as np
-
-        return np.empty(shape, numpy_type)
 
     def empty(self, dtype: DType, shape: Shape) -> View:
         view = View.dense(None, dtype, shape)
