@@ -95,6 +95,14 @@ def elementwise():
             report(case, seconds(work, queued=8), peer, moved / copy_rate, 0.9)
 
 
+@cache
+def clblast():
+    try:
+        return ctypes.CDLL("libclblast.so.1")
+    except OSError:
+        return None
+
+
 def with_clblast(routine, a, b, out):
     """Its trmm and trsm are in place, so their time includes a copy of B."""
     size, real = ctypes.c_size_t, ctypes.c_double if b.dtype.is_wide else ctypes.c_float
@@ -112,7 +120,7 @@ def with_clblast(routine, a, b, out):
         words = [LEFT, LOWER, order, columns, alpha, *left, *right, beta, *result]
     else:
         words = [LOWER, NO_TRANSPOSE, order, columns, alpha, *left * ("2" in routine), *right, beta, *result]
-    function = getattr(ctypes.CDLL("libclblast.so.1"), f"CLBlast{PREFIXES[b.dtype.name].upper()}{routine}")
+    function = getattr(clblast(), f"CLBlast{PREFIXES[b.dtype.name].upper()}{routine}")
     queue = ctypes.c_void_p(machine().device.queue.int_ptr)
 
     def work():
@@ -179,5 +187,6 @@ def matrices(name):
             compare(routine, name, *map(scaled, shape))
 
 
-if __name__ == "__main__":
-    run_sections(__doc__, elementwise=elementwise, **{name: partial(matrices, name) for name in PREFIXES})
+if __name__ == "__main__" and has_backend("opencl"):
+    beside_clblast = {name: partial(matrices, name) for name in PREFIXES if clblast()}
+    run_sections(__doc__, elementwise=elementwise, **beside_clblast)
