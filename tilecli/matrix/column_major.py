@@ -20,10 +20,6 @@ class Stored(NamedTuple):
     leading: int
     lower: bool
 
-    @property
-    def address(self) -> int:
-        return int(self.view.memory.address) + self.view.offset * self.view.dtype.size
-
 
 def leading_dimension(view: View) -> int | None:
     """None unless the view is column-major."""
