@@ -98,17 +98,18 @@ def rested(work, products):
     return cuda_seconds(work, 5 if products >= 1 << 38 else 15)
 
 
-def beside_cublas(routine, name, order, columns, target, batch=(), positive=False, fortran=False):
+def beside_cublas(routine, name, order, columns, target, batch=(), positive=False, fortran=False, graded=False):
     import cupy
 
     a, b = operands(cupy, routine, name, order, columns, batch, positive)
+    if graded:
+        b *= cupy.logspace(0, -8, order)[:, None]
     a, b = (cupy.asfortranarray(a), cupy.asfortranarray(b)) if fortran else (a, b)
     works = ours(routine, a, b), with_cublas(routine, name, a, b)
     errors = "errors {:.1e} and {:.1e}".format(*(error(cupy, routine, a, b, work()) for work in works))
     mine, theirs = (rested(work, b.size * order) for work in works)
-    case = (
-        f"{routine} {name} {'x'.join(map(str, (*batch, order, columns)))}{' positive' * positive}{' Fortran' * fortran}"
-    )
+    case = f"{routine} {name} {'x'.join(map(str, (*batch, order, columns)))}"
+    case += " positive" * positive + " Fortran" * fortran + " graded" * graded
     report(case, mine, "cuBLAS", theirs, target, errors)
     return mine
 
@@ -127,7 +128,7 @@ def double():
     import cupy
 
     heading("f64 and c128 on CUDA")
-    for name, order in (("f64", 4096), ("f64", 4099), ("f64", 8192), ("c128", 4096)):
+    for name, order in (("f64", 4096), ("f64", 4099), ("f64", 8192), ("f64", 12000), ("c128", 4096)):
         a, b = operands(cupy, "gemm", name, order, order)
         for routine in (*ROUTINES, "gemm"):
             target = {4096: 2, 8192: 1.6}.get(order, 0.95) if (routine, name) == ("trsm", "f64") else 0.95
@@ -137,6 +138,8 @@ def double():
             if routine in ("trmm", "symm", "syrk"):
                 useful = rested(with_cublas("gemm", name, a, b), order**3) / (1 if routine == "symm" else 2)
                 report(f"{routine} {name} {order}x{order}", mine, "GEMM's rate", useful, 0.9)
+    for routine in ("trmm", "trsm", "symm", "gemm"):  # data that residues refuse
+        beside_cublas(routine, "f64", 8192, 8192, 0.95, graded=True)
 
 
 def thin():

@@ -59,6 +59,16 @@ def backend(request, needs):
 
 
 @pytest.fixture
+def engine(needs):
+    """The module that routes matrix work on a Hopper GPU."""
+    if needs("cuda").capability != 90:
+        pytest.skip("the GPU is not a Hopper")
+    from tilecli_cuda.matrix import engine
+
+    return engine
+
+
+@pytest.fixture
 def rng():
     return np.random.default_rng(0)
 

@@ -17,6 +17,16 @@ def skip_on_pocl(backend):
         pytest.skip("slow to compile on OpenCL without a GPU")
 
 
+def on_the_device(function):
+    """The function's fourth call on CuPy arrays, which is a replay."""
+    import cupy
+
+    def call(*arrays, **options):
+        return [function(*map(cupy.asarray, arrays), **options) for _ in range(4)][-1].get()
+
+    return call
+
+
 def wide(array):
     return np.asarray(array).astype("c16" if array.dtype.kind == "c" else "f8")
 

@@ -72,7 +72,7 @@ class CudaDevice(GpuDevice):
         with self.selected:
             runtime.free(0)  # creates the context
             self.capability = int(cupy.cuda.Device(info.number).compute_capability)
-            self.processors: int = runtime.deviceGetAttribute(runtime.cudaDevAttrMultiProcessorCount, info.number)
+            self.processors = runtime.deviceGetAttribute(runtime.cudaDevAttrMultiProcessorCount, info.number)
         self.target = Target(dialects.with_ptx(dialects.CUDA, self.capability))
         self._thread = threading.local()
 

@@ -15,15 +15,17 @@ from tilecli_kernels.gpu import dialects
 from tilecli_kernels.gpu.frame import Target
 
 SPLIT = ["split_rows"] * 2
+MEASURE = ["measure_lines"] * 2
+RESIDUES = [*MEASURE, "split_residues", "split_residues", "multiply_residues", "join_residues"]
 
 
 @pytest.fixture
 def run(nvrtc, monkeypatch):
     """`run(capability, routine, type, *shapes)` gives the sources launched, and the names of the cuBLAS calls."""
     from tilecli_cuda.device import CudaBuffer, CudaDevice
-    from tilecli_cuda.matrix import alarm, engine, halves
+    from tilecli_cuda.matrix import alarm, engine, ring
 
-    started, flag = [], memoryview(bytearray(1))
+    started = []
 
     class StandIn(CudaDevice):
         def __init__(self, capability, doubting):
@@ -36,8 +38,13 @@ def run(nvrtc, monkeypatch):
 
         def launcher(self, source, *_):
             started.append(source)
-            flag[0] |= self.doubting and source.name == "multiply_halves"
-            return lambda *_: None
+            doubts = self.doubting and source.name in ("multiply_halves", "measure_lines")
+
+            def start(words, *buffers):
+                for flag in (buffer.byte for buffer in buffers if doubts and hasattr(buffer, "byte")):
+                    flag[0] = 1
+
+            return start
 
         def upload(self, *_):
             pass
@@ -48,10 +55,10 @@ def run(nvrtc, monkeypatch):
         return lambda *_: started.append(SimpleNamespace(name=name))
 
     monkeypatch.setattr(alarm, "_thread", threading.local())
-    monkeypatch.setattr(alarm, "PinnedFlag", lambda _: SimpleNamespace(address=0, byte=flag))
+    monkeypatch.setattr(alarm, "PinnedFlag", lambda _: SimpleNamespace(address=0, byte=bytearray(1)))
     cublas = SimpleNamespace(gemm=noting("gemm"), rank_update=noting("syrk"), symmetric_product=noting("symm"))
     monkeypatch.setattr(engine, "cublas_of", lambda _: cublas)
-    monkeypatch.setattr(halves, "encode_tensor_map", lambda *_: bytes(128))
+    monkeypatch.setattr(ring, "encode_tensor_map", lambda *_: bytes(128))
 
     def launches(capability, routine, name, *shapes, doubting=False):
         device, dtype = StandIn(capability, doubting), dtypes.BY_NAME[name]
@@ -84,17 +91,23 @@ N, ODD = (4096, 4096), (4099, 4099)
         ((90, "hemm", "c64", N, N), ["map", *SPLIT, *SPLIT, "multiply_halves"]),
         ((90, "trmm", "f32", N, (4096, 64)), ["multiply_doubles"]),
         ((90, "symm", "f64", N, (4096, 64)), ["multiply_doubles"]),
-        ((90, "symm", "f64", N, N), ["map", "gemm", "map"]),
+        ((90, "symm", "f64", N, N), ["map", *RESIDUES]),
+        ((90, "symm", "f64", (2048, 2048), (2048, 2048)), ["map", "gemm", "map"]),
         ((90, "symm", "f64", N, (4096, 512)), ["symm", "map"]),
-        ((90, "symm", "f64", ODD, ODD), ["map", "multiply_doubles"]),
-        ((90, "herk", "c128", (2048, 2048)), ["syrk", "map"]),
+        ((90, "symm", "f64", (2047, 2047), (2047, 2047)), ["map", "multiply_doubles"]),
+        ((90, "herk", "c128", (2048, 2048)), RESIDUES[1:]),
+        ((90, "syrk", "f64", ODD), RESIDUES[1:3] + RESIDUES[4:]),
+        ((90, "herk", "c128", (1024, 1024)), ["syrk", "map"]),
         ((90, "herk", "c128", (2048, 64)), ["multiply_doubles"]),
-        ((90, "gemm", "f64", (8192, 8192), (8192, 8192)), ["gemm", "map"]),
+        ((90, "gemm", "f64", (8192, 8192), (8192, 8192)), RESIDUES),
+        ((90, "gemm", "f64", (2, *ODD), (2, *ODD)), RESIDUES * 2),
+        ((90, "trmm", "c128", N, N), ["multiply_doubles", *RESIDUES]),
+        ((90, "trsm", "f64", N, N), ["solve_doubles"]),
         ((90, "trsm", "f32", (99, 4, 4), (99, 4, 4)), ["small_matrices"]),
         ((90, "syrk", "f32", (512, 262144)), ["gemm", "map"]),
         ((90, "trsm", "f32", N, (4096,)), ["solve_doubles"]),
         ((90, "trsm", "f32", (4096, 64, 64), (4096, 64, 64)), ["solve_doubles"]),
-        ((90, "trsm", "f64", (8192, 8192), (8192, 8192)), ["solve_doubles", "gemm", "map", "solve_doubles"]),
+        ((90, "trsm", "f64", (8192, 8192), (8192, 8192)), ["solve_doubles", *RESIDUES] * 3 + ["solve_doubles"]),
         (
             (90, "trsm", "f32", (2048, 2048), (2048, 8192)),
             ["solve_doubles", *SPLIT, *SPLIT, "multiply_halves", "solve_doubles"],
@@ -109,6 +122,12 @@ def test_routes(run, problem, expected):
     assert names(run(*problem)) == expected
 
 
+def test_a_routine_tries_residues_no_more_once_they_give_way(run):
+    got = names(run(90, "trsm", "f64", (8192, 8192), (8192, 8192), doubting=True))
+    assert got.count("measure_lines") == 2
+    assert "multiply_residues" not in got
+
+
 def test_a_doubtful_split_is_done_again_in_f64(run):
     assert names(run(90, "syrk", "f32", N, doubting=True)) == [*SPLIT, "multiply_halves", "multiply_doubles", "map"]
 
@@ -120,6 +139,8 @@ def test_a_doubtful_split_is_done_again_in_f64(run):
         (90, "syrk", "f16", (99, 15, 15)),
         (90, "symm", "f64", (99, 99), (99, 99)),
         (90, "herk", "c64", N),
+        (90, "syrk", "f64", N),
+        (90, "herk", "c128", N),
         (90, "trmm", "c64", (99, 99), (99, 9)),
         (90, "trsm", "f64", N, (4096, 64)),
         (75, "trsm", "f32", N, (4096, 9)),

@@ -19,7 +19,7 @@ from matrix_support import (
 )
 from support import normal
 from tilecli import host
-from tilecli.matrix import blocks
+from tilecli.matrix import blocks, tiled
 from tilecli.matrix.engine import Engine
 from tilecli.matrix.problems import Factor
 from tilecli.matrix.tiled import TiledEngine
@@ -87,6 +87,17 @@ def test_many_small_matrices(rng, backend, name, order):
         check_poisoned_row(rng, name, order, 5, uplo, backend=backend)
 
 
+@pytest.mark.parametrize(("name", "order"), [("f32", 37), ("f64", 41), ("c64", 18), ("bf16", 5)])
+def test_many_columns_that_share_a_small_matrix(rng, backend, monkeypatch, name, order):
+    monkeypatch.setattr(tiled, "MANY_COLUMNS", 300)
+    for side, uplo, diag in [("left", "lower", "non-unit"), ("right", "lower", "unit")]:
+        check_trmm(rng, name, order, 333, side, uplo, "c", diag, backend=backend)
+        check_trsm(rng, name, order, 333, side, uplo, "c", diag, backend=backend)
+    check_gemm(rng, name, order, 333, order - 2, "c", "t", backend=backend)
+    check_gemm(rng, name, 333, order - 3, order, "n", "c", backend=backend)
+    check_poisoned_row(rng, name, order, 333, "upper", backend=backend)
+
+
 def test_halves():
     assert [blocks.halves(order, 16)[0].stop for order in (17, 32, 33, 64, 100)] == [16, 16, 32, 32, 64]
 
@@ -116,9 +127,9 @@ def test_the_split_into_halves(rng, needs, name, doubled):
     given[0, 3, 5] *= 2.0**-35
     given[0, 4] = 0
     view = machine.fetch(host.from_numpy(given))
-    operand = split(TiledEngine(machine.device), Factor(view), view.dtype, doubled=doubled)
+    operand, facts = split(TiledEngine(machine.device), Factor(view), view.dtype, doubled=doubled)
     high, low = wide(host.as_numpy(machine.to_host(operand.view)))
-    peaks, lost = host.as_numpy(machine.to_host(operand.facts)).view("f4")[0, :70].T
+    peaks, lost = host.as_numpy(machine.to_host(facts)).view("f4")[0, :70].T
 
     reals = given[0].view("f4")
     assert (peaks == abs(reals).max(1)).all()

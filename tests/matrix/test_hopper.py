@@ -13,23 +13,15 @@ from matrix_support import (
     check_trmm,
     check_trsm,
     flipped,
+    on_the_device,
     poisoned,
     triangle,
     wide,
 )
 from support import assert_same, normal
-from tilecli_kernels.matrix.halves import Variant
+from tilecli_kernels.matrix.ring import Ring
 
 CUDA = {"backend": "cuda"}
-
-
-@pytest.fixture
-def engine(needs):
-    if needs("cuda").capability != 90:
-        pytest.skip("the GPU is not a Hopper")
-    from tilecli_cuda.matrix import engine
-
-    return engine
 
 
 @pytest.fixture
@@ -65,7 +57,7 @@ def check_products(rng, name, order, columns):
 )
 def test_sixteen_bit_and_split_products(rng, engine, splitting, monkeypatch, name, columns, cluster):
     monkeypatch.setattr(
-        engine.halves, "choose_variant", lambda _, dtype, split, __: Variant(dtype, split, columns, cluster)
+        engine.halves, "choose_ring", lambda _, dtype, split, __: Ring(dtype.name, 1 + split, columns, cluster)
     )
     check_products(rng, name, 597, 307)
     assert not any(splitting)
@@ -126,16 +118,6 @@ def test_the_routes_of_large_problems(rng, needs, monkeypatch, name, own_engine)
 
 def test_a_large_symmetric_matrix_with_few_columns(rng, engine):
     check_symm(rng, "f32", 6401, 33, **CUDA)
-
-
-def on_the_device(function):
-    """The function's fourth call on CuPy arrays, which is a replay."""
-    import cupy
-
-    def call(*arrays, **options):
-        return [function(*map(cupy.asarray, arrays), **options) for _ in range(4)][-1].get()
-
-    return call
 
 
 @pytest.mark.parametrize("name", ["f64", "c128"])

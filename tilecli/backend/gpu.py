@@ -24,6 +24,8 @@ class GpuDevice(Device):
     """Its buffers have an `address`; where that is hidden, any multiple of 16 will do."""
 
     target: Target
+    # How many groups it can run with none sharing a processor.
+    processors: int = 1
 
     def __init__(self) -> None:
         self._kernels: dict[Source, Any] = {}

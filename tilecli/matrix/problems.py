@@ -125,6 +125,14 @@ class Product(NamedTuple):
         upper: Literal["product", "unused"] = "product" if self.upper == "product" else "unused"
         return Product(self.a, self.b, out, self.working, self.alpha, int(adding), out if adding else None, upper)
 
+    @property
+    def transposed(self) -> "Product | None":
+        """The same work as out' = alpha b' a' + beta c', which only a general product can be."""
+        if self.a.form != "general" or self.upper != "product":
+            return None
+        c = None if self.c is None else self.c.transposed
+        return self._replace(a=self.b.transposed, b=self.a.transposed, out=self.out.transposed, c=c)
+
     def opposite(self) -> "Product":
         """With alpha a b transposed, and conjugated if `hermitian`: the other term of syr2k and her2k."""
         a, b = self.b.transposed, self.a.transposed

@@ -13,7 +13,10 @@ from tilecli_kernels.matrix.template import EVERYWHERE, FINISH, MATRIX, UPPERS
 
 # One warp runs the substitution, unrolled; a longer one waits on the instruction cache.
 _SOLVED_AT_ONCE = 16
-_COLUMN_BYTES = 128
+# With this many columns to share a small matrix, a thread to each beats a tile up to these lengths.
+MANY_COLUMNS = 1 << 14
+_LONGEST_COLUMN, _LONGEST_COLUMN_BYTES = 48, 384
+_WIDE_THREADS = 128
 
 
 def matrix_words(view: View) -> bytes:
@@ -36,6 +39,12 @@ def finish_words(product: Product) -> bytes:
     return FINISH[product.working.is_wide].pack(UPPERS[upper], product.hermitian, beta != 0, *scalars)
 
 
+def product_words(product: Product) -> bytes:
+    """The `Matrix` of a, b, c and out, then the `Finish`."""
+    results = matrix_words(product.c or product.out) + matrix_words(product.out)
+    return factor_words(product.a) + factor_words(product.b) + results + finish_words(product)
+
+
 def _pivot_words(a: Factor) -> bytes:
     """Likewise for a solve, where rows past the end get a pivot of 1 too."""
     reach = 0 if a.diagonal == "non-unit" else -1
@@ -56,13 +65,26 @@ class TiledEngine(Engine):
     def is_small(self, problem: Product | Solve) -> bool:
         """Whether a thread to each column beats a tile. The column must fit in its registers."""
         rows, _, depth = problem.extents
-        return max(rows, depth) * problem.working.size <= _COLUMN_BYTES
+        return max(rows, depth) * problem.working.size <= tiles.COLUMN_BYTES
+
+    def teams(self, problem: Product | Solve) -> tiles.Teams | None:
+        """Those that give a thread to each column, if they suit. Longer columns suit only if many share one a."""
+        (rows, columns, depth), working, (a, _, out, *_) = problem.extents, problem.working, problem.views
+        order, batch, target = -(-max(rows, depth) // 4) * 4, out.shape[0], self.device.target
+        short = order <= min(_LONGEST_COLUMN, _LONGEST_COLUMN_BYTES // working.size)
+        if short and batch * columns >= MANY_COLUMNS and (batch == 1 or not a.strides[0]):
+            for count in range(min(_WIDE_THREADS, target.max_threads) // order, 0, -1):
+                if (teams := tiles.Teams(order, count, one_a=True)).shared_bytes(working) <= target.shared_bytes:
+                    return teams
+        return tiles.Teams(order, 64 // order, one_a=False) if self.is_small(problem) else None
 
     def take_product(self, product: Product) -> bool:
         if product.a.form in ("symmetric", "hermitian"):
             return False
-        if self.is_small(product):
-            self._by_columns(product, solving=False)
+        if teams := self.teams(product):
+            self._by_columns(product, teams, solving=False)
+        elif (mirrored := product.transposed) and (teams := self.teams(mirrored)):
+            self._by_columns(mirrored, teams, solving=False)
         else:
             self.multiply_tiles(product)
         return True
@@ -75,40 +97,40 @@ class TiledEngine(Engine):
 
     def take_solve(self, problem: Solve) -> bool:
         a, b, x, working, alpha, _ = problem
-        if self.is_small(problem):
-            self._by_columns(Product(a, Factor(b), x, working, alpha), solving=True)
+        if teams := self.teams(problem):
+            self._by_columns(Product(a, Factor(b), x, working, alpha), teams, solving=True)
         elif x.shape[1] <= self.leaf:
             self.solve_tiles(problem)
         return x.shape[1] <= self.leaf
 
-    def _by_columns(self, product: Product, *, solving: bool) -> None:
+    def _by_columns(self, product: Product, teams: tiles.Teams, *, solving: bool) -> None:
         product = product.as_lower()
         a, b, out, c = product.a, product.b, product.out, product.c or product.out
-        order, ports = -(-max(a.view.shape[1:]) // 4) * 4, (a.view.port, b.view.port, c.port)
+        ports = a.view.port, b.view.port, c.port
         source = tiles.small_source(
-            self.device.target.dialect, product.working, order, ports, out.dtype, product.saturate, solving
+            self.device.target.dialect, product.working, teams, ports, out.dtype, product.saturate, solving
         )
         words = (_pivot_words if solving else factor_words)(a) + factor_words(b) + matrix_words(c) + matrix_words(out)
-        strips = out.shape[0] * -(-out.shape[2] // order)
+        strips = out.shape[0] * -(-out.shape[2] // teams.order)
         buffers = [view.memory for view in (a.view, b.view, c, out, self.alarm.arm() if solving else out)]
         words += finish_words(product) + struct.pack("q", strips)
-        self.device.launch(source, -(-strips * order // source.threads), buffers, words)
+        self.device.launch(source, -(-strips // teams.number), buffers, words)
 
-    def tile(self, working: DType, rows: int, columns: int) -> tiles.Tile:
-        return tiles.choose_tile(working, rows, columns, self.device.target.max_threads)
+    def tile(self, working: DType, rows: int, columns: int, few: bool = False) -> tiles.Tile:
+        return tiles.choose_tile(working, rows, columns, self.device.target.max_threads, few)
 
     def multiply_tiles(self, product: Product) -> None:
         """Any product whose `a` is general or triangular, in one launch."""
         product = product.as_lower()
         a, b, out, c = product.a, product.b, product.out, product.c or product.out
         batch, rows, columns = out.shape
-        tile, ports = self.tile(product.working, rows, columns), (a.view.port, b.view.port, c.port)
+        few = out.size < 64 * 64 * 2 * self.device.processors
+        tile, ports = self.tile(product.working, rows, columns, few), (a.view.port, b.view.port, c.port)
         source = tiles.multiply_source(
             self.device.target.dialect, product.working, tile, ports, out.dtype, product.saturate
         )
-        words = factor_words(a) + factor_words(b) + matrix_words(c) + matrix_words(out) + finish_words(product)
         groups = batch * -(-rows // tile.rows) * -(-columns // tile.columns)
-        self.device.launch(source, groups, [a.view.memory, b.view.memory, c.memory, out.memory], words)
+        self.device.launch(source, groups, [a.view.memory, b.view.memory, c.memory, out.memory], product_words(product))
 
     def solve_tiles(self, problem: Solve, *, chained: bool = False) -> None:
         """A solve of any order in one launch.

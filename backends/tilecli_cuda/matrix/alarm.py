@@ -22,10 +22,10 @@ class PinnedFlag(CudaBuffer):
         self.byte = pinned.window(0, 1)
 
 
-def _own_flag(device: CudaDevice) -> PinnedFlag:
+def _own_flag(device: CudaDevice, purpose: str) -> PinnedFlag:
     """This thread's, lowered."""
     flags: dict[str, PinnedFlag] = vars(_thread)
-    if (key := str(device.info.number)) not in flags:
+    if (key := f"{purpose} {device.info.number}") not in flags:
         flags[key] = PinnedFlag(device)
     flags[key].byte[0] = 0
     return flags[key]
@@ -37,10 +37,16 @@ def _awaited(device: CudaDevice, flag: PinnedFlag) -> bool:
 
 
 class PinnedAlarm(Alarm):
+    """Those that one thread has armed at once must differ in `purpose`."""
+
     _device: CudaDevice
 
+    def __init__(self, device: CudaDevice, purpose: str = "fault") -> None:
+        super().__init__(device)
+        self._purpose = purpose
+
     def _lowered(self) -> View:
-        return View.dense(tape.produce(partial(_own_flag, self._device)), dtypes.BOOL, ())
+        return View.dense(tape.produce(partial(_own_flag, self._device, self._purpose)), dtypes.BOOL, ())
 
     def _is_raised(self, flag: View) -> bool:
         return tape.perform(partial(_awaited, self._device), flag.memory)

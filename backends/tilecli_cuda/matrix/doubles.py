@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from tilecli.matrix import blocks, elements
 from tilecli.matrix.problems import Product, Solve, with_factors
-from tilecli.matrix.tiled import TiledEngine, factor_words, finish_words, matrix_words, solve_words
+from tilecli.matrix.tiled import TiledEngine, factor_words, matrix_words, product_words, solve_words
 from tilecli.views import Shape
 from tilecli_cuda.matrix.layouts import groups_of, layout_of
 from tilecli_kernels import dtypes
@@ -101,11 +101,16 @@ def multiply(engine: TiledEngine, product: Product, tile: Tile) -> None:
     a, b, out, c = product.a, product.b.view.transposed, product.out, product.c or product.out
     variant = Variant(working, tile, layout_of(a.view, a.conjugated), layout_of(b, product.b.conjugated))
     source = multiply_source(device.target.dialect, variant, symmetric, c.port, out.dtype, product.saturate)
+    buffers = [a.view.memory, b.memory, c.memory, out.memory]
+    device.launch(source, groups_of(tile[:2], out.shape), buffers, argument_words(product))
+
+
+def argument_words(product: Product) -> bytes:
+    """doubles_results.cu's `Arguments`."""
+    out = product.out
     between, down, across = out.strides
     aligned = across == 1 and (out.memory.address // out.dtype.size + out.offset | between | down) % 2 == 0
-    words = factor_words(a) + matrix_words(b) + matrix_words(c) + matrix_words(out) + finish_words(product)
-    buffers = [a.view.memory, b.memory, c.memory, out.memory]
-    device.launch(source, groups_of(tile[:2], out.shape), buffers, words + struct.pack("q", aligned))
+    return product_words(product._replace(b=product.b.transposed)) + struct.pack("q", aligned)
 
 
 def solve(engine: TiledEngine, problem: Solve, tile: Tile) -> None:

@@ -3,16 +3,18 @@
 import math
 from functools import cache
 
-from tilecli.matrix import column_major, elements
-from tilecli.matrix.problems import Product, Solve
+from tilecli.matrix import blocks, column_major, elements
+from tilecli.matrix.problems import ALL, Factor, Product, Solve
 from tilecli.matrix.tiled import TiledEngine
+from tilecli.views import View
 from tilecli_cuda.device import CudaDevice
-from tilecli_cuda.matrix import doubles, halves
+from tilecli_cuda.matrix import doubles, halves, residues
 from tilecli_cuda.matrix.alarm import PinnedAlarm
 from tilecli_cuda.matrix.cublas import cublas_of
-from tilecli_cuda.matrix.layouts import groups_of
+from tilecli_cuda.matrix.layouts import groups_of, rounded_up
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
+from tilecli_kernels.matrix.residues import DEEPEST, plane_count
 
 # Below this many products, one launch beats any route that takes several.
 FEW_PRODUCTS = 1 << 26
@@ -25,6 +27,8 @@ READ_MIRRORED = 256
 SMALL_HALVES = 224
 # A shorter sum of f32 is more accurate than the halves that a split leaves.
 LEAST_SPLIT_DEPTH = 256
+# In a shorter line, chance alone would often make the sizes too uneven for residues.
+LEAST_RESIDUE_DEPTH = 1024
 # The order above which a solve with many columns is halved to spend more time in products.
 SOLVED_WHOLE = {dtypes.F32: 1024, dtypes.C64: 1024, dtypes.F64: 4608, dtypes.C128: 4608}
 
@@ -48,9 +52,17 @@ class CublasEngine(TiledEngine):
     """
 
     device: CudaDevice
+    # Whether the result has only the NaNs that it should, but spelt cuBLAS's way.
+    misspelt = False
 
     def __init__(self, device: CudaDevice) -> None:
         self.device, self.alarm = device, PinnedAlarm(device)
+
+    def went_wrong(self, result: View) -> bool:
+        if self.misspelt and not self.unchecked:  # a scan would move fewer bytes, but must be waited for
+            elements.copy(self.device, result, result)
+        self.misspelt = False
+        return super().went_wrong(result)
 
     def factor_type(self, product: Product) -> DType:
         narrow = narrow_type(product)
@@ -102,7 +114,7 @@ class CublasEngine(TiledEngine):
         a, b = (column_major.stored(self.device, factor, dtype) for factor in (first, second))
         rows, columns, depth = product.extents
         extents = (rows, columns, depth) if out.trans == "N" else (columns, rows, depth)
-        self.unchecked |= product.upper == "product"
+        self.misspelt |= product.upper == "product"
         return cublas_of(self.device).gemm(extents, product.alpha, a, b, product.beta, out)
 
     def multiply_leaf(self, product: Product) -> None:
@@ -110,6 +122,7 @@ class CublasEngine(TiledEngine):
             self.multiply_tiles(product)
         else:
             self.gemm(product._replace(a=elements.filled(self.device, product.a, product.a.view.dtype)))
+            self.unchecked = True
 
     def take_solve(self, problem: Solve) -> bool:
         batch, order, columns = problem.x.shape
@@ -117,7 +130,7 @@ class CublasEngine(TiledEngine):
         if chained:
             self.solve_tiles(problem, chained=True)
         # Every unknown passes through a solving kernel last, whatever formed its right-hand side.
-        self.unchecked = False
+        self.unchecked = self.misspelt = False
         return chained or super().take_solve(problem)
 
 
@@ -130,6 +143,26 @@ def repays_split(product: Product, processors: int) -> bool:
     # Microseconds: launches, two passes over the factors, and waves of tiles; against the f64 tensor cores.
     split = 100 + batch * (rows + columns * parts) * depth * parts / 170e3 + waves * (4 + depth * parts / 64)
     return split < product.out.size * depth * parts**2 * share / 25e6
+
+
+def repays_residues(product: Product, extra: float = 0) -> bool:
+    """For each matrix of the batch, as if its `a` were general, and with `extra` microseconds to make up for."""
+    (rows, columns, depth), working = product.extents, product.working
+    if not LEAST_RESIDUE_DEPTH <= depth <= DEEPEST:
+        return False
+    planes, share = plane_count(working), 1 if product.upper == "product" else 0.5
+    results = share * rounded_up(rows + (share < 1) * 256, 256) * rounded_up(columns, 256)
+    moved = (rows + columns * (not product.is_rank_update)) * depth + results
+    # Microseconds: launches and a wait, the passes over factors and results, and the products; against f64's.
+    cost = 50 + moved * (planes + 2 * working.size) / 3e6 + planes * results * (depth + 150) / 8.7e8
+    return cost + extra < share * rows * columns * depth * working.parts**2 / 29e6
+
+
+def _repays_halving(problem: Product | Solve) -> bool:
+    """Whether residues for the block beside a triangle's diagonal make up for the slower, smaller triangles."""
+    a, b, out, *_ = problem.views
+    half = slice(0, out.shape[1] // 2)
+    return repays_residues(Product(Factor(a[half, half]), Factor(b[half, ALL]), out[half, ALL], problem.working), 120)
 
 
 def _suits_cublas(product: Product) -> bool:
@@ -150,7 +183,29 @@ def _suits_cublas(product: Product) -> bool:
 class HopperEngine(CublasEngine):
     """Kernels of our own on the tensor cores. Only a split product needs a second try."""
 
+    # Whether residues gave way on some factor. The routine's other factors would most likely fare the same.
+    _is_uneven = False
+
+    def _suits_residues(self, problem: Product | Solve) -> bool:
+        """They need more room than `--memory` allows for, and work on files would not repay compiling them."""
+        if not (self.at_home and problem.working.is_wide) or self._is_uneven:
+            return False
+        if isinstance(problem, Solve) or problem.a.form == "triangular":
+            return _repays_halving(problem)
+        return repays_residues(problem)
+
+    def _multiply_residues(self, product: Product) -> None:
+        for index in range(product.out.shape[0]):
+            single = product.over(*(view[slice(index, index + 1), ALL, ALL] for view in product.views))
+            self._is_uneven = self._is_uneven or not residues.multiply(self.device, single)
+            if self._is_uneven:
+                blocks.multiply(self, single)
+
     def take_product(self, product: Product) -> bool:
+        if self._suits_residues(product):
+            if product.a.form == "general":
+                self._multiply_residues(product)
+            return product.a.form == "general"
         (rows, columns, depth), form, processors = product.extents, product.a.form, self.device.processors
         narrow = narrow_type(product)
         splits = not (self.careful or product.working.is_wide) and repays_split(product, processors)
@@ -178,8 +233,8 @@ class HopperEngine(CublasEngine):
         batch, order, columns = problem.x.shape
         if self.is_small(problem):
             return super().take_solve(problem)
-        if order > SOLVED_WHOLE[problem.working] and batch * columns > 256:
+        if (order > SOLVED_WHOLE[problem.working] and batch * columns > 256) or self._suits_residues(problem):
             return False
         doubles.solve(self, problem, doubles.solve_tile(problem))
-        self.unchecked = False
+        self.unchecked = self.misspelt = False
         return True

@@ -6,6 +6,16 @@ from tilecli_kernels.gpu.unit import VECTOR_BYTES
 from tilecli_kernels.matrix.template import Layout
 
 
+def rounded_up(count: int, step: int) -> int:
+    return -(-count // step) * step
+
+
+def has_aligned_rows(view: View) -> bool:
+    """Whether its rows are runs that start on 16 bytes."""
+    (between, down, across), size = view.strides, view.dtype.size
+    return across == 1 and (view.memory.address + size * view.offset | size * between | size * down) % VECTOR_BYTES == 0
+
+
 def groups_of(size: tuple[int, int], shape: Shape) -> int:
     batch, rows, columns = shape
     return batch * -(-rows // size[0]) * -(-columns // size[1])

@@ -78,8 +78,6 @@ DEVICE Number sum_at(const Sums& sums, int i, int j, int n) {
     return number(sums[i][j][0][n], sums[i][j][PARTS - 1][n]);
 }
 
-DEVICE Real part_of(Number x, int part) { return ((const Real*)&x)[part]; }
-
 DEVICE void mma(f64 (&sums)[4], const f64 (&a)[4], f64 b0, f64 b1) {
     asm volatile(
         "mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 "
@@ -113,7 +111,7 @@ DEVICE void await_stage() {
 }
 
 // Eight terms, for the fragments from `first_row` down. `factor(value, row, term)` gives what stands for an element of
-// a, and `between(i)` runs after each row of fragments.
+// a, and `between(n)` runs after the nth row of fragments.
 template <typename Factor, typename Between>
 DEVICE void add_terms(Sums& sums, Stage& stage, int first_term, int first_row, Factor factor, Between between) {
     const int k = first_term + THREAD % 4;
@@ -122,7 +120,9 @@ DEVICE void add_terms(Sums& sums, Stage& stage, int first_term, int first_row, F
         const Number value = conjugated(stage.b.at(FRAGMENT_LEFT(j) + LANE_ROW, k + 4 * n), B_CONJUGATED);
         UNROLL for (int part = 0; part < PARTS; part++) b[part][j][n] = part_of(value, part);
     }
-    UNROLL for (int i = 0; i < TALL; i++) if (first_row == 0 || FRAGMENT_TOP(i) >= first_row) {
+    // Upwards, so that a branch skips the rest: a predicated product takes as long as a real one.
+    UNROLL for (int i = TALL - 1; i >= 0; i--) {
+        if (first_row > 0 && FRAGMENT_TOP(i) < first_row) break;
         f64 a[PARTS][4];
         UNROLL for (int n = 0; n < 4; n++) {
             const int row = FRAGMENT_TOP(i) + LANE_ROW + n % 2 * 8, term = k + n / 2 * 4;
@@ -138,7 +138,7 @@ DEVICE void add_terms(Sums& sums, Stage& stage, int first_term, int first_row, F
             mma(sums[i][j][1], a[1], b[0][j][0], b[0][j][1]);
         }
 #endif
-        between(i);
+        between(TALL - 1 - i);
     }
 }
 

@@ -64,7 +64,7 @@ def multiply_source(dialect: Dialect, variant: Variant, symmetric: bool, c: Port
     template = variant.template(dialect, SYMMETRIC=symmetric)
     template.reads({"C": c})
     template.writes(out, saturate=saturate, run=2)
-    return variant.completed(template, "multiply_doubles", "doubles_multiply.cu")
+    return variant.completed(template, "multiply_doubles", "doubles_results.cu", "doubles_multiply.cu")
 
 
 @cache

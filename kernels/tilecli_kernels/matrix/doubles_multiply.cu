@@ -1,8 +1,5 @@
 // out = alpha a b + beta c, for an a that is general, lower triangular, or SYMMETRIC and stored in its lower half.
 
-// `aligned` says that each even element of out's rows may be stored together with the next.
-typedef struct { Matrix a, b, c, out; Finish finish; i64 aligned; } Arguments;
-
 // Groups that run side by side come from this many blocks of rows, so that they share both factors in the L2 cache.
 #define BAND 8
 
@@ -60,31 +57,6 @@ DEVICE void add_triangle(Sums& sums, Stage& stage, int top, const Matrix& a) {
     UNROLL for (int term = 0; term < DEPTH; term += 8) {
         add_terms(sums, stage, term, top + 16 * plain, masked, Nothing());
     }
-}
-
-// One row of a warp's fragments, a thread's pairs of columns from `column` on.
-DEVICE void write_row(
-    Number (&values)[WIDE][2], const u8* c_base, u8* out_base, const Matrix& c, const Matrix& out, const Arguments& p,
-    int row, int column
-) {
-    const Finish& f = p.finish;
-    const int end = row >= out.rows ? 0 : f.upper == PRODUCT ? out.columns : row + 1;
-#define EACH_VALUE UNROLL for (int j = 0; j < WIDE; j++) UNROLL for (int n = 0, at = column + 8 * j; n < 2; n++, at++)
-    EACH_VALUE {
-        const Number addend = f.adds && at < end ? get(PORT_C, c_base, place(c, row, at)) : real_number(0);
-        values[j][n] = finished(f, values[j][n], addend, at == row);
-    }
-    if (p.aligned && column + 8 * WIDE - 6 <= end) {
-        UNROLL for (int j = 0; j < WIDE; j++) put_run(out_base, place(out, row, column) + 8 * j, values[j]);
-    } else {
-        EACH_VALUE if (at < end) put(out_base, place(out, row, at), values[j][n]);
-    }
-    if (f.upper <= UNUSED) return;
-    EACH_VALUE {
-        values[j][n] = f.upper == MIRRORED ? conjugated(values[j][n], f.hermitian) : real_number(0);
-        if (f.upper == ADDEND && at < end) values[j][n] = get(PORT_C, c_base, place(c, at, row));
-    }
-    EACH_VALUE if (at < end - 1) put(out_base, place(out, at, row), values[j][n]);
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_GROUPS)

@@ -78,13 +78,17 @@ void solve_doubles(
         if (k + AHEAD < bottom) loads(k + AHEAD).start();
         else commit_loads();
         __syncthreads();
+        // All are read first, as each store would otherwise wait for its own.
+        Number solved[COLUMNS * DEPTH / THREADS];
+#define EACH_SOLVED UNROLL for (int n = 0, column = w.row, term = w.column; n < COLUMNS * DEPTH / THREADS; \
+    n++, column += w.down, term += w.across)
+        EACH_SOLVED solved[n] = stage.b.at(column, term);
+        const i64 at = (left + w.row) * p.x.row + (k + w.column) * p.x.column;
+        const i64 step = w.down * p.x.row + w.across * p.x.column;
+        if (left + COLUMNS <= p.x.rows && k + DEPTH <= order) EACH_SOLVED put((u8*)x, at + n * step, solved[n]);
+        else EACH_SOLVED if (left + column < p.x.rows && k + term < order) put((u8*)x, at + n * step, solved[n]);
         UNROLL for (int term = 0; term < DEPTH; term += 8) {
             add_terms(sums, stage, term, first + 16, AsStored(), Nothing());
-        }
-        i64 at = (left + w.row) * p.x.row + (k + w.column) * p.x.column;
-        UNROLL for (int n = 0; n < COLUMNS * DEPTH / THREADS; n++, at += w.down * p.x.row + w.across * p.x.column) {
-            const int column = w.row + n * w.down, term = w.column + n * w.across;
-            if (left + column < p.x.rows && k + term < order) put((u8*)x, at, stage.b.at(column, term));
         }
     }
     __syncthreads();

@@ -1,39 +1,16 @@
 """The product on Hopper's tensor cores, and the split of f32 into f16 halves that feeds it."""
 
 from functools import cache
-from typing import NamedTuple
 
 from tilecli_kernels import codecs, dtypes, ir
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.gpu.dialects import Dialect
 from tilecli_kernels.gpu.unit import VECTOR_BYTES, Source
 from tilecli_kernels.kernel import Port
+from tilecli_kernels.matrix.ring import Ring
 from tilecli_kernels.matrix.template import Layout, Template
 
-# The side of a box that the copy engine moves, and of a tile that the split writes.
-BOX = 64
-GROUP_ROWS = 128
-# No tile of the product is taller, or wider.
-LARGEST_TILE = 256
-
-_BOX_BYTES = 2 * BOX * BOX
-_RING_BYTES = 192 << 10
-_PIECES_AND_BARRIERS = 8 * 16 * 34 * 4 + 128
-
-
-class Variant(NamedTuple):
-    """`factors` is f16 or bf16. `columns` counts reals. A factor lies `along_depth` if its terms are adjacent."""
-
-    factors: DType
-    split: bool
-    columns: int
-    cluster: int
-    a_along_depth: bool = True
-    b_along_depth: bool = True
-
-    @property
-    def rows(self) -> int:
-        return GROUP_ROWS * self.cluster
+_PIECE_BYTES = 16 * 34 * 4
 
 
 @cache
@@ -46,17 +23,6 @@ def split_source(dialect: Dialect, working: DType, port: Port) -> Source:
     template.function("f32", "nearest_half", ["f32 x"], [*lines, f"return {rounded};"])
     template.define("store_halves", f"#define store_halves {template.store(dtypes.F16, 8)}")
     return template.completed("split_rows", 256, "tiles.cu", "halves_scales.cu", "halves_split.cu")
-
-
-def _wgmma(variant: Variant) -> str:
-    count, name = variant.columns // 2, variant.factors.name
-    sums = ", ".join(f"%{n}" for n in range(count))
-    transposed = f"{int(not variant.a_along_depth)}, {int(not variant.b_along_depth)}"
-    return f"""asm volatile("{{.reg .pred p; setp.ne.u32 p, %{count + 2}, 0;"
-    "wgmma.mma_async.sync.aligned.m64n{variant.columns}k16.f32.{name}.{name} "
-    "{{{sums}}}, %{count}, %{count + 1}, p, 1, 1, {transposed};}}"
-    : {", ".join(f'"+f"(sums[{n}])' for n in range(count))}
-    : "l"(a), "l"(b), "r"((u32)adding));"""
 
 
 def _product_template(
@@ -79,21 +45,12 @@ def _product_template(
 
 
 @cache
-def product_source(dialect: Dialect, working: DType, variant: Variant, c: Port, out: DType, saturate: bool) -> Source:
-    stage_bytes = (GROUP_ROWS + variant.columns) // BOX * (1 + variant.split) * _BOX_BYTES
-    stages = _RING_BYTES // stage_bytes
-    template = _product_template(
-        *(dialect, working, variant.factors, variant.columns, c, out, saturate),
-        SPLIT=variant.split,
-        CLUSTER=variant.cluster,
-        STAGES=stages,
-        A_ALONG_DEPTH=variant.a_along_depth,
-        B_ALONG_DEPTH=variant.b_along_depth,
-    )
-    parameters = [f"f32 (&sums)[{variant.columns // 2}]", "u64 a", "u64 b", "bool adding"]
-    template.function("void", "wgmma", parameters, [_wgmma(variant)])
-    source = template.completed("multiply_halves", 384, "halves_scales.cu", "halves_results.cu", "halves.cu")
-    return source._replace(dynamic_shared=stages * stage_bytes + _PIECES_AND_BARRIERS)
+def product_source(dialect: Dialect, working: DType, ring: Ring, c: Port, out: DType, saturate: bool) -> Source:
+    """Split factors have two planes."""
+    factors = dtypes.BY_NAME[ring.factors]
+    template = _product_template(dialect, working, factors, ring.columns, c, out, saturate, SPLIT=ring.planes == 2)
+    files = "ring.cu", "halves_scales.cu", "halves_results.cu", "halves.cu"
+    return ring.completed(template, "multiply_halves", *files, own_bytes=8 * _PIECE_BYTES)
 
 
 @cache

@@ -3,13 +3,10 @@
 #ifdef __OPENCL_VERSION__
 #define GLOBAL_BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 #define FENCE() mem_fence(CLK_GLOBAL_MEM_FENCE)
-// For a function with loops that only some threads call: inlined, PoCL 3.1 runs it for all of them or for none.
-#define DIVERGENT __attribute__((noinline))
 #define BOUNDS THREADS
 #else
 #define GLOBAL_BARRIER() __syncthreads()
 #define FENCE() __threadfence()
-#define DIVERGENT DEVICE
 // Unbounded, the compiler spends every register on addresses, and too few threads fit to hide their loads.
 #define BOUNDS THREADS, RESIDENT_THREADS / THREADS
 #define atomic_inc(counter) atomicAdd(counter, 1)
@@ -17,7 +14,12 @@
 #define atomic_max atomicMax
 #endif
 
-#define ROLLED _Pragma("unroll 1")
+// For a function with loops that only some threads call: inlined, PoCL 3.1 runs it for all of them or for none.
+#ifdef POCL_DEVICE_ADDRESS_BITS
+#define DIVERGENT __attribute__((noinline))
+#else
+#define DIVERGENT DEVICE
+#endif
 
 #if PARTS == 2
 DEVICE Number real_number(Real x) { return number(x, 0); }
@@ -44,6 +46,7 @@ DEVICE Number fused(Number x, Number y, Number z) { return fma(x, y, z); }
 DEVICE Number scaled(Number by, Number x) { return by * x; }
 #endif
 
+DEVICE Real part_of(Number x, int part) { return ((const Real*)&x)[part]; }
 DEVICE bool is_finite(Real x) { return x - x == 0; }
 
 // Strides count elements. An element is stored if its column is at most `reach` past its row; one that is not counts

@@ -1,12 +1,13 @@
 // A product, or with SOLVING a solve, whose a has at most DEPTH rows and columns, and is general or lower triangular.
 // A team takes DEPTH columns of one matrix, a column to a thread. Tiles pass through shared memory both ways, so that
-// any layout moves in whole sectors.
+// any layout moves in whole sectors. With ONE_A, the whole batch has the same a, which a group then reads once.
 
 typedef struct { Matrix a, b, c, out; Finish finish; i64 count; } Arguments;
 
 #define TEAMS (THREADS / TEAM)
 // The lines of a stay aligned for 16-byte reads, and each team's tile starts in other banks.
 #define A_SIZE (DEPTH * A_DOWN + (DEPTH < 32 ? DEPTH : 0))
+#define SHARE ((DEPTH + TEAMS - 1) / TEAMS)
 #define X_SIZE (DEPTH * X_DOWN)
 
 DEVICE Number row_sum(LOCAL const Number* row, const Number* x, int count) {
@@ -29,6 +30,22 @@ DEVICE void multiply_column(LOCAL const Number* tile, Matrix a, LOCAL Number* co
     }
 }
 
+#if SOLVING
+// UNKNOWNS rows at a time, as a long substitution, unrolled, outgrows the registers and the instruction cache.
+DIVERGENT void solve_column(LOCAL const Number* a, LOCAL const Number* reciprocals, LOCAL Number* x, GLOBAL u8* alarm) {
+    ROLLED for (int top = 0; top < DEPTH; top += UNKNOWNS) {
+        Number rest[UNKNOWNS];
+        UNROLL for (int i = 0; i < UNKNOWNS; i++) rest[i] = x[(top + i) * X_DOWN];
+        ROLLED for (int first = 0; first < top; first += UNKNOWNS) UNROLL for (int k = 0; k < UNKNOWNS; k++) {
+            const Number known = negated(x[(first + k) * X_DOWN]);
+            UNROLL for (int i = 0; i < UNKNOWNS; i++) rest[i] = fused(a[(top + i) * A_DOWN + first + k], known, rest[i]);
+        }
+        if (top) UNROLL for (int i = 0; i < UNKNOWNS; i++) x[(top + i) * X_DOWN] = rest[i];
+        substitute(a + top * (A_DOWN + 1), reciprocals + top, x + top * X_DOWN, alarm);
+    }
+}
+#endif
+
 // One element of a result that has a c, or is a triangle of sums.
 DEVICE Number result_at(
     LOCAL const Number* sums, GLOBAL const u8* c_base, Matrix c, Finish f, int row, int column, int left
@@ -45,9 +62,9 @@ KERNEL(THREADS) void small_matrices(
     GLOBAL const u8* a_base, GLOBAL const u8* b_base, GLOBAL const u8* c_base, GLOBAL u8* out_base, GLOBAL u8* alarm,
     const Arguments p
 ) {
-    SHARED Number a_tiles[TEAMS * A_SIZE] __attribute__((aligned(16)));
+    SHARED Number a_tiles[(ONE_A ? 1 : TEAMS) * A_SIZE] __attribute__((aligned(16)));
     SHARED Number x_tiles[TEAMS * X_SIZE];
-    LOCAL Number* const a_tile = a_tiles + THREAD / TEAM * A_SIZE;
+    LOCAL Number* const a_tile = a_tiles + (ONE_A ? 0 : THREAD / TEAM * A_SIZE);
     LOCAL Number* const x_tile = x_tiles + THREAD / TEAM * X_SIZE;
     // Spare teams must reach the barriers too, so they read the last strip.
     const i64 own = (i64)GROUP * TEAMS + THREAD / TEAM, strip = own < p.count ? own : p.count - 1;
@@ -57,19 +74,33 @@ KERNEL(THREADS) void small_matrices(
     const Matrix a = in_batch(p.a, index), b = in_batch(p.b, index), out = in_batch(p.out, index);
 
     Number a_held[DEPTH], b_held[DEPTH];
+#if ONE_A
+    // Each team brings its share of the rows.
+    const int first = THREAD / TEAM * SHARE;
+    UNROLL for (int n = 0; n < SHARE; n++) {
+        a_held[n] = element(PORT_A, a_base, a, first + n, MEMBER, place(a, first + n, MEMBER));
+    }
+#else
     fetch(a_held, DEPTH, DEPTH, PORT_A, a_base, a, 0, 0);
+#endif
     fetch(b_held, DEPTH, DEPTH, PORT_B, b_base, b, 0, left);
 #if SOLVING
     UNROLL for (int n = 0; n < DEPTH; n++) b_held[n] = scaled(number(p.finish.alpha[0], p.finish.alpha[1]), b_held[n]);
 #endif
+#if ONE_A
+    UNROLL for (int n = 0; n < SHARE; n++) if (first + n < DEPTH) {
+        a_tile[(first + n) * A_DOWN + MEMBER] = conjugated(a_held[n], a.conjugated);
+    }
+#else
     stash(a_held, DEPTH, DEPTH, a, a_tile, A_DOWN);
+#endif
     stash(b_held, DEPTH, DEPTH, b, x_tile, X_DOWN);
     BARRIER();
 #if SOLVING
     SHARED Number reciprocals[THREADS] __attribute__((aligned(16)));
     reciprocals[THREAD] = reciprocal(a_tile[MEMBER * (A_DOWN + 1)]);
     BARRIER();
-    if (MEMBER < columns) substitute(a_tile, reciprocals + THREAD / TEAM * TEAM, x_tile + MEMBER, alarm);
+    if (MEMBER < columns) solve_column(a_tile, reciprocals + THREAD / TEAM * TEAM, x_tile + MEMBER, alarm);
 #else
     multiply_column(a_tile, a, x_tile + MEMBER);
 #endif

@@ -1,5 +1,9 @@
-// Solves a DEPTH x DEPTH lower triangle in shared memory, a column to a thread. No block is inverted, so it is
+// Solves a lower triangle of UNKNOWNS rows in shared memory, a column to a thread. No block is inverted, so it is
 // backward stable. The includer gives the triangle's and the column's strides.
+
+#ifndef UNKNOWNS
+#define UNKNOWNS DEPTH
+#endif
 
 // NaN where it would be too small to hold full precision.
 DEVICE Number reciprocal(Number pivot) {
@@ -11,10 +15,10 @@ DEVICE Number reciprocal(Number pivot) {
 DIVERGENT void substitute(
     LOCAL const Number* a, LOCAL const Number* reciprocals, LOCAL Number* column, GLOBAL u8* alarm
 ) {
-    Number x[DEPTH];
-    UNROLL for (int i = 0; i < DEPTH; i++) x[i] = column[i * X_DOWN];
+    Number x[UNKNOWNS];
+    UNROLL for (int i = 0; i < UNKNOWNS; i++) x[i] = column[i * X_DOWN];
     // Four unknowns at a time, so that the later rows' updates are independent and their reads are wide.
-    UNROLL for (int first = 0; first < DEPTH; first += 4) UNROLL for (int i = first; i < DEPTH; i++) {
+    UNROLL for (int first = 0; first < UNKNOWNS; first += 4) UNROLL for (int i = first; i < UNKNOWNS; i++) {
         UNROLL for (int k = first; k < first + 4; k++) {
             if (k < i) x[i] = fused(negated(a[i * A_DOWN + k * A_ACROSS]), x[k], x[i]);
         }
@@ -23,11 +27,11 @@ DIVERGENT void substitute(
             x[i] = fused(fused(negated(a[i * (A_DOWN + A_ACROSS)]), guess, x[i]), reciprocals[i], guess);
         }
     }
-    if (is_finite(magnitude(x[DEPTH - 1]))) {
-        UNROLL for (int i = 0; i < DEPTH; i++) column[i * X_DOWN] = x[i];
+    if (is_finite(magnitude(x[UNKNOWNS - 1]))) {
+        UNROLL for (int i = 0; i < UNKNOWNS; i++) column[i * X_DOWN] = x[i];
         return;
     }
-    ROLLED for (int i = 0; i < DEPTH; i++) {
+    ROLLED for (int i = 0; i < UNKNOWNS; i++) {
         Number rest = column[i * X_DOWN];
         ROLLED for (int k = 0; k < i; k++) {
             rest = fused(negated(a[i * A_DOWN + k * A_ACROSS]), column[k * X_DOWN], rest);

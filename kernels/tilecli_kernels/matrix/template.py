@@ -46,9 +46,7 @@ class Template(Unit):
     def __init__(self, dialect: Dialect, working: DType, **constants: object) -> None:
         super().__init__(dialect)
         self.working, self.precision = working, codecs.carrier(working)
-        macros = {"PARTS": working.parts, "LARGEST_PIVOT": "0x1p1000" if working.is_wide else "0x1p110f", **constants}
-        lines = (f"#define {name} {int(value) if isinstance(value, bool) else value}" for name, value in macros.items())
-        self.define("constants", "\n".join(lines))
+        self.macros(PARTS=working.parts, LARGEST_PIVOT="0x1p1000" if working.is_wide else "0x1p110f", **constants)
         pair = f"struct __attribute__((aligned({working.size}))) {{ Real re, im; }}"
         self.define("Real", f"typedef {self.precision.name} Real;")
         self.define("Number", f"typedef {pair if working.is_complex else 'Real'} Number;")
@@ -57,6 +55,10 @@ class Template(Unit):
         (a, a_names), (b, b_names) = self._parameter("a"), self._parameter("b")
         lines_of_quotient, quotient = self.statements(parts(arithmetic.div(a, b)), a_names | b_names)
         self.function("Number", "quotient", ["Number a", "Number b"], [*lines_of_quotient, self._returned(quotient)])
+
+    def macros(self, **constants: object) -> None:
+        for name, value in constants.items():
+            self.define(name, f"#define {name} {int(value) if isinstance(value, bool) else value}")
 
     def _parameter(self, name: str) -> tuple[Number, dict[ir.Value, str]]:
         spelt = [f"{name}.re", f"{name}.im"] if self.working.is_complex else [name]

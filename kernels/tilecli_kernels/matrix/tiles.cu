@@ -8,6 +8,13 @@
 
 DEVICE Walk tile_walk(Matrix m, int height, int width) { return walk(runs_by_rows(m), height, width, MEMBER, TEAM); }
 
+// What stands at a place `at`, which may lie outside what is stored.
+DEVICE Number element(int port, GLOBAL const u8* base, Matrix m, int row, int column, i64 at) {
+    Number value = real_number(m.unit && row == column);
+    if (row < m.rows && column < m.columns && column - row <= m.reach) value = get(port, base, at);
+    return value;
+}
+
 // Only starts the loads, so that other work can hide them.
 DEVICE void fetch(Number* held, int height, int width, int port, GLOBAL const u8* base, Matrix m, int top, int left) {
     const Walk w = tile_walk(m, height, width);
@@ -19,8 +26,7 @@ DEVICE void fetch(Number* held, int height, int width, int port, GLOBAL const u8
         UNROLL for (int n = 0; n < height * width / TEAM; n++, at += step) held[n] = get(port, base, at);
     } else {
         UNROLL for (int n = 0; n < height * width / TEAM; n++, at += step, row += w.down, column += w.across) {
-            held[n] = real_number(m.unit && row == column);
-            if (row < m.rows && column < m.columns && column - row <= m.reach) held[n] = get(port, base, at);
+            held[n] = element(port, base, m, row, column, at);
         }
     }
 }

@@ -1,0 +1,96 @@
+"""The f64 and c128 product on Hopper's 8-bit tensor cores, and the constants of its modular arithmetic."""
+
+import math
+from collections.abc import Iterable
+from functools import cache
+
+from tilecli_kernels.dtypes import DType
+from tilecli_kernels.gpu.dialects import Dialect
+from tilecli_kernels.gpu.unit import Source
+from tilecli_kernels.kernel import Port
+from tilecli_kernels.matrix.ring import LARGEST_TILE, Ring
+from tilecli_kernels.matrix.template import Template
+
+# Coprime. Fourteen give a smaller error than summing in f64 does, and thirteen ten times that.
+MODULI = 256, 255, 253, 251, 247, 241, 239, 233, 229, 227, 223, 217, 211, 199
+PRODUCT = math.prod(MODULI)
+# The 2-norm, in units, up to which any two lines' sum of products is told apart by its residues.
+LONGEST_LINE = 0.999 * math.sqrt(PRODUCT / 2)
+# A longer sum of products of bytes could overflow 32 bits.
+DEEPEST = 1 << 16
+# Rounding to units costs no more than this, times sqrt(depth) eps |a| |b|. All errors together may reach 2.
+WORST_ERROR = 1.5
+
+RING = Ring("u8", planes=1, columns=LARGEST_TILE, cluster=2)
+# What a group takes: rows to measure, and rows and columns to split or join.
+MEASURED_ROWS, SPLIT_TILE, JOINED_TILE = 16, (32, 128), (8, 128)
+
+# Added to an element in units, it leaves no sign.
+_BIAS = 1 << 56
+_DIGIT_BITS = 37
+
+
+def plane_count(working: DType) -> int:
+    return len(MODULI) * (3 if working.is_complex else 1)
+
+
+def evenness(working: DType) -> float:
+    """The least cosine t between a line's sizes and a line of ones that keeps `WORST_ERROR`.
+
+    Two such lines have |a| |b| >= (2 t**2 - 1) times their 2-norms. An element moves by up to half a unit in each
+    part, which changes the sum by that times both 1-norms: t sqrt(depth) times the 2-norms, each over half the longest.
+    """
+    slope = math.sqrt(working.parts) / (LONGEST_LINE / 2) / (WORST_ERROR * math.ulp(1))
+    return (slope + math.sqrt(slope**2 + 8)) / 4
+
+
+def _braced(items: Iterable[object]) -> str:
+    return f"{{{', '.join(map(str, items))}}}"
+
+
+def _modulus(value: int) -> str:
+    powers = [sum(pow(256, 4 * word + n, value) << 8 * n for n in range(4)) for word in range(2)]
+    reciprocal = -(-(1 << 31) // value) / (1 << 31)  # rounded up, to 24 bits
+    return _braced([_braced(f"{word}u" for word in powers), -_BIAS % value, value, f"{reciprocal.hex()}f"])
+
+
+def _long(number: int) -> str:
+    low, high = number % (1 << _DIGIT_BITS), number >> 2 * _DIGIT_BITS << 2 * _DIGIT_BITS
+    return _braced([_braced(float(digit).hex() for digit in (low, number - low - high, high))])
+
+
+def _template(dialect: Dialect, working: DType, **constants: object) -> Template:
+    return Template(dialect, working, MODULI=len(MODULI), MODULUS_TABLE=_braced(map(_modulus, MODULI)), **constants)
+
+
+@cache
+def measure_source(dialect: Dialect, working: DType, port: Port) -> Source:
+    """Takes the matrix, its rows' units and the flag that refuses it, then a `MATRIX`."""
+    template = Template(dialect, working, THREADS=512, LONGEST_LINE=LONGEST_LINE.hex(), EVENNESS=evenness(working))
+    template.reads({"A": port})
+    return template.completed("measure_lines", 512, "residues_measure.cu")
+
+
+@cache
+def split_source(dialect: Dialect, working: DType, port: Port) -> Source:
+    """Takes the matrix, its rows' units and the planes, then a `MATRIX` and the bytes of a line and of a plane."""
+    template = _template(dialect, working, THREADS=256, BIAS=f"{_BIAS:#x}ull")
+    template.reads({"A": port})
+    return template.completed("split_residues", 256, "residues.cu", "residues_split.cu")
+
+
+@cache
+def multiply_source(dialect: Dialect, working: DType) -> Source:
+    """Takes the planes of sums and the tiles, then a `Feed` and the bytes of a row and of a plane."""
+    template = _template(dialect, working, COLUMNS=RING.columns)
+    return RING.completed(template, "multiply_residues", "ring.cu", "residues.cu", "residues_multiply.cu")
+
+
+@cache
+def join_source(dialect: Dialect, working: DType, c: Port, out: DType, saturate: bool) -> Source:
+    """Takes the planes of sums, both factors' units, c and out, then residues_join.cu's `Joining`."""
+    weights = _braced(_long(PRODUCT // value * pow(PRODUCT // value, -1, value)) for value in MODULI)
+    template = _template(dialect, working, THREADS=256, WIDE=2, WEIGHT_TABLE=weights, PRODUCT_OF_MODULI=_long(PRODUCT))
+    template.reads({"C": c})
+    template.writes(out, saturate=saturate, run=2)
+    return template.completed("join_residues", 256, "doubles_results.cu", "residues.cu", "residues_join.cu")

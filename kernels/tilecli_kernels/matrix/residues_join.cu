@@ -1,0 +1,55 @@
+// out = alpha a b + beta c, from the residues of a b.
+//
+// A sum is congruent to that of its residues times their `weights`, modulo the product of all moduli. Such numbers are
+// kept as three digits, each short enough for f64 to sum it exactly.
+
+typedef struct { Arguments product; i64 columns, plane; } Joining;
+typedef struct { f64 digits[3]; } Long;
+
+__constant__ Long weights[MODULI] = WEIGHT_TABLE;
+
+DEVICE Long minus(Long x, Long y) {
+    UNROLL for (int d = 0; d < 3; d++) x.digits[d] -= y.digits[d];
+    return x;
+}
+
+// The congruent number nearest to zero, which comes out exact if f64 can hold it.
+DEVICE f64 least_congruent(Long x) {
+    const Long whole = PRODUCT_OF_MODULI;
+    const f64 times = rint(x.digits[2] * (1 / whole.digits[2]));
+    UNROLL for (int d = 0; d < 3; d++) x.digits[d] = fma(-times, whole.digits[d], x.digits[d]);
+    const f64 high = x.digits[2] + x.digits[1], lost = x.digits[1] - (high - x.digits[2]);
+    return high + (lost + x.digits[0]);
+}
+
+KERNEL(THREADS) void join_residues(
+    const u8* planes, const f64* a_units, const f64* b_units, const u8* c_base, u8* out_base,
+    const __grid_constant__ Joining joining
+) {
+    const Arguments& p = joining.product;
+    const u32 strips = joining.columns / (THREADS / 2);
+    const int top = GROUP / strips * 8, left = GROUP % strips * (THREADS / 2) + THREAD / 32 * 16;
+    if (left >= (p.finish.upper == PRODUCT ? p.out.columns : top + 8)) return;
+    u32 words[FORMS * MODULI];
+    UNROLL for (int n = 0; n < FORMS * MODULI; n++) {
+        words[n] = ((const u32*)(planes + n * joining.plane))[fragment_word(top, left, joining.columns)];
+    }
+    const int row = top + THREAD % 32 / 4, column = left + THREAD % 4 * 2;
+    const f64 row_unit = a_units[min(row, p.out.rows - 1)];
+    Number values[WIDE][2];
+    UNROLL for (int n = 0; n < 4; n++) {
+        Long sums[FORMS] = {};
+        UNROLL for (int plane = 0; plane < FORMS * MODULI; plane++) UNROLL for (int d = 0; d < 3; d++) {
+            f64& digit = sums[plane / MODULI].digits[d];
+            digit = fma((f64)(words[plane] >> 8 * n & 255), weights[plane % MODULI].digits[d], digit);
+        }
+        const f64 unit = row_unit * b_units[min(column + n / 2 * 8 + n % 2, p.out.columns - 1)];
+#if PARTS == 2
+        const Long real = minus(sums[0], sums[1]), imaginary = minus(minus(sums[2], sums[0]), sums[1]);
+        values[n / 2][n % 2] = number(unit * least_congruent(real), unit * least_congruent(imaginary));
+#else
+        values[n / 2][n % 2] = unit * least_congruent(sums[0]);
+#endif
+    }
+    write_row(values, c_base, out_base, p.c, p.out, p, row, column);
+}
