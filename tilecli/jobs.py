@@ -165,7 +165,7 @@ def execute(request: Request, machine: Machine, result: View) -> dict[str, Any]:
     """Fills the result and checks it if asked; returns details for the record."""
     intermediates: dict[Node, View] = {}
     with clock.stage("kernel"):
-        run = _run_whole if _is_small(request, machine, result) else _run_as_it_lies
+        run = _run_whole if _is_worth_moving(request, machine, result) else _run_as_it_lies
         run(request, machine, result, intermediates if request.settings.check else None)
         if clock.current():
             machine.device.wait()
@@ -177,9 +177,10 @@ def execute(request: Request, machine: Machine, result: View) -> dict[str, Any]:
         return {"check": verify(request, result, machine, intermediates)}
 
 
-def _is_small(request: Request, machine: Machine, result: View) -> bool:
-    small = result.nbytes <= _SMALL_RESULT and sum([view.nbytes for view in request.arrays]) <= _SMALL_OPERANDS
-    return small and not machine.memory
+def _is_worth_moving(request: Request, machine: Machine, result: View) -> bool:
+    if machine.memory or (machine.holds(result) and all(map(machine.holds, request.arrays))):
+        return False
+    return result.nbytes <= _SMALL_RESULT and sum([view.nbytes for view in request.arrays]) <= _SMALL_OPERANDS
 
 
 def _run_as_it_lies(request: Request, machine: Machine, result: View, kept: dict[Node, View] | None) -> None:

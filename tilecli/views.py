@@ -45,6 +45,8 @@ class View:
     @property
     def nbytes(self) -> int:
         """The size of its distinct elements: a broadcast axis counts once."""
+        if 0 not in self.strides:
+            return math.prod(self.shape) * self.dtype.size
         counted = (extent for extent, stride in zip(self.shape, self.strides, strict=True) if stride or not extent)
         return math.prod(counted) * self.dtype.size
 

@@ -28,6 +28,8 @@ class Plan(NamedTuple):
     flops: float
     # The plan with rows reduced apart from the maps around them, if this one fuses any.
     apart: "Callable[[], Plan] | None"
+    # Routines work with their scalars on the host, so their tapes serve only those values.
+    tapes_any_scalars: bool
     # One job's values for the slots.
     scalars: Sequence[complex] = ()
 
@@ -64,11 +66,6 @@ class Plan(NamedTuple):
         recording = replays.recording_of((self.outlet, device, values), views)
         recording.run([self.scalars, *buffers], partial(self._run_steps, machine, arrays, result, None))
         return recording
-
-    @property
-    def tapes_any_scalars(self) -> bool:
-        """Routines work with their scalars on the host, so their tapes serve only those values."""
-        return not any(isinstance(step, RoutineStep) for step in self.steps)
 
     def _run_steps(self, machine: Machine, arrays: Sequence[View], result: View, kept: dict[Node, View] | None) -> None:
         plan = self.suited(machine, arrays)
@@ -131,6 +128,7 @@ def make_plan(
         spent,
         flops=sum(node.attribute.flops for node in operands),
         apart=apart if any(isinstance(step, RowStep) for step in steps) else None,
+        tapes_any_scalars=not operands,
     )
 
 
