@@ -18,6 +18,11 @@ PREFIXES = {"f32": "s", "f64": "d", "c64": "c", "c128": "z"}
 ROUTINES = ("trmm", "trsm", "symm", "syrk")
 # The columns of a result, or rows of a rank update's, that are compared with a reference in f64.
 SAMPLE = 64
+# Scales for B's rows: residues take the first after a check, and refuse the second.
+ROW_SIZES = {
+    "lognormal": lambda count: np.random.default_rng(0).lognormal(0, 0.7, count),
+    "graded": partial(np.logspace, 0, -40),
+}
 
 
 def operands(xp, routine, name, order, columns, batch=(), positive=False):
@@ -98,18 +103,18 @@ def rested(work, products):
     return cuda_seconds(work, 5 if products >= 1 << 38 else 15)
 
 
-def beside_cublas(routine, name, order, columns, target, batch=(), positive=False, fortran=False, graded=False):
+def beside_cublas(routine, name, order, columns, target, batch=(), positive=False, fortran=False, sizes=""):
     import cupy
 
     a, b = operands(cupy, routine, name, order, columns, batch, positive)
-    if graded:
-        b *= cupy.logspace(0, -8, order)[:, None]
+    if sizes:
+        b *= cupy.asarray(ROW_SIZES[sizes](order))[:, None]
     a, b = (cupy.asfortranarray(a), cupy.asfortranarray(b)) if fortran else (a, b)
     works = ours(routine, a, b), with_cublas(routine, name, a, b)
     errors = "errors {:.1e} and {:.1e}".format(*(error(cupy, routine, a, b, work()) for work in works))
     mine, theirs = (rested(work, b.size * order) for work in works)
     case = f"{routine} {name} {'x'.join(map(str, (*batch, order, columns)))}"
-    case += " positive" * positive + " Fortran" * fortran + " graded" * graded
+    case += " positive" * positive + " Fortran" * fortran + f" {sizes}".rstrip()
     report(case, mine, "cuBLAS", theirs, target, errors)
     return mine
 
@@ -138,8 +143,9 @@ def double():
             if routine in ("trmm", "symm", "syrk"):
                 useful = rested(with_cublas("gemm", name, a, b), order**3) / (1 if routine == "symm" else 2)
                 report(f"{routine} {name} {order}x{order}", mine, "GEMM's rate", useful, 0.9)
-    for routine in ("trmm", "trsm", "symm", "gemm"):  # data that residues refuse
-        beside_cublas(routine, "f64", 8192, 8192, 0.95, graded=True)
+    for sizes in ROW_SIZES:
+        for routine in ("trmm", "trsm", "gemm"):
+            beside_cublas(routine, "f64", 8192, 8192, 1.6 if routine == "trsm" else 0.95, sizes=sizes)
 
 
 def thin():

@@ -37,6 +37,7 @@ for name in ("bf16", "f32", "f64", "c64"):
 for name in ("f64", "c128"):
     a, b = resident((2501, 2819), name), resident((2819, 2703), name)
     tilecli.gemm(a, b)
+    tilecli.gemm(a * abs(a), b)
     tilecli.syrk(resident((3301, 3303), name))
 cupy.cuda.Device().synchronize()
 print("every kernel ran")

@@ -37,12 +37,10 @@ def run(nvrtc, monkeypatch):
             return CudaBuffer(SimpleNamespace(ptr=1 << 20, device_id=0, memset_async=lambda *_: None), nbytes)
 
         def launcher(self, source, *_):
-            started.append(source)
-            doubts = self.doubting and source.name in ("multiply_halves", "measure_lines")
-
             def start(words, *buffers):
-                for flag in (buffer.byte for buffer in buffers if doubts and hasattr(buffer, "byte")):
-                    flag[0] = 1
+                started.append(source)
+                if source.name in self.doubting:  # it raises its last flag
+                    [buffer for buffer in buffers if hasattr(buffer, "byte")][-1].byte[0] = 1
 
             return start
 
@@ -60,7 +58,7 @@ def run(nvrtc, monkeypatch):
     monkeypatch.setattr(engine, "cublas_of", lambda _: cublas)
     monkeypatch.setattr(ring, "encode_tensor_map", lambda *_: bytes(128))
 
-    def launches(capability, routine, name, *shapes, doubting=False):
+    def launches(capability, routine, name, *shapes, doubting=()):
         device, dtype = StandIn(capability, doubting), dtypes.BY_NAME[name]
         operands = [graph.array(index, dtype, shape) for index, shape in enumerate(shapes)]
         node = commands.find(routine).function(*operands, **({} if routine == "gemm" else {"uplo": "lower"}))
@@ -122,14 +120,25 @@ def test_routes(run, problem, expected):
     assert names(run(*problem)) == expected
 
 
+def test_uneven_lines_are_checked(run, nvrtc):
+    sources = run(90, "gemm", "f64", N, N, doubting=["measure_lines"])
+    assert names(sources) == [*RESIDUES[:4], "check_sizes", *RESIDUES[4:]]
+    assert nvrtc(sources[4].text, "90a").startswith(b"\x7fELF")
+
+
 def test_a_routine_tries_residues_no_more_once_they_give_way(run):
-    got = names(run(90, "trsm", "f64", (8192, 8192), (8192, 8192), doubting=True))
-    assert got.count("measure_lines") == 2
-    assert "multiply_residues" not in got
+    got = names(run(90, "trsm", "f64", (8192, 8192), (8192, 8192), doubting=["measure_lines", "check_sizes"]))
+    assert got[:6] == ["solve_doubles", *RESIDUES[:4], "check_sizes"]
+    assert set(got[6:]) == {"solve_doubles", "gemm", "map"}
 
 
 def test_a_doubtful_split_is_done_again_in_f64(run):
-    assert names(run(90, "syrk", "f32", N, doubting=True)) == [*SPLIT, "multiply_halves", "multiply_doubles", "map"]
+    assert names(run(90, "syrk", "f32", N, doubting=["multiply_halves"])) == [
+        *SPLIT,
+        "multiply_halves",
+        "multiply_doubles",
+        "map",
+    ]
 
 
 @pytest.mark.parametrize(

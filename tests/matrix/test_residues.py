@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from matrix_support import (
 )
 from support import normal
 from tilecli.errors import InputError
+from tilecli.planning import replays
 from tilecli_kernels import dtypes
 from tilecli_kernels.matrix import residues
 
@@ -36,7 +38,7 @@ def test_the_moduli_are_coprime_bytes_whose_sums_fit_a_word():
 def test_the_worst_lines_that_are_even_enough_keep_the_bound(name):
     """Their sizes lean away from a line of ones in opposite directions, and every rounding errs the same way."""
     dtype, depth = dtypes.BY_NAME[name], 1024
-    lean = np.tile([1, -1], depth // 2) * math.tan(math.acos(residues.evenness(dtype)))
+    lean = np.tile([1, -1], depth // 2) * math.tan(math.acos(residues.sure_evenness(dtype)))
     a, b = (sizes * residues.LONGEST_LINE / 2 / np.linalg.norm(sizes) for sizes in (1 + lean, 1 - lean))
     error = math.sqrt(dtype.parts) / 2 * (a.sum() + b.sum())
     assert error / (math.sqrt(depth) * 2.0**-52 * (a @ b)) == pytest.approx(residues.WORST_ERROR)
@@ -116,18 +118,44 @@ def test_it_is_as_accurate_as_cublas(rng, verdicts, name, positive):
 
 
 @BOTH
-@pytest.mark.parametrize("fault", ["graded", "spike", "sparse", "tiny", "subnormal", "huge"])
+@pytest.mark.parametrize("kind", ["sparse", "heavy-tailed", "scaled"])
+def test_uneven_lines_are_taken_if_their_products_are_large_enough(rng, verdicts, name, kind):
+    a, b = normal(rng, (300, 2100), name), normal(rng, (2100, 270), name)
+    for x, shape in [(a, (1, 2100)), (b, (2100, 1))]:
+        x *= {"sparse": rng.random(x.shape) < 0.4, "heavy-tailed": abs(x), "scaled": rng.uniform(0, 9, shape)}[kind]
+    a[299] = 0
+    assert_close(tilecli.gemm(a, b), a @ b, abs(a) @ abs(b), 2100, name)
+    assert_close(tilecli.syrk(a), a @ a.T, abs(a) @ abs(a.T), 2100, name)
+    assert verdicts
+    assert all(verdicts)
+
+
+def test_the_bound_holds_on_both_sides_of_a_refusal(verdicts):
+    """Half of each line is small, meets the other's large half, and lies just under half a unit past a whole one."""
+    large = 2.0 ** math.ceil(math.log2(residues.LONGEST_LINE / 2 / 32))  # so a unit is 1
+    for ratio in 2.0 ** -np.arange(1, 12, 0.5):
+        small = Fraction(round(ratio * large)) + Fraction(7, 16)
+        a = np.tile([large, float(small)], (3, 1024))
+        got, exact = tilecli.gemm(a, a[:, ::-1].T), 2048 * Fraction(large) * small
+        assert abs(Fraction(got[0, 0]) - exact) <= 2 * math.sqrt(2048) * 2.0**-52 * exact
+        replays.forget()
+    assert set(verdicts) == {True, False}
+
+
+@BOTH
+@pytest.mark.parametrize("fault", ["graded", "spike", "disjoint", "tiny", "subnormal", "huge"])
 def test_uneven_or_extreme_lines_are_refused(rng, verdicts, name, fault):
     a, b = normal(rng, (40, 1100), name), normal(rng, (1100, 50), name)
     scales = {
         "graded": 2.0 ** -(np.arange(1100) // 10),
         "spike": np.where(np.arange(1100) == 1099, 1e9, 1),
-        "sparse": np.arange(1100) % 2,
+        "disjoint": np.arange(1100) % 2,
         "tiny": 1e-200,
         "subnormal": 1e-310,
         "huge": 1e200,
     }[fault]
     a[39] *= scales
+    b[1::2, 49] *= 1e-6 if fault == "disjoint" else 1
     b *= 1e100 if fault == "subnormal" else 1
     for left, right in [(a, b), (b.T, a.T)]:
         assert_close(tilecli.gemm(left, right), left @ right, abs(left) @ abs(right), 1100, name)

@@ -47,8 +47,12 @@ class GpuDevice(Device):
     def launcher(self, source: Source, groups: int, buffers: int, word_bytes: int) -> Callable[..., None]:
         """A function that takes the struct's bytes, then the buffers, and starts what `built` gives."""
 
+    def launching(self, source: Source, groups: int, buffers: Sequence[Any], words: bytes) -> Callable[[], None]:
+        """A launch, ready to start."""
+        return partial(tape.perform, partial(self.launcher(source, groups, len(buffers), len(words)), words), *buffers)
+
     def launch(self, source: Source, groups: int, buffers: Sequence[Any], words: bytes) -> None:
-        tape.perform(partial(self.launcher(source, groups, len(buffers), len(words)), words), *buffers)
+        self.launching(source, groups, buffers, words)()
 
     def matrix_engine(self) -> "Engine":
         from tilecli.matrix.tiled import TiledEngine

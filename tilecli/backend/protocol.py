@@ -1,5 +1,6 @@
 """What a backend plugin provides. docs/backends.md walks through writing one."""
 
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -98,9 +99,7 @@ class Device(ABC):
         return time.perf_counter() - began
 
     def empty(self, dtype: DType, shape: Shape) -> View:
-        view = View.dense(None, dtype, shape)
-        view.memory = self.allocate(view.nbytes)
-        return view
+        return View.dense(self.allocate(math.prod(shape) * dtype.size), dtype, shape)
 
     def zeros(self, dtype: DType, shape: Shape) -> View:
         view = self.empty(dtype, shape)

@@ -102,4 +102,4 @@ def _launch(
     words = product_words(product) + struct.pack("2q2i", *lines, side, _has_runs(out))
     views = (*facts, c, out, engine.alarm.arm()) if facts else (a.view, b.view, c, out, out)
     source = product_source(device.target.dialect, product.working, chosen, c.port, out.dtype, product.saturate)
-    ring.launch(device, source, tiling, out.shape[0], (a, b), views, words)
+    ring.launching(device, source, tiling, out.shape[0], (a, b), views, words)()

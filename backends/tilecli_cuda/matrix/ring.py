@@ -3,7 +3,7 @@
 import ctypes
 import struct
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
 from cupy.cuda import runtime
@@ -82,7 +82,7 @@ def _padded(words: bytes) -> bytes:
     return words.ljust(rounded_up(len(words), 64), b"\0")
 
 
-def launch(
+def launching(
     device: CudaDevice,
     source: Source,
     tiling: Tiling,
@@ -90,8 +90,8 @@ def launch(
     factors: Sequence[Operand],
     views: Sequence[View],
     words: bytes,
-) -> None:
-    """The kernel takes the views' buffers and the tiles, then ring.cu's `Feed` and the words."""
+) -> Callable[[], None]:
+    """Ready to start. The kernel takes the views' buffers and the tiles, then ring.cu's `Feed` and the words."""
     cluster = tiling.tile_rows // GROUP_ROWS
     tiles = _tiles_on(device, tiling, device.processors // cluster)
     a_map, b_map = (_tensor_map(device, view if is_loadable(view) else view.transposed) for view, _ in factors)
@@ -102,4 +102,5 @@ def launch(
     def start(a_memory: CudaBuffer, b_memory: CudaBuffer, *buffers: CudaBuffer) -> None:
         launcher(a_map(a_memory) + b_map(b_memory) + words, *buffers)
 
-    tape.perform(start, *[view.memory for view in (*(factor.view for factor in factors), *views, tiles)])
+    buffers = [view.memory for view in (*(factor.view for factor in factors), *views, tiles)]
+    return partial(tape.perform, start, *buffers)

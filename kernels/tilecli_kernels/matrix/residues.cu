@@ -3,8 +3,17 @@
 // Each line of a factor, a row of a or a column of b, is rounded to whole units. The integers are multiplied modulo
 // each of MODULI numbers, and the Chinese remainder theorem gives their exact sums of products. A complex factor has
 // three FORMS, re, im and re + im, whose products give both parts.
+//
+// Rounding to units changes a sum by at most half a unit times both lines' 1-norms, which |a| |b| must outweigh. Lines
+// of even sizes always do. For others, one more product tells: that of their sizes, counted in whole steps.
 
 #define FORMS (PARTS == 2 ? 3 : 1)
+
+// The product of two lines' steps must reach the sum of what they are `owed`.
+typedef struct { f64 unit, owed; } Line;
+
+// In units. A line's root mean square is between half of STEPS and all of them.
+DEVICE f64 step_for(int depth) { return LONGEST_LINE / STEPS * rsqrt((f64)depth); }
 
 // `powers` has a byte for each of 256**0 to 256**7, and `bias` undoes BIAS, all modulo `value`.
 typedef struct { u32 powers[2], bias; f32 value, reciprocal; } Modulus;

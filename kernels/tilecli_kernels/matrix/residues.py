@@ -20,6 +20,8 @@ LONGEST_LINE = 0.999 * math.sqrt(PRODUCT / 2)
 DEEPEST = 1 << 16
 # Rounding to units costs no more than this, times sqrt(depth) eps |a| |b|. All errors together may reach 2.
 WORST_ERROR = 1.5
+# Lines less even than this seldom keep that, so they are not worth checking.
+LEAST_EVENNESS = 0.3
 
 RING = Ring("u8", planes=1, columns=LARGEST_TILE, cluster=2)
 # What a group takes: rows to measure, and rows and columns to split or join.
@@ -28,19 +30,27 @@ MEASURED_ROWS, SPLIT_TILE, JOINED_TILE = 16, (32, 128), (8, 128)
 # Added to an element in units, it leaves no sign.
 _BIAS = 1 << 56
 _DIGIT_BITS = 37
+# Enough to lose little by rounding a size down, and to leave room in a byte for five times the usual one.
+_STEPS = 48
 
 
 def plane_count(working: DType) -> int:
+    """Of residues. A factor has one more, of steps."""
     return len(MODULI) * (3 if working.is_complex else 1)
 
 
-def evenness(working: DType) -> float:
-    """The least cosine t between a line's sizes and a line of ones that keeps `WORST_ERROR`.
+def _least_ratio(working: DType) -> float:
+    """Of sqrt(depth) |a| |b| to the sum of two lines' 1-norms, in units. Each part moves by up to half of one."""
+    return math.sqrt(working.parts) / 2 / (WORST_ERROR * math.ulp(1))
 
-    Two such lines have |a| |b| >= (2 t**2 - 1) times their 2-norms. An element moves by up to half a unit in each
-    part, which changes the sum by that times both 1-norms: t sqrt(depth) times the 2-norms, each over half the longest.
+
+def sure_evenness(working: DType) -> float:
+    """The least cosine t between a line's sizes and a line of ones that keeps `WORST_ERROR` with any other such line.
+
+    The two have |a| |b| >= (2 t**2 - 1) times their 2-norms. A 1-norm is t sqrt(depth) times a 2-norm, and that is
+    over half the longest.
     """
-    slope = math.sqrt(working.parts) / (LONGEST_LINE / 2) / (WORST_ERROR * math.ulp(1))
+    slope = 2 * _least_ratio(working) / (LONGEST_LINE / 2)
     return (slope + math.sqrt(slope**2 + 8)) / 4
 
 
@@ -60,35 +70,48 @@ def _long(number: int) -> str:
 
 
 def _template(dialect: Dialect, working: DType, **constants: object) -> Template:
-    return Template(dialect, working, MODULI=len(MODULI), MODULUS_TABLE=_braced(map(_modulus, MODULI)), **constants)
+    template = Template(dialect, working, MODULI=len(MODULI), MODULUS_TABLE=_braced(map(_modulus, MODULI)))
+    template.macros(LONGEST_LINE=LONGEST_LINE, STEPS=_STEPS, **constants)
+    return template
 
 
 @cache
 def measure_source(dialect: Dialect, working: DType, port: Port) -> Source:
-    """Takes the matrix, its rows' units and the flag that refuses it, then a `MATRIX`."""
-    template = Template(dialect, working, THREADS=512, LONGEST_LINE=LONGEST_LINE.hex(), EVENNESS=evenness(working))
+    """Takes the matrix, its rows' `Line` and the flags that refuse and doubt it, then a `MATRIX`."""
+    template = _template(dialect, working, THREADS=512, LEAST_RATIO=_least_ratio(working))
+    template.macros(SURE_EVENNESS=sure_evenness(working), LEAST_EVENNESS=LEAST_EVENNESS)
     template.reads({"A": port})
-    return template.completed("measure_lines", 512, "residues_measure.cu")
+    return template.completed("measure_lines", 512, "residues.cu", "residues_measure.cu")
 
 
 @cache
 def split_source(dialect: Dialect, working: DType, port: Port) -> Source:
-    """Takes the matrix, its rows' units and the planes, then a `MATRIX` and the bytes of a line and of a plane."""
+    """Takes the matrix, its rows' `Line` and the planes, then a `MATRIX` and the bytes of a line and of a plane."""
     template = _template(dialect, working, THREADS=256, BIAS=f"{_BIAS:#x}ull")
     template.reads({"A": port})
     return template.completed("split_residues", 256, "residues.cu", "residues_split.cu")
 
 
+def _product_source(dialect: Dialect, working: DType, name: str, *, checking: bool) -> Source:
+    template = _template(dialect, working, COLUMNS=RING.columns, CHECKING=checking)
+    return RING.completed(template, name, "ring.cu", "residues.cu", "residues_multiply.cu")
+
+
+@cache
+def check_source(dialect: Dialect, working: DType) -> Source:
+    """Takes both factors' `Line`, the flag that refuses them and the tiles, then a `Feed`."""
+    return _product_source(dialect, working, "check_sizes", checking=True)
+
+
 @cache
 def multiply_source(dialect: Dialect, working: DType) -> Source:
     """Takes the planes of sums and the tiles, then a `Feed` and the bytes of a row and of a plane."""
-    template = _template(dialect, working, COLUMNS=RING.columns)
-    return RING.completed(template, "multiply_residues", "ring.cu", "residues.cu", "residues_multiply.cu")
+    return _product_source(dialect, working, "multiply_residues", checking=False)
 
 
 @cache
 def join_source(dialect: Dialect, working: DType, c: Port, out: DType, saturate: bool) -> Source:
-    """Takes the planes of sums, both factors' units, c and out, then residues_join.cu's `Joining`."""
+    """Takes the planes of sums, both factors' `Line`, c and out, then residues_join.cu's `Joining`."""
     weights = _braced(_long(PRODUCT // value * pow(PRODUCT // value, -1, value)) for value in MODULI)
     template = _template(dialect, working, THREADS=256, WIDE=2, WEIGHT_TABLE=weights, PRODUCT_OF_MODULI=_long(PRODUCT))
     template.reads({"C": c})

@@ -23,7 +23,7 @@ DEVICE f64 least_congruent(Long x) {
 }
 
 KERNEL(THREADS) void join_residues(
-    const u8* planes, const f64* a_units, const f64* b_units, const u8* c_base, u8* out_base,
+    const u8* planes, const Line* a_lines, const Line* b_lines, const u8* c_base, u8* out_base,
     const __grid_constant__ Joining joining
 ) {
     const Arguments& p = joining.product;
@@ -35,7 +35,7 @@ KERNEL(THREADS) void join_residues(
         words[n] = ((const u32*)(planes + n * joining.plane))[fragment_word(top, left, joining.columns)];
     }
     const int row = top + THREAD % 32 / 4, column = left + THREAD % 4 * 2;
-    const f64 row_unit = a_units[min(row, p.out.rows - 1)];
+    const f64 row_unit = a_lines[row].unit;
     Number values[WIDE][2];
     UNROLL for (int n = 0; n < 4; n++) {
         Long sums[FORMS] = {};
@@ -43,7 +43,7 @@ KERNEL(THREADS) void join_residues(
             f64& digit = sums[plane / MODULI].digits[d];
             digit = fma((f64)(words[plane] >> 8 * n & 255), weights[plane % MODULI].digits[d], digit);
         }
-        const f64 unit = row_unit * b_units[min(column + n / 2 * 8 + n % 2, p.out.columns - 1)];
+        const f64 unit = row_unit * b_lines[column + n / 2 * 8 + n % 2].unit;
 #if PARTS == 2
         const Long real = minus(sums[0], sums[1]), imaginary = minus(minus(sums[2], sums[0]), sums[1]);
         values[n / 2][n % 2] = number(unit * least_congruent(real), unit * least_congruent(imaginary));

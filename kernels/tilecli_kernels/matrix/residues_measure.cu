@@ -1,12 +1,11 @@
 // Finds each row's unit: the power of two that brings its 2-norm to between half of LONGEST_LINE and all of it.
 //
-// A row is refused unless its 1-norm is EVENNESS of the most that its 2-norm allows. Two such lines of sizes point
-// nearly the same way, so their product outweighs what rounding to units can lose.
+// Its evenness is its 1-norm, over the most that its 2-norm allows. `lines` has room for whole groups.
 
 #define LINES 16
 #define ACROSS (THREADS / LINES)
 
-KERNEL(THREADS) void measure_lines(const u8* base, f64* units, u8* refused, const Matrix m) {
+KERNEL(THREADS) void measure_lines(const u8* base, Line* lines, u8* refused, u8* doubted, const Matrix m) {
     SHARED f64 sums[2][ACROSS][LINES + 1];
     const Walk w = walk(runs_by_rows(m), LINES, ACROSS, THREAD, THREADS);
     const int row = GROUP * LINES + w.row;
@@ -22,10 +21,15 @@ KERNEL(THREADS) void measure_lines(const u8* base, f64* units, u8* refused, cons
     }
     sums[0][w.column][w.row] = sizes, sums[1][w.column][w.row] = squares;
     BARRIER();
-    if (w.column > 0 || row >= m.rows) return;
+    if (w.column > 0) return;
     for (int n = 1; n < ACROSS; n++) sizes += sums[0][n][w.row], squares += sums[1][n][w.row];
+    if (row >= m.rows || sizes == 0) {  // its sums are exact
+        lines[row] = {1, -0x1p1000};
+        return;
+    }
+    const f64 unit = as_double(as_ulong(2 / LONGEST_LINE * sqrt(squares)) >> 52 << 52), step = step_for(m.columns);
+    lines[row] = {unit, sizes / unit * LEAST_RATIO * rsqrt((f64)m.columns) / (step * step)};
     // Within this range, no sum overflows or underflows as it leaves the units.
-    const bool even = squares > 0x1p-800 && squares < 0x1p800 && sizes >= EVENNESS * sqrt(m.columns * squares);
-    if (!even && sizes != 0) *refused = 1;
-    units[row] = even ? as_double(as_ulong(2 / LONGEST_LINE * sqrt(squares)) >> 52 << 52) : 1;
+    const f64 evenness = squares > 0x1p-800 && squares < 0x1p800 ? sizes * rsqrt(m.columns * squares) : 0;
+    if (evenness < SURE_EVENNESS) *(evenness < LEAST_EVENNESS ? refused : doubted) = 1;
 }
