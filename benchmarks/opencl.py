@@ -39,7 +39,7 @@ def scaled(extent):
 
 
 def seconds(work, repeats=5, queued=1):
-    """Between the device's events."""
+    """By the host's clock, from an idle device until it is done."""
 
     def back_to_back():
         for _ in range(queued):
@@ -161,7 +161,9 @@ def compare(routine, name, order, columns):
     theirs = with_clblast(routine, on_a, on_b, call("mul", result, 0)())
     note = f"error {our_error:.1e} against {error(xp, routine, a, b, theirs()):.1e}"
     target = 2 if routine in ("trmm", "trsm") else 0.95
-    report(f"{routine} {name} {order} x {columns}", seconds(ours), "CLBlast", seconds(theirs, 3), target, note)
+    repeats = 41 if order * order * columns <= 1 << 30 else 5
+    mine, peers = (seconds(work, repeats) for work in (ours, theirs))
+    report(f"{routine} {name} {order} x {columns}", mine, "CLBlast", peers, target, note)
 
 
 def matrices(name):

@@ -39,5 +39,6 @@ for name in ("f64", "c128"):
     tilecli.gemm(a, b)
     tilecli.gemm(a * abs(a), b)
     tilecli.syrk(resident((3301, 3303), name))
+    tilecli.trmm(resident((4302, 4301), name)[1:], resident((4301, 4400), name), uplo="upper")
 cupy.cuda.Device().synchronize()
 print("every kernel ran")

@@ -240,6 +240,14 @@ def test_threads_share_tapes_but_no_buffers(call):
         list(pool.map(work, range(4)))
 
 
+def test_a_new_thread_may_begin_with_a_replay(call):
+    x = call.put(np.ones((40, 40), "f4"))
+    for _ in range(TIMES):
+        tilecli.add(x, x, backend=call.backend)
+    with ThreadPoolExecutor(1) as pool:
+        assert (pool.submit(tilecli.add, x, x, backend=call.backend).result() == 2).all()
+
+
 def test_a_tape_keeps_no_array_alive(call):
     held = []
     for _ in range(TIMES):

@@ -44,9 +44,17 @@ class Selected:
 
     def __init__(self, info: DeviceInfo) -> None:
         self._info, self._device = info, cupy.cuda.Device(info.number)
+        self._thread = threading.local()
 
     def __enter__(self) -> None:
         self._device.__enter__()
+        if not hasattr(self._thread, "has_context"):
+            try:
+                runtime.free(0)  # gives this thread the context, without which the driver's own calls fail
+            except BaseException as error:
+                self.__exit__(None, error, None)
+                raise
+            self._thread.has_context = True
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._device.__exit__(None, None, None)
@@ -70,7 +78,6 @@ class CudaDevice(GpuDevice):
         self.workers = min(core_count() + 1, 8)
         self.selected = Selected(info)
         with self.selected:
-            runtime.free(0)  # creates the context
             self.capability = int(cupy.cuda.Device(info.number).compute_capability)
             self.processors = runtime.deviceGetAttribute(runtime.cudaDevAttrMultiProcessorCount, info.number)
         self.target = Target(dialects.with_ptx(dialects.CUDA, self.capability))

@@ -57,8 +57,8 @@ class OpenClDevice(GpuDevice):
         # One thread at a time uses the queue: NVIDIA's driver 580 crashes if some upload while others wait.
         self._turn = threading.Lock()
         with self._translated:
-            timed = cl.command_queue_properties.PROFILING_ENABLE
-            self.queue = cl.CommandQueue(cl.Context([device]), device, timed)
+            # It keeps no times: NVIDIA's driver would take 6 µs longer over each launch.
+            self.queue = cl.CommandQueue(cl.Context([device]), device)
             self._memory = Memory(self.queue)
             self.processors, self.capability = device.max_compute_units, self._ptx_capability(device)
             dialect = dialects.with_ptx(dialects.OPENCL, self.capability) if self.capability else dialects.OPENCL
@@ -138,13 +138,3 @@ class OpenClDevice(GpuDevice):
     def wait(self) -> None:
         with self._turn, self._translated:
             self.queue.finish()
-
-    def time(self, work: Callable[[], object]) -> float:
-        with self._turn, self._translated:
-            began = cl.enqueue_marker(self.queue)
-            self.queue.flush()
-        work()
-        with self._turn, self._translated:
-            ended = cl.enqueue_marker(self.queue)
-            ended.wait()
-            return (ended.profile.end - began.profile.end) / 1e9

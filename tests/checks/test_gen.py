@@ -1,4 +1,6 @@
 import hashlib
+import subprocess
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -27,6 +29,12 @@ def test_the_generator_is_threefry():
         (0x03707344_13198A2E, 0x85A308D3_243F6A88, [0xBA3E4725, 0xF27D669E]),
     ]:
         assert np.concatenate(threefry(key, np.array([counter], "u8"))).tolist() == words
+
+
+def test_threads_that_upload_nothing_can_compute(backend):
+    """In a new process, where a launch is each thread's first use of the device."""
+    script = f"import tilecli as t; x, y = (t.gen((4096, 4096), backend=b) for b in ({backend!r}, 'cpu'))"
+    subprocess.run([sys.executable, "-c", f"{script}; assert (x == y).all()"], check=True)
 
 
 def test_a_seed_gives_the_same_bytes_everywhere(cli, backend):

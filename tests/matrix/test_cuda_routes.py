@@ -99,7 +99,7 @@ N, ODD = (4096, 4096), (4099, 4099)
         ((90, "herk", "c128", (2048, 64)), ["multiply_doubles"]),
         ((90, "gemm", "f64", (8192, 8192), (8192, 8192)), RESIDUES),
         ((90, "gemm", "f64", (2, *ODD), (2, *ODD)), RESIDUES * 2),
-        ((90, "trmm", "c128", N, N), ["multiply_doubles", *RESIDUES]),
+        ((90, "trmm", "c128", N, N), [*RESIDUES, "multiply_doubles"]),
         ((90, "trsm", "f64", N, N), ["solve_doubles"]),
         ((90, "trsm", "f32", (99, 4, 4), (99, 4, 4)), ["small_matrices"]),
         ((90, "syrk", "f32", (512, 262144)), ["gemm", "map"]),
@@ -149,7 +149,7 @@ def test_a_doubtful_split_is_done_again_in_f64(run):
         (90, "symm", "f64", (99, 99), (99, 99)),
         (90, "herk", "c64", N),
         (90, "syrk", "f64", N),
-        (90, "herk", "c128", N),
+        (90, "trmm", "c128", N, N),
         (90, "trmm", "c64", (99, 99), (99, 9)),
         (90, "trsm", "f64", N, (4096, 64)),
         (75, "trsm", "f32", N, (4096, 9)),
@@ -167,7 +167,7 @@ def test_a_schedule_covers_each_needed_term_and_evens_the_shares(nvrtc, side, lo
 
     order, clusters = 8195, 66
     tiles = schedule(Tiling(order, order * parts, order * parts, 256, 128, parts, side, lower_only), clusters)
-    top, left, begin, end = tiles.T
+    top, left, begin, end, _ = tiles.T
     corners = {(row, column) for row in range(0, order, 256) for column in range(0, order * parts, 128)}
     assert sorted(zip(top, left, strict=True)) == sorted(
         c for c in corners if not lower_only or c[1] // parts < c[0] + 256
@@ -176,4 +176,16 @@ def test_a_schedule_covers_each_needed_term_and_evens_the_shares(nvrtc, side, lo
     assert (end == (np.minimum(top + 256, order) if side > 0 else order) * parts).all()
     rounds, turns = np.divmod(np.arange(len(tiles)), clusters)
     shares = np.bincount(np.where(rounds % 2, clusters - 1 - turns, turns), end - begin)
+    assert shares.max() < 1.04 * shares.mean()
+
+
+def test_a_batch_of_triangles_is_evened_out_as_one(nvrtc):
+    from tilecli_cuda.matrix.schedule import Tiling, schedule
+
+    tiles = schedule(Tiling(8192, 1024, 8192, 256, 256, 1, 1, False, packing=2), 66, batch=14)
+    top, left, _, end, index = tiles.T
+    assert len({*zip(top, left, index, strict=True)}) == len(tiles) == 14 * 32 * 4
+    assert (2 * end == top + 256).all()
+    rounds, turns = np.divmod(np.arange(len(tiles)), 66)
+    shares = np.bincount(np.where(rounds % 2, 65 - turns, turns), end)
     assert shares.max() < 1.04 * shares.mean()

@@ -93,6 +93,7 @@ class Device(ABC):
 
     def time(self, work: Callable[[], object]) -> float:
         """The seconds that the device spends on what `work` starts."""
+        self.wait()
         began = time.perf_counter()
         work()
         self.wait()

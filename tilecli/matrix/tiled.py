@@ -124,7 +124,7 @@ class TiledEngine(Engine):
         product = product.as_lower()
         a, b, out, c = product.a, product.b, product.out, product.c or product.out
         batch, rows, columns = out.shape
-        few = out.size < 64 * 64 * 2 * self.device.processors
+        few = out.size < 64 * 64 * self.device.processors
         tile, ports = self.tile(product.working, rows, columns, few), (a.view.port, b.view.port, c.port)
         source = tiles.multiply_source(
             self.device.target.dialect, product.working, tile, ports, out.dtype, product.saturate

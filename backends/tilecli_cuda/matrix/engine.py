@@ -146,23 +146,24 @@ def repays_split(product: Product, processors: int) -> bool:
 
 
 def repays_residues(product: Product, extra: float = 0) -> bool:
-    """For each matrix of the batch, as if its `a` were general, and with `extra` microseconds to make up for."""
-    (rows, columns, depth), working = product.extents, product.working
-    if not LEAST_RESIDUE_DEPTH <= depth <= DEEPEST:
+    """For each matrix of the batch, with `extra` microseconds to make up for."""
+    (rows, columns, depth), working, triangular = product.extents, product.working, product.a.form == "triangular"
+    if not LEAST_RESIDUE_DEPTH <= depth <= DEEPEST or (triangular and (product.beta != 0 or depth <= 2048)):
         return False
-    planes, share = plane_count(working), 1 if product.upper == "product" else 0.5
-    results = share * rounded_up(rows + (share < 1) * 256, 256) * rounded_up(columns, 256)
-    moved = (rows + columns * (not product.is_rank_update)) * depth + results
-    # Microseconds: launches and a wait, the passes over factors and results, and the products; against f64's.
-    cost = 50 + moved * (planes + 2 * working.size) / 3e6 + planes * results * (depth + 150) / 8.7e8
-    return cost + extra < share * rows * columns * depth * working.parts**2 / 29e6
+    planes, share = plane_count(working), 0.5 if triangular or product.upper != "product" else 1
+    tiled = share * rounded_up(rows + (share < 1) * 256, 256) * rounded_up(columns, 256)
+    lines = rows / (1 + triangular) + columns * (not product.is_rank_update)
+    moved = lines * depth + tiled * (1 + 1.5 * triangular)
+    # Microseconds: launches and waits, the passes over factors and results, and the products; against f64's.
+    cost = 50 + moved * (planes + 2 * working.size) / 3e6 + (planes + triangular) * tiled * (depth + 150) / 8.7e8
+    return cost + extra < share * rows * columns * depth * working.parts**2 / 28e6
 
 
-def _repays_halving(problem: Product | Solve) -> bool:
-    """Whether residues for the block beside a triangle's diagonal make up for the slower, smaller triangles."""
-    a, b, out, *_ = problem.views
-    half = slice(0, out.shape[1] // 2)
-    return repays_residues(Product(Factor(a[half, half]), Factor(b[half, ALL]), out[half, ALL], problem.working), 120)
+def _repays_halving(problem: Solve) -> bool:
+    """Whether residues for the block beside the diagonal make up for the slower, smaller solves."""
+    half = slice(0, problem.x.shape[1] // 2)
+    a, x = problem.a.view[half, half], problem.x[half, ALL]
+    return repays_residues(Product(Factor(a), Factor(x), x, problem.working), 150)
 
 
 def _suits_cublas(product: Product) -> bool:
@@ -174,7 +175,7 @@ def _suits_cublas(product: Product) -> bool:
     if product.a.form != "general":  # with more columns, writing it out for GEMM is faster
         return products >= 1 << 32 and 64 < columns <= rows // 2
     if product.upper == "product":
-        return products >= 1 << 32 and depth >= (2048 if product.beta else 512)
+        return products >= 3 << 29 and depth >= (2048 if product.beta else 512)
     if product.is_rank_update and product.out.shape[0] == 1:
         return LEAST_RANK_UPDATE <= rows <= 2 * depth and (working.is_complex or rows < 6144)
     return working.is_complex and products >= 1 << 37
@@ -190,22 +191,24 @@ class HopperEngine(CublasEngine):
         """They need more room than `--memory` allows for, and work on files would not repay compiling them."""
         if not (self.at_home and problem.working.is_wide) or self._is_uneven:
             return False
-        if isinstance(problem, Solve) or problem.a.form == "triangular":
-            return _repays_halving(problem)
-        return repays_residues(problem)
+        return _repays_halving(problem) if isinstance(problem, Solve) else repays_residues(problem)
 
     def _multiply_residues(self, product: Product) -> None:
+        product, first = product.as_lower(), slice(0, residues.exempt_rows(product))
         for index in range(product.out.shape[0]):
             single = product.over(*(view[slice(index, index + 1), ALL, ALL] for view in product.views))
             self._is_uneven = self._is_uneven or not residues.multiply(self.device, single)
             if self._is_uneven:
                 blocks.multiply(self, single)
+            elif first.stop:
+                blocks.multiply(self, single.part(first, ALL, first))
 
     def take_product(self, product: Product) -> bool:
         if self._suits_residues(product):
-            if product.a.form == "general":
-                self._multiply_residues(product)
-            return product.a.form == "general"
+            if product.a.form in ("symmetric", "hermitian"):
+                return False
+            self._multiply_residues(product)
+            return True
         (rows, columns, depth), form, processors = product.extents, product.a.form, self.device.processors
         narrow = narrow_type(product)
         splits = not (self.careful or product.working.is_wide) and repays_split(product, processors)

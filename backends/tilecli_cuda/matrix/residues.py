@@ -19,13 +19,22 @@ from tilecli_kernels.matrix.residues import JOINED_TILE, MEASURED_ROWS, RING, SP
 from tilecli_kernels.matrix.ring import LARGEST_TILE
 
 
+def exempt_rows(product: Product) -> int:
+    """The first rows of a triangle, whose few terms would not outweigh the rounding of a whole column of b."""
+    return rounded_up(product.extents[0] // 16, RING.rows) if product.a.form == "triangular" else 0
+
+
 def multiply(device: CudaDevice, product: Product) -> bool:
-    """One matrix, of general factors. It returns False, with nothing written, where it might lose accuracy."""
+    """One matrix, whose `a` is general or lower triangular. The `exempt_rows` of its result are left to the caller.
+
+    It returns False, with nothing written, where it might lose accuracy.
+    """
     working, dialect = product.working, device.target.dialect
     refusal, doubt = PinnedAlarm(device, "refusal"), PinnedAlarm(device, "doubt")
-    a, b, flags = product.a, product.b.transposed, (refusal.arm(), doubt.arm())
-    a_lines = _measured(device, a.view, working, flags)
-    b_lines = a_lines if product.is_rank_update else _measured(device, b.view, working, flags)
+    # Joining adds a triangle's diagonal.
+    a, b, flags = product.a._replace(diagonal="zero"), product.b.transposed, (refusal.arm(), doubt.arm())
+    a_lines = _measured(device, a, working, flags, exempt_rows(product))
+    b_lines = a_lines if product.is_rank_update else _measured(device, b, working, flags)
     # The device idles from the end of a wait until the next launch, so that is made ready first.
     a_planes, split_a = _splitting(device, a, working, a_lines)
     shared = product.is_rank_update and a.conjugated == b.conjugated
@@ -38,7 +47,8 @@ def multiply(device: CudaDevice, product: Product) -> bool:
         split_b()
 
     (rows, columns, _), count = product.extents, residues.plane_count(working)
-    tiling = Tiling(rows, columns, a_planes.shape[2], RING.rows, RING.columns, 1, 0, product.upper != "product")
+    side, lower_only = int(a.form == "triangular"), product.upper != "product"
+    tiling = Tiling(rows, columns, 2 * a_planes.shape[2], RING.rows, RING.columns, 1, side, lower_only, packing=2)
     if doubted:
         steps = [Operand(planes[slice(count, None), ALL, ALL], batched=False) for planes in (a_planes, b_planes)]
         views = a_lines, b_lines, refusal.arm()
@@ -54,12 +64,13 @@ def multiply(device: CudaDevice, product: Product) -> bool:
     return True
 
 
-def _measured(device: CudaDevice, view: View, working: DType, flags: tuple[View, View]) -> View:
+def _measured(device: CudaDevice, factor: Factor, working: DType, flags: tuple[View, View], exempt: int = 0) -> View:
     """A `Line` for each row, up to a whole number of tiles."""
+    view = factor.view
     lines = device.empty(dtypes.F64, (rounded_up(view.shape[1], LARGEST_TILE), 2))
     source = residues.measure_source(device.target.dialect, working, view.port)
     buffers = [each.memory for each in (view, lines, *flags)]
-    device.launch(source, lines.shape[0] // MEASURED_ROWS, buffers, factor_words(Factor(view)))
+    device.launch(source, lines.shape[0] // MEASURED_ROWS, buffers, factor_words(factor) + struct.pack("q", exempt))
     return lines
 
 
@@ -78,8 +89,11 @@ def _plane_words(sums: View) -> bytes:
 
 
 def _join(device: CudaDevice, product: Product, sums: View, a_lines: View, b_lines: View) -> None:
-    out, c = product.out, product.c or product.out
-    source = residues.join_source(device.target.dialect, product.working, c.port, out.dtype, product.saturate)
-    buffers = [view.memory for view in (sums, a_lines, b_lines, c, out)]
+    a, b, out, c = product.a.view, product.b.view, product.out, product.c or product.out
+    triangular, ports = product.a.form == "triangular", (a.port, b.port, c.port)
+    source = residues.join_source(
+        device.target.dialect, product.working, triangular, ports, out.dtype, product.saturate
+    )
+    buffers = [view.memory for view in (sums, a_lines, b_lines, a, b, c, out)]
     groups = groups_of(JOINED_TILE, (1, out.shape[1], sums.shape[2]))
     device.launch(source, groups, buffers, doubles.argument_words(product) + _plane_words(sums))

@@ -6,8 +6,6 @@ from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
-from cupy.cuda import runtime
-
 from tilecli import host
 from tilecli.backend import tape
 from tilecli.errors import DeviceError
@@ -21,6 +19,8 @@ from tilecli_kernels.matrix.ring import BOX, GROUP_ROWS
 
 _UINT16, _SWIZZLE_128B, _L2_256B = 1, 3, 3
 _MAP_BYTES = 128
+# Up to this many triangles are evened out together. Otherwise the clusters drift apart, and share less in the cache.
+_MOST_LISTED = 64
 
 
 class Operand(NamedTuple):
@@ -51,7 +51,6 @@ def encode_tensor_map(
     room = ctypes.create_string_buffer(_MAP_BYTES + 64)
     start = -ctypes.addressof(room) % 64
     with device.selected:
-        runtime.free(0)  # the driver wants a context, which a new thread has not yet taken up
         status = _driver().cuTensorMapEncodeTiled(
             *(ctypes.byref(room, start), _UINT16, 3, ctypes.c_void_p(address)),
             *((ctypes.c_uint64 * 3)(*extents), (ctypes.c_uint64 * 2)(*strides)),
@@ -70,8 +69,8 @@ def _tensor_map(device: CudaDevice, view: View) -> Callable[[CudaBuffer], bytes]
 
 
 @lru_cache(maxsize=64)
-def _tiles_on(device: CudaDevice, tiling: Tiling, clusters: int) -> View:
-    table = host.from_numpy(schedule(tiling, clusters))
+def _tiles_on(device: CudaDevice, tiling: Tiling, clusters: int, batch: int) -> View:
+    table = host.from_numpy(schedule(tiling, clusters, batch))
     tiles = device.empty(dtypes.I32, table.shape)
     device.upload(table.memory, tiles.memory, 0, table.nbytes)
     return tiles
@@ -93,10 +92,13 @@ def launching(
 ) -> Callable[[], None]:
     """Ready to start. The kernel takes the views' buffers and the tiles, then ring.cu's `Feed` and the words."""
     cluster = tiling.tile_rows // GROUP_ROWS
-    tiles = _tiles_on(device, tiling, device.processors // cluster)
+    listed = batch if tiling.side and batch <= _MOST_LISTED else 1
+    tiles, repeats = _tiles_on(device, tiling, device.processors // cluster, listed), batch // listed
     a_map, b_map = (_tensor_map(device, view if is_loadable(view) else view.transposed) for view, _ in factors)
-    words = _padded(struct.pack("4i", *(factor.batched for factor in factors), tiles.shape[0], batch)) + _padded(words)
-    groups = min(device.processors // cluster, tiles.shape[0] * batch) * cluster
+    words = _padded(struct.pack("4i", *(factor.batched for factor in factors), tiles.shape[0], repeats)) + _padded(
+        words
+    )
+    groups = min(device.processors // cluster, tiles.shape[0] * repeats) * cluster
     launcher = device.launcher(source, groups, len(views) + 1, 2 * _MAP_BYTES + len(words))
 
     def start(a_memory: CudaBuffer, b_memory: CudaBuffer, *buffers: CudaBuffer) -> None:

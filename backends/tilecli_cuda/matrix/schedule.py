@@ -20,18 +20,25 @@ class Tiling(NamedTuple):
     parts: int
     side: int
     lower_only: bool
+    # The terms in each element that the copy engine moves, and so in each step of a tile's sums.
+    packing: int = 1
 
 
-def schedule(tiling: Tiling, clusters: int) -> NDArray[np.int32]:
-    """Each tile's top, left, and the start and end of its sums, for clusters that take turns forwards and backwards."""
-    rows, columns, depth, height, width, parts, side, lower_only = tiling
+def schedule(tiling: Tiling, clusters: int, batch: int = 1) -> NDArray[np.int32]:
+    """Each tile's top, left, the start and end of its sums, and its matrix.
+
+    The clusters take turns forwards and backwards.
+    """
+    rows, columns, depth, height, width, parts, side, lower_only, packing = tiling
     top, left = (grid.ravel() for grid in np.mgrid[0:rows:height, 0:columns:width])
     begin = top * parts if side < 0 else np.zeros_like(top)
     end = np.minimum((top + height) * parts, depth) if side > 0 else np.full_like(top, depth)
     from_longest = (top.max() - top if side > 0 else top) // height
-    tiles = np.stack([top, left, begin, end], axis=1)[np.lexsort((from_longest, left, from_longest // BAND))]
+    tiles = np.stack([top, left, begin // packing, end // packing], axis=1)
+    tiles = tiles[np.lexsort((from_longest, left, from_longest // BAND))]
     if lower_only:
         tiles = tiles[tiles[:, 1] < (tiles[:, 0] + height) * parts]
+    tiles = np.column_stack([np.tile(tiles, (batch, 1)), np.arange(batch).repeat(len(tiles))])
     if side:
         _even_out(tiles, clusters)
     return tiles.astype(np.int32)

@@ -77,19 +77,19 @@ def _template(dialect: Dialect, working: DType, **constants: object) -> Template
 
 @cache
 def measure_source(dialect: Dialect, working: DType, port: Port) -> Source:
-    """Takes the matrix, its rows' `Line` and the flags that refuse and doubt it, then a `MATRIX`."""
+    """Takes the matrix, its rows' `Line` and the flags that refuse and doubt it, then a `MATRIX` and a count."""
     template = _template(dialect, working, THREADS=512, LEAST_RATIO=_least_ratio(working))
     template.macros(SURE_EVENNESS=sure_evenness(working), LEAST_EVENNESS=LEAST_EVENNESS)
     template.reads({"A": port})
-    return template.completed("measure_lines", 512, "residues.cu", "residues_measure.cu")
+    return template.completed("measure_lines", 512, "tiles.cu", "residues.cu", "residues_measure.cu")
 
 
 @cache
 def split_source(dialect: Dialect, working: DType, port: Port) -> Source:
     """Takes the matrix, its rows' `Line` and the planes, then a `MATRIX` and the bytes of a line and of a plane."""
-    template = _template(dialect, working, THREADS=256, BIAS=f"{_BIAS:#x}ull")
+    template = _template(dialect, working, THREADS=256, TILE_ROWS=RING.rows, BIAS=f"{_BIAS:#x}ull")
     template.reads({"A": port})
-    return template.completed("split_residues", 256, "residues.cu", "residues_split.cu")
+    return template.completed("split_residues", 256, "tiles.cu", "residues.cu", "residues_split.cu")
 
 
 def _product_source(dialect: Dialect, working: DType, name: str, *, checking: bool) -> Source:
@@ -110,10 +110,13 @@ def multiply_source(dialect: Dialect, working: DType) -> Source:
 
 
 @cache
-def join_source(dialect: Dialect, working: DType, c: Port, out: DType, saturate: bool) -> Source:
-    """Takes the planes of sums, both factors' `Line`, c and out, then residues_join.cu's `Joining`."""
+def join_source(
+    dialect: Dialect, working: DType, triangular: bool, ports: tuple[Port, Port, Port], out: DType, saturate: bool
+) -> Source:
+    """Takes the planes of sums, both factors' `Line`, a, b, c and out, then residues_join.cu's `Joining`."""
     weights = _braced(_long(PRODUCT // value * pow(PRODUCT // value, -1, value)) for value in MODULI)
     template = _template(dialect, working, THREADS=256, WIDE=2, WEIGHT_TABLE=weights, PRODUCT_OF_MODULI=_long(PRODUCT))
-    template.reads({"C": c})
+    template.macros(TRIANGULAR=triangular)
+    template.reads(dict(zip("ABC", ports, strict=True)))
     template.writes(out, saturate=saturate, run=2)
-    return template.completed("join_residues", 256, "doubles_results.cu", "residues.cu", "residues_join.cu")
+    return template.completed("join_residues", 256, "tiles.cu", "doubles_results.cu", "residues.cu", "residues_join.cu")

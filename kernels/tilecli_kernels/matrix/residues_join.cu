@@ -1,4 +1,5 @@
-// out = alpha a b + beta c, from the residues of a b.
+// out = alpha a b + beta c, from the residues of a b. Those of a TRIANGULAR a lack its diagonal, which often dwarfs
+// the rest of its row.
 //
 // A sum is congruent to that of its residues times their `weights`, modulo the product of all moduli. Such numbers are
 // kept as three digits, each short enough for f64 to sum it exactly.
@@ -23,8 +24,8 @@ DEVICE f64 least_congruent(Long x) {
 }
 
 KERNEL(THREADS) void join_residues(
-    const u8* planes, const Line* a_lines, const Line* b_lines, const u8* c_base, u8* out_base,
-    const __grid_constant__ Joining joining
+    const u8* planes, const Line* a_lines, const Line* b_lines, const u8* a_base, const u8* b_base,
+    const u8* c_base, u8* out_base, const __grid_constant__ Joining joining
 ) {
     const Arguments& p = joining.product;
     const u32 strips = joining.columns / (THREADS / 2);
@@ -37,6 +38,14 @@ KERNEL(THREADS) void join_residues(
     const int row = top + THREAD % 32 / 4, column = left + THREAD % 4 * 2;
     const f64 row_unit = a_lines[row].unit;
     Number values[WIDE][2];
+#if TRIANGULAR
+    const Number pivot = conjugated(element(PORT_A, a_base, p.a, row, row, place(p.a, row, row)), p.a.conjugated);
+    Number beside[4];
+    UNROLL for (int n = 0; n < 4; n++) {
+        const int line = column + n / 2 * 8 + n % 2;
+        beside[n] = conjugated(element(PORT_B, b_base, p.b, line, row, place(p.b, line, row)), p.b.conjugated);
+    }
+#endif
     UNROLL for (int n = 0; n < 4; n++) {
         Long sums[FORMS] = {};
         UNROLL for (int plane = 0; plane < FORMS * MODULI; plane++) UNROLL for (int d = 0; d < 3; d++) {
@@ -49,6 +58,9 @@ KERNEL(THREADS) void join_residues(
         values[n / 2][n % 2] = number(unit * least_congruent(real), unit * least_congruent(imaginary));
 #else
         values[n / 2][n % 2] = unit * least_congruent(sums[0]);
+#endif
+#if TRIANGULAR
+        values[n / 2][n % 2] = fused(pivot, beside[n], values[n / 2][n % 2]);
 #endif
     }
     write_row(values, c_base, out_base, p.c, p.out, p, row, column);

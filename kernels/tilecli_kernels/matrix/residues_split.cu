@@ -14,10 +14,11 @@ template <typename Byte> DEVICE void write_bytes(u8* to, Byte byte) {
 KERNEL(THREADS) void split_residues(const u8* base, const Line* lines, u8* planes, const Arguments p) {
     const u32 strips = p.line / 128;
     const int row = GROUP / strips * (THREADS / 8) + THREAD / 8, left = GROUP % strips * 128;
-    if (row >= p.m.rows) return;
+    // The product uses a triangle's terms up to the end of the tile on the diagonal.
+    if (row >= p.m.rows || (p.m.reach <= 0 && left / TILE_ROWS > row / TILE_ROWS)) return;
     Number values[16];
     UNROLL for (int n = 0, k = left + THREAD % 8; n < 16; n++, k += 8) {
-        values[n] = k < p.m.columns ? get(PORT_A, base, place(p.m, row, k)) : real_number(0);
+        values[n] = element(PORT_A, base, p.m, row, k, place(p.m, row, k));
     }
     const f64 scale = 1 / lines[row].unit;
     i64 whole[16][PARTS];

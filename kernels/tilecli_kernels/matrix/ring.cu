@@ -5,11 +5,12 @@
 // two warpgroups multiply 64 rows each. The groups of a CLUSTER lie one above the other, and share their loads of b.
 
 typedef struct __align__(64) { u64 words[16]; } TensorMap;
-typedef struct { i32 top, left, begin, end; } Tile;
+// A list covers the whole batch, or one matrix and is used again for each.
+typedef struct { i32 top, left, begin, end, index; } Tile;
 typedef struct {
     TensorMap a_map, b_map;
     // The first two are 1 where each matrix of the batch has its own factor.
-    i32 a_batched, b_batched, tiles, batch;
+    i32 a_batched, b_batched, tiles, repeats;
 } Feed;
 
 // Every copy is a box of 64 x 64 elements.
@@ -83,13 +84,13 @@ DEVICE void pin(Sum (&sums)[COLUMNS / 2]) {
 // Calls `visit(tile, index in the batch)` for this cluster's share. The list has the longest sums first, and is dealt
 // out forwards and backwards in turn, which evens the shares.
 template <typename Visit> DEVICE void each_tile(const Feed& p, const Tile* tiles, Visit visit) {
-    const u32 clusters = gridDim.x / CLUSTER, own = GROUP / CLUSTER, count = p.tiles * p.batch;
+    const u32 clusters = gridDim.x / CLUSTER, own = GROUP / CLUSTER, count = p.tiles * p.repeats;
     for (u32 round = 0; round * clusters < count; round++) {
         const u32 turn = round * clusters + (round % 2 ? clusters - 1 - own : own);
         if (turn >= count) break;
         Tile tile = tiles[turn % p.tiles];
         tile.top += GROUP % CLUSTER * 128;
-        visit(tile, turn / p.tiles);
+        visit(tile, tile.index + turn / p.tiles);
     }
 }
 
