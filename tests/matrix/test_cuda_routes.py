@@ -9,6 +9,7 @@ import pytest
 
 from tilecli import commands, graph
 from tilecli.backend.protocol import DeviceInfo
+from tilecli.errors import DeviceMemoryError
 from tilecli.streaming import Machine
 from tilecli_kernels import dtypes
 from tilecli_kernels.gpu import dialects
@@ -28,12 +29,15 @@ def run(nvrtc, monkeypatch):
     started = []
 
     class StandIn(CudaDevice):
-        def __init__(self, capability, doubting):
+        def __init__(self, capability, doubting, largest):
             self.info, self.selected = DeviceInfo("cuda", 0, "stand-in", True, 1 << 36), contextlib.nullcontext()
             self.capability, self.processors, self.doubting = capability, 132, doubting
+            self.largest = largest
             self.target = Target(dialects.with_ptx(dialects.CUDA, capability))
 
         def allocate(self, nbytes):
+            if nbytes > self.largest:
+                raise DeviceMemoryError("out of memory")
             return CudaBuffer(SimpleNamespace(ptr=1 << 20, device_id=0, memset_async=lambda *_: None), nbytes)
 
         def launcher(self, source, *_):
@@ -58,8 +62,8 @@ def run(nvrtc, monkeypatch):
     monkeypatch.setattr(engine, "cublas_of", lambda _: cublas)
     monkeypatch.setattr(ring, "encode_tensor_map", lambda *_: bytes(128))
 
-    def launches(capability, routine, name, *shapes, doubting=()):
-        device, dtype = StandIn(capability, doubting), dtypes.BY_NAME[name]
+    def launches(capability, routine, name, *shapes, doubting=(), largest=1 << 40):
+        device, dtype = StandIn(capability, doubting, largest), dtypes.BY_NAME[name]
         operands = [graph.array(index, dtype, shape) for index, shape in enumerate(shapes)]
         node = commands.find(routine).function(*operands, **({} if routine == "gemm" else {"uplo": "lower"}))
         views = [device.empty(each.dtype, each.shape) for each in (*operands, node)]
@@ -130,6 +134,10 @@ def test_a_routine_tries_residues_no_more_once_they_give_way(run):
     got = names(run(90, "trsm", "f64", (8192, 8192), (8192, 8192), doubting=["measure_lines", "check_sizes"]))
     assert got[:6] == ["solve_doubles", *RESIDUES[:4], "check_sizes"]
     assert set(got[6:]) == {"solve_doubles", "gemm", "map"}
+
+
+def test_a_product_whose_residues_do_not_fit_stays_whole(run):
+    assert names(run(90, "gemm", "f64", N, N, largest=8 * 4096**2)) == [*MEASURE, "gemm", "map"]
 
 
 def test_a_doubtful_split_is_done_again_in_f64(run):

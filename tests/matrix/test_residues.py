@@ -166,6 +166,14 @@ def test_uneven_or_extreme_lines_are_refused(rng, verdicts, name, fault):
     assert not any(verdicts)
 
 
+def test_a_faint_imaginary_part_keeps_its_precision(rng, verdicts):
+    x, y, b = normal(rng, (40, 1100), "f64"), normal(rng, (40, 1100), "f64"), normal(rng, (1100, 50), "f64")
+    assert_close(tilecli.gemm(x + 2.0**-70 * 1j * y, b).imag * 2.0**70, y @ b, abs(y) @ abs(b), 1100, "f64")
+    assert not any(verdicts)
+    assert not tilecli.gemm(x + 0j, b).imag.any()
+    assert verdicts[-1]
+
+
 def test_what_is_not_finite_reaches_only_what_depends_on_it(rng, verdicts):
     check_poisoned_row(rng, "f64", 1301, 40, "lower")
     assert not any(verdicts)

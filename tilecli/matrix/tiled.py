@@ -83,8 +83,8 @@ class TiledEngine(Engine):
             return False
         if teams := self.teams(product):
             self._by_columns(product, teams, solving=False)
-        elif (mirrored := product.transposed) and (teams := self.teams(mirrored)):
-            self._by_columns(mirrored, teams, solving=False)
+        elif (transposed := product.transposed) and (teams := self.teams(transposed)):
+            self._by_columns(transposed, teams, solving=False)
         else:
             self.multiply_tiles(product)
         return True

@@ -1,6 +1,5 @@
 """Chooses the route for each matrix problem on an NVIDIA GPU. The thresholds were measured on an H100 and an H200."""
 
-import math
 from functools import cache
 
 from tilecli.matrix import blocks, column_major, elements
@@ -10,25 +9,20 @@ from tilecli.views import View
 from tilecli_cuda.device import CudaDevice
 from tilecli_cuda.matrix import doubles, halves, residues
 from tilecli_cuda.matrix.alarm import PinnedAlarm
+from tilecli_cuda.matrix.costs import LEAST_RANK_UPDATE, repays_residues, repays_split, suits_cublas
 from tilecli_cuda.matrix.cublas import cublas_of
-from tilecli_cuda.matrix.layouts import groups_of, rounded_up
+from tilecli_cuda.matrix.layouts import groups_of
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
-from tilecli_kernels.matrix.residues import DEEPEST, plane_count
 
 # Below this many products, one launch beats any route that takes several.
 FEW_PRODUCTS = 1 << 26
 # A solve with this many bytes of unknowns waits on its chain of substitutions, not on arithmetic.
 CHAINED_BYTES = 8 << 20
-LEAST_RANK_UPDATE = 768
 # With more columns than this, a symmetric factor repays being written out in full.
 READ_MIRRORED = 256
 # Up to this order, 16-bit products go in small tiles.
 SMALL_HALVES = 224
-# A shorter sum of f32 is more accurate than the halves that a split leaves.
-LEAST_SPLIT_DEPTH = 256
-# In a shorter line, chance alone would often make the sizes too uneven for residues.
-LEAST_RESIDUE_DEPTH = 1024
 # The order above which a solve with many columns is halved to spend more time in products.
 SOLVED_WHOLE = {dtypes.F32: 1024, dtypes.C64: 1024, dtypes.F64: 4608, dtypes.C128: 4608}
 
@@ -59,8 +53,8 @@ class CublasEngine(TiledEngine):
         self.device, self.alarm = device, PinnedAlarm(device)
 
     def went_wrong(self, result: View) -> bool:
-        if self.misspelt and not self.unchecked:  # a scan would move fewer bytes, but must be waited for
-            elements.copy(self.device, result, result)
+        if self.misspelt and not self.unchecked:
+            elements.copy(self.device, result, result)  # respells them; a scan for NaNs would have to be waited for
         self.misspelt = False
         return super().went_wrong(result)
 
@@ -134,31 +128,6 @@ class CublasEngine(TiledEngine):
         return chained or super().take_solve(problem)
 
 
-def repays_split(product: Product, processors: int) -> bool:
-    (rows, columns, depth), batch, parts = product.extents, product.out.shape[0], product.working.parts
-    if depth < LEAST_SPLIT_DEPTH:
-        return False
-    share = 0.55 if product.a.form == "triangular" or product.upper != "product" else 1.0
-    waves = max(math.ceil(batch * -(-rows // 128) * -(-columns * parts // 128) * share / processors), 0.6)
-    # Microseconds: launches, two passes over the factors, and waves of tiles; against the f64 tensor cores.
-    split = 100 + batch * (rows + columns * parts) * depth * parts / 170e3 + waves * (4 + depth * parts / 64)
-    return split < product.out.size * depth * parts**2 * share / 25e6
-
-
-def repays_residues(product: Product, extra: float = 0) -> bool:
-    """For each matrix of the batch, with `extra` microseconds to make up for."""
-    (rows, columns, depth), working, triangular = product.extents, product.working, product.a.form == "triangular"
-    if not LEAST_RESIDUE_DEPTH <= depth <= DEEPEST or (triangular and (product.beta != 0 or depth <= 2048)):
-        return False
-    planes, share = plane_count(working), 0.5 if triangular or product.upper != "product" else 1
-    tiled = share * rounded_up(rows + (share < 1) * 256, 256) * rounded_up(columns, 256)
-    lines = rows / (1 + triangular) + columns * (not product.is_rank_update)
-    moved = lines * depth + tiled * (1 + 1.5 * triangular)
-    # Microseconds: launches and waits, the passes over factors and results, and the products; against f64's.
-    cost = 50 + moved * (planes + 2 * working.size) / 3e6 + (planes + triangular) * tiled * (depth + 150) / 8.7e8
-    return cost + extra < share * rows * columns * depth * working.parts**2 / 28e6
-
-
 def _repays_halving(problem: Solve) -> bool:
     """Whether residues for the block beside the diagonal make up for the slower, smaller solves."""
     half = slice(0, problem.x.shape[1] // 2)
@@ -166,23 +135,8 @@ def _repays_halving(problem: Solve) -> bool:
     return repays_residues(Product(Factor(a), Factor(x), x, problem.working), 150)
 
 
-def _suits_cublas(product: Product) -> bool:
-    """Whether it is faster than our f64 tiles, even with the pass that must follow. It is slow on odd real sizes."""
-    (rows, columns, depth), working = product.extents, product.working
-    products, odd = product.out.size * depth * working.parts**2, (rows | columns | depth) % 2
-    if not working.is_wide or product.a.form == "triangular" or (odd and not working.is_complex):
-        return False
-    if product.a.form != "general":  # with more columns, writing it out for GEMM is faster
-        return products >= 1 << 32 and 64 < columns <= rows // 2
-    if product.upper == "product":
-        return products >= 3 << 29 and depth >= (2048 if product.beta else 512)
-    if product.is_rank_update and product.out.shape[0] == 1:
-        return LEAST_RANK_UPDATE <= rows <= 2 * depth and (working.is_complex or rows < 6144)
-    return working.is_complex and products >= 1 << 37
-
-
 class HopperEngine(CublasEngine):
-    """Kernels of our own on the tensor cores. Only a split product needs a second try."""
+    """Kernels of our own on the tensor cores."""
 
     # Whether residues gave way on some factor. The routine's other factors would most likely fare the same.
     _is_uneven = False
@@ -191,7 +145,10 @@ class HopperEngine(CublasEngine):
         """They need more room than `--memory` allows for, and work on files would not repay compiling them."""
         if not (self.at_home and problem.working.is_wide) or self._is_uneven:
             return False
-        return _repays_halving(problem) if isinstance(problem, Solve) else repays_residues(problem)
+        if isinstance(problem, Solve):
+            return _repays_halving(problem)
+        adds_to_exempt_rows = problem.a.form == "triangular" and problem.beta != 0
+        return not adds_to_exempt_rows and repays_residues(problem)
 
     def _multiply_residues(self, product: Product) -> None:
         product, first = product.as_lower(), slice(0, residues.exempt_rows(product))
@@ -212,7 +169,7 @@ class HopperEngine(CublasEngine):
         (rows, columns, depth), form, processors = product.extents, product.a.form, self.device.processors
         narrow = narrow_type(product)
         splits = not (self.careful or product.working.is_wide) and repays_split(product, processors)
-        by_cublas = self.at_home and _suits_cublas(product)
+        by_cublas = self.at_home and suits_cublas(product)
         if by_cublas and form != "general":
             return self._symmetric_product(product)
         if form == "hermitian" or (form == "symmetric" and (narrow or splits or columns > READ_MIRRORED)):

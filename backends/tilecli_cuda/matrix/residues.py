@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Callable
 
+from tilecli.errors import DeviceMemoryError
 from tilecli.matrix.problems import ALL, Factor, Product
 from tilecli.matrix.tiled import factor_words
 from tilecli.views import View
@@ -21,14 +22,23 @@ from tilecli_kernels.matrix.ring import LARGEST_TILE
 
 def exempt_rows(product: Product) -> int:
     """The first rows of a triangle, whose few terms would not outweigh the rounding of a whole column of b."""
-    return rounded_up(product.extents[0] // 16, RING.rows) if product.a.form == "triangular" else 0
+    count = product.extents[0] * product.working.parts // 16
+    return rounded_up(count, RING.rows) if product.a.form == "triangular" else 0
 
 
 def multiply(device: CudaDevice, product: Product) -> bool:
-    """One matrix, whose `a` is general or lower triangular. The `exempt_rows` of its result are left to the caller.
+    """One matrix, whose `a` is general or lower triangular. The caller must overwrite the result's `exempt_rows`.
 
-    It returns False, with nothing written, where it might lose accuracy.
+    It returns False, with nothing written, where it might lose accuracy or the planes do not fit.
     """
+    try:
+        return _multiply(device, product)
+    except DeviceMemoryError:
+        device.wait()  # for any kernel that may yet raise a flag
+        return False
+
+
+def _multiply(device: CudaDevice, product: Product) -> bool:
     working, dialect = product.working, device.target.dialect
     refusal, doubt = PinnedAlarm(device, "refusal"), PinnedAlarm(device, "doubt")
     # Joining adds a triangle's diagonal.

@@ -20,7 +20,7 @@ class Tiling(NamedTuple):
     parts: int
     side: int
     lower_only: bool
-    # The terms in each element that the copy engine moves, and so in each step of a tile's sums.
+    # A tile's start and end count the elements that the copy engine moves, each of which holds this many terms.
     packing: int = 1
 
 

@@ -14,7 +14,7 @@ DEVICE void write_row(
         const Number addend = f.adds && at < end ? get(PORT_C, c_base, place(c, row, at)) : real_number(0);
         values[j][n] = finished(f, values[j][n], addend, at == row);
     }
-    if (p.aligned && column + 8 * WIDE - 6 <= end) {
+    if (p.aligned && column + 8 * (WIDE - 1) + 1 < end) {
         UNROLL for (int j = 0; j < WIDE; j++) put_run(out_base, place(out, row, column) + 8 * j, values[j]);
     } else {
         EACH_VALUE if (at < end) put(out_base, place(out, row, at), values[j][n]);

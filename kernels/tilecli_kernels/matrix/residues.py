@@ -18,7 +18,7 @@ PRODUCT = math.prod(MODULI)
 LONGEST_LINE = 0.999 * math.sqrt(PRODUCT / 2)
 # A longer sum of products of bytes could overflow 32 bits.
 DEEPEST = 1 << 16
-# Rounding to units costs no more than this, times sqrt(depth) eps |a| |b|. All errors together may reach 2.
+# Rounding to units costs no more than this, times sqrt(depth) eps |a| |b|. The promised bound has 2 in its place.
 WORST_ERROR = 1.5
 # Lines less even than this seldom keep that, so they are not worth checking.
 LEAST_EVENNESS = 0.3
