@@ -1,6 +1,7 @@
 """The matrix routines beside cuBLAS, PyTorch, SciPy and a CuPy script. Errors are relative, in the Frobenius norm."""
 
 import ctypes
+import math
 import sys
 import tempfile
 import time
@@ -16,7 +17,7 @@ from tilecli.threads import core_count
 TYPES = {"f32": "f4", "f64": "f8", "c64": "c8", "c128": "c16"}
 PREFIXES = {"f32": "s", "f64": "d", "c64": "c", "c128": "z"}
 ROUTINES = ("trmm", "trsm", "symm", "syrk")
-# The columns of a result, or rows of a rank update's, that are compared with a reference in f64.
+# The columns of a result, or rows of a rank update's, that are compared with a reference.
 SAMPLE = 64
 # Scales for B's rows: residues take the first after a check, and refuse the second.
 ROW_SIZES = {
@@ -46,18 +47,29 @@ def ours(routine, a, b, **options):
     return partial(getattr(tilecli, routine), a, b, **options, **({} if routine == "gemm" else {"uplo": "lower"}))
 
 
+def _leading(xp, x):
+    """The 18 bits below the largest element's first, whose products f64 sums exactly."""
+    unit = 2.0 ** (math.frexp(float(abs(x).max()))[1] - 18)
+    return xp.rint(x / unit) * unit
+
+
+def distance(xp, a, b, given, mask=lambda x: x):
+    """From a b to `given`, relative to that. The product is formed in parts, so that its own error does not count."""
+    a_lead, b_lead = _leading(xp, a), _leading(xp, b)
+    difference = (a_lead @ b_lead - given) + (a_lead @ (b - b_lead) + (a - a_lead) @ b)
+    return float(xp.linalg.norm(mask(difference).ravel()) / xp.linalg.norm(mask(given).ravel()))
+
+
 def error(xp, routine, a, b, result):
     """For a solve, of its residual."""
     wide = "c16" if b.dtype.kind == "c" else "f8"
     got, a, sample = result[..., :SAMPLE].astype(wide), a.astype(wide), b[..., :SAMPLE].astype(wide)
     if routine == "syrk":
-        got, want = xp.tril(got), xp.tril(b.astype(wide) @ b[..., :SAMPLE, :].astype(wide).swapaxes(-1, -2))
-    elif routine == "trsm":
-        got, want = xp.tril(a) @ got, sample
-    else:
-        meant = {"gemm": a, "trmm": xp.tril(a), "symm": xp.tril(a) + xp.tril(a, -1).swapaxes(-1, -2)}[routine]
-        want = meant @ sample
-    return float(xp.linalg.norm((got - want).ravel()) / xp.linalg.norm(want.ravel()))
+        return distance(xp, b.astype(wide), b[..., :SAMPLE, :].astype(wide).swapaxes(-1, -2), got, xp.tril)
+    if routine == "trsm":
+        return distance(xp, xp.tril(a), got, sample)
+    meant = {"gemm": a, "trmm": xp.tril(a), "symm": xp.tril(a) + xp.tril(a, -1).swapaxes(-1, -2)}[routine]
+    return distance(xp, meant, sample, got)
 
 
 def with_cublas(routine, name, a, b):

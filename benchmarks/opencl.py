@@ -13,7 +13,7 @@ import numpy as np
 import pyopencl as cl
 
 import tilecli
-from matrix import PREFIXES, SAMPLE, operands
+from matrix import PREFIXES, SAMPLE, distance, operands
 from measure import has_backend, heading, report, run_sections
 from tilecli import commands, host
 from tilecli.backend import registry
@@ -138,15 +138,14 @@ def error(xp, routine, a, b, result):
     a, b, got = (x.astype(wide) for x in (a, b, xp.asarray(downloaded(result[:, :SAMPLE]))))
     if routine.endswith("k"):
         terms = [(a, b), (b, a)] if "2" in routine else [(b, b)]
-        got, want = xp.tril(got), xp.tril(sum(x @ y[:SAMPLE].conj().T for x, y in terms))
-    elif routine == "trsm":
-        got, want = xp.tril(a) @ got, b[:, :SAMPLE]
-    elif routine in ("symm", "hemm"):
+        left, right = xp.hstack([x for x, _ in terms]), xp.hstack([y[:SAMPLE] for _, y in terms])
+        return distance(xp, left, right.conj().T, got, xp.tril)
+    if routine == "trsm":
+        return distance(xp, xp.tril(a), got, b[:, :SAMPLE])
+    if routine in ("symm", "hemm"):
         below = xp.tril(a, -1)
-        want = (below + below.conj().T + xp.diag(xp.diag(a).real)) @ b[:, :SAMPLE]
-    else:
-        want = (xp.tril(a) if routine == "trmm" else a) @ b[:, :SAMPLE]
-    return float(xp.linalg.norm(got - want) / xp.linalg.norm(want))
+        a = below + below.conj().T + xp.diag(xp.diag(a).real)
+    return distance(xp, xp.tril(a) if routine == "trmm" else a, b[:, :SAMPLE], got)
 
 
 def compare(routine, name, order, columns):
