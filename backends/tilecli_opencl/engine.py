@@ -13,6 +13,7 @@ from tilecli.views import View
 from tilecli_kernels import arithmetic, ir
 from tilecli_kernels.arithmetic import Number
 from tilecli_kernels.dtypes import DType
+from tilecli_kernels.geometry import rounded_up
 from tilecli_kernels.gpu.unit import VECTOR_BYTES
 from tilecli_kernels.matrix import packed
 from tilecli_kernels.matrix.packed import Blocking
@@ -112,7 +113,7 @@ class PackedEngine(TiledEngine):
         as_stored = blocks.has_type(view, working) and not factor.conjugated and factor.diagonal != "unit"
         if as_stored and aligned and step == 1 and 0 <= row_stride < 1 << 32:
             return view
-        line = -(-columns // lanes) * lanes
+        line = rounded_up(columns, lanes)
         room = self.device.empty(working, (batch if batch_stride else 1, rows, line))
         copy = room.laid_out(view.shape, (rows * line if batch_stride else 0, line, 1))
         elements.copy(self.device, view, copy, conjugate=factor.conjugated)

@@ -112,6 +112,10 @@ def ceiling_power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
+def rounded_up(count: int, step: int) -> int:
+    return -(-count // step) * step
+
+
 def argument_format(ports: int, scalars: Iterable[Type]) -> struct.Struct:
     """What changes between launches of one geometry, in words of 8 bytes: where each port starts, then the scalars."""
     codes = {"f32": "f4x", "f64": "d", "i32": "i4x", "i64": "q"}

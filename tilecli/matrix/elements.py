@@ -10,6 +10,7 @@ from tilecli.views import Shape, View
 from tilecli_kernels import arithmetic, dtypes, ir
 from tilecli_kernels.arithmetic import Complex, Number, from_parts, parts, where
 from tilecli_kernels.dtypes import DType
+from tilecli_kernels.geometry import rounded_up
 from tilecli_kernels.ir import Type, Value
 from tilecli_kernels.kernel import trace
 
@@ -86,7 +87,7 @@ def empty_like(device: Device, model: View, dtype: DType, *, alignment: int = 1)
         return empty_like(device, model.transposed, dtype, alignment=alignment).transposed
     *batch, rows, columns = model.shape
     distinct = (extent if stride else 1 for extent, stride in zip(batch, model.strides, strict=False))
-    padded = device.empty(dtype, (*distinct, rows, -(-columns // alignment) * alignment))
+    padded = device.empty(dtype, (*distinct, rows, rounded_up(columns, alignment)))
     repeats = (stride if given else 0 for stride, given in zip(padded.strides, model.strides[:-2], strict=False))
     return padded.laid_out(model.shape, (*repeats, *padded.strides[-2:]))
 

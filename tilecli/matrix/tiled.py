@@ -8,6 +8,7 @@ from tilecli.matrix.problems import Factor, Product, Solve
 from tilecli.views import View
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
+from tilecli_kernels.geometry import rounded_up
 from tilecli_kernels.matrix import tiles
 from tilecli_kernels.matrix.template import EVERYWHERE, FINISH, MATRIX, UPPERS
 
@@ -70,7 +71,7 @@ class TiledEngine(Engine):
     def teams(self, problem: Product | Solve) -> tiles.Teams | None:
         """Those that give a thread to each column, if they suit. Longer columns suit only if many share one a."""
         (rows, columns, depth), working, (a, _, out, *_) = problem.extents, problem.working, problem.views
-        order, batch, target = -(-max(rows, depth) // 4) * 4, out.shape[0], self.device.target
+        order, batch, target = rounded_up(max(rows, depth), 4), out.shape[0], self.device.target
         short = order <= min(_LONGEST_COLUMN, _LONGEST_COLUMN_BYTES // working.size)
         if short and batch * columns >= MANY_COLUMNS and (batch == 1 or not a.strides[0]):
             for count in range(min(_WIDE_THREADS, target.max_threads) // order, 0, -1):

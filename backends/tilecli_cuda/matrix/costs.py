@@ -3,7 +3,7 @@
 import math
 
 from tilecli.matrix.problems import Product
-from tilecli_cuda.matrix.layouts import rounded_up
+from tilecli_kernels.geometry import rounded_up
 from tilecli_kernels.matrix.residues import DEEPEST, plane_count
 
 LEAST_RANK_UPDATE = 768

@@ -138,12 +138,12 @@ def _repays_halving(problem: Solve) -> bool:
 class HopperEngine(CublasEngine):
     """Kernels of our own on the tensor cores."""
 
-    # Whether residues gave way on some factor. The routine's other factors would most likely fare the same.
-    _is_uneven = False
+    # Whether residues gave way on some product. The routine's others would most likely fare the same.
+    _gave_way = False
 
     def _suits_residues(self, problem: Product | Solve) -> bool:
         """They need more room than `--memory` allows for, and work on files would not repay compiling them."""
-        if not (self.at_home and problem.working.is_wide) or self._is_uneven:
+        if not (self.at_home and problem.working.is_wide) or self._gave_way:
             return False
         if isinstance(problem, Solve):
             return _repays_halving(problem)
@@ -154,8 +154,8 @@ class HopperEngine(CublasEngine):
         product, first = product.as_lower(), slice(0, residues.exempt_rows(product))
         for index in range(product.out.shape[0]):
             single = product.over(*(view[slice(index, index + 1), ALL, ALL] for view in product.views))
-            self._is_uneven = self._is_uneven or not residues.multiply(self.device, single)
-            if self._is_uneven:
+            self._gave_way = self._gave_way or not residues.multiply(self.device, single)
+            if self._gave_way:
                 blocks.multiply(self, single)
             elif first.stop:
                 blocks.multiply(self, single.part(first, ALL, first))

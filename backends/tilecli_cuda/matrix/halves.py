@@ -8,12 +8,12 @@ from tilecli.matrix.problems import Factor, Product, with_factors
 from tilecli.matrix.tiled import TiledEngine, factor_words, product_words
 from tilecli.views import View
 from tilecli_cuda.matrix import ring
-from tilecli_cuda.matrix.layouts import groups_of, has_aligned_rows, layout_of, rounded_up
+from tilecli_cuda.matrix.layouts import groups_of, has_aligned_rows, layout_of
 from tilecli_cuda.matrix.ring import Operand, is_loadable
 from tilecli_cuda.matrix.schedule import Tiling
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
-from tilecli_kernels.geometry import ceiling_power_of_two
+from tilecli_kernels.geometry import ceiling_power_of_two, rounded_up
 from tilecli_kernels.matrix.halves import product_source, small_source, split_source
 from tilecli_kernels.matrix.ring import BOX, GROUP_ROWS, LARGEST_TILE, Ring
 

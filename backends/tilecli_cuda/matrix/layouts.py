@@ -6,10 +6,6 @@ from tilecli_kernels.gpu.unit import VECTOR_BYTES
 from tilecli_kernels.matrix.template import Layout
 
 
-def rounded_up(count: int, step: int) -> int:
-    return -(-count // step) * step
-
-
 def has_aligned_rows(view: View) -> bool:
     """Whether its rows are runs that start on 16 bytes."""
     (between, down, across), size = view.strides, view.dtype.size

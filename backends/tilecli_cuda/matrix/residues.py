@@ -10,11 +10,12 @@ from tilecli.views import View
 from tilecli_cuda.device import CudaDevice
 from tilecli_cuda.matrix import doubles, ring
 from tilecli_cuda.matrix.alarm import PinnedAlarm
-from tilecli_cuda.matrix.layouts import groups_of, rounded_up
+from tilecli_cuda.matrix.layouts import groups_of
 from tilecli_cuda.matrix.ring import Operand
 from tilecli_cuda.matrix.schedule import Tiling
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
+from tilecli_kernels.geometry import rounded_up
 from tilecli_kernels.matrix import residues
 from tilecli_kernels.matrix.residues import JOINED_TILE, MEASURED_ROWS, RING, SPLIT_TILE
 from tilecli_kernels.matrix.ring import LARGEST_TILE

@@ -11,9 +11,10 @@ from tilecli.backend import tape
 from tilecli.errors import DeviceError
 from tilecli.views import View
 from tilecli_cuda.device import CudaBuffer, CudaDevice
-from tilecli_cuda.matrix.layouts import has_aligned_rows, rounded_up
+from tilecli_cuda.matrix.layouts import has_aligned_rows
 from tilecli_cuda.matrix.schedule import Tiling, schedule
 from tilecli_kernels import dtypes
+from tilecli_kernels.geometry import rounded_up
 from tilecli_kernels.gpu.unit import Source
 from tilecli_kernels.matrix.ring import BOX, GROUP_ROWS
 
@@ -95,9 +96,8 @@ def launching(
     listed = batch if tiling.side and batch <= _MOST_LISTED else 1
     tiles, repeats = _tiles_on(device, tiling, device.processors // cluster, listed), batch // listed
     a_map, b_map = (_tensor_map(device, view if is_loadable(view) else view.transposed) for view, _ in factors)
-    words = _padded(struct.pack("4i", *(factor.batched for factor in factors), tiles.shape[0], repeats)) + _padded(
-        words
-    )
+    feed = struct.pack("4i", *(factor.batched for factor in factors), tiles.shape[0], repeats)
+    words = _padded(feed) + _padded(words)
     groups = min(device.processors // cluster, tiles.shape[0] * repeats) * cluster
     launcher = device.launcher(source, groups, len(views) + 1, 2 * _MAP_BYTES + len(words))
 

@@ -80,9 +80,9 @@ class Teams(NamedTuple):
     one_a: bool
 
     def shared_bytes(self, working: DType) -> int:
-        """At most."""
+        """At most, with `one_a`."""
         line = self.order + 1 + VECTOR_BYTES // working.size
-        return (self.number + (1 if self.one_a else self.number)) * self.order * (line + 1) * working.size
+        return (self.number + 1) * self.order * (line + 1) * working.size
 
 
 @cache
