@@ -166,6 +166,16 @@ def test_uneven_or_extreme_lines_are_refused(rng, verdicts, name, fault):
     assert not any(verdicts)
 
 
+@pytest.mark.parametrize("scale", [1, 1.06, 1.09, 1.5])
+def test_a_normal_complex_triangle_is_taken_at_any_scale(rng, verdicts, scale):
+    """Its shortest rows that are not exempt come nearest to a refusal where b's columns just miss a smaller unit."""
+    a, b = (scale * (rng.standard_normal((4096, 4096)) + 1j * rng.standard_normal((4096, 4096))) for _ in range(2))
+    got, a, b = tilecli.trmm(a, b, uplo="lower")[:, :8], np.tril(a), b[:, :8]
+    assert_close(got, a @ b, abs(a) @ abs(b), 4096, "c128")
+    assert verdicts
+    assert all(verdicts)
+
+
 def test_a_faint_imaginary_part_keeps_its_precision(rng, verdicts):
     x, y, b = normal(rng, (40, 1100), "f64"), normal(rng, (40, 1100), "f64"), normal(rng, (1100, 50), "f64")
     assert_close(tilecli.gemm(x + 2.0**-70 * 1j * y, b).imag * 2.0**70, y @ b, abs(y) @ abs(b), 1100, "f64")
