@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import measure
-from tilecli.threads import core_count
+from tilecli.system.threads import core_count
 
 JOBS = 1000
 TARGET_SECONDS = 2e-3

@@ -21,7 +21,7 @@ from measure import (
     report,
     run_sections,
 )
-from tilecli.foreign import to_numpy
+from tilecli.api.interop import to_numpy
 from tilecli.host import numpy_dtype
 from tilecli_kernels.dtypes import BY_NAME
 

@@ -14,8 +14,8 @@ import numpy as np
 import tilecli
 from tilecli import host
 from tilecli.backend import registry
-from tilecli.planning.reducing import reduce_axes
-from tilecli.streaming import Machine
+from tilecli.compiler.reducing import reduce_axes
+from tilecli.runtime.executor import Executor
 from tilecli.views import View
 from tilecli_kernels import dtypes, ir
 from tilecli_kernels.folds import fold
@@ -34,7 +34,7 @@ EXACT = {
 LIMIT = 2
 
 
-def worst_over_every_f32(machine, name):
+def worst_over_every_f32(executor, name):
     def error(bits):
         x = bits.to(ir.I32).as_float
         got, want = OPERATORS[name].function(x), OPERATORS[name].function(x.to(ir.F64))
@@ -49,7 +49,7 @@ def worst_over_every_f32(machine, name):
 
     every, worst = View(None, dtypes.I64, (1 << 32,), (1,)), np.zeros(1)
     kernel = trace(error, (every.port,), (Port(dtypes.F64),))
-    reduce_axes(machine, kernel, [every], [host.from_numpy(worst)], [0])
+    reduce_axes(executor, kernel, [every], [host.from_numpy(worst)], [0])
     return worst[0]
 
 
@@ -66,10 +66,10 @@ def worst_over_a_sample_of_f64(backend, name, count=10_000):
 
 if __name__ == "__main__":
     backend = sys.argv[1] if len(sys.argv) > 1 else "cpu"
-    machine = Machine(registry.choose(backend).device)
-    print(f"{machine.device.info.name}\n\n| Function | Every f32 | Sampled f64 |\n| --- | --- | --- |")
+    executor = Executor(registry.choose(backend).device)
+    print(f"{executor.device.info.name}\n\n| Function | Every f32 | Sampled f64 |\n| --- | --- | --- |")
     errors = []
     for name in EXACT:
-        errors += [worst_over_every_f32(machine, name), worst_over_a_sample_of_f64(backend, name)]
+        errors += [worst_over_every_f32(executor, name), worst_over_a_sample_of_f64(backend, name)]
         print(f"| {name} | {errors[-2]:.3f} | {errors[-1]:.3f} |", flush=True)
     sys.exit(not all(error <= LIMIT for error in errors))

@@ -12,7 +12,7 @@ import numpy as np
 
 import tilecli
 from measure import cuda_seconds, has_backend, heading, host_seconds, installed, process, python, report, run_sections
-from tilecli.threads import core_count
+from tilecli.system.threads import core_count
 
 TYPES = {"f32": "f4", "f64": "f8", "c64": "c8", "c128": "c16"}
 PREFIXES = {"f32": "s", "f64": "d", "c64": "c", "c128": "z"}

@@ -15,11 +15,12 @@ import pyopencl as cl
 import tilecli
 from matrix import PREFIXES, SAMPLE, distance, operands
 from measure import has_backend, heading, report, run_sections
-from tilecli import commands, host
+from tilecli import host
 from tilecli.backend import registry
-from tilecli.jobs import execute
-from tilecli.requests import make_request
-from tilecli.streaming import Machine
+from tilecli.declaration import commands
+from tilecli.jobs.requests import make_request
+from tilecli.jobs.running import execute
+from tilecli.runtime.executor import Executor
 from tilecli_kernels import dtypes
 
 # CLBlast numbers its options as CBLAS does.
@@ -29,13 +30,13 @@ COMPLEX_ROUTINES = ("gemm", "trmm", "trsm", "hemm", "herk", "her2k")
 
 
 @cache
-def machine():
-    return Machine(registry.choose("opencl").device)
+def executor():
+    return Executor(registry.choose("opencl").device)
 
 
 def scaled(extent):
     """A processor gets small cases."""
-    return extent if machine().device.info.is_gpu else max(extent // 32, min(extent, 64))
+    return extent if executor().device.info.is_gpu else max(extent // 32, min(extent, 64))
 
 
 def seconds(work, repeats=5, queued=1):
@@ -46,7 +47,7 @@ def seconds(work, repeats=5, queued=1):
             work()
 
     work()
-    return statistics.median(machine().device.time(back_to_back) for _ in range(repeats)) / queued
+    return statistics.median(executor().device.time(back_to_back) for _ in range(repeats)) / queued
 
 
 def call(name, *views, **options):
@@ -55,31 +56,31 @@ def call(name, *views, **options):
     request = make_request(command, command.bind(list(views), options), lambda view: view)
 
     def work():
-        result = machine().device.empty(request.root.dtype, request.root.shape)
-        execute(request, machine(), result)
+        result = executor().device.empty(request.root.dtype, request.root.shape)
+        execute(request, executor(), result)
         return result
 
     return work
 
 
 def uploaded(array):
-    return machine().fetch(host.from_numpy(array))
+    return executor().fetch(host.from_numpy(array))
 
 
 def downloaded(view):
-    return host.as_numpy(machine().to_host(view))
+    return host.as_numpy(executor().to_host(view))
 
 
 def copy(source, target):
-    cl.enqueue_copy(machine().device.queue, target.memory.handle, source.memory.handle, byte_count=source.nbytes)
+    cl.enqueue_copy(executor().device.queue, target.memory.handle, source.memory.handle, byte_count=source.nbytes)
 
 
 def elementwise():
     side = scaled(16384)
-    heading(f"Elementwise, {side} x {side}, on {machine().device.info.name}")
+    heading(f"Elementwise, {side} x {side}, on {executor().device.info.name}")
     noise = uploaded(tilecli.gen((2, side, side), backend="cpu"))
     x32, y32 = (noise.laid_out((side, side), (side, 1), n * side * side) for n in range(2))
-    copy_rate = 2 * x32.nbytes / seconds(partial(copy, x32, machine().device.empty(x32.dtype, x32.shape)), queued=8)
+    copy_rate = 2 * x32.nbytes / seconds(partial(copy, x32, executor().device.empty(x32.dtype, x32.shape)), queued=8)
     peer = f"a copy, {copy_rate / 1e9:.0f} GB/s"
     for name in ("f32", "f64", "bf16", "f16", "e4m3"):
         x, y = (call("cast", view, dtype=name)() for view in (x32, y32))
@@ -121,7 +122,7 @@ def with_clblast(routine, a, b, out):
     else:
         words = [LOWER, NO_TRANSPOSE, order, columns, alpha, *left * ("2" in routine), *right, beta, *result]
     function = getattr(clblast(), f"CLBlast{PREFIXES[b.dtype.name].upper()}{routine}")
-    queue = ctypes.c_void_p(machine().device.queue.int_ptr)
+    queue = ctypes.c_void_p(executor().device.queue.int_ptr)
 
     def work():
         if in_place:
@@ -166,7 +167,7 @@ def compare(routine, name, order, columns):
 
 
 def matrices(name):
-    heading(f"Matrix routines in {name}, A's order x B's columns, on {machine().device.info.name}")
+    heading(f"Matrix routines in {name}, A's order x B's columns, on {executor().device.info.name}")
     is_complex = dtypes.BY_NAME[name].is_complex
     shapes = (
         [(4096, 4096)]

@@ -12,7 +12,7 @@ import scipy.linalg
 
 import tilecli
 from measure import cuda_seconds, has_backend, heading, host_seconds, process, python, report, run_sections
-from tilecli.kinds import Named
+from tilecli.declaration.parameter_types import Named
 
 # No case should be more than 1.25x behind its peer.
 TARGET = 0.8

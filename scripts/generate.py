@@ -4,11 +4,22 @@ import json
 import textwrap
 from pathlib import Path
 
-from tilecli import api, commands, kinds
+from tilecli.api import functions
 from tilecli.batch.schema import schema
 from tilecli.cli.dispatch import Presentation
 from tilecli.cli.help import describe
-from tilecli.declaration import REQUIRED, Settings, parameters_of
+from tilecli.declaration import commands
+from tilecli.declaration.command import REQUIRED, Settings, parameters_of
+from tilecli.declaration.parameter_types import (
+    PATH,
+    parse_dtype,
+    parse_flag,
+    parse_integer,
+    parse_real,
+    parse_scalar,
+    parse_shape,
+    parse_size,
+)
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -32,19 +43,19 @@ def load(spelling: _Path) -> NDArray[Any]: ...
 def save(path: _Path, array: ArrayLike) -> None: ...
 '''
 _PYTHON_TYPES = {
-    kinds.parse_scalar: "complex",
-    kinds.parse_real: "float",
-    kinds.parse_integer: "int",
-    kinds.parse_shape: "tuple[int, ...] | int | str",
-    kinds.parse_size: "int | str",
-    kinds.parse_dtype: "DTypeLike",
-    kinds.parse_flag: "bool",
+    parse_scalar: "complex",
+    parse_real: "float",
+    parse_integer: "int",
+    parse_shape: "tuple[int, ...] | int | str",
+    parse_size: "int | str",
+    parse_dtype: "DTypeLike",
+    parse_flag: "bool",
 }
 
 
 def _python_type(parameter):
     kind = parameter.kind
-    if kind.is_operand or kind is kinds.PATH:
+    if kind.is_operand or kind is PATH:
         named = "_Operand" if kind.is_operand else "_Path"
     elif kind.metavar.split("|") == kind.schema.get("examples"):
         named = f"Literal{kind.schema['examples']}".replace("'", '"')
@@ -59,10 +70,10 @@ def _declared(parameter):
 
 
 def _stub(command):
-    name = {declared: public for public, declared in api.RENAMED.items()}.get(command.name, command.name)
+    name = {declared: public for public, declared in functions.RENAMED.items()}.get(command.name, command.name)
     own = parameters_of(command.function)
     rest = "**settings: Unpack[_Settings]"
-    if name in api.RENAMED:
+    if name in functions.RENAMED:
         own, rest = [parameter for parameter in own if not parameter.variadic], "**arrays_and_settings: Any"
     named = [_declared(p) for p in own if not p.positional]
     star = ["*"] * (bool(named) and not any(p.variadic for p in own))

@@ -8,8 +8,8 @@ import pytest
 import pocl
 from support import Cli
 from tilecli.backend import registry
+from tilecli.compiler import replays
 from tilecli.errors import DeviceError
-from tilecli.planning import replays
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 hypothesis.settings.load_profile("seeded")

@@ -6,8 +6,8 @@ import pytest
 
 import tilecli
 from support import TYPES, any_bits, assert_same, normal
-from tilecli import requests
 from tilecli.errors import InputError, TileError
+from tilecli.jobs import requests
 
 
 def test_functions_carry_their_declaration():

@@ -3,14 +3,14 @@ from pathlib import Path
 
 import pytest
 
-from tilecli.bench import timing
-from tilecli.bench.baseline import Baseline
-from tilecli.bench.cases import Case
-from tilecli.bench.display import bar_of
-from tilecli.bench.timing import Stopwatch, Timing
-from tilecli.commands import NAMES, find
-from tilecli.planning.plan import Plan
-from tilecli.records import Record
+from tilecli.compiler.plan import Plan
+from tilecli.declaration.commands import NAMES, find
+from tilecli.reports.records import Record
+from tilecli.tools.bench import timing
+from tilecli.tools.bench.baseline import Baseline
+from tilecli.tools.bench.cases import Case
+from tilecli.tools.bench.display import bar_of
+from tilecli.tools.bench.timing import Stopwatch, Timing
 from tilecli_kernels import dtypes
 
 
@@ -55,7 +55,7 @@ def test_options_reach_the_operation():
 
 def test_a_wrong_result_is_not_timed(cli, monkeypatch):
     run = Plan.run
-    monkeypatch.setattr(Plan, "run", lambda plan, machine, arrays, *rest: run(plan, machine, arrays[::-1], *rest))
+    monkeypatch.setattr(Plan, "run", lambda plan, executor, arrays, *rest: run(plan, executor, arrays[::-1], *rest))
     (job,) = cli.json("bench", "sub", "--shape", "64", code=1)["jobs"]
     assert job["status"] == "failed"
     assert "samples" not in job["details"]

@@ -6,7 +6,8 @@ import pytest
 
 import tilecli
 from support import TYPES, assert_same, normal
-from tilecli import commands, kinds
+from tilecli.declaration import commands
+from tilecli.declaration.parameter_types import parse_size
 from tilecli.errors import InputError
 
 X = np.float32([[1, 2, 3], [4, 5, 6]])
@@ -134,13 +135,13 @@ def test_every_command_has_help(cli):
 
 @pytest.mark.parametrize(("text", "size"), [("512M", 512 << 20), ("1.5g", 3 << 29), ("8GiB", 8 << 30), ("4096", 4096)])
 def test_sizes(text, size):
-    assert kinds.parse_size(text) == size
+    assert parse_size(text) == size
 
 
 @pytest.mark.parametrize("text", ["", "0", "-1G", "1X", "1e9", "512"])
 def test_what_is_no_size(text):
     with pytest.raises(InputError):
-        kinds.parse_size(text)
+        parse_size(text)
 
 
 def test_an_elementwise_command_imports_no_large_library(cli):

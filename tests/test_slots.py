@@ -7,9 +7,10 @@ import pytest
 
 import tilecli
 from support import assert_same, normal
-from tilecli import requests, slots
+from tilecli.backend import slots
+from tilecli.compiler import replays
 from tilecli.errors import InputError
-from tilecli.planning import replays
+from tilecli.jobs import requests
 
 F32_LARGEST = float(np.finfo("f4").max)
 # Neighbours that a careless key would confuse follow each other.

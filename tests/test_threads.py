@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from tilecli import threads
+from tilecli.system import threads
 
 
 def team_of_three():

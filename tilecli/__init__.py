@@ -10,9 +10,9 @@ def __getattr__(name: str) -> object:
     """The Python API, which `__init__.pyi` spells out. It loads on first use, so the command does not pay for it."""
     if PathFinder.find_spec(name, __path__):  # `from tilecli import submodule` asks here first
         return import_module(f"tilecli.{name}")
-    globals()[name] = found = import_module("tilecli.api").public(name)
+    globals()[name] = found = import_module("tilecli.api.functions").public(name)
     return found
 
 
 def __dir__() -> list[str]:
-    return [*import_module("tilecli.api").public_names(), "__version__"]
+    return [*import_module("tilecli.api.functions").public_names(), "__version__"]

@@ -5,7 +5,7 @@ import os
 import llvmlite.binding as llvm
 
 from tilecli.backend.protocol import DeviceInfo
-from tilecli.threads import core_count
+from tilecli.system.threads import core_count
 from tilecli_cpu.device import CpuDevice
 
 PROTOCOL_VERSION = 1

@@ -10,15 +10,15 @@ from contextlib import AbstractContextManager
 from functools import cache
 from importlib.machinery import PathFinder
 
-from tilecli import clock
 from tilecli.backend import tape
-from tilecli.blas_threads import serial_blas
 from tilecli.errors import DeviceError
 from tilecli.host import HostBuffer, numpy_maker
 from tilecli.matrix import column_major, elements
 from tilecli.matrix.column_major import Stored
 from tilecli.matrix.engine import Engine
 from tilecli.matrix.problems import Factor, Product, Solve, diagonal_of, is_same
+from tilecli.system import clock
+from tilecli.system.blas_threads import serial_blas
 from tilecli.views import View
 from tilecli_kernels import ir
 from tilecli_kernels.arithmetic import Number, parts

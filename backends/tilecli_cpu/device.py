@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from tilecli import slots, threads
-from tilecli.backend import tape
+from tilecli.backend import slots, tape
 from tilecli.backend.protocol import Device, DeviceInfo
 from tilecli.host import HostBuffer
+from tilecli.system import threads
 from tilecli.views import View
 from tilecli_cpu.jit import Jit
 from tilecli_cpu.memory import Pool

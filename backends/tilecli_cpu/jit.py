@@ -7,7 +7,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from tilecli import clock
+from tilecli.system import clock
 from tilecli_kernels.llvm.builder import Processor
 
 Compiled = Callable[[bytes | None, int, int], None]

@@ -6,7 +6,7 @@ import struct
 import threading
 from functools import partial
 
-from tilecli import threads
+from tilecli.system import threads
 from tilecli_cpu.jit import Compiled, Jit, address_of
 
 # Another core repays its coming for this many bytes of operands.

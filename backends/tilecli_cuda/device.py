@@ -18,7 +18,7 @@ from tilecli.backend.gpu import GpuDevice
 from tilecli.backend.protocol import DeviceInfo
 from tilecli.errors import DeviceError, DeviceMemoryError, InputError
 from tilecli.host import HostBuffer
-from tilecli.threads import core_count
+from tilecli.system.threads import core_count
 from tilecli.views import Shape, View
 from tilecli_cuda.compiler import compile_source
 from tilecli_kernels.gpu import dialects

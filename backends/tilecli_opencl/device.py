@@ -15,7 +15,7 @@ from tilecli.backend.gpu import GpuDevice
 from tilecli.backend.protocol import DeviceInfo
 from tilecli.errors import DeviceError, DeviceMemoryError
 from tilecli.host import HostBuffer
-from tilecli.threads import core_count
+from tilecli.system.threads import core_count
 from tilecli_kernels.gpu import dialects
 from tilecli_kernels.gpu.frame import Target
 from tilecli_kernels.gpu.unit import Source

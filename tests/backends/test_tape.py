@@ -4,29 +4,31 @@ import numpy as np
 import pytest
 
 from support import assert_same, normal
-from tilecli import commands, graph, host
+from tilecli import host
 from tilecli.backend import tape
+from tilecli.compiler import graph
+from tilecli.declaration import commands
 from tilecli.errors import DeviceMemoryError, InputError
-from tilecli.streaming import Machine
+from tilecli.runtime.executor import Executor
 
 
 class Routine:
     def __init__(self, device, name, **options):
-        self.machine, self.name, self.options = Machine(device), name, options
+        self.executor, self.name, self.options = Executor(device), name, options
 
     def prepared(self, *arrays):
         """The work, its buffers, and a function that gives its result."""
-        machine = self.machine
-        views = [machine.fetch(host.from_numpy(array)) for array in arrays]
+        executor = self.executor
+        views = [executor.fetch(host.from_numpy(array)) for array in arrays]
         operands = [graph.array(index, view.dtype, view.shape) for index, view in enumerate(views)]
         node = commands.find(self.name).function(*operands, **self.options)
-        out = machine.device.zeros(node.dtype, node.shape)
+        out = executor.device.zeros(node.dtype, node.shape)
         buffers = [view.memory for view in (*views, out)]
 
         def work():
-            node.attribute.run(machine, views, out, saturate=False)
+            node.attribute.run(executor, views, out, saturate=False)
 
-        return work, buffers, lambda: np.array(host.as_numpy(machine.to_host(out)))
+        return work, buffers, lambda: np.array(host.as_numpy(executor.to_host(out)))
 
     def recorded(self, *arrays):
         work, buffers, _ = self.prepared(*arrays)
@@ -67,8 +69,8 @@ def test_transfers_and_large_temporaries_leave_no_tape(needs, backend, monkeypat
     device = needs(backend)
     if not device.replays:
         pytest.skip("it does not replay")
-    machine, view = Machine(device), host.from_numpy(np.ones(9, "f4"))
-    assert device.holds(view.memory) or tape.record([], lambda: machine.fetch(view)) is None
+    executor, view = Executor(device), host.from_numpy(np.ones(9, "f4"))
+    assert device.holds(view.memory) or tape.record([], lambda: executor.fetch(view)) is None
     monkeypatch.setattr(tape, "_MOST_BYTES", 100)
     assert tape.record([], lambda: device.allocate(100)) is not None
     assert tape.record([], lambda: [device.allocate(60), device.allocate(60)]) is None

@@ -19,7 +19,7 @@ import pytest
 import tilecli
 from support import assert_same
 from tilecli.batch import running
-from tilecli.jobs import Job, Session, run_job
+from tilecli.jobs.running import Job, Session, run_job
 
 # They come with the extra `cluster`.
 _, dask, distributed, psutil = map(pytest.importorskip, ("cryptography", "dask", "distributed", "psutil"))

@@ -11,13 +11,13 @@ import pytest
 from markdown_it import MarkdownIt
 
 import tilecli
-from tilecli import jobs
 from tilecli.cli.progress import ProgressBar
-from tilecli.clock import STAGES
-from tilecli.records import Outcome, Record
+from tilecli.jobs import running
 from tilecli.reports import formats
+from tilecli.reports.records import Outcome, Record
 from tilecli.reports.table import timing_table
 from tilecli.reports.text import printable, width
+from tilecli.system.clock import STAGES
 
 X = np.ones((2, 3), "f4")
 ODD_TEXTS = [
@@ -67,12 +67,12 @@ def test_a_command_without_records_is_reported(cli, report):
 
 
 def test_an_interruption_is_reported(batch, report, monkeypatch):
-    def interrupt_second(request, *rest, execute=jobs.execute):
+    def interrupt_second(request, *rest, execute=running.execute):
         if request.destination.path.endswith("b.npy"):
             raise KeyboardInterrupt
         return execute(request, *rest)
 
-    monkeypatch.setattr(jobs, "execute", interrupt_second)
+    monkeypatch.setattr(running, "execute", interrupt_second)
     batch.jobs(*(f"op: add, inputs: [x.npy, 1], output: {name}.npy" for name in "abc"))
     assert batch.cli.run("run", batch.path, "--keep-going", "--report", report, code=130).err == "interrupted\n"
     assert statuses(report) == ["ok", "error", "skipped"] and not batch.has("b.npy")

@@ -2,8 +2,8 @@ import numpy as np
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import tilecli
-from tilecli.blas_threads import serial_blas
 from tilecli.reference import matrices
+from tilecli.system.blas_threads import serial_blas
 from tilecli_cpu import blas
 
 

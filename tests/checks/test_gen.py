@@ -12,7 +12,7 @@ from support import TYPES
 from tilecli.host import from_numpy
 from tilecli.operations.generate import Generator
 from tilecli.reference.generated import expected, threefry
-from tilecli.streaming import Machine
+from tilecli.runtime.executor import Executor
 from tilecli.views import View
 from tilecli_kernels import dtypes, ir, randomness
 
@@ -47,7 +47,7 @@ def test_a_seed_gives_the_same_bytes_everywhere(cli, backend):
 def test_elements_past_two_to_the_32_are_new(needs):
     first, values = 2**32 - 20, np.empty(40, "f4")
     offsets, element = View(None, dtypes.I64, (40,), (1,), first), randomness.dense_element(dtypes.F32, "uniform")
-    Machine(needs("cpu")).map(element, [offsets], [from_numpy(values)], [(ir.I64, 0)])
+    Executor(needs("cpu")).map(element, [offsets], [from_numpy(values)], [(ir.I64, 0)])
     (want,) = expected(Generator("uniform", None, 0), dtypes.F32, (2**33,), (slice(first, first + 40),))
     assert (values == want.low).all() and (values[20:] != tilecli.gen(20, dist="uniform")).all()
 

@@ -8,9 +8,9 @@ import pytest
 
 import tilecli
 from support import TYPES, normal
+from tilecli.compiler.plan import Plan
 from tilecli.errors import CheckError
 from tilecli.host import as_numpy
-from tilecli.planning.plan import Plan
 from tilecli_cpu.device import CpuDevice
 from tilecli_kernels import ir
 
@@ -87,8 +87,8 @@ def spoil(monkeypatch):
     run = Plan.run
 
     def spoil(change):
-        def spoiled(plan, machine, arrays, result, kept):
-            run(plan, machine, arrays, result, kept)
+        def spoiled(plan, executor, arrays, result, kept):
+            run(plan, executor, arrays, result, kept)
             last = as_numpy(result).reshape(-1)[-1:]
             last[...] = change(last)
 
@@ -168,8 +168,8 @@ def test_what_is_not_finite_must_reach_exactly_what_depends_on_it(spoil, planted
 def test_a_full_rank_update_must_be_exactly_symmetric(monkeypatch, rng):
     run = Plan.run
 
-    def lopsided(plan, machine, arrays, result, kept):
-        run(plan, machine, arrays, result, kept)
+    def lopsided(plan, executor, arrays, result, kept):
+        run(plan, executor, arrays, result, kept)
         as_numpy(result).view("u4")[2, 7] += 1
 
     monkeypatch.setattr(Plan, "run", lopsided)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import tilecli
 from support import REALS, TYPES, assert_same, normal
 from tilecli import host
-from tilecli.streaming import Machine
+from tilecli.runtime.executor import Executor
 from tilecli.views import View
 from tilecli_kernels import dtypes
 
@@ -80,30 +80,30 @@ def test_a_diagonal_far_outside_the_matrix(rng):
 
 
 def test_views_on_the_device_that_start_and_step_anywhere(backend, needs, rng):
-    machine = Machine(needs(backend))
+    executor = Executor(needs(backend))
     x = normal(rng, (90, 160), "f16")
-    source, target = machine.fetch(host.from_numpy(x)), machine.fetch(host.from_numpy(np.zeros((90, 160), "f4")))
+    source, target = executor.fetch(host.from_numpy(x)), executor.fetch(host.from_numpy(np.zeros((90, 160), "f4")))
     for box in [np.s_[1:, 3:150], np.s_[2:80, 16:144]]:
-        machine.copy(source[box], target[box])
+        executor.copy(source[box], target[box])
     want = np.zeros((90, 160), "f4")
     want[1:, 3:150] = x[1:, 3:150]
-    assert_same(host.as_numpy(machine.to_host(target)), want)
+    assert_same(host.as_numpy(executor.to_host(target)), want)
 
 
 def test_transposing_a_view_that_starts_anywhere(backend, needs, rng):
-    machine = Machine(needs(backend))
+    executor = Executor(needs(backend))
     x = normal(rng, (301, 403), "e5m2")
-    source, result = machine.fetch(host.from_numpy(x))[1:, 5:], machine.device.empty(dtypes.E5M2, (398, 300))
-    machine.copy(source.rearranged((1, 0)), result)
-    assert_same(host.as_numpy(machine.to_host(result)), x[1:, 5:].T)
+    source, result = executor.fetch(host.from_numpy(x))[1:, 5:], executor.device.empty(dtypes.E5M2, (398, 300))
+    executor.copy(source.rearranged((1, 0)), result)
+    assert_same(host.as_numpy(executor.to_host(result)), x[1:, 5:].T)
 
 
 def test_offsets_past_32_bits(backend, needs):
-    machine = Machine(needs(backend))
+    executor = Executor(needs(backend))
     offsets = View(None, dtypes.I64, (67, 131), (1 << 33, 3), 5)
-    result = machine.device.empty(dtypes.F64, offsets.shape)
-    machine.copy(offsets, result)
-    assert_same(host.as_numpy(machine.to_host(result)), 5.0 + np.arange(67)[:, None] * 2.0**33 + np.arange(131) * 3)
+    result = executor.device.empty(dtypes.F64, offsets.shape)
+    executor.copy(offsets, result)
+    assert_same(host.as_numpy(executor.to_host(result)), 5.0 + np.arange(67)[:, None] * 2.0**33 + np.arange(131) * 3)
 
 
 @st.composite

@@ -7,12 +7,13 @@ from hypothesis import strategies as st
 
 import tilecli
 from support import REALS, assert_same, normal
-from tilecli import commands, host
+from tilecli import host
 from tilecli.backend import registry
-from tilecli.kinds import Named
-from tilecli.planning.plan import make_plan
-from tilecli.requests import make_request
-from tilecli.streaming import Machine
+from tilecli.compiler.plan import make_plan
+from tilecli.declaration import commands
+from tilecli.declaration.parameter_types import Named
+from tilecli.jobs.requests import make_request
+from tilecli.runtime.executor import Executor
 
 SOFTMAX = "e = exp(x - row_max(x)); e / row_sum(e)"
 # Sums are left out, or are of whole numbers: only their order may differ between kernels.
@@ -57,7 +58,7 @@ def unfused(text, arrays):
     root, views, *_ = request_for(text, arrays)
     result = np.empty(root.shape, host.numpy_dtype(root.dtype))
     plan = make_plan(root, [view.port for view in views], fuse=False)
-    plan.run(Machine(registry.choose("cpu").device), views, host.from_numpy(result))
+    plan.run(Executor(registry.choose("cpu").device), views, host.from_numpy(result))
     return result
 
 
@@ -115,7 +116,7 @@ def test_an_empty_axis_of_blocks_launches_nothing(cli):
 def test_a_repeated_call_plans_nothing(monkeypatch, rng):
     x = normal(rng, (4, 8), "f32")
     first = tilecli.evaluate(SOFTMAX, x=x)
-    monkeypatch.setattr("tilecli.requests.make_plan", None)
+    monkeypatch.setattr("tilecli.jobs.requests.make_plan", None)
     assert_same(tilecli.evaluate(SOFTMAX, x=x.copy()), first)
 
 

@@ -6,11 +6,12 @@ import pytest
 
 import tilecli
 from support import TYPES, assert_same, normal
-from tilecli import commands, host
+from tilecli import host
+from tilecli.declaration import commands
+from tilecli.declaration.parameter_types import Named
 from tilecli.errors import InputError
 from tilecli.expressions.vocabulary import FUNCTIONS, MATRIX_COMMANDS
-from tilecli.kinds import Named
-from tilecli.requests import make_request
+from tilecli.jobs.requests import make_request
 
 X = np.float32([[1.5, -2, 0, 7], [0.1, 3, -0.0, np.nan], [np.inf, 4, -5, 0.3]])
 Y, V, W = X[::-1, ::-1] * 3, np.float32([1, 2, 3]), np.float32([4, 5, 6, 7])

@@ -14,12 +14,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from files.disk import assert_same, read
-from tilecli import carrying, chunks, threads
 from tilecli.backend.protocol import Device
 from tilecli.errors import DeviceMemoryError
 from tilecli.files import FileStorage, open_array, scratch
 from tilecli.host import HostBuffer
-from tilecli.streaming import Machine
+from tilecli.runtime import chunks, pipeline
+from tilecli.runtime.executor import Executor
+from tilecli.system import threads
 from tilecli.views import View, c_strides
 from tilecli_kernels import dtypes
 
@@ -63,9 +64,9 @@ def _sum(x, y):
     return [x + y]
 
 
-def added(machine, x, y):
+def added(executor, x, y):
     result = scratch(dtypes.F32, x.shape)
-    machine.map(_sum, [on_disk("x", x), on_disk("y", y).broadcast(x.shape)], [result])
+    executor.map(_sum, [on_disk("x", x), on_disk("y", y).broadcast(x.shape)], [result])
     return read(result)
 
 
@@ -86,7 +87,7 @@ def test_every_mix_of_orders(cli, rng, backend, shape):
 def test_buffers_stay_within_the_memory_given(needs, rng, orders, memory):
     x, y = (np.asarray(rng.random((500, 700), "f4"), order=order) for order in orders)
     card, shares = Card(needs("cpu")), []
-    assert_same(added(Machine(card, memory, shares.append), x, y), x + y)
+    assert_same(added(Executor(card, memory, shares.append), x, y), x + y)
     assert 0 < card.peak <= memory
     assert max(shares) == 1
 
@@ -94,24 +95,24 @@ def test_buffers_stay_within_the_memory_given(needs, rng, orders, memory):
 @pytest.mark.parametrize("order", "CF")
 def test_a_device_out_of_memory_gets_smaller_chunks_or_says_so(needs, rng, order):
     x = np.asarray(rng.random((1200, 1100), "f4"), order=order)
-    assert_same(added(Machine(Card(needs("cpu"), limit=200_000)), x, x), x + x)
+    assert_same(added(Executor(Card(needs("cpu"), limit=200_000)), x, x), x + x)
     with pytest.raises(DeviceMemoryError, match="full"):
-        added(Machine(Card(needs("cpu"), limit=100)), x, x)
+        added(Executor(Card(needs("cpu"), limit=100)), x, x)
 
 
 def test_temporaries_go_to_disk_when_memory_runs_short(needs):
-    for machine in (Machine(Card(needs("cpu")), 8 << 20), Machine(Card(needs("cpu"), limit=4 << 20))):
-        temporaries = [machine.temporary(dtypes.F32, (512, 512)) for _ in range(10)]
-        assert machine.holds(temporaries[0])
+    for executor in (Executor(Card(needs("cpu")), 8 << 20), Executor(Card(needs("cpu"), limit=4 << 20))):
+        temporaries = [executor.temporary(dtypes.F32, (512, 512)) for _ in range(10)]
+        assert executor.holds(temporaries[0])
         assert isinstance(temporaries[-1].memory, FileStorage)
-        assert machine.device.peak <= 4 << 20
+        assert executor.device.peak <= 4 << 20
 
 
 def test_a_box_of_a_file_is_fetched_and_stored(needs, rng):
     x = rng.random((7, 300, 300))
-    machine, box = Machine(Card(needs("cpu")), 1 << 16), np.s_[1:6, 10:290, 5:200]
+    executor, box = Executor(Card(needs("cpu")), 1 << 16), np.s_[1:6, 10:290, 5:200]
     copy = scratch(dtypes.F64, x.shape)
-    machine.store(machine.fetch(on_disk("x", x)[box]), copy[box])
+    executor.store(executor.fetch(on_disk("x", x)[box]), copy[box])
     assert_same(read(copy)[box], x[box])
     assert np.count_nonzero(read(copy)) == x[box].size
 
@@ -126,7 +127,7 @@ def test_a_fortran_input_of_any_size_moves_in_long_runs_and_bounded_memory(needs
         View("file", dtypes.F32, shape, c_strides(shape[::-1])[::-1]),
         View.dense("file", dtypes.F32, shape),
     )
-    plan = carrying.Pass(card, [source, target], 1, shape, 1 << 62)
+    plan = pipeline.Pass(card, [source, target], 1, shape, 1 << 62)
     reads, writes = chunks.Traffic(source, 1), chunks.Traffic(target, 1)
     assert 4 / chunks.overhead([reads], plan._band if plan._banded else plan._chunk) >= 4 << 10
     assert 4 / chunks.overhead([writes], plan._chunk) >= 32 << 10
@@ -136,7 +137,7 @@ def test_a_fortran_input_of_any_size_moves_in_long_runs_and_bounded_memory(needs
 @pytest.mark.parametrize("shape", [(32768, 32768), (1024, 1024, 1024), (1 << 26, 16)], ids=str)
 def test_the_runs_that_a_kernel_crosses_fall_in_many_sets_of_a_cache(needs, shape):
     source = View("file", dtypes.E4M3, shape, c_strides(shape[::-1])[::-1])
-    plan = carrying.Pass(needs("cpu"), [source, View.dense("file", dtypes.E4M3, shape)], 1, shape, 1 << 62)
+    plan = pipeline.Pass(needs("cpu"), [source, View.dense("file", dtypes.E4M3, shape)], 1, shape, 1 << 62)
     assert math.prod((plan._band if plan._banded else plan._chunk)[:-1]) % 2048
 
 

@@ -7,10 +7,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tilecli import commands, graph
 from tilecli.backend.protocol import DeviceInfo
+from tilecli.compiler import graph
+from tilecli.declaration import commands
 from tilecli.errors import DeviceMemoryError
-from tilecli.streaming import Machine
+from tilecli.runtime.executor import Executor
 from tilecli_kernels import dtypes
 from tilecli_kernels.gpu import dialects
 from tilecli_kernels.gpu.frame import Target
@@ -68,7 +69,7 @@ def run(nvrtc, monkeypatch):
         node = commands.find(routine).function(*operands, **({} if routine == "gemm" else {"uplo": "lower"}))
         views = [device.empty(each.dtype, each.shape) for each in (*operands, node)]
         started.clear()
-        node.attribute.run(Machine(device), views[:-1], views[-1], saturate=False)
+        node.attribute.run(Executor(device), views[:-1], views[-1], saturate=False)
         return started
 
     return launches

@@ -23,7 +23,7 @@ from tilecli.matrix import blocks, tiled
 from tilecli.matrix.engine import Engine
 from tilecli.matrix.problems import Factor
 from tilecli.matrix.tiled import TiledEngine
-from tilecli.streaming import Machine
+from tilecli.runtime.executor import Executor
 
 
 def test_a_backend_without_an_engine_has_every_routine(rng, needs, monkeypatch):
@@ -120,16 +120,16 @@ def test_the_split_into_halves(rng, needs, name, doubled):
     pytest.importorskip("cupy", reason="CuPy is not installed")
     from tilecli_cuda.matrix.halves import split
 
-    machine = Machine(needs("opencl"))
+    executor = Executor(needs("opencl"))
     given = (normal(rng, (1, 70, 100), name) * 2.0 ** rng.integers(-100, 100, (1, 70, 1))).astype(
         "c8" if doubled else "f4"
     )
     given[0, 3, 5] *= 2.0**-35
     given[0, 4] = 0
-    view = machine.fetch(host.from_numpy(given))
-    operand, facts = split(TiledEngine(machine.device), Factor(view), view.dtype, doubled=doubled)
-    high, low = wide(host.as_numpy(machine.to_host(operand.view)))
-    peaks, lost = host.as_numpy(machine.to_host(facts)).view("f4")[0, :70].T
+    view = executor.fetch(host.from_numpy(given))
+    operand, facts = split(TiledEngine(executor.device), Factor(view), view.dtype, doubled=doubled)
+    high, low = wide(host.as_numpy(executor.to_host(operand.view)))
+    peaks, lost = host.as_numpy(executor.to_host(facts)).view("f4")[0, :70].T
 
     reals = given[0].view("f4")
     assert (peaks == abs(reals).max(1)).all()

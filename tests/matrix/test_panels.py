@@ -23,7 +23,7 @@ from tilecli import host
 from tilecli.errors import DeviceMemoryError, InputError
 from tilecli.matrix import panels
 from tilecli.matrix.problems import Factor, Product
-from tilecli.streaming import Machine
+from tilecli.runtime.executor import Executor
 
 
 def test_panels(rng, backend):
@@ -97,7 +97,7 @@ def test_long_work_on_the_cpu_reports_its_progress(rng, needs, monkeypatch):
     shares = []
     a, out = host.from_numpy(np.ones((2, 128, 128), "f4")), np.empty((2, 128, 128), "f4")
     product = Product(Factor(a), Factor(a), host.from_numpy(out), a.dtype)
-    panels.multiply(Machine(needs("cpu"), progress=shares.append), product)
+    panels.multiply(Executor(needs("cpu"), progress=shares.append), product)
     assert (out == 128).all()
     assert shares == sorted(shares) and len(set(shares)) > 8 and shares[-1] == 1
 

@@ -20,8 +20,8 @@ from matrix_support import (
     triangular,
 )
 from support import normal
+from tilecli.compiler import replays
 from tilecli.errors import InputError
-from tilecli.planning import replays
 from tilecli_kernels import dtypes
 from tilecli_kernels.matrix import residues
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tilecli import clock, slots
-from tilecli.backend import tape
+from tilecli.backend import slots, tape
 from tilecli.backend.protocol import Device
+from tilecli.system import clock
 from tilecli.views import View
 from tilecli_kernels.geometry import Geometry
 from tilecli_kernels.gpu.frame import Launch, Target

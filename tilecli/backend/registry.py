@@ -9,10 +9,10 @@ from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from typing import NamedTuple
 
-from tilecli import clock
 from tilecli.backend.protocol import PROTOCOL_VERSION, Backend, Device, DeviceInfo
 from tilecli.errors import DeviceError, InputError, TileError, suggestion
-from tilecli.threads import core_count
+from tilecli.system import clock
+from tilecli.system.threads import core_count
 
 AUTO = "auto"
 # What one core does in the time that a GPU backend takes to start; docs/performance.md has the measurements.

@@ -8,19 +8,20 @@ from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any
 
-from tilecli import commands, files
+from tilecli import files
 from tilecli.batch import document, entries, sweeps
 from tilecli.batch.entries import BatchFile, Entry, Given
 from tilecli.batch.state import State
 from tilecli.batch.steps import File, Link, Read, Step
 from tilecli.batch.sweeps import Draft
+from tilecli.declaration import commands
 from tilecli.errors import InputError, TileError, suggestion
 from tilecli.files import Destination
 from tilecli.files.atomic import Target, inherited_descriptor
 from tilecli.files.sources import DiskFile
 from tilecli.files.spelling import split_operand, split_output, split_type
-from tilecli.jobs import Session
-from tilecli.requests import READ_PATH, files_named, make_request, path_options, tool_arguments
+from tilecli.jobs.requests import READ_PATH, files_named, make_request, path_options, tool_arguments
+from tilecli.jobs.running import Session
 from tilecli.views import View
 
 # The memory of a result that does not exist yet.

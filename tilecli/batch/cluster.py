@@ -26,7 +26,7 @@ from tilecli.batch.running import Tally, Task
 from tilecli.batch.state import State
 from tilecli.batch.steps import Step
 from tilecli.errors import DeviceError, InputError, TileError
-from tilecli.records import InterruptionError, Outcome, Record
+from tilecli.reports.records import InterruptionError, Outcome, Record
 
 # Enough that no worker waits for its next job; no more, as a failure or Ctrl-C cannot call them all back.
 _TASKS_FOR_A_THREAD = 3

@@ -22,7 +22,7 @@ from tilecli.batch import workers
 from tilecli.batch.steps import Step
 from tilecli.cli.main import ENDINGS
 from tilecli.errors import DeviceError, InputError
-from tilecli.threads import core_count
+from tilecli.system.threads import core_count
 
 _LOOPBACK = "127.0.0.1"
 _CLOSING_SECONDS = 2

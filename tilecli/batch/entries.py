@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from functools import reduce
 from typing import Any, NamedTuple
 
-from tilecli import commands
 from tilecli.batch import templates
 from tilecli.batch.document import Items, Keys, Value, option_name, shortened
-from tilecli.declaration import Command
+from tilecli.declaration import commands
+from tilecli.declaration.command import Command
 from tilecli.errors import InputError, TileError, suggestion
 
 MOST_JOBS = 100_000

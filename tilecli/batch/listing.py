@@ -3,7 +3,7 @@
 from rich.text import Text
 
 from tilecli.batch.resuming import Agenda
-from tilecli.records import Outcome
+from tilecli.reports.records import Outcome
 from tilecli.reports.text import counted, printable, width
 
 _WIDEST_ALIGNED = 40

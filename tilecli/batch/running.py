@@ -10,8 +10,8 @@ from tilecli.batch.state import Journal
 from tilecli.batch.steps import Step
 from tilecli.errors import TileError
 from tilecli.files import FileStorage
-from tilecli.jobs import Job, Session, run_job
-from tilecli.records import Display, Interrupted, Outcome, Record, stacked
+from tilecli.jobs.running import Job, Session, run_job
+from tilecli.reports.records import Display, Interrupted, Outcome, Record, stacked
 from tilecli.reports.text import printable
 from tilecli.views import View
 

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from tilecli.batch.entries import job_commands
-from tilecli.declaration import Command, Parameter
+from tilecli.declaration.command import Command, Parameter
 
 _JOB_KEYS: dict[str, Any] = {
     "name": {"description": "Later jobs take its result as $name.", "type": ["string", "integer"]},

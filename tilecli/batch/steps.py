@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tilecli.jobs import Job
-from tilecli.records import Record
+from tilecli.jobs.running import Job
+from tilecli.reports.records import Record
 from tilecli.views import View
 
 

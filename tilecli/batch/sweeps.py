@@ -8,19 +8,20 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tilecli import commands, kinds
 from tilecli.batch import templates
 from tilecli.batch.document import Items, Keys, option_name
 from tilecli.batch.entries import JOB_KEYS, MOST_JOBS, BatchFile, Entry, Given
-from tilecli.declaration import Command, Parameter
+from tilecli.declaration import commands
+from tilecli.declaration.command import Command, Parameter
+from tilecli.declaration.parameter_types import INTEGER, OPERAND, PATH, SCALAR, Named
 from tilecli.errors import InputError, TileError, suggestion
-from tilecli.jobs import Job
-from tilecli.requests import READ_PATH
+from tilecli.jobs.requests import READ_PATH
+from tilecli.jobs.running import Job
 
 _LONGEST_IN_A_LABEL = 100
 # YAML's other integers. They are numbers only where a number is due, as `0x3` is also a shape.
 _OTHER_BASE = re.compile("0x[0-9a-fA-F]{1,256}|0o[0-7]{1,256}")
-_NUMERIC = (kinds.INTEGER.metavar, kinds.SCALAR.metavar)
+_NUMERIC = (INTEGER.metavar, SCALAR.metavar)
 # Ways to say one thing, which cannot be combined.
 _RIVALS = (({"output"}, {"in_place"}), ({"ulp"}, {"rtol", "atol"}, {"norm"}, {"preset"}))
 
@@ -155,8 +156,8 @@ class _Drafter(NamedTuple):
         for key, given in (_reaching(common, command, own) | own).items():
             parameter = command.parameters.get(key)
             if parameter or key == "inputs":
-                is_path = parameter is None or parameter.kind.is_operand or parameter.kind in (kinds.PATH, READ_PATH)
-                if parameter and parameter.kind == kinds.PATH and "${" in str(given.value):
+                is_path = parameter is None or parameter.kind.is_operand or parameter.kind in (PATH, READ_PATH)
+                if parameter and parameter.kind == PATH and "${" in str(given.value):
                     hint = 'a template has no `$` and single braces, as in "out/{stem}.npy"'
                     raise self.batch.error(given.line, f"`{key}` has a variable in another tool's spelling", hint)
                 named[key], lines[key] = self._value(key, given, is_path=is_path), given.line
@@ -215,11 +216,9 @@ def _bound(command: Command, named: dict[str, Any]) -> dict[str, Any]:
             hint = 'list files, numbers and results, with quotes round braces: [x.npy, 2, $a, "{file}"]'
             raise InputError("an operand must be one piece of text", hint)
     if isinstance(inputs, dict):
-        if not any(
-            p.variadic and p.kind.is_operand and p.kind is not kinds.OPERAND for p in command.parameters.values()
-        ):
+        if not any(p.variadic and p.kind.is_operand and p.kind is not OPERAND for p in command.parameters.values()):
             raise InputError(f"`{command.name}` takes its `inputs` as a list", f"usage: {command.usage}")
-        positional = [kinds.Named(*pair) for pair in inputs.items()]
+        positional = [Named(*pair) for pair in inputs.items()]
     return command.bind(positional, named)
 
 

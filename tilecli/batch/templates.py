@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from tilecli.batch.document import option_name, texts_in
+from tilecli.declaration.parameter_types import parse_operand
 from tilecli.errors import InputError, suggestion
-from tilecli.kinds import parse_operand
 
 # What `each` offers for a file.
 FILE_NAMES = ("file", "stem", "parent")

@@ -13,8 +13,8 @@ from tilecli.backend import registry
 from tilecli.batch.running import Task
 from tilecli.errors import DeviceError, DiskError, TileError, as_tile_error
 from tilecli.host import HostBuffer
-from tilecli.records import Outcome, Record
 from tilecli.reports.formats import versions
+from tilecli.reports.records import Outcome, Record
 from tilecli.views import View
 
 SHARE_IT = "every worker must see the batch's files at the same paths, on a shared file system"

@@ -8,16 +8,17 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, TextIO
 
 import tilecli
-from tilecli import commands, kinds
 from tilecli.cli.parsing import split
 from tilecli.cli.progress import ProgressBar
-from tilecli.declaration import Command, Takes, parameters_of
+from tilecli.declaration import commands
+from tilecli.declaration.command import Command, Takes, parameters_of
+from tilecli.declaration.parameter_types import FLAG, PATH
 from tilecli.errors import TileError
 from tilecli.files.atomic import inherited_descriptor
-from tilecli.jobs import Job, Session, run_job
-from tilecli.records import Interrupted, InterruptionError, Outcome, Record
+from tilecli.jobs.requests import files_named
+from tilecli.jobs.running import Job, Session, run_job
+from tilecli.reports.records import Interrupted, InterruptionError, Outcome, Record
 from tilecli.reports.text import printable
-from tilecli.requests import files_named
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -32,12 +33,10 @@ _MOST_ERRORS_SHOWN = 20
 class Presentation:
     """The options of every command line."""
 
-    json: Annotated[bool, Takes(kinds.FLAG, "Print the record as JSON in place of the table.")] = False
-    report: Annotated[str | None, Takes(kinds.PATH, "Write the record to a .json, .csv, .md or JUnit .xml file.")] = (
-        None
-    )
-    quiet: Annotated[bool, Takes(kinds.FLAG, "Print nothing but errors.", "-q")] = False
-    help: Annotated[bool, Takes(kinds.FLAG, "Show this page.", "-h")] = False
+    json: Annotated[bool, Takes(FLAG, "Print the record as JSON in place of the table.")] = False
+    report: Annotated[str | None, Takes(PATH, "Write the record to a .json, .csv, .md or JUnit .xml file.")] = None
+    quiet: Annotated[bool, Takes(FLAG, "Print nothing but errors.", "-q")] = False
+    help: Annotated[bool, Takes(FLAG, "Show this page.", "-h")] = False
 
 
 def dispatch(words: Sequence[str]) -> int:

@@ -7,8 +7,9 @@ from rich.table import Table
 from rich.text import Text
 
 import tilecli
-from tilecli import commands, kinds
-from tilecli.declaration import REQUIRED, Command, Parameter
+from tilecli.declaration import commands
+from tilecli.declaration.command import REQUIRED, Command, Parameter
+from tilecli.declaration.parameter_types import FLAG
 
 
 def _section(title: str, rows: Iterable[tuple[str, str]]) -> RenderableType:
@@ -34,7 +35,7 @@ def overview() -> RenderableType:
 def describe(parameter: Parameter) -> tuple[str, str]:
     """Its spellings with their value, and its help with its default."""
     spellings = ", ".join(filter(None, (parameter.short, parameter.spelling)))
-    shows_default = parameter.default not in (None, REQUIRED, ()) and parameter.kind is not kinds.FLAG
+    shows_default = parameter.default not in (None, REQUIRED, ()) and parameter.kind is not FLAG
     return (
         spellings if parameter.positional else f"{spellings} {parameter.kind.metavar}".strip(),
         parameter.help + (f" Default: {parameter.default}." if shows_default else ""),

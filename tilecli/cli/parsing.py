@@ -7,8 +7,8 @@ argparse's or typer's, and typer would add 100 ms to every start.
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tilecli import kinds
-from tilecli.declaration import Parameter
+from tilecli.declaration.command import Parameter
+from tilecli.declaration.parameter_types import FLAG
 from tilecli.errors import InputError, suggestion
 
 
@@ -24,7 +24,7 @@ def split(command: str, words: Sequence[str], parameters: Iterable[Parameter]) -
         elif spelling in options:
             option = options[spelling]
             if not has_value:
-                value = "true" if option.kind is kinds.FLAG else next(rest, "--")
+                value = "true" if option.kind is FLAG else next(rest, "--")
             if not has_value and (value.startswith("--") or value in options):
                 raise InputError(f"{spelling} needs a value", f"write {spelling} {option.kind.metavar}")
             if option.kind.is_operand and option.name in named:

@@ -7,14 +7,16 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from tilecli import commands, graph, kinds
-from tilecli.declaration import Command, parameters_of
+from tilecli.compiler import graph
+from tilecli.compiler.graph import Node
+from tilecli.declaration import commands
+from tilecli.declaration.command import Command, parameters_of
+from tilecli.declaration.parameter_types import SCALAR, Kind, parse_scalar
 from tilecli.errors import InputError, suggestion
 from tilecli.expressions import vocabulary
 from tilecli.expressions.source import Source
 from tilecli.expressions.terms import Place, Term, Terms
 from tilecli.expressions.vocabulary import FUNCTIONS, MATRIX_COMMANDS, Function, logical, ordered
-from tilecli.graph import Node
 from tilecli_kernels import dtypes, ir
 
 _AND = Function(partial(logical, "and"))
@@ -116,9 +118,7 @@ class _Reader:
         match node:
             case ast.Constant(int() | float() | complex() as value) if not isinstance(value, bool):
                 digits = self._source.text_of(node).replace("_", "")
-                return self._terms.number(
-                    kinds.parse_scalar(value if type(value) is int and value < 1 << 64 else digits)
-                )
+                return self._terms.number(parse_scalar(value if type(value) is int and value < 1 << 64 else digits))
             case ast.Constant():
                 raise InputError("this is not a number", "give an array as NAME=FILE, and use its name")
             case ast.Attribute(attr="npy" | "npz" | "safetensors"):
@@ -202,12 +202,12 @@ class _Reader:
         key = command.name, *((name, x if isinstance(x, Node) else repr(x)) for name, x in arguments.items())
         return self._terms.once(key, lambda: command.call(arguments))
 
-    def _option(self, kind: kinds.Kind, value: ast.expr) -> Any:
+    def _option(self, kind: Kind, value: ast.expr) -> Any:
         if kind.is_operand:
             return self._terms.settled(self._evaluate(value))
         if isinstance(value, ast.Constant) and isinstance(value.value, str):
             return kind.parse(value.value)
-        if kind is not kinds.SCALAR:  # a choice needs no quotes, which are awkward in a shell
+        if kind is not SCALAR:  # a choice needs no quotes, which are awkward in a shell
             return kind.parse(self._source.text_of(value).replace(" ", ""))
         node = self._terms.settled(self._evaluate(value))
         number = node.attribute if node.op == "scalar" else vocabulary.number_of(node)

@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
-from tilecli import graph
+from tilecli.backend.slots import Scalar
+from tilecli.compiler import graph
+from tilecli.compiler.graph import Node
 from tilecli.expressions.source import Source
 from tilecli.expressions.vocabulary import Function
-from tilecli.graph import Node
-from tilecli.slots import Scalar
 from tilecli.views import Shape, broadcast_axes
 from tilecli_kernels import ir
 

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Literal, NamedTuple
 
-from tilecli import graph, slots
+from tilecli.backend import slots
+from tilecli.compiler import graph
+from tilecli.compiler.graph import Node, Position
 from tilecli.errors import InputError
-from tilecli.graph import Node, Position
 from tilecli.operations import broadcasts, layout
 from tilecli.operations.reduce import KINDS, of_blocks, of_lines
 from tilecli.views import Shape

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 
-from tilecli import threads
 from tilecli.files.failures import disk_errors, placed
 from tilecli.files.sources import PIECE, Scratch, Source, Spool, read_at, reserve
 from tilecli.files.storage import FileStorage
+from tilecli.system import threads
 from tilecli.views import Storage, View
 
 

@@ -8,10 +8,10 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from tilecli import threads
 from tilecli.errors import TileError
 from tilecli.files.failures import absolute, changed, disk_error, disk_errors
 from tilecli.files.layout import require_size
+from tilecli.system import threads
 from tilecli.views import Storage
 
 PIECE = 1 << 20

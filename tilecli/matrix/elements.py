@@ -5,7 +5,7 @@ from functools import cache
 
 from tilecli.backend.protocol import Device
 from tilecli.matrix.problems import Diagonal, Factor, Product, runs_by_rows
-from tilecli.streaming import ALARM
+from tilecli.runtime.executor import ALARM
 from tilecli.views import Shape, View
 from tilecli_kernels import arithmetic, dtypes, ir
 from tilecli_kernels.arithmetic import Complex, Number, from_parts, parts, where

@@ -5,17 +5,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from tilecli import chunks
 from tilecli.errors import DeviceMemoryError
 from tilecli.matrix import blocks, elements, resident, structure
 from tilecli.matrix.engine import Engine
 from tilecli.matrix.problems import ALL, LONGEST, Factor, Problem, Product, Solve, is_same, runs_by_rows, with_factors
-from tilecli.streaming import Machine
+from tilecli.runtime import chunks
+from tilecli.runtime.executor import Executor
 from tilecli.views import View
 
 Extents = tuple[int, int, int]
 Whole = Callable[[Engine, Problem], None]
-ByPanels = Callable[[Machine, Problem, int], None]
+ByPanels = Callable[[Executor, Problem, int], None]
 
 # Of each matrix, at most: the operand itself, and two more as it is converted, filled out, split or summed.
 _COPIES = 3
@@ -25,37 +25,37 @@ _LEAST_BUDGET = 1 << 16
 _WORK_FOR_A_CORE = 1 << 38
 
 
-def multiply(machine: Machine, product: Product, *, paired: bool = False) -> None:
+def multiply(executor: Executor, product: Product, *, paired: bool = False) -> None:
     """`paired` adds `product.opposite()`."""
     if paired:
-        _fit(machine, product, partial(resident.multiply, paired=True), partial(_multiply_by_panels, paired=True))
+        _fit(executor, product, partial(resident.multiply, paired=True), partial(_multiply_by_panels, paired=True))
     else:
-        _fit(machine, product, resident.multiply, _multiply_by_panels)
+        _fit(executor, product, resident.multiply, _multiply_by_panels)
 
 
-def solve(machine: Machine, problem: Solve) -> None:
-    _fit(machine, problem, resident.solve, _solve_by_panels)
+def solve(executor: Executor, problem: Solve) -> None:
+    _fit(executor, problem, resident.solve, _solve_by_panels)
 
 
-def _fit(machine: Machine, problem: Problem, whole: Whole[Problem], by_panels: ByPanels[Problem]) -> None:
+def _fit(executor: Executor, problem: Problem, whole: Whole[Problem], by_panels: ByPanels[Problem]) -> None:
     """A device that turns out to have less room than it said gets smaller pieces."""
     views = problem.views
     matrices = math.prod(views[0].shape[:-2])
-    brief = matrices <= _how_many_in_time(machine, problem, problem.extents)
-    if brief and machine.memory is None and all(map(machine.holds, views)):
-        engine = machine.device.matrix_engine()
+    brief = matrices <= _how_many_in_time(executor, problem, problem.extents)
+    if brief and executor.memory is None and all(map(executor.holds, views)):
+        engine = executor.device.matrix_engine()
         engine.at_home = True
         try:
             return whole(engine, problem)
         except DeviceMemoryError:
             pass
-    budget = max(machine.budget, _LEAST_BUDGET)
-    if not brief and sum(view.nbytes for view in views) <= min(budget // 4, machine.device.largest_buffer()):
+    budget = max(executor.budget, _LEAST_BUDGET)
+    if not brief and sum(view.nbytes for view in views) <= min(budget // 4, executor.device.largest_buffer()):
         # There is room to read the operands once, rather than for each panel.
-        problem, budget = _fetched(machine, problem, views[2]), budget * 3 // 4
+        problem, budget = _fetched(executor, problem, views[2]), budget * 3 // 4
     while True:
         try:
-            return _in_pieces(machine, problem, budget, whole, by_panels)
+            return _in_pieces(executor, problem, budget, whole, by_panels)
         except DeviceMemoryError:
             budget = min(budget, _footprint(problem, problem.extents) * matrices) // 2
             if budget < _LEAST_BUDGET:
@@ -67,9 +67,9 @@ def _footprint(problem: Problem, extents: Extents) -> int:
     return _COPIES * problem.working.size * (rows * depth + depth * columns + rows * columns)
 
 
-def _how_many_in_time(machine: Machine, problem: Problem, extents: Extents) -> int:
+def _how_many_in_time(executor: Executor, problem: Problem, extents: Extents) -> int:
     """The pieces that may go as one: a call of the CPU's BLAS shows no progress and hears no Ctrl-C."""
-    device, working = machine.device, problem.working
+    device, working = executor.device, problem.working
     if max(extents) > LONGEST:
         return 0
     if device.info.is_gpu:
@@ -77,26 +77,26 @@ def _how_many_in_time(machine: Machine, problem: Problem, extents: Extents) -> i
     return min(_WORK_FOR_A_CORE * device.workers // (math.prod(extents) * working.size * working.parts or 1), LONGEST)
 
 
-def _how_many(machine: Machine, problem: Problem, extents: Extents, budget: int) -> int:
+def _how_many(executor: Executor, problem: Problem, extents: Extents, budget: int) -> int:
     """The pieces of these extents that fit at once."""
     rows, columns, depth = extents
     largest = 2 * problem.working.size * max(rows * depth, depth * columns, rows * columns)
-    room = min(budget // _footprint(problem, extents), machine.device.largest_buffer() // largest)
-    return min(room, _how_many_in_time(machine, problem, extents))
+    room = min(budget // _footprint(problem, extents), executor.device.largest_buffer() // largest)
+    return min(room, _how_many_in_time(executor, problem, extents))
 
 
 def _in_pieces(
-    machine: Machine, problem: Problem, budget: int, whole: Whole[Problem], by_panels: ByPanels[Problem]
+    executor: Executor, problem: Problem, budget: int, whole: Whole[Problem], by_panels: ByPanels[Problem]
 ) -> None:
-    device, views = machine.device, problem.views
-    batch, room = views[0].shape[:-2], _how_many(machine, problem, problem.extents, budget)
-    moved = [view for view in views if not machine.holds(view)]
+    device, views = executor.device, problem.views
+    batch, room = views[0].shape[:-2], _how_many(executor, problem, problem.extents, budget)
+    moved = [view for view in views if not executor.holds(view)]
     small = _footprint(problem, problem.extents) <= _COPIES * device.chunk_bytes and room >= device.workers
     if small and math.prod(batch) > 1 and len(moved) == len(views):
-        _stream(replace(machine, memory=budget // _COPIES), problem, whole)
+        _stream(replace(executor, memory=budget // _COPIES), problem, whole)
         return
-    if _is_tall(machine, problem, budget):
-        _stream_rows(replace(machine, memory=budget // _COPIES), problem, whole)
+    if _is_tall(executor, problem, budget):
+        _stream_rows(replace(executor, memory=budget // _COPIES), problem, whole)
         return
     extents = [1] * len(batch)
     for axis in reversed(range(len(batch))):
@@ -104,12 +104,12 @@ def _in_pieces(
     count = chunks.box_count(batch, tuple(extents))
     for done, box in enumerate(chunks.boxes(batch, tuple(extents))):
         parts = [view[(*box, ALL, ALL)] for view in views]
-        progress = machine.progress and partial(_report, machine.progress, done, count)
+        progress = executor.progress and partial(_report, executor.progress, done, count)
         if room:
-            _whole(machine, problem.over(*parts), whole)
+            _whole(executor, problem.over(*parts), whole)
         else:
             single = (part.laid_out((1, *part.shape[-2:]), (0, *part.strides[-2:])) for part in parts)
-            by_panels(replace(machine, progress=progress), problem.over(*single), budget)
+            by_panels(replace(executor, progress=progress), problem.over(*single), budget)
         if progress:
             progress(1)
 
@@ -118,7 +118,7 @@ def _report(progress: Callable[[float], None], done: int, count: int, share: flo
     progress((done + share) / count)
 
 
-def _stream(machine: Machine, problem: Problem, whole: Whole[Problem]) -> None:
+def _stream(executor: Executor, problem: Problem, whole: Whole[Problem]) -> None:
     """Small matrices flow through like elements, with reading, arithmetic and writing overlapped."""
     a, b, out, *c = problem.views
     once = is_same(b, a.transposed)
@@ -126,65 +126,65 @@ def _stream(machine: Machine, problem: Problem, whole: Whole[Problem]) -> None:
     def work(local: list[View]) -> None:
         a, *others, out = local
         b, *c = [a.transposed, *others] if once else others
-        whole(machine.device.matrix_engine(), problem.over(a, b, out, *c))
+        whole(executor.device.matrix_engine(), problem.over(a, b, out, *c))
 
-    with machine.device.matrix_engine().side_by_side(problem.extents):
-        machine.stream([a, *c] if once else [a, b, *c], [out], work, whole_axes=2)
+    with executor.device.matrix_engine().side_by_side(problem.extents):
+        executor.stream([a, *c] if once else [a, b, *c], [out], work, whole_axes=2)
 
 
-def _is_tall(machine: Machine, problem: Problem, budget: int) -> bool:
+def _is_tall(executor: Executor, problem: Problem, budget: int) -> bool:
     """Whether it is one product of many rows in files by a matrix that stays in a core's cache."""
     a, b, out, *_ = problem.views
     if not isinstance(problem, Product) or problem.a.form != "general" or problem.upper != "product":
         return False
     shared = _COPIES * problem.working.size * math.prod(b.shape)
-    if machine.device.info.is_gpu or not 0 < shared <= min(
-        machine.device.chunk_bytes, budget // machine.device.workers
+    if executor.device.info.is_gpu or not 0 < shared <= min(
+        executor.device.chunk_bytes, budget // executor.device.workers
     ):
         return False
-    in_files = all(runs_by_rows(view) or view.shape[-1] == 1 for view in (a, out)) and not machine.holds(a)
-    return in_files and math.prod(a.shape[:-2]) == 1 and a.nbytes > machine.device.chunk_bytes
+    in_files = all(runs_by_rows(view) or view.shape[-1] == 1 for view in (a, out)) and not executor.holds(a)
+    return in_files and math.prod(a.shape[:-2]) == 1 and a.nbytes > executor.device.chunk_bytes
 
 
-def _stream_rows(machine: Machine, problem: Problem, whole: Whole[Problem]) -> None:
+def _stream_rows(executor: Executor, problem: Problem, whole: Whole[Problem]) -> None:
     a, b, out, *c = problem.views
-    b = machine.fetch(b)
+    b = executor.fetch(b)
 
     def work(local: list[View]) -> None:
         a, *c, out = local
-        whole(machine.device.matrix_engine(), problem.over(a, b, out, *c))
+        whole(executor.device.matrix_engine(), problem.over(a, b, out, *c))
 
-    with machine.device.matrix_engine().side_by_side(problem.extents):
-        machine.stream([a, *c], [out], work, whole_axes=1)
+    with executor.device.matrix_engine().side_by_side(problem.extents):
+        executor.stream([a, *c], [out], work, whole_axes=1)
 
 
-def _fetched(machine: Machine, problem: Problem, out: View) -> Problem:
+def _fetched(executor: Executor, problem: Problem, out: View) -> Problem:
     a, b, _, *c = problem.views
-    local_a = machine.fetch(a)
-    local_b = local_a.transposed if is_same(b, a.transposed) else machine.fetch(b)
-    return problem.over(local_a, local_b, out, *map(machine.fetch, c))
+    local_a = executor.fetch(a)
+    local_b = local_a.transposed if is_same(b, a.transposed) else executor.fetch(b)
+    return problem.over(local_a, local_b, out, *map(executor.fetch, c))
 
 
-def _whole(machine: Machine, problem: Problem, whole: Whole[Problem]) -> None:
+def _whole(executor: Executor, problem: Problem, whole: Whole[Problem]) -> None:
     target = problem.views[2]
-    local = _room_for(machine, target)
-    whole(machine.device.matrix_engine(), _fetched(machine, problem, local))
-    _deliver(machine, local, target)
+    local = _room_for(executor, target)
+    whole(executor.device.matrix_engine(), _fetched(executor, problem, local))
+    _deliver(executor, local, target)
 
 
-def _room_for(machine: Machine, target: View) -> View:
-    return target if machine.holds(target) else target.packed(machine.device.allocate(target.nbytes))
+def _room_for(executor: Executor, target: View) -> View:
+    return target if executor.holds(target) else target.packed(executor.device.allocate(target.nbytes))
 
 
-def _deliver(machine: Machine, local: View, target: View) -> None:
+def _deliver(executor: Executor, local: View, target: View) -> None:
     if local is not target:
-        machine.store(local, target)
+        executor.store(local, target)
 
 
-def _panel_extents(machine: Machine, problem: Problem, budget: int, tied: tuple[int, ...]) -> list[int]:
+def _panel_extents(executor: Executor, problem: Problem, budget: int, tied: tuple[int, ...]) -> list[int]:
     """Halves the longest extent until a panel fits. Blocks must be square where they meet a diagonal."""
     extents = list(problem.extents)
-    while not _how_many(machine, problem, (extents[0], extents[1], extents[2]), budget):
+    while not _how_many(executor, problem, (extents[0], extents[1], extents[2]), budget):
         longest = extents.index(max(extents))
         half = 1 << (extents[longest] - 1).bit_length() - 1
         for axis in tied if longest in tied else (longest,):
@@ -201,64 +201,67 @@ def _before(a: Factor, spans: list[slice], rows: slice) -> list[slice]:
     return [span for span in spans if span != rows and (span.start < rows.start) == a.lower]
 
 
-def _counted(machine: Machine, tiles: list[tuple[slice, slice]]) -> Iterator[tuple[slice, slice]]:
+def _counted(executor: Executor, tiles: list[tuple[slice, slice]]) -> Iterator[tuple[slice, slice]]:
     for done, tile in enumerate(tiles):
-        if machine.progress:
-            machine.progress(done / len(tiles))
+        if executor.progress:
+            executor.progress(done / len(tiles))
         yield tile
 
 
-def _multiply_by_panels(machine: Machine, product: Product, budget: int, paired: bool = False) -> None:
+def _multiply_by_panels(executor: Executor, product: Product, budget: int, paired: bool = False) -> None:
     tied = (0, 1) if product.upper != "product" else (0, 2) if product.a.form != "general" else ()
-    row_spans, column_spans, depths = map(_spans, product.extents, _panel_extents(machine, product, budget, tied))
-    engine, c = machine.device.matrix_engine(), product.c
+    row_spans, column_spans, depths = map(_spans, product.extents, _panel_extents(executor, product, budget, tied))
+    engine, c = executor.device.matrix_engine(), product.c
 
     def terms(rows: slice, columns: slice) -> Iterator[Product]:
         spans = [rows, *_before(product.a, depths, rows)] if product.a.form == "triangular" else depths
         for depth in spans:
             for term in (product, product.opposite()) if paired else (product,):
-                yield with_factors(term.part(rows, columns, depth), lambda far: far.over(machine.fetch(far.view)))
+                yield with_factors(term.part(rows, columns, depth), lambda far: far.over(executor.fetch(far.view)))
 
     def compute(rows: slice, columns: slice) -> None:
         far = product._replace(a=Factor(product.a.view)).part(rows, columns, ALL)
         addend = far.c if far.beta != 0 or far.upper == "kept" else None
-        tile = far._replace(out=_room_for(machine, far.out), c=addend and machine.fetch(addend))
+        tile = far._replace(out=_room_for(executor, far.out), c=addend and executor.fetch(addend))
         resident.guarded(engine, lambda: resident.sum_terms(engine, tile, terms(rows, columns)), tile.out)
-        _deliver(machine, tile.out, far.out)
+        _deliver(executor, tile.out, far.out)
         if product.upper != far.upper:
             target = product.out[columns, rows]
-            above, kept = _room_for(machine, target), c and product.upper == "kept" and machine.fetch(c[columns, rows])
+            above, kept = (
+                _room_for(executor, target),
+                c and product.upper == "kept" and executor.fetch(c[columns, rows]),
+            )
             blocks.fill_above(engine, product, above, tile.out, kept or None)
-            _deliver(machine, above, target)
+            _deliver(executor, above, target)
 
     tiles = [(r, s) for r in row_spans for s in column_spans if product.upper == "product" or s.start <= r.start]
-    for rows, columns in _counted(machine, tiles):
+    for rows, columns in _counted(executor, tiles):
         compute(rows, columns)
 
 
-def _solve_by_panels(machine: Machine, problem: Solve, budget: int) -> None:
+def _solve_by_panels(executor: Executor, problem: Solve, budget: int) -> None:
     a, b, x, working, alpha, saturate = problem
-    if structure.has_zero_pivot(machine, a):
+    if structure.has_zero_pivot(executor, a):
         raise resident.ZeroPivotError
-    height, width, _ = _panel_extents(machine, problem, budget * 3 // 4, (0, 2))
-    engine, order = machine.device.matrix_engine(), x.shape[-2]
+    height, width, _ = _panel_extents(executor, problem, budget * 3 // 4, (0, 2))
+    engine, order = executor.device.matrix_engine(), x.shape[-2]
     row_spans = _spans(order, height)[:: 1 if a.lower else -1]
     # Later rows need the earlier ones unrounded.
-    solved = replace(machine, memory=budget).temporary(working, (1, order if height < order else 0, width))
+    solved = replace(executor, memory=budget).temporary(working, (1, order if height < order else 0, width))
 
     def solve_tile(tile: View, rows: slice, columns: slice) -> None:
-        elements.copy(machine.device, machine.fetch(b[rows, columns]), tile, alpha)
+        elements.copy(executor.device, executor.fetch(b[rows, columns]), tile, alpha)
         for span in _before(a, row_spans, rows):
-            known = machine.fetch(solved[span, slice(tile.shape[-1])])
-            beside = Factor(machine.fetch(a.view[rows, span]), a.conjugated)
+            known = executor.fetch(solved[span, slice(tile.shape[-1])])
+            beside = Factor(executor.fetch(a.view[rows, span]), a.conjugated)
             blocks.multiply(engine, Product(beside, Factor(known), tile, working, -1, 1, tile))
-        blocks.solve(engine, Solve(a.over(machine.fetch(a.view[rows, rows])), tile, tile, working))
+        blocks.solve(engine, Solve(a.over(executor.fetch(a.view[rows, rows])), tile, tile, working))
 
-    for rows, columns in _counted(machine, [(r, s) for s in _spans(x.shape[-1], width) for r in row_spans]):
-        tile = machine.device.empty(working, x[rows, columns].shape)
+    for rows, columns in _counted(executor, [(r, s) for s in _spans(x.shape[-1], width) for r in row_spans]):
+        tile = executor.device.empty(working, x[rows, columns].shape)
         resident.guarded(engine, partial(solve_tile, tile, rows, columns), tile)
         for target, clamp in ((x[rows, columns], saturate), (solved[rows, slice(tile.shape[-1])], False)):
             if target.size:
-                local = _room_for(machine, target)
-                elements.copy(machine.device, tile, local, saturate=clamp)
-                _deliver(machine, local, target)
+                local = _room_for(executor, target)
+                elements.copy(executor.device, tile, local, saturate=clamp)
+                _deliver(executor, local, target)

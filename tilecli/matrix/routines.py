@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
+from tilecli.compiler.fusion import held_in
 from tilecli.matrix import elements, panels, resident, structure
 from tilecli.matrix.problems import ALL, Diagonal, Factor, Problem, Product, Solve
-from tilecli.planning.fusion import held_in
-from tilecli.streaming import Machine
+from tilecli.runtime.executor import Executor
 from tilecli.views import View
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
@@ -43,11 +43,11 @@ class _Triangular(_Routine):
     trans: Trans
     diag: Diagonal
 
-    def _from_the_left(self, machine: Machine, a: View, b: View, result: View) -> tuple[Factor, View, View]:
+    def _from_the_left(self, executor: Executor, a: View, b: View, result: View) -> tuple[Factor, View, View]:
         lower = self.uplo == "lower"
         if self.uplo is None:
-            place, a = structure.path_of(a), _read_once(machine, a)
-            lower = structure.is_lower(machine, a, place)
+            place, a = structure.path_of(a), _read_once(executor, a)
+            lower = structure.is_lower(executor, a, place)
         return _left(self.side, _op(Factor(a, False, "triangular", lower, self.diag), self.trans), b, result)
 
 
@@ -55,30 +55,30 @@ class _Triangular(_Routine):
 class TriangularProduct(_Triangular):
     """trmm: alpha op(A) B, or alpha B op(A) from the right."""
 
-    def run(self, machine: Machine, operands: list[View], result: View, *, saturate: bool) -> None:
+    def run(self, executor: Executor, operands: list[View], result: View, *, saturate: bool) -> None:
         working = self._working_type(operands, result)
-        a, b, out = self._from_the_left(machine, operands[0], operands[1], result)
-        _multiply(machine, Product(a, Factor(b), out, working, self.alpha, saturate=saturate))
+        a, b, out = self._from_the_left(executor, operands[0], operands[1], result)
+        _multiply(executor, Product(a, Factor(b), out, working, self.alpha, saturate=saturate))
 
 
 @dataclass(frozen=True, kw_only=True)
 class TriangularSolve(_Triangular):
     """trsm: the X of op(A) X = alpha B, or of X op(A) = alpha B from the right."""
 
-    def run(self, machine: Machine, operands: list[View], result: View, *, saturate: bool) -> None:
+    def run(self, executor: Executor, operands: list[View], result: View, *, saturate: bool) -> None:
         working = self._working_type(operands, result)
-        a, b, x = self._from_the_left(machine, operands[0], operands[1], result)
+        a, b, x = self._from_the_left(executor, operands[0], operands[1], result)
         try:
             if x.size and self.alpha != 0:
-                panels.solve(machine, _lined_up(Solve(a, b, x, working, self.alpha, saturate)))
-            elif structure.has_zero_pivot(machine, a):
+                panels.solve(executor, _lined_up(Solve(a, b, x, working, self.alpha, saturate)))
+            elif structure.has_zero_pivot(executor, a):
                 raise resident.ZeroPivotError
             else:
-                _multiply(machine, Product(a, Factor(b), x, working, 0))
+                _multiply(executor, Product(a, Factor(b), x, working, 0))
             return
         except resident.ZeroPivotError:
             pass
-        structure.refuse_singular(machine, a.view, structure.path_of(operands[0]))
+        structure.refuse_singular(executor, a.view, structure.path_of(operands[0]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,19 +93,19 @@ class SymmetricProduct(_Routine):
     side: Side
     uplo: Uplo
 
-    def run(self, machine: Machine, operands: list[View], result: View, *, saturate: bool) -> None:
+    def run(self, executor: Executor, operands: list[View], result: View, *, saturate: bool) -> None:
         working = self._working_type(operands, result)
         a, b, *c = operands
         hermitian = self.hermitian and a.dtype.is_complex
         if self.uplo is None:
-            a = _read_once(machine, a)
-            structure.require_symmetric(machine, a, hermitian, "A", structure.path_of(operands[0]))
+            a = _read_once(executor, a)
+            structure.require_symmetric(executor, a, hermitian, "A", structure.path_of(operands[0]))
         form: Literal["general", "symmetric"] = "symmetric" if self.uplo else "general"
         given = Factor(a, False, "hermitian" if hermitian else form, self.uplo != "upper")
         factor, left_b, out = _left(self.side, given, b, result)
         addend = _left(self.side, given, b, c[0].broadcast(result.shape))[2] if c else None
         _multiply(
-            machine, Product(factor, Factor(left_b), out, working, self.alpha, self.beta, addend, saturate=saturate)
+            executor, Product(factor, Factor(left_b), out, working, self.alpha, self.beta, addend, saturate=saturate)
         )
 
 
@@ -123,7 +123,7 @@ class RankUpdate(_Routine):
     uplo: Uplo
     trans: Trans
 
-    def run(self, machine: Machine, operands: list[View], result: View, *, saturate: bool) -> None:
+    def run(self, executor: Executor, operands: list[View], result: View, *, saturate: bool) -> None:
         working = self._working_type(operands, result)
         hermitian, count = self.hermitian and working.is_complex, 1 + self.paired
         trans: Trans = "n" if self.trans == "n" else "c" if hermitian else "t"
@@ -131,13 +131,13 @@ class RankUpdate(_Routine):
         a, b = given[0], _op(given[-1], "c" if hermitian else "t")
         c = operands[count].broadcast(result.shape) if len(operands) > count else None
         if self.uplo is None and c and self.beta != 0:
-            c = _read_once(machine, c)
-            structure.require_symmetric(machine, c, hermitian, "C", structure.path_of(operands[count]))
+            c = _read_once(executor, c)
+            structure.require_symmetric(executor, c, hermitian, "C", structure.path_of(operands[count]))
         if self.uplo == "upper":
             a, b, result, c = b.transposed, a.transposed, result.transposed, c and c.transposed
         upper: Literal["kept", "mirrored"] = "kept" if self.uplo else "mirrored"
         product = Product(a, b, result, working, self.alpha, self.beta, c, upper, hermitian, saturate)
-        _multiply(machine, product, paired=self.paired)
+        _multiply(executor, product, paired=self.paired)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,7 +147,7 @@ class GeneralProduct(_Routine):
     trans_a: Trans
     trans_b: Trans
 
-    def run(self, machine: Machine, operands: list[View], result: View, *, saturate: bool) -> None:
+    def run(self, executor: Executor, operands: list[View], result: View, *, saturate: bool) -> None:
         working = self._working_type(operands, result)
         a, b, *c = operands
         results = [result, *(view.broadcast(result.shape) for view in c)]
@@ -157,7 +157,7 @@ class GeneralProduct(_Routine):
             a, results = _with_axis(a, -2 if self.trans_a == "n" else -1), [_with_axis(view, -2) for view in results]
         factors = _op(Factor(a), self.trans_a), _op(Factor(b), self.trans_b)
         addend = results[1] if c else None
-        _multiply(machine, Product(*factors, results[0], working, self.alpha, self.beta, addend, saturate=saturate))
+        _multiply(executor, Product(*factors, results[0], working, self.alpha, self.beta, addend, saturate=saturate))
 
 
 @lru_cache(maxsize=256)
@@ -171,11 +171,11 @@ def _type_holding(result: DType, operands: tuple[DType, ...], scalars: tuple[com
     return real.complex if is_complex else real
 
 
-def _read_once(machine: Machine, view: View) -> View:
+def _read_once(executor: Executor, view: View) -> View:
     """An operand that is checked before it is used stays on the device, where there is plenty of room."""
-    if machine.holds(view) or machine.memory:
+    if executor.holds(view) or executor.memory:
         return view
-    return machine.fetch(view) if view.nbytes <= min(machine.budget // 4, machine.device.largest_buffer()) else view
+    return executor.fetch(view) if view.nbytes <= min(executor.budget // 4, executor.device.largest_buffer()) else view
 
 
 def _op(factor: Factor, trans: Trans) -> Factor:
@@ -210,11 +210,11 @@ def _lined_up(problem: Problem) -> Problem:
     return problem.over(a.broadcast((*batch, *a.shape[-2:])), b.broadcast((*batch, *b.shape[-2:])), out, *c)
 
 
-def _multiply(machine: Machine, product: Product, *, paired: bool = False) -> None:
+def _multiply(executor: Executor, product: Product, *, paired: bool = False) -> None:
     if not product.out.size:
         return
     if product.alpha == 0:
         product = product._replace(a=Factor(product.a.view[ALL, :0]), b=Factor(product.b.view[:0, ALL]))
     if product.c and product.beta == 0 and product.upper != "kept":
         product = product._replace(c=None)
-    panels.multiply(machine, _lined_up(product), paired=paired)
+    panels.multiply(executor, _lined_up(product), paired=paired)

@@ -7,7 +7,7 @@ from typing import NoReturn
 from tilecli.errors import InputError
 from tilecli.matrix.elements import Function, conjugated, depths, is_zero, precision_of
 from tilecli.matrix.problems import ALL, Factor, diagonal_of
-from tilecli.streaming import Machine
+from tilecli.runtime.executor import Executor
 from tilecli.views import View
 from tilecli_kernels import dtypes, ir
 from tilecli_kernels.arithmetic import Number, parts
@@ -23,9 +23,9 @@ def _occupied(depth: Value, x: Number) -> list[Value]:
     return [nonzero & (depth < 0), nonzero & (depth > 0)]
 
 
-def is_lower(machine: Machine, a: View, place: str | None) -> bool:
+def is_lower(executor: Executor, a: View, place: str | None) -> bool:
     """Which triangle a matrix that is triangular in fact occupies."""
-    above, below = machine.map(_occupied, [depths(a.shape), a], [], alarms=2)
+    above, below = executor.map(_occupied, [depths(a.shape), a], [], alarms=2)
     if above and below:
         hint = "name the triangle that counts with --uplo lower or --uplo upper"
         raise InputError("A is not triangular: it has values on both sides of the diagonal", hint, place)
@@ -55,42 +55,42 @@ def _differing(hermitian: bool, scaled: bool) -> Function:
     return differs
 
 
-def _column_peaks(machine: Machine, a: View) -> View:
+def _column_peaks(executor: Executor, a: View) -> View:
     """Each element's column's largest size, by folding the rows in half until one is left."""
     rows = a.shape[-2]
-    peaks = machine.temporary(dtypes.F64 if a.dtype.is_wide else dtypes.F32, a[: (rows + 1) // 2, ALL].shape)
+    peaks = executor.temporary(dtypes.F64 if a.dtype.is_wide else dtypes.F32, a[: (rows + 1) // 2, ALL].shape)
     source = a
     while rows > 1:
         half = (rows + 1) // 2
-        machine.map(_larger, [source[:half, ALL], source[rows - half : rows, ALL]], [peaks[:half, ALL]])
+        executor.map(_larger, [source[:half, ALL], source[rows - half : rows, ALL]], [peaks[:half, ALL]])
         source, rows = peaks, half
     return peaks[:1, ALL].broadcast(a.shape)
 
 
-def require_symmetric(machine: Machine, a: View, hermitian: bool, name: str, place: str | None) -> None:
+def require_symmetric(executor: Executor, a: View, hermitian: bool, name: str, place: str | None) -> None:
     """Opposite elements may differ by a rounding of their own, plus a sum's error at their lines' scale."""
     precision = precision_of(a.dtype)
     sum_error = max(16, 2 * math.sqrt(a.shape[-1])) * (dtypes.F64 if a.dtype.is_wide else dtypes.F32).eps
     scalars, inputs = [(precision, a.dtype.eps), (precision, sum_error)], [a, a.transposed, depths(a.shape)]
-    if not machine.map(_differing(hermitian, False), inputs, [], scalars, alarms=1)[0]:
+    if not executor.map(_differing(hermitian, False), inputs, [], scalars, alarms=1)[0]:
         return
-    peaks = _column_peaks(machine, a)
-    if machine.map(_differing(hermitian, True), [*inputs, peaks, peaks.transposed], [], scalars, alarms=1)[0]:
+    peaks = _column_peaks(executor, a)
+    if executor.map(_differing(hermitian, True), [*inputs, peaks, peaks.transposed], [], scalars, alarms=1)[0]:
         hint = "name the triangle that counts with --uplo lower or --uplo upper"
         raise InputError(
             f"{name} is not {'Hermitian' if hermitian and a.dtype.is_complex else 'symmetric'}", hint, place
         )
 
 
-def _has_zero(machine: Machine, view: View) -> bool:
-    return machine.map(is_zero, [view], [], alarms=1)[0]
+def _has_zero(executor: Executor, view: View) -> bool:
+    return executor.map(is_zero, [view], [], alarms=1)[0]
 
 
-def has_zero_pivot(machine: Machine, a: Factor) -> bool:
-    return a.diagonal == "non-unit" and _has_zero(machine, diagonal_of(a.view))
+def has_zero_pivot(executor: Executor, a: Factor) -> bool:
+    return a.diagonal == "non-unit" and _has_zero(executor, diagonal_of(a.view))
 
 
-def refuse_singular(machine: Machine, a: View, place: str | None) -> NoReturn:
+def refuse_singular(executor: Executor, a: View, place: str | None) -> NoReturn:
     """Finds the first zero on the diagonal by bisection, an axis at a time."""
     diagonal = diagonal_of(a)
     box = [slice(0, extent) for extent in diagonal.shape]
@@ -99,7 +99,7 @@ def refuse_singular(machine: Machine, a: View, place: str | None) -> NoReturn:
         while high - low > 1:
             middle = (low + high) // 2
             box[axis] = slice(low, middle)
-            low, high = (low, middle) if _has_zero(machine, diagonal[tuple(box)]) else (middle, high)
+            low, high = (low, middle) if _has_zero(executor, diagonal[tuple(box)]) else (middle, high)
         box[axis] = slice(low, high)
     *batch, index = (span.start for span in box)
     element = ", ".join(map(str, [*batch, index, index]))

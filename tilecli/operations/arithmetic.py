@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Annotated
 
-from tilecli import graph
-from tilecli.declaration import Takes, operation
+from tilecli.compiler import graph
+from tilecli.compiler.graph import Node
+from tilecli.declaration.command import Takes, operation
+from tilecli.declaration.parameter_types import OPERAND, SCALAR, SHAPE
 from tilecli.errors import InputError
-from tilecli.graph import Node
-from tilecli.kinds import OPERAND, SCALAR, SHAPE
 from tilecli.operations.broadcasts import along_blocks, along_columns, along_rows, block_of
 from tilecli.views import Shape
 from tilecli_kernels.dtypes import DType

@@ -1,8 +1,8 @@
 """Operands with one value for each row, column or block. Rows and columns are the last two axes."""
 
-from tilecli import graph
+from tilecli.compiler import graph
+from tilecli.compiler.graph import Node
 from tilecli.errors import InputError
-from tilecli.graph import Node
 from tilecli.views import Shape
 
 

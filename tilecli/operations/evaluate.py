@@ -4,11 +4,10 @@ import keyword
 import unicodedata
 from typing import Annotated, Any
 
-from tilecli import kinds
-from tilecli.declaration import Takes, operation
+from tilecli.compiler.graph import Node
+from tilecli.declaration.command import Takes, operation
+from tilecli.declaration.parameter_types import FLAG, OPERAND, TEXT, Kind, Named, parse_operand
 from tilecli.errors import InputError
-from tilecli.graph import Node
-from tilecli.kinds import Kind, Named
 
 MOST_ARRAYS = 64
 
@@ -26,17 +25,17 @@ def _parse_named(given: Any) -> Named:
         )
     if keyword.iskeyword(name):
         raise InputError(f"`{name}` is a word of Python's syntax, and cannot name an operand", "choose another name")
-    return Named(name, kinds.parse_operand(operand))
+    return Named(name, parse_operand(operand))
 
 
-_NAMED = Kind("NAME=FILE", _parse_named, kinds.OPERAND.schema, is_operand=True)
+_NAMED = Kind("NAME=FILE", _parse_named, OPERAND.schema, is_operand=True)
 
 
 @operation(replaces="inputs")
 def evaluate(
-    expr: Annotated[str, Takes(kinds.TEXT, "Statements in Python's syntax; the last one is the result.")],
+    expr: Annotated[str, Takes(TEXT, "Statements in Python's syntax; the last one is the result.")],
     *inputs: Annotated[tuple[str, Node], Takes(_NAMED, "NAME=FILE or NAME=NUMBER, for each name that it uses.")],
-    explain: Annotated[bool, Takes(kinds.FLAG, "Also show the plan and the generated source.")] = False,
+    explain: Annotated[bool, Takes(FLAG, "Also show the plan and the generated source.")] = False,
 ) -> Node:
     """Compute an expression in as few passes over the data as it allows.
 

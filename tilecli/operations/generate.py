@@ -3,19 +3,20 @@
 import math
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
-from tilecli import graph, kinds
-from tilecli.declaration import Takes, operation
+from tilecli.compiler import graph
+from tilecli.compiler.graph import Node
+from tilecli.declaration.command import Takes, operation
+from tilecli.declaration.parameter_types import INTEGER, SHAPE, choice
 from tilecli.errors import InputError
-from tilecli.graph import Node
 from tilecli.views import Shape, View, c_strides
 from tilecli_kernels import dtypes, ir, randomness
 from tilecli_kernels.dtypes import DType
 
 if TYPE_CHECKING:
-    from tilecli.streaming import Machine
+    from tilecli.runtime.executor import Executor
 
-DISTRIBUTION = kinds.choice(*randomness.DISTRIBUTIONS)
-STRUCTURE = kinds.choice("lower", "upper", "spd", l="lower", u="upper")
+DISTRIBUTION = choice(*randomness.DISTRIBUTIONS)
+STRUCTURE = choice("lower", "upper", "spd", l="lower", u="upper")
 _MOST_BYTES = 1 << 62
 
 
@@ -32,18 +33,18 @@ class Generator(NamedTuple):
     def validate(self, operands: tuple[DType, ...], result: DType) -> None:
         """Every type will do."""
 
-    def run(self, machine: "Machine", operands: list[View], result: View, *, saturate: bool) -> None:
+    def run(self, executor: "Executor", operands: list[View], result: View, *, saturate: bool) -> None:
         shape, strides = result.shape, c_strides(result.shape)
         seed = (ir.I64, self.seed - (self.seed >> 63 << 64))
         index = View(None, dtypes.I64, shape, strides)
         if self.structure is None:
-            machine.map(randomness.dense_element(result.dtype, self.dist), [index], [result], [seed])
+            executor.map(randomness.dense_element(result.dtype, self.dist), [index], [result], [seed])
             return
         side = -1 if self.structure == "upper" else 1
         depth = View(None, dtypes.I64, shape, (*(0 for _ in shape[:-2]), side, -side))
         mirror = index.laid_out(shape, index.transposed.strides)
         element = randomness.matrix_element(result.dtype, self.dist, mirrored=self.structure == "spd")
-        machine.map(element, [index, mirror, depth], [result], [seed, (ir.I32, self.shift)])
+        executor.map(element, [index, mirror, depth], [result], [seed, (ir.I32, self.shift)])
 
 
 def _shift(order: int, dist: str) -> int:
@@ -56,11 +57,11 @@ def _shift(order: int, dist: str) -> int:
 
 @operation()
 def gen(
-    shape: Annotated[Shape, Takes(kinds.SHAPE, "The extents, as in 512x512.")],
+    shape: Annotated[Shape, Takes(SHAPE, "The extents, as in 512x512.")],
     *,
     dist: Annotated[str, Takes(DISTRIBUTION, "What the values are drawn from.")] = "normal",
     structure: Annotated[str | None, Takes(STRUCTURE, "Make well-conditioned matrices of this form.")] = None,
-    seed: Annotated[int, Takes(kinds.INTEGER, "The same seed gives the same bytes on every backend.")] = 0,
+    seed: Annotated[int, Takes(INTEGER, "The same seed gives the same bytes on every backend.")] = 0,
     dtype: DType | None = None,
 ) -> Node:
     """Generate reproducible inputs; f32 unless --dtype says otherwise.

@@ -2,10 +2,10 @@
 
 from typing import Annotated
 
-from tilecli import graph
-from tilecli.declaration import Takes, operation
-from tilecli.graph import Node
-from tilecli.kinds import INTEGER, OPERAND, SCALAR
+from tilecli.compiler import graph
+from tilecli.compiler.graph import Node
+from tilecli.declaration.command import Takes, operation
+from tilecli.declaration.parameter_types import INTEGER, OPERAND, SCALAR
 from tilecli.operations.broadcasts import require_axes
 
 Matrix = Annotated[Node, Takes(OPERAND, "A matrix, or a batch of them.")]

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Annotated
 
-from tilecli import graph
-from tilecli.declaration import Takes, operation
+from tilecli.compiler import graph
+from tilecli.compiler.graph import Node
+from tilecli.declaration.command import Takes, operation
+from tilecli.declaration.parameter_types import OPERAND, SCALAR, choice
 from tilecli.errors import InputError
-from tilecli.graph import Node
-from tilecli.kinds import OPERAND, SCALAR, choice
 from tilecli.matrix import routines
 from tilecli.matrix.problems import Diagonal
 from tilecli.views import Shape

@@ -4,10 +4,10 @@ import math
 from dataclasses import replace
 from typing import Annotated, Any
 
-from tilecli import graph
-from tilecli.declaration import Takes, operation
-from tilecli.graph import Node, Reduction
-from tilecli.kinds import OPERAND, choice
+from tilecli.compiler import graph
+from tilecli.compiler.graph import Node, Reduction
+from tilecli.declaration.command import Takes, operation
+from tilecli.declaration.parameter_types import OPERAND, choice
 from tilecli.operations.broadcasts import require_axes
 from tilecli_kernels import dtypes
 

@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from tilecli import graph, slots
-from tilecli.graph import Node
+from tilecli.backend import slots
+from tilecli.compiler import graph
+from tilecli.compiler.graph import Node
+from tilecli.jobs.requests import Request
 from tilecli.operations.generate import Generator
 from tilecli.reference import generated
 from tilecli.reference.interpreter import Interpreter
 from tilecli.reference.verdicts import Bound, Verdict
 from tilecli.reference.workspace import Workspace
-from tilecli.requests import Request
-from tilecli.streaming import Machine
+from tilecli.runtime.executor import Executor
 from tilecli.views import View
 from tilecli_kernels import ir
 
@@ -24,7 +25,7 @@ _GENERATOR_BYTES = 160
 
 
 def verify(
-    request: Request, result: View, machine: Machine, kept: Mapping[Node, View] = {}, bound: Bound = "rigorous"
+    request: Request, result: View, executor: Executor, kept: Mapping[Node, View] = {}, bound: Bound = "rigorous"
 ) -> dict[str, Any]:
     """Details for the record, or a `CheckError` that names the worst element.
 
@@ -32,7 +33,7 @@ def verify(
     got, and its result is then taken as given, so no bound is widened by the one before.
     """
     root, saturate, scalars = request.root, request.settings.saturate, request.plan.scalars
-    workspace = Workspace(machine, for_matrices=request.plan.flops > 0)
+    workspace = Workspace(executor, for_matrices=request.plan.flops > 0)
     nodes = ir.in_order([root])
     known = {node: workspace.reachable(request.arrays[node.attribute]) for node in nodes if node.op == "input"}
     interpreter = Interpreter(

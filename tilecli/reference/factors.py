@@ -4,11 +4,11 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tilecli.chunks import Box
 from tilecli.matrix import routines
 from tilecli.reference import formats
 from tilecli.reference.formats import Array
 from tilecli.reference.workspace import Workspace, extents_of, indices, read
+from tilecli.runtime.chunks import Box
 from tilecli.views import View
 
 

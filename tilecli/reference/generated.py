@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from tilecli.chunks import Box
 from tilecli.operations.generate import Generator
 from tilecli.reference import formats, spans
 from tilecli.reference.formats import Array
 from tilecli.reference.spans import Number, Span, exact
 from tilecli.reference.workspace import indices
+from tilecli.runtime.chunks import Box
 from tilecli.views import Shape, c_strides
 from tilecli_kernels.dtypes import DType
 

@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilecli import graph, slots
-from tilecli.chunks import Box
-from tilecli.graph import Node
+from tilecli.backend import slots
+from tilecli.compiler import graph
+from tilecli.compiler.graph import Node
 from tilecli.reference import formats, operators, spans
 from tilecli.reference.formats import Array
 from tilecli.reference.reducer import Held, Reducer
 from tilecli.reference.spans import Number, Span, exact
 from tilecli.reference.workspace import Workspace, indices, read
+from tilecli.runtime.chunks import Box
 from tilecli.views import Shape, View
 from tilecli_kernels import dtypes, ir
 from tilecli_kernels.operators import OPERATORS as TYPING

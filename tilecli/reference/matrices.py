@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilecli.blas_threads import serial_blas
-from tilecli.chunks import Box, box_count
 from tilecli.reference import formats, spans
 from tilecli.reference.factors import Definition, Term, below_diagonal, define, read_wide
 from tilecli.reference.formats import Array
 from tilecli.reference.spans import Number, Span, exact
 from tilecli.reference.verdicts import Bound, Verdict
 from tilecli.reference.workspace import Workspace, extents_of, filling, read, read_stored
+from tilecli.runtime.chunks import Box, box_count
+from tilecli.system.blas_threads import serial_blas
 from tilecli.views import Shape, View
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilecli import chunks
-from tilecli.chunks import Box
-from tilecli.graph import Node
+from tilecli.compiler.graph import Node
 from tilecli.reference import formats, reductions
 from tilecli.reference.formats import Array
 from tilecli.reference.spans import Number, Span, exact
 from tilecli.reference.workspace import Workspace, clipped_boxes, extents_of, write
+from tilecli.runtime import chunks
+from tilecli.runtime.chunks import Box
 from tilecli.views import Shape, View
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType

@@ -6,12 +6,12 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from tilecli.chunks import Box
 from tilecli.errors import CheckError
 from tilecli.reference import formats
 from tilecli.reference.formats import Array
 from tilecli.reference.spans import Number, Span
 from tilecli.reference.workspace import indices, read_stored
+from tilecli.runtime.chunks import Box
 from tilecli.views import Shape, View, c_strides
 
 # What a sum is held to: the bound that no right answer exceeds, the one for random data, or equality.

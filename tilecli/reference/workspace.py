@@ -6,12 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from tilecli import chunks, files, host, threads
-from tilecli.chunks import Box
+from tilecli import files, host
 from tilecli.host import HostBuffer
 from tilecli.reference import formats
 from tilecli.reference.formats import Array
-from tilecli.streaming import Machine
+from tilecli.runtime import chunks
+from tilecli.runtime.chunks import Box
+from tilecli.runtime.executor import Executor
+from tilecli.system import threads
 from tilecli.views import Shape, View
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
@@ -75,9 +77,9 @@ def filling(shape: Shape, elements: int) -> Shape:
 
 
 class Workspace:
-    def __init__(self, machine: Machine, *, for_matrices: bool) -> None:
-        self._machine = machine
-        self.budget = machine.memory or (_MATRIX_BUDGET if for_matrices else _DEFAULT_BUDGET)
+    def __init__(self, executor: Executor, *, for_matrices: bool) -> None:
+        self._executor = executor
+        self.budget = executor.memory or (_MATRIX_BUDGET if for_matrices else _DEFAULT_BUDGET)
         self.workers = threads.core_count()
         self._kept = 0
         # Once a block this large has been freed, glibc keeps smaller ones for reuse. Faulting each temporary's pages in
@@ -96,12 +98,12 @@ class Workspace:
         """The view, or if it lies on a device, the same view of a copy of the bytes that it spans."""
         if not view.size:
             return replace(view, memory=HostBuffer.allocate(0))
-        if isinstance(view.memory, HostBuffer) or not self._machine.device.holds(view.memory):
+        if isinstance(view.memory, HostBuffer) or not self._executor.device.holds(view.memory):
             return view
         reaches = [stride * (extent - 1) for stride, extent in zip(view.strides, view.shape, strict=True)]
         first, count = view.offset + sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + 1
         copy = self.temporary(dtypes.U8, (count * view.dtype.size,))
-        self._machine.store(View(view.memory, dtypes.U8, copy.shape, (1,), first * view.dtype.size), copy)
+        self._executor.store(View(view.memory, dtypes.U8, copy.shape, (1,), first * view.dtype.size), copy)
         return replace(view, memory=copy.memory, offset=view.offset - first)
 
     def elements(self, bytes_for_each: int, most: int = _ELEMENTS_IN_A_BOX) -> int:
@@ -126,7 +128,7 @@ class Workspace:
                 for box in boxes:
                     work(box)
                     done += 1
-                    if self._machine.progress:
-                        self._machine.progress(done / count)
+                    if self._executor.progress:
+                        self._executor.progress(done / count)
 
         threads.share(clipped_boxes(shape, extents), worker, min(self.workers, count))

@@ -7,8 +7,8 @@ from tilecli.errors import InputError
 from tilecli.files.atomic import Target
 from tilecli.files.formats import sniff
 from tilecli.files.inputs import open_source
-from tilecli.records import Outcome
 from tilecli.reports.formats import BY_SUFFIX
+from tilecli.reports.records import Outcome
 
 
 class Report:

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tilecli
-from tilecli.clock import STAGES
-from tilecli.records import Outcome, Record
 from tilecli.reports import table
+from tilecli.reports.records import Outcome, Record
 from tilecli.reports.text import printable
+from tilecli.system.clock import STAGES
 
 _LIBRARIES = ("llvmlite", "numpy", "ml_dtypes", "scipy", "cupy", "pyopencl", "distributed")
 _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}

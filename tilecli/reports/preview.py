@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tilecli.host import HostBuffer
-from tilecli.streaming import Machine
+from tilecli.runtime.executor import Executor
 from tilecli.views import Shape, Storage, View, c_strides
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
@@ -49,14 +49,14 @@ class Corners(Storage):
         into[:] = self._elements[view.offset]
 
 
-def preview(result: View, machine: Machine) -> "Callable[[], RenderableType]":
+def preview(result: View, executor: Executor) -> "Callable[[], RenderableType]":
     offsets, dtype = _shown_offsets(result.shape), result.dtype
     raw = View.dense(HostBuffer.allocate(len(offsets) * dtype.size), dtype, (len(offsets),))
     for index, offset in enumerate(offsets):
-        one = machine.to_host(result.laid_out((), (), offset))
+        one = executor.to_host(result.laid_out((), (), offset))
         raw.memory.window(index * dtype.size, dtype.size)[:] = one.memory.window(one.offset * dtype.size, dtype.size)
     wide = View.dense(HostBuffer.allocate(16 * len(offsets)), dtypes.C128, raw.shape)
-    machine.copy(raw, wide)
+    executor.copy(raw, wide)
     values = wide.memory.window(0, wide.nbytes).cast("d").tolist() if offsets else []
     cells = [_cell(complex(real, imag), dtype) for real, imag in zip(values[::2], values[1::2], strict=True)]
     return lambda: _table(cells, dtype, result.shape)

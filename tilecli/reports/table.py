@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from tilecli.clock import STAGES
-from tilecli.records import Outcome, Record
+from tilecli.reports.records import Outcome, Record
 from tilecli.reports.text import counted, duration, printable, three_digits, width
+from tilecli.system.clock import STAGES
 
 _OVERLAPPED = "*"
 _HEADINGS = {"startup": "start-up"}

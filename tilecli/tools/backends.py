@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, Any
 
 from tilecli.backend import registry
 from tilecli.backend.protocol import DeviceInfo
-from tilecli.declaration import tool
+from tilecli.declaration.command import tool
 from tilecli.errors import DeviceError
-from tilecli.jobs import Session
-from tilecli.records import Outcome
+from tilecli.jobs.running import Session
+from tilecli.reports.records import Outcome
 from tilecli.reports.text import printable
 
 if TYPE_CHECKING:

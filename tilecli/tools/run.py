@@ -5,11 +5,11 @@ from importlib import import_module
 from types import ModuleType
 from typing import Annotated
 
-from tilecli import kinds
-from tilecli.declaration import Backend, DeviceName, Memory, Takes, tool
+from tilecli.declaration.command import Backend, DeviceName, Memory, Takes, tool
+from tilecli.declaration.parameter_types import DTYPE, FLAG, INTEGER, TEXT
 from tilecli.errors import DeviceError, InputError, TileError
-from tilecli.jobs import Session
-from tilecli.records import Interrupted, InterruptionError, Outcome, Record
+from tilecli.jobs.running import Session
+from tilecli.reports.records import Interrupted, InterruptionError, Outcome, Record
 from tilecli_kernels.dtypes import DType
 
 _MOST_WORKERS = 1024
@@ -18,19 +18,19 @@ _MOST_WORKERS = 1024
 @tool(many_records=True)
 def run(
     session: Session,
-    file: Annotated[str, Takes(kinds.TEXT, "The batch, in YAML; - is standard input.")],
+    file: Annotated[str, Takes(TEXT, "The batch, in YAML; - is standard input.")],
     *,
-    dry_run: Annotated[bool, Takes(kinds.FLAG, "Check the batch and list its jobs, but run none.")] = False,
-    only: Annotated[str | None, Takes(kinds.TEXT._replace(metavar="NAME"), "Run this job, and those it needs.")] = None,
-    keep_going: Annotated[bool, Takes(kinds.FLAG, "After a failure, run the jobs that do not depend on it.")] = False,
-    resume: Annotated[bool, Takes(kinds.FLAG, "Skip the jobs that are up to date.")] = False,
-    workers: Annotated[int | None, Takes(kinds.INTEGER, "Run on this many local Dask workers.")] = None,
-    scheduler: Annotated[str | None, Takes(kinds.TEXT._replace(metavar="ADDRESS"), "Run on this Dask cluster.")] = None,
-    dtype: Annotated[DType | None, Takes(kinds.DTYPE, "The results' type.")] = None,
-    saturate: Annotated[bool | None, Takes(kinds.FLAG, "Clamp instead of overflowing.")] = None,
+    dry_run: Annotated[bool, Takes(FLAG, "Check the batch and list its jobs, but run none.")] = False,
+    only: Annotated[str | None, Takes(TEXT._replace(metavar="NAME"), "Run this job, and those it needs.")] = None,
+    keep_going: Annotated[bool, Takes(FLAG, "After a failure, run the jobs that do not depend on it.")] = False,
+    resume: Annotated[bool, Takes(FLAG, "Skip the jobs that are up to date.")] = False,
+    workers: Annotated[int | None, Takes(INTEGER, "Run on this many local Dask workers.")] = None,
+    scheduler: Annotated[str | None, Takes(TEXT._replace(metavar="ADDRESS"), "Run on this Dask cluster.")] = None,
+    dtype: Annotated[DType | None, Takes(DTYPE, "The results' type.")] = None,
+    saturate: Annotated[bool | None, Takes(FLAG, "Clamp instead of overflowing.")] = None,
     backend: Backend = None,
     device: DeviceName = None,
-    check: Annotated[bool | None, Takes(kinds.FLAG, "Verify each result against the reference.")] = None,
+    check: Annotated[bool | None, Takes(FLAG, "Verify each result against the reference.")] = None,
     memory: Memory = None,
 ) -> Outcome:
     """Run a batch of jobs from a YAML file.

@@ -6,10 +6,10 @@ from functools import cache
 
 import cupy
 
-from tilecli import clock
 from tilecli.backend import tape
 from tilecli.errors import DeviceError, DeviceMemoryError
 from tilecli.matrix.column_major import PREFIXES, Stored
+from tilecli.system import clock
 from tilecli.views import View
 from tilecli_cuda.device import CudaBuffer, CudaDevice
 from tilecli_kernels import dtypes

@@ -1,0 +1,1 @@
+"""The Python door: each operation as a function on arrays."""

@@ -1,0 +1,196 @@
+"""Lowers a stretch of elementwise nodes to one kernel."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from tilecli.backend import slots
+from tilecli.compiler import graph
+from tilecli.compiler.graph import Node, Position
+from tilecli.errors import InputError
+from tilecli.runtime.executor import ALARM
+from tilecli.views import Axes, Shape, View, broadcast_axes
+from tilecli_kernels import codecs, dtypes, ir
+from tilecli_kernels.arithmetic import Number, as_complex, exact_f64, from_parts, parts
+from tilecli_kernels.folds import fold
+from tilecli_kernels.ir import Value
+from tilecli_kernels.kernel import Kernel, Port, input_element, scalar_argument, stored_parts
+from tilecli_kernels.operators import OPERATORS
+
+
+class Placed(NamedTuple):
+    """A node, and which of its axes runs along each axis of the kernel's index space."""
+
+    node: Node
+    axes: Axes
+    # The kernel's axes along which it has one value for each block, with the blocks' sides.
+    blocks: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def operands(self) -> "list[Placed]":
+        """A reduction's operand runs along the kernel's last axis."""
+        node, rank = self.node, len(self.node.shape)
+        axes = (*self.axes[:-1], rank - 1) if node.op == "reduce" else self.axes
+        return [Placed(arg, _within(axes, arg.shape, rank)) for arg in node.args]
+
+    @property
+    def compact(self) -> "Placed":
+        """What a `spread` repeats."""
+        source, first = self.operands[0].source, len(self.node.shape) - 2
+        sides = (
+            (index, self.node.attribute[axis - first])
+            for index, axis in enumerate(self.axes)
+            if axis is not None and axis >= first and source.axes[index] is not None
+        )
+        return source._replace(blocks=tuple((index, side) for index, side in sides if side > 1))
+
+    @property
+    def source(self) -> "Placed":
+        """What lies under any views."""
+        placed = self
+        while placed.node.op == "view":
+            placed = Placed(placed.node.args[0], _through(placed.axes, placed.node.attribute))
+        return placed
+
+
+def _through(axes: Axes, link: Axes) -> Axes:
+    return tuple([None if axis is None else link[axis] for axis in axes])
+
+
+@lru_cache(maxsize=1024)
+def _within(axes: Axes, shape: Shape, rank: int) -> Axes:
+    """The axes of an operand of this shape, in a node of this rank."""
+    return _through(axes, broadcast_axes(shape, rank))
+
+
+def whole(node: Node) -> Placed:
+    return Placed(node, broadcast_axes(node.shape, len(node.shape)))
+
+
+class Fused(NamedTuple):
+    kernel: Kernel
+    # What each input reads: a stored node or a position.
+    reads: tuple[Placed, ...]
+    scalars: tuple[slots.Scalar, ...]
+    # For each alarm, the array of 64-bit integers that it watches.
+    watched: tuple[Node, ...]
+
+
+def position_view(node: Node) -> View:
+    where: Position = node.attribute
+    reach = abs(where.start) + sum(abs(step) * extent for step, extent in zip(where.steps, node.shape, strict=True))
+    return View(None, dtypes.I32 if reach < 1 << 31 else dtypes.I64, node.shape, where.steps, where.start)
+
+
+class Fusion:
+    """Lowers everything between the nodes that one kernel stores and the stored nodes below them."""
+
+    def __init__(self, stored: Mapping[Node, Port], own: Sequence[Node], *, wide: bool, saturate: bool) -> None:
+        self._stored, self._own, self._wide, self._saturate = stored, own, wide, saturate
+        self._reads: dict[Placed, Port] = {}
+        self._scalars: list[tuple[ir.Type, slots.Scalar]] = []
+        self._arguments: dict[tuple[Node, ir.Type], Number] = {}
+        self._alarms: dict[Value, Node] = {}
+        self._numbers: dict[Placed, Number] = {}
+
+    def fuse(self) -> Fused:
+        results = [self._result(whole(node)) for node in self._own]
+        kernel = Kernel(
+            inputs=tuple(self._reads.values()),
+            outputs=(*(self._stored[node] for node in self._own), *[ALARM] * len(self._alarms)),
+            scalars=tuple(type for type, _ in self._scalars),
+            results=(*results, *((each,) for each in self._alarms)),
+        )
+        return Fused(
+            kernel, tuple(self._reads), tuple(value for _, value in self._scalars), tuple(self._alarms.values())
+        )
+
+    def _result(self, root: Placed) -> tuple[Value, ...]:
+        """Storing performs a cast; any other node is stored as it is."""
+        node, is_cast = root.node, root.node.op == "cast"
+        last = self._operands(root)[0] if is_cast else root
+        for placed in ir.postorder([last], self._operands):
+            if placed.node.op != "scalar" and placed not in self._numbers:
+                self._numbers[placed] = self._lower(placed)
+        number = self._truth(last) if node.dtype == dtypes.BOOL else self._float(last, node)
+        return stored_parts(number, self._stored[node].dtype, saturate=self._saturate and is_cast)
+
+    def _is_read(self, node: Node) -> bool:
+        return node in self._stored and node not in self._own
+
+    def _operands(self, placed: Placed) -> list[Placed]:
+        node = placed.node
+        if self._is_read(node):
+            return []
+        if node.op == "spread":
+            return [placed.compact]
+        if node.op == "reduce" and node in self._own:
+            return [whole(node.args[0]).source]
+        return [operand.source for operand in placed.operands]
+
+    def _lower(self, placed: Placed) -> Number:
+        node, operands = placed.node, self._operands(placed)
+        if self._is_read(node):
+            return self._read(placed, self._stored[node])
+        if node.op == "position":
+            (index,) = parts(self._read(placed, position_view(node).port))
+            return index >= 0 if node.dtype == dtypes.BOOL else index
+        if node.op == "spread" and node.dtype == dtypes.BOOL:
+            return self._truth(operands[0])
+        if node.op == "cast":
+            exact = parts(self._float(operands[0], node))
+            rounded = from_parts(*(codecs.round_to(value, node.dtype, saturate=self._saturate) for value in exact))
+            return as_complex(rounded) if node.dtype.is_complex else rounded
+        precision = graph.precision(node, self._wide)
+        if node.op in ("typed", "spread", "reduce"):
+            number = self._working(operands[0], precision)
+            number = as_complex(number) if node.dtype.is_complex else number
+            return fold(node.attribute.kind, number) if node.op == "reduce" else number
+        operator = OPERATORS[node.op]
+        conditions, values = operands[: operator.conditions], operands[operator.conditions :]
+        return operator.function(*map(self._truth, conditions), *(self._working(value, precision) for value in values))
+
+    def _read(self, placed: Placed, port: Port) -> Number:
+        self._reads[placed] = port
+        return input_element(len(self._reads) - 1, port)
+
+    def _truth(self, placed: Placed) -> Value:
+        number = self._working(placed, ir.F64) if placed.node.op == "scalar" else self._numbers[placed]
+        nonzero = [value if value.type == ir.BOOL else value.differs(0) for value in parts(number)]
+        return nonzero[0] | nonzero[1] if len(nonzero) == 2 else nonzero[0]
+
+    def _float(self, placed: Placed, cast: Node) -> Number:
+        """An operand of a cast, in whatever precision holds it exactly."""
+        number = self._numbers.get(placed)
+        if number is not None and parts(number)[0].type.is_float:
+            return number
+        return self._working(placed, graph.precision(cast, self._wide or placed.node.dtype.is_wide))
+
+    def _working(self, placed: Placed, precision: ir.Type) -> Number:
+        node = placed.node
+        if node.op == "scalar":
+            return self._scalar(node, precision)
+        number = self._numbers[placed]
+        if node.dtype in (dtypes.I64, dtypes.U64) and node.op == "input":
+            number, inexact = exact_f64(parts(number)[0], signed=node.dtype == dtypes.I64)
+            self._alarms[inexact] = node
+        return from_parts(*(value.to(precision) for value in parts(number)))
+
+    def _scalar(self, node: Node, precision: ir.Type) -> Number:
+        if (node, precision) not in self._arguments:
+            given = (node.attribute.real, node.attribute.imag)[: node.dtype.parts]
+            first = len(self._scalars)
+            self._scalars += [(precision, held_in(precision, part)) for part in given]
+            arguments = (scalar_argument(first + part, precision) for part in range(len(given)))
+            self._arguments[node, precision] = from_parts(*arguments)
+        return self._arguments[node, precision]
+
+
+def held_in(precision: ir.Type, scalar: slots.Scalar) -> slots.Scalar:
+    """A real scalar, which the working precision must not turn into an infinity or zero. A launch rounds it."""
+    if precision == ir.F32 and not slots.fits_f32(value := slots.example(scalar)):
+        held = math.copysign(math.inf if abs(value) > 1 else 0, value)
+        message = f"the scalar {value!r} would become {held!r} in f32, the working precision"
+        raise InputError(message, "use --dtype f64, which works in f64")
+    return scalar

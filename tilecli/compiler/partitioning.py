@@ -1,0 +1,149 @@
+"""Decides which nodes are stored. What lies between stored nodes is a stretch, and becomes one kernel."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tilecli.compiler.fusion import Placed, whole
+from tilecli.compiler.graph import Node
+from tilecli.views import Shape
+from tilecli_kernels import ir
+
+# Longer rows are reduced in pieces, apart from the maps around them.
+LONGEST_FUSED_ROW = 1 << 18
+_MOST_REDUCTIONS = 8
+# A node that more kernels than this would each compute is stored instead.
+_MOST_REPEATS = 4
+# These keep a kernel's arguments under the 4 KiB that GPUs allow, and its compile time in seconds.
+_MOST_WEIGHT = 480
+_WEIGHTS = {"input": 6, "position": 6, "div": 3} | dict.fromkeys(("exp", "exp2", "log", "log2", "tanh", "sigmoid"), 8)
+_NOT_ELEMENTWISE = ("reduce", "spread", "routine")
+# From this size, a launch of its own costs less than recomputing a column's statistic for each element.
+_WORTH_A_LAUNCH = 1 << 20
+
+
+@dataclass(eq=False)
+class Stretch:
+    # What it stores: one elementwise node, or reductions that share a pass.
+    nodes: list[Node]
+    # Its index space, and the side of the blocks along each axis that has them.
+    shape: Shape
+    blocks: dict[int, int] = field(default_factory=dict)
+    fused_reductions: int = 0
+
+    def takes_row(self, placed: Placed) -> bool:
+        """Whether a reduction runs along its rows, one to a row."""
+        *outer, length = placed.node.args[0].shape
+        return (
+            self.nodes[0].op != "reduce"
+            and self.fused_reductions < _MOST_REDUCTIONS
+            and placed.axes[-1:] == (None,)
+            and self.shape[-1] in (1, length)
+            and math.prod(self.shape[:-1]) == math.prod(outer)
+        )
+
+    def takes_blocks(self, placed: Placed) -> bool:
+        return all(self.blocks.get(axis, side) == side for axis, side in placed.compact.blocks)
+
+
+def is_row_reduction(node: Node) -> bool:
+    if node.op != "reduce" or not node.shape:
+        return False
+    *outer, last = node.attribute.box
+    return last is None and set(outer) <= {1} and 1 < node.args[0].shape[-1] <= LONGEST_FUSED_ROW
+
+
+def cut(root: Node, operands: Mapping[Node, tuple[Placed, ...]], *, fuse: bool, rows: bool) -> dict[Node, Stretch]:
+    """The stretch that computes each stored node. `operands` holds what each routine reads."""
+    nodes = ir.postorder([root], lambda node: [p.node for p in operands[node]] if node in operands else node.args)
+    if (
+        fuse
+        and len(nodes) * max(_WEIGHTS.values()) <= _MOST_WEIGHT
+        and not any(node.op in _NOT_ELEMENTWISE for node in nodes)
+    ):
+        return {root: Stretch([root], root.shape)}
+    rows = rows and fuse and not any(node.op == "spread" for node in nodes)
+    depths, summaries = _depths(nodes), _summaries(nodes)
+    wanted = {root, *_too_heavy(nodes), *(placed.node for reads in operands.values() for placed in reads)}
+    wanted |= {whole(node.args[0]).source.node for node in nodes if node.op == "spread"}
+    stretches: dict[Node, Stretch] = {}
+    shared: dict[object, Stretch] = {}
+    users: dict[Node, dict[tuple[Stretch, Placed], None]] = defaultdict(dict)
+
+    def fits(node: Node) -> bool:
+        """Whether every kernel that needs it can compute it on the way."""
+        if node in wanted or not fuse or len(users[node]) > _MOST_REPEATS:
+            return False
+        if node.op == "reduce":
+            return rows and is_row_reduction(node) and all(each.takes_row(placed) for each, placed in users[node])
+        if node.op == "spread":
+            alone = len({each for each, _ in users[node]}) == len(users[node])
+            return alone and all(each.takes_blocks(placed) for each, placed in users[node])
+        largest = max(math.prod(each.shape) for each, _ in users[node])
+        return node not in summaries or largest < max(16 * math.prod(node.shape), _WORTH_A_LAUNCH)
+
+    def own_stretch(node: Node) -> Stretch:
+        if node.op != "reduce":
+            return Stretch([node], node.shape)
+        shape, box = node.args[0].shape, node.attribute.box
+        key = (shape, box, depths[node]) if fuse else node
+        if key not in shared or len(shared[key].nodes) == _MOST_REDUCTIONS:
+            shared[key] = Stretch([], shape, {axis: side for axis, side in enumerate(box) if side and side > 1})
+        shared[key].nodes.append(node)
+        return shared[key]
+
+    for node in reversed(nodes):  # so each node comes after all that use it
+        if node.op in ("view", "routine", "input", "scalar", "position"):
+            continue
+        if not fits(node):
+            stretches[node] = own_stretch(node)
+            users[node] = {(stretches[node], whole(node)): None}
+        for stretch, placed in users[node]:
+            if node.op == "spread":
+                stretch.blocks.update(placed.compact.blocks)
+                continue
+            if node.op == "reduce" and node not in stretches:
+                stretch.shape = (*stretch.shape[:-1], node.args[0].shape[-1])
+                stretch.fused_reductions += 1
+            for operand in [whole(node.args[0])] if stretch.nodes[0].op == "reduce" == node.op else placed.operands:
+                users[operand.source.node][stretch, operand.source] = None
+    return stretches
+
+
+def _depths(nodes: list[Node]) -> dict[Node, int]:
+    """How many reductions lie below each node, one under another. Those of one depth do not need each other."""
+    depths: dict[Node, int] = defaultdict(int)
+    for node in nodes:
+        depths[node] = max((depths[arg] + (arg.op == "reduce") for arg in node.args), default=0)
+    return depths
+
+
+def _summaries(nodes: list[Node]) -> set[Node]:
+    """The nodes that are computed from reductions, none of them along rows."""
+    by_rows, others = set[Node](), set[Node]()
+    for node in nodes:
+        if node.op == "reduce":
+            (by_rows if is_row_reduction(node) else others).add(node)
+        for found in () if node.op in ("reduce", "routine") else (by_rows, others):
+            found.update([node] if found.intersection(node.args) else [])
+    return others - by_rows
+
+
+def _too_heavy(nodes: list[Node]) -> set[Node]:
+    """Nodes to store so that no kernel outgrows the limit."""
+    heavy, below = set[Node](), dict[Node, dict[Node, int]]()
+
+    def weights(node: Node) -> dict[Node, int]:
+        inside = (item for arg in node.args if node.op != "routine" for item in below.get(arg, {}).items())
+        return {node: _WEIGHTS.get(node.op, 1), **dict(inside)}
+
+    for node in nodes:
+        below[node] = weights(node)
+        if sum(below[node].values()) > _MOST_WEIGHT:
+            for arg in node.args:
+                if (source := whole(arg).source.node).op not in ("input", "scalar", "position"):
+                    heavy.add(source)
+                    below[arg] = below[source] = {source: _WEIGHTS["input"]}
+            below[node] = weights(node)
+    return heavy

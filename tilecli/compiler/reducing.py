@@ -1,0 +1,173 @@
+"""Reduces any axes of arrays of any size, in stages: each reduces segments of one axis, and leaves partial results.
+
+The segments depend on the shape and the layout, not on the threads, so a result repeats exactly.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+from tilecli import files
+from tilecli.runtime.executor import Executor
+from tilecli.views import Shape, View, c_strides
+from tilecli_kernels import folds
+from tilecli_kernels.arithmetic import parts
+from tilecli_kernels.dtypes import DType
+from tilecli_kernels.folds import Fold
+from tilecli_kernels.geometry import Geometry, floor_power_of_two, leading_input
+from tilecli_kernels.kernel import Kernel, Port, input_element
+
+# A segment along contiguous elements, and one across rows. Their partial results are under 2% of the traffic.
+_ALONG, _ACROSS = 1 << 14, 1 << 9
+# Enough rows to fill a device without cutting them, up to this length.
+_MANY_ROWS, _LONGEST_UNCUT = 1 << 10, 1 << 18
+# Narrower rows are reduced several abreast, as if they were one wide row.
+_WIDE_ROW = 1 << 10
+_VECTOR = 16
+_MOST_BYTES_IN_A_ROW = 4 << 20
+# With files for operands, larger intermediate results go to a file too.
+_MOST_BYTES_BESIDE_FILES = 32 << 20
+
+
+class Piece(NamedTuple):
+    """One launch: the shape, each input's strides and shift, and the outputs' among the partial results."""
+
+    shape: Shape
+    inputs: tuple[tuple[Shape, int], ...]
+    output: tuple[Shape, int]
+
+
+class Stage(NamedTuple):
+    pieces: tuple[Piece, ...]
+    # The partial results: the kept axes and then those still to reduce. There are none after the last stage.
+    shape: Shape
+    strides: Shape
+
+
+def reduce_axes(
+    executor: Executor,
+    kernel: Kernel,
+    inputs: Sequence[View],
+    outputs: Sequence[View],
+    axes: Collection[int],
+    scalars: Sequence[float] = (),
+    *,
+    shape: Shape | None = None,
+) -> list[bool]:
+    """Each output of the kernel is one fold, of a type that does not round it. Returns the alarms, as `Executor.run`.
+
+    The inputs share one shape, and the outputs have it on the other axes.
+    """
+    shape = inputs[0].shape if shape is None else shape
+    kept = tuple([axis for axis in range(len(shape)) if axis not in axes])
+    outputs = [view.rearranged(kept) for view in outputs]
+    if 0 in shape:
+        return executor.run(_of_nothing(kernel), [], outputs)
+    given = Geometry(shape, tuple([view.strides for view in inputs]) or (c_strides(shape),))
+    stage = first_stage(kernel, given, kept, longest_row(executor, inputs))
+    if not stage.shape:
+        (piece,) = stage.pieces
+        targets = [view.laid_out(piece.shape, (*view.strides, 0, 0, 0)) for view in outputs]
+        return executor.run(kernel, _parts(inputs, piece), targets, scalars, whole_axes=1)
+    partials = [room_beside(executor, inputs, view.dtype, stage.shape) for view in outputs]
+    partials = [view.laid_out(stage.shape, stage.strides) for view in partials]
+    raised = []
+    for piece in stage.pieces:
+        targets = [view.laid_out(piece.shape, *piece.output) for view in partials]
+        raised.append(executor.run(kernel, _parts(inputs, piece), targets, scalars, whole_axes=1))
+    reduce_axes(executor, refolding(kernel), partials, outputs, range(len(kept), len(stage.shape)))
+    return [any(flags) for flags in zip(*raised, strict=True)]
+
+
+def _parts(inputs: Sequence[View], piece: Piece) -> list[View]:
+    return [view.laid_out(piece.shape, *layout) for view, layout in zip(inputs, piece.inputs, strict=False)]
+
+
+def longest_row(executor: Executor, views: Sequence[View]) -> int:
+    """How many elements of each view one chunk can hold."""
+    size = sum([view.dtype.size for view in views]) or 1
+    return min(executor.room // 2, _MOST_BYTES_IN_A_ROW) // size
+
+
+def room_beside(executor: Executor, sources: Sequence[View], dtype: DType, shape: Shape) -> View:
+    """An intermediate result, whose memory does not grow with sources that stream."""
+    large = math.prod(shape) * dtype.size > _MOST_BYTES_BESIDE_FILES
+    if large and not executor.device.info.is_gpu and not all(map(executor.holds, sources)):
+        return files.scratch(dtype, shape)
+    return executor.temporary(dtype, shape)
+
+
+@lru_cache(maxsize=1024)
+def first_stage(kernel: Kernel, given: Geometry, kept: tuple[int, ...], longest: int) -> Stage:
+    lead = leading_input(kernel, given)
+    reduced = sorted(set(range(len(given.shape))) - set(kept), key=lambda axis: -abs(given.strides[lead][axis]))
+    rows, inner = given.reordered(kept), given.reordered(reduced).merged()
+    *others, chosen = sorted(range(len(inner.shape)), key=inner.shape.__getitem__)
+    waiting = inner.reordered(others)
+    outer = Geometry(rows.shape + waiting.shape, tuple(map(tuple.__add__, rows.strides, waiting.strides)))
+    length, steps = inner.shape[chosen], [strides[chosen] for strides in inner.strides]
+    spans = _spans(length, abs(steps[lead]), outer.shape, outer.strides[lead], longest)
+    shape = (*outer.shape, sum(count * abreast for _, count, _, abreast in spans))
+    # The partial results lie in the leading input's order, so that the next stage reads them as this one reads it.
+    leading = (*outer.strides[lead], steps[lead])
+    order = sorted(range(len(shape)), key=lambda axis: -abs(leading[axis]))
+    placed = dict(zip(order, c_strides([shape[axis] for axis in order]), strict=True))
+    *apart, next_partial = strides = tuple(placed[axis] for axis in range(len(shape)))
+    pieces, done = [], 0
+    for start, count, size, abreast in spans:
+        layouts = (
+            ((*rest, size * abreast * step, step, abreast * step), start * step)
+            for rest, step in zip(outer.strides, steps, strict=True)
+        )
+        output = (*apart, abreast * next_partial, next_partial, 0), done * next_partial
+        pieces.append(Piece((*outer.shape, count, abreast, size), tuple(layouts), output))
+        done += count * abreast
+    return Stage(tuple(pieces), shape if others or done > 1 else (), strides)
+
+
+def _spans(length: int, step: int, shape: Shape, strides: Shape, longest: int) -> list[tuple[int, int, int, int]]:
+    """Cuts an axis into spans: the start, the number of segments, their length, and how many are interleaved."""
+    width = math.prod(extent for extent, stride in zip(shape, strides, strict=True) if 0 < abs(stride) < step)
+    if width > 1:
+        size, uncut = _ACROSS, max(_ACROSS, 4 * _ALONG // width if math.prod(shape) >= 16 * _MANY_ROWS else 0)
+    else:
+        size, uncut = _ALONG, _LONGEST_UNCUT if math.prod(shape) >= _MANY_ROWS else 2 * _ALONG
+    longest = max(longest, 16)
+    if length <= min(uncut, longest):
+        return [(0, 1, length, 1)]
+    size, abreast = min(size, floor_power_of_two(longest)), 1
+    if 1 < width == step:
+        # Enough rows abreast to make a wide one, which starts where a vector can.
+        wanted = max(2 * _WIDE_ROW // width if width < _WIDE_ROW else 1, _VECTOR // math.gcd(width, _VECTOR))
+        abreast = floor_power_of_two(min(wanted, length // 16))
+    count = -(-length // (size * abreast))
+    if width > 1 and count * abreast <= size:  # then even segments leave a rest that one short launch can take
+        size = length // (count * abreast)
+    count, rest = divmod(length, size * abreast)
+    shorter, last = divmod(rest, abreast)
+    spans = [(length - rest, 1, shorter, abreast), (length - last, 1, 1, last)]
+    spans = [(0, count, size, abreast), *(spans if rest > size else [(length - rest, 1, rest, 1)])]
+    return [span for span in spans if all(span[1:])]
+
+
+def _fold_outputs(kernel: Kernel) -> tuple[Port, ...]:
+    return tuple(port for port in kernel.outputs if port.role == "memory")
+
+
+@cache
+def refolding(kernel: Kernel) -> Kernel:
+    """The kernel that reduces this one's outputs further."""
+    ports = _fold_outputs(kernel)
+    kinds = [Fold.behind(result[0]).kind for result in kernel.results[: len(ports)]]
+    results = (parts(folds.fold(kind, input_element(n, ports[n]))) for n, kind in enumerate(kinds))
+    return Kernel(ports, ports, (), tuple(results))
+
+
+def _of_nothing(kernel: Kernel) -> Kernel:
+    ports = _fold_outputs(kernel)
+    results = (
+        tuple(Fold.behind(part).identity[part.attribute[1]] for part in result)
+        for result in kernel.results[: len(ports)]
+    )
+    return Kernel((), ports, (), tuple(results))

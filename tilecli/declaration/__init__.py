@@ -1,0 +1,1 @@
+"""What commands exist, and the parameters that they take."""

@@ -1,0 +1,182 @@
+"""A command is declared once, as an annotated function. The command line, batches and the Python API all read that."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache
+from typing import Annotated, Any, NamedTuple, TypeVar, get_origin
+
+from tilecli.declaration.parameter_types import DTYPE, FLAG, PATH, SIZE, TEXT, Kind
+from tilecli.errors import InputError, TileError, suggestion
+from tilecli_kernels.dtypes import DType
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+REQUIRED = inspect.Parameter.empty
+
+
+class Takes(NamedTuple):
+    """Annotates a parameter."""
+
+    kind: Kind
+    help: str
+    short: str | None = None
+
+
+class Parameter(NamedTuple):
+    name: str
+    kind: Kind
+    help: str
+    short: str | None
+    default: Any
+    positional: bool
+    variadic: bool
+
+    @property
+    def spelling(self) -> str:
+        """As the command line shows it."""
+        return self.name.upper() if self.positional else f"--{self.name.replace('_', '-')}"
+
+
+@cache
+def parameters_of(declared: Callable[..., Any]) -> tuple[Parameter, ...]:
+    """The parameters annotated with `Takes`. Those before a `*` are positional."""
+    return tuple(
+        Parameter(
+            each.name,
+            **each.annotation.__metadata__[0]._asdict(),
+            default=() if each.kind == each.VAR_POSITIONAL else each.default,
+            positional=each.kind != each.KEYWORD_ONLY,
+            variadic=each.kind == each.VAR_POSITIONAL,
+        )
+        for each in inspect.signature(declared).parameters.values()
+        if get_origin(each.annotation) is Annotated
+    )
+
+
+def _backend_name(given: Any) -> str:
+    from tilecli.backend.registry import backend_name
+
+    return backend_name(str(given))
+
+
+BACKEND = Kind("NAME", _backend_name, {"type": "string", "examples": ["auto", "cuda", "opencl", "cpu"]})
+
+Backend = Annotated[str | None, Takes(BACKEND, "auto, cuda, opencl, cpu or a plugin; else TILECLI_BACKEND, else auto.")]
+DeviceName = Annotated[str | None, Takes(TEXT._replace(metavar="N|NAME"), "Its device; else TILECLI_DEVICE.")]
+Memory = Annotated[int | None, Takes(SIZE, "The most that buffers may take, on the host and on the device.")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The options of every operation."""
+
+    output: Annotated[str | None, Takes(PATH, "Where the result goes; without it, a preview.", "-o")] = None
+    in_place: Annotated[bool, Takes(FLAG, "Replace an operand, keeping its type and shape.")] = False
+    dtype: Annotated[DType | None, Takes(DTYPE, "The result's type: e4m3 e5m2 f16 bf16 f32 f64 c64 c128.")] = None
+    saturate: Annotated[bool, Takes(FLAG, "Clamp to the largest finite value instead of overflowing.")] = False
+    backend: Backend = None
+    device: DeviceName = None
+    check: Annotated[bool, Takes(FLAG, "Verify the result against an independent reference.")] = False
+    memory: Memory = None
+
+
+@dataclass(frozen=True, eq=False)
+class Command:
+    """An operation's function builds a graph: its operands arrive as nodes, and a bare `dtype` parameter gets the
+    result's type if the user chose one. A tool's function takes a `Session`, then its parameters with operands as
+    views, and returns an `Outcome`.
+    """
+
+    name: str
+    function: Callable[..., Any]
+    is_operation: bool
+    # The operand that --in-place replaces.
+    replaces: str | None = None
+    # Whether its JSON is {"jobs": [...]} rather than one record.
+    many_records: bool = False
+    # Raises what can be said against a tool's arguments without opening anything, so that a batch can ask first.
+    validate: Callable[[Mapping[str, Any]], object] = lambda arguments: None
+
+    @property
+    def description(self) -> str:
+        return inspect.cleandoc(self.function.__doc__ or "")
+
+    @cached_property
+    def parameters(self) -> dict[str, Parameter]:
+        common = parameters_of(Settings) if self.is_operation else ()
+        return {parameter.name: parameter for parameter in (*parameters_of(self.function), *common)}
+
+    def bind(self, positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+        """Parses what was given, by parameter. Positional values fill the positional parameters that are not named."""
+        values, bound = (*named.values(), *positional), {}
+        names = tuple([None if value is None else name for name, value in named.items()])
+        for parameter, place in _places(self, names, len(positional)):
+            value, parse = values[place], parameter.kind.parse
+            if value is None and parameter.default is REQUIRED:
+                raise self.missing(parameter)
+            try:
+                if value is not None:
+                    bound[parameter.name] = tuple(map(parse, value)) if parameter.variadic else parse(value)
+            except TileError as error:
+                error.place = error.place or parameter.spelling
+                raise
+        return bound
+
+    def missing(self, parameter: Parameter) -> InputError:
+        return InputError(f"`{self.name}` needs {parameter.spelling}", f"usage: {self.usage}")
+
+    @property
+    def usage(self) -> str:
+        words = [
+            f"[{p.spelling}...]" if p.variadic else p.spelling if p.default is REQUIRED else f"[{p.spelling}]"
+            for p in self.parameters.values()
+            if p.positional
+        ]
+        return " ".join(["tilecli", self.name, *words, "[OPTIONS]"])
+
+    def call(self, arguments: Mapping[str, Any], *leading: Any, **extra: Any) -> Any:
+        """Calls the function on those of the arguments that are its own."""
+        positional, named = list(leading), dict(extra)
+        for parameter in parameters_of(self.function):
+            value = arguments.get(parameter.name, parameter.default)
+            if parameter.positional:
+                positional += value if parameter.variadic else [value]
+            else:
+                named[parameter.name] = value
+        return self.function(*positional, **named)
+
+
+@lru_cache(1024)
+def _places(command: Command, names: tuple[str | None, ...], count: int) -> list[tuple[Parameter, int | slice]]:
+    """Where each parameter's value is, among the named values and then `count` positional ones."""
+    places: dict[str, int | slice] = {name: index for index, name in enumerate(names) if name is not None}
+    for name in places.keys() - command.parameters.keys():
+        raise InputError(f"`{command.name}` has no option `{name}`", suggestion(name, command.parameters))
+    index, end = len(names), len(names) + count
+    for parameter in command.parameters.values():
+        if parameter.positional and parameter.name not in places and index < end:
+            places[parameter.name], index = (slice(index, end), end) if parameter.variadic else (index, index + 1)
+        if parameter.default is REQUIRED and parameter.name not in places:
+            raise command.missing(parameter)
+    if index < end:
+        raise InputError(f"`{command.name}` got {count} operands, which is too many", f"usage: {command.usage}")
+    return [(command.parameters[name], place) for name, place in places.items()]
+
+
+def _declaring(**fields: Any) -> Callable[[Function], Function]:
+    def declare(function: Function) -> Function:
+        vars(function)["declared"] = fields
+        return function
+
+    return declare
+
+
+def operation(*, replaces: str | None = None) -> Callable[[Function], Function]:
+    return _declaring(is_operation=True, replaces=replaces)
+
+
+def tool(
+    *, many_records: bool = False, validate: Callable[[Mapping[str, Any]], object] = Command.validate
+) -> Callable[[Function], Function]:
+    return _declaring(is_operation=False, many_records=many_records, validate=validate)

@@ -1,0 +1,183 @@
+"""The kinds of value that parameters take. Each parses text as typed, or the Python value itself."""
+
+import math
+import numbers
+import re
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+from tilecli.backend.slots import Slot
+from tilecli.errors import InputError, suggestion
+from tilecli.views import MOST_AXES, Shape
+from tilecli_kernels import dtypes
+from tilecli_kernels.dtypes import DType
+
+_PYTHON_TYPES: dict[type, DType] = {float: dtypes.F64, complex: dtypes.C128}
+_FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+
+
+class Kind(NamedTuple):
+    metavar: str
+    parse: Callable[[Any], Any]
+    # What a batch file may hold for it, as JSON Schema.
+    schema: Mapping[str, Any]
+    is_operand: bool = False
+
+
+class Named(NamedTuple):
+    """An operand that an expression refers to by name."""
+
+    name: str
+    operand: Any
+
+
+_REAL = r"(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[+-]?[0-9]+)?|inf(?:inity)?|nan)"
+_NUMBER = re.compile(rf"(?P<real>[+-]?{_REAL})|(?P<both>[+-]?{_REAL}(?=[+-]))?(?P<imag>[+-]?{_REAL})j", re.IGNORECASE)
+
+
+def _real(text: str) -> float:
+    value = float(text)
+    digits = text.lower().partition("e")[0]
+    if (math.isinf(value) or value == 0) and re.search("[1-9]", digits):
+        raise InputError(f"the scalar {text} would become {value!r}, even in f64")
+    return value
+
+
+def _held(given: Any) -> float:
+    """An int, a Fraction or a long double may lie beyond f64's range."""
+    try:
+        value = float(given)
+    except OverflowError:
+        value = math.inf if given > 0 else -math.inf
+    if (math.isinf(value) or value == 0) and value != given:
+        raise InputError(f"a scalar would become {value!r}, even in f64")
+    return value
+
+
+@cache
+def is_array_type(kind: type) -> bool:
+    """NumPy's scalars have strides too, but are numbers or text."""
+    return hasattr(kind, "strides") and not issubclass(kind, numbers.Number | str)
+
+
+def _number(given: Any) -> complex | None:
+    if type(given) in (float, int):  # the abstract types below are slow to test for
+        return _held(given)
+    if isinstance(given, str):
+        match = _NUMBER.fullmatch(given[1:-1] if given.startswith("(") and given.endswith("j)") else given)
+        if not match:
+            return None
+        return _real(match["real"]) if match["real"] else complex(_real(match["both"] or "0"), _real(match["imag"]))
+    if isinstance(given, numbers.Real):
+        return _held(given)
+    if isinstance(given, numbers.Complex):
+        return complex(_held(given.real), _held(given.imag))
+    return _number(str(given)) if isinstance(given, numbers.Number) else None  # a Decimal
+
+
+def parse_scalar(given: Any) -> Any:
+    """A float or a complex number. An expression may pass on a slot for one."""
+    if isinstance(given, Slot):
+        return given
+    number = _number(given.item() if getattr(given, "ndim", None) == 0 else given)
+    if number is None:
+        raise InputError(f"`{given}` is not a number", "write it like 2, -1.5, 1e-3, -inf or 1+2j")
+    return number
+
+
+def parse_real(given: Any) -> float:
+    number: float | complex = parse_scalar(given)
+    if isinstance(number, complex):
+        raise InputError(f"`{given}` is not a real number")
+    return number
+
+
+def parse_operand(given: Any) -> Any:
+    """A number, or else the array or its spelling as given."""
+    kind: type = type(given)
+    number = None if is_array_type(kind) else _number(given)
+    return given if number is None else number
+
+
+def parse_integer(given: Any) -> int:
+    if not re.fullmatch(r"[+-]?[0-9]{1,30}", str(given)):
+        raise InputError(f"`{given}` is not a whole number")
+    return int(given)
+
+
+def parse_shape(given: Any) -> Shape:
+    extents = given if isinstance(given, list | tuple) else re.split(r"\s*[xX\N{MULTIPLICATION SIGN}]\s*", str(given))
+    if len(extents) > MOST_AXES or not all(re.fullmatch("[0-9]{1,18}", str(extent)) for extent in extents):
+        raise InputError(f"`{given}` is not a shape", f"write up to {MOST_AXES} extents like 512x512")
+    return tuple(map(int, extents))
+
+
+def parse_size(given: Any) -> int:
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?(?:([KMGT])i?)?B?", str(given), re.IGNORECASE)
+    if not match or not float(match[1]):
+        raise InputError(f"`{given}` is not a size", "write it like 512M or 8G")
+    size = math.ceil(float(match[1]) * 1024.0 ** " KMGT".index((match[2] or " ").upper()))
+    if size < 4096:  # a job would crawl
+        raise InputError(f"`{given}` means {size:,} bytes, and the least is 4K", "give a unit, as in 512M or 8G")
+    return size
+
+
+def parse_dtype(given: Any) -> DType:
+    if isinstance(given, type) and given in _PYTHON_TYPES:
+        return _PYTHON_TYPES[given]
+    name = str(getattr(given, "name", getattr(given, "__name__", given))).lower()
+    dtype = dtypes.BY_NAME.get(name)
+    if dtype not in dtypes.FLOATS:
+        raise InputError(f"`{name}` is not a result type", f"choose from {', '.join(t.name for t in dtypes.FLOATS)}")
+    return dtype
+
+
+def parse_flag(given: Any) -> bool:
+    if str(given).lower() not in _FLAGS:
+        raise InputError(f"`{given}` is neither true nor false")
+    return _FLAGS[str(given).lower()]
+
+
+def parse_text(given: Any) -> str:
+    if isinstance(given, list | dict) or getattr(given, "ndim", None) or given == "":
+        raise InputError("it takes one piece of text, which is not empty")
+    return str(given)
+
+
+def choice(*names: str, **aliases: str) -> Kind:
+    """One of these names, in any letter case, or an alias of one."""
+    spellings = {name: name for name in names} | aliases
+
+    def parse(given: Any) -> str:
+        spelling = str(given).lower().replace("_", "-")
+        if spelling not in spellings:
+            raise InputError(f"`{given}` is not one of {', '.join(names)}", suggestion(spelling, names))
+        return spellings[spelling]
+
+    return Kind("|".join(names), parse, {"type": "string", "examples": list(names)})
+
+
+def several(kind: Kind) -> Kind:
+    """A list of values, or text with commas between them. Repeats count once."""
+
+    def parse(given: Any) -> tuple[Any, ...]:
+        items = given if isinstance(given, list | tuple) else [item.strip() for item in str(given).split(",")]
+        if not items:
+            raise InputError("the list is empty")
+        return tuple(dict.fromkeys(map(kind.parse, items)))
+
+    return Kind(f"{kind.metavar},...", parse, {"type": ["string", "array"]})
+
+
+_NUMERIC = {"type": ["number", "string"]}
+OPERAND = Kind("FILE", parse_operand, _NUMERIC, is_operand=True)
+SCALAR = Kind("NUMBER", parse_scalar, _NUMERIC)
+REAL = Kind("NUMBER", parse_real, _NUMERIC)
+INTEGER = Kind("N", parse_integer, {"type": ["integer", "string"]})
+SHAPE = Kind("SHAPE", parse_shape, {"type": ["integer", "string", "array"]})
+SIZE = Kind("SIZE", parse_size, {"type": ["integer", "string"]})
+DTYPE = Kind("TYPE", parse_dtype, {"type": "string", "examples": [dtype.name for dtype in dtypes.FLOATS]})
+FLAG = Kind("", parse_flag, {"type": "boolean"})
+TEXT = Kind("TEXT", parse_text, {"type": ["string", "integer"]})
+PATH = Kind("PATH", parse_text, {"type": "string"})

@@ -1,0 +1,1 @@
+"""What the process gets from the operating system: time, threads and limits."""

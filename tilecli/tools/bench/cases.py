@@ -1,0 +1,112 @@
+"""What one case of a sweep runs on: an operation's operands, generated on the device."""
+
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from tilecli.cli.parsing import split
+from tilecli.declaration import commands
+from tilecli.declaration.parameter_types import Named
+from tilecli.errors import DeviceMemoryError, InputError, suggestion
+from tilecli.host import HostBuffer
+from tilecli.jobs.requests import Request, make_request
+from tilecli.jobs.running import execute
+from tilecli.runtime.executor import Executor
+from tilecli.views import Shape, View
+from tilecli_kernels import dtypes
+from tilecli_kernels.dtypes import DType
+
+_ARRAYS = dict.fromkeys(("add", "sub", "mul", "div", "min", "max", "axpby", "syr2k", "her2k"), 2)
+_ARRAYS |= dict.fromkeys(("cast", "tril", "triu", "transpose", "reduce", "syrk", "herk"), 1)
+_ARRAYS |= {"fma": 3, "gen": 0, "eval": 3}
+# These take a square A before their one array.
+_SQUARE_FIRST = ("trmm", "trsm", "symm", "hemm", "gemm")
+_NOT_IN_A_SWEEP = {"output", "in_place", "backend", "device", "mask", "per_row", "per_col", "per_block"}
+_USUAL_WORDS = {"reduce": ["sum"], "eval": ["e = exp(x - row_max(x)); e / row_sum(e)"]}
+_USUAL_OPTIONS: dict[str, dict[str, Any]] = {"axpby": {"alpha": 0.7, "beta": -1.3}, "reduce": {"by": "row"}}
+_USUAL_OPTIONS |= {op: {"uplo": "lower"} for op in _SQUARE_FIRST[:-1]}
+
+
+class Operand(NamedTuple):
+    """An array to generate."""
+
+    shape: Shape
+    dtype: DType
+    seed: int
+    structure: str | None = None
+
+
+class Case(NamedTuple):
+    op: str
+    shape: Shape
+    dtype: DType
+    # More of the operation's own command line.
+    options: str = ""
+
+    @property
+    def label(self) -> str:
+        return f"{self.op} {'x'.join(map(str, self.shape))} {self.dtype.name} {self.options}".strip()
+
+    def flops(self) -> float:
+        """Found without data. It raises what running the case would raise about its options, types and shapes."""
+        return self._without_data().plan.flops
+
+    def nbytes(self) -> int:
+        """Of its operands and its result."""
+        request = self._without_data()
+        return sum(view.nbytes for view in (*request.arrays, View.dense(None, request.root.dtype, request.root.shape)))
+
+    def prepare(self, executor: Executor) -> tuple[Request, View]:
+        """Its request, with a check, on operands that lie on the device, and room there for the result."""
+        if (needed := self.nbytes()) > executor.budget:  # the host would grant it, and then kill the process
+            message = f"{self.label} needs {needed:,} bytes on the device, which has room for {executor.budget:,}"
+            raise DeviceMemoryError(message, "use a smaller --shape")
+        request = self._request(lambda operand: generate(executor, operand))
+        result = executor.device.empty(request.root.dtype, request.root.shape)
+        return request._replace(settings=replace(request.settings, check=True)), result
+
+    def _without_data(self) -> Request:
+        return self._request(lambda each: View.dense(HostBuffer.allocate(0), each.dtype, each.shape))
+
+    def _request(self, opener: Callable[[Operand], View]) -> Request:
+        if self.op not in (*_ARRAYS, *_SQUARE_FIRST):
+            raise InputError(f"`{self.op}` is not an operation", suggestion(self.op, [*_ARRAYS, *_SQUARE_FIRST]))
+        command = commands.find(self.op)
+        try:
+            words, named = split(self.op, shlex.split(self.options), command.parameters.values())
+        except ValueError as error:
+            raise InputError(str(error), getattr(error, "hint", None), "--options") from error
+        for name in named.keys() & _NOT_IN_A_SWEEP:
+            raise InputError(f"{command.parameters[name].spelling} does not apply to a sweep", place="--options")
+        named = _USUAL_OPTIONS.get(self.op, {}) | ({"dtype": self.dtype} if self.op in ("cast", "gen") else {}) | named
+        words = words or _USUAL_WORDS.get(self.op, [])
+        if words and self.op not in _USUAL_WORDS:
+            raise InputError(f"`{words[0]}` is not an option of `{self.op}`", place="--options")
+        return make_request(command, command.bind([*words, *self._operands(words, named)], named), opener)
+
+    def _operands(self, words: Sequence[str], named: dict[str, Any]) -> list[Any]:
+        if self.op == "gen":
+            return [self.shape]
+        dtype = self.dtype
+        if self.op == "cast":
+            dtype = dtypes.BF16 if dtype == dtypes.F32 else dtypes.F32
+        arrays = [Operand(self.shape, dtype, seed) for seed in range(_ARRAYS.get(self.op, 1))]
+        if self.op == "eval":
+            used = "".join(char if char.isalnum() or char == "_" else " " for char in words[0]).split()
+            return [Named(name, array) for name, array in zip("xyz", arrays, strict=True) if name in used]
+        if self.op not in _SQUARE_FIRST:
+            return arrays
+        if len(self.shape) < 2:
+            raise InputError(f"`{self.op}` needs a shape with rows and columns", "write it like 4096x4096", "--shape")
+        order = self.shape[-1 if named.get("side", "l").lower().startswith("r") else -2]
+        triangle = "upper" if named.get("uplo", "l").lower().startswith("u") else "lower"
+        return [Operand((*self.shape[:-2], order, order), dtype, 1, triangle if self.op == "trsm" else None), *arrays]
+
+
+def generate(executor: Executor, operand: Operand) -> View:
+    gen = commands.find("gen")
+    request = make_request(gen, gen.bind([], operand._asdict()), lambda view: view)
+    array = executor.device.empty(operand.dtype, operand.shape)
+    execute(request, executor, array)
+    return array

@@ -1,0 +1,149 @@
+"""The pass of `compare`: counts, norms and the worst elements."""
+
+import math
+import threading
+from collections import Counter
+from decimal import Decimal
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from tilecli.tools.inspection import differences
+from tilecli.tools.inspection.differences import BIN_ENDS, Criterion, Pairing
+from tilecli.tools.inspection.scanning import Chunk, Scanner
+from tilecli.views import View
+from tilecli_kernels import dtypes, ir
+
+WORST_SHOWN = 5
+# Below this share of its tolerance, f32's rounding cannot have hidden an element's failure.
+_SURELY_WITHIN = 1 - 2.0**-18
+_COUNTS = ("failures", "clashes", "over", "too long")
+
+
+class Rule(NamedTuple):
+    criterion: Criterion
+    description: str
+    atol: float = 0.0
+    rtol: float = 0.0
+    # The most that the relative Frobenius error may be.
+    norm: float = math.inf
+
+
+class _Element(NamedTuple):
+    """Ordered from the worst."""
+
+    rank: float
+    offset: int
+    details: dict[str, Any]
+
+
+def _is_squarable(largest: float, precision: ir.Type) -> bool:
+    reach = 2.0 ** (480 if precision == ir.F64 else 40)
+    return largest == 0 or 1 / reach < largest < reach
+
+
+class Comparison:
+    """`add` takes each chunk, from any thread."""
+
+    def __init__(self, scanner: Scanner, rule: Rule, got: View, want: View) -> None:
+        self._scanner, self._rule, self._shape, self._lock = scanner, rule, got.shape, threading.Lock()
+        # f32 would round a larger count of ULPs, and might overflow on a larger tolerance.
+        is_wide = got.dtype.is_wide or want.dtype.is_wide or max(rule.atol, rule.rtol) >= 1 << 24
+        self._pairing = Pairing(rule.criterion, got.dtype, want.dtype, ir.F64 if is_wide else ir.F32)
+        self._is_one_type = self._seems_equal = got.dtype == want.dtype and got.dtype.is_inexact
+        self.counts, self.greatest = Counter[str](), dict.fromkeys(("ulps", "error", "relative"), 0.0)
+        self._squares = {"error": Decimal(0), "wanted": Decimal(0)}
+        self.worst: list[_Element] = []
+
+    def add(self, chunk: Chunk) -> None:
+        rows = self._scanner.rows(chunk)
+        pairing, found, scales = self._tally(rows)
+        score = found.get("score", 0.0)
+        self._seems_equal = self._is_one_type and not score
+        with self._lock:
+            for name, scale in zip(self._squares, scales, strict=True):
+                self._squares[name] += Decimal(found.get(f"{name} squares", 0)) / Decimal(scale) ** 2
+            self.greatest = {name: max(most, found.get(name, 0.0)) for name, most in self.greatest.items()}
+            self.counts.update({name: int(count) for name, count in found.items() if name.startswith(_COUNTS)})
+            is_contender = len(self.worst) < WORST_SHOWN or (-score, chunk.offsets.offset) < self.worst[-1][:2]
+        if score and is_contender:
+            elements = self._worst_of(chunk, rows, pairing)
+            with self._lock:
+                self.worst = sorted(self.worst + elements)[:WORST_SHOWN]
+
+    def _tally(self, rows: list[View]) -> tuple[Pairing, dict[str, float], list[float]]:
+        """By the cheapest kernel that turns out to serve. The last item is what the squares were scaled by."""
+        pairing, scales = self._pairing, [1.0, 1.0]
+
+        def measured() -> dict[str, float]:
+            return self._scanner.tally(differences.tally(pairing), rows, (self._rule.atol, self._rule.rtol, *scales))
+
+        if self._seems_equal:
+            found = self._scanner.tally(differences.agreement, rows, [1.0])
+            if _is_squarable(found["wanted"], pairing.precision):
+                return pairing, found, scales
+        found = measured()
+        if pairing.precision == ir.F32:
+            may_fail = pairing.criterion == "tolerance" and found["score"] > _SURELY_WITHIN
+            in_range = (
+                all(_is_squarable(found[name], ir.F32) for name in self._squares) and found["relative"] < math.inf
+            )
+            if may_fail or not in_range:
+                pairing = pairing._replace(precision=ir.F64)
+                found = measured()
+        elif not all(fits := [_is_squarable(found[name], ir.F64) for name in self._squares]):
+            largest = zip(fits, map(found.__getitem__, self._squares), strict=True)
+            scales = [1.0 if fit else 2.0**600 if most < 1 else 2.0**-600 for fit, most in largest]
+            pairing = pairing._replace(is_guarded=True)
+            found = measured()
+        return pairing, found, scales
+
+    def _worst_of(self, chunk: Chunk, rows: list[View], pairing: Pairing) -> list[_Element]:
+        """Few chunks get here: only those that beat the worst so far."""
+        import numpy as np
+
+        from tilecli.reference import formats, workspace
+
+        size, (got, want) = rows[0].size, chunk.views
+        table = View.dense(self._scanner.room("ranking", 24 * size), dtypes.F64, (3, size))
+        tolerances = [(ir.F64, self._rule.atol), (ir.F64, self._rule.rtol)]
+        outputs = [table.laid_out((size,), (1,), index * size) for index in range(3)]
+        self._scanner.executor.map(differences.ranking(pairing), rows, outputs, tolerances)
+        scores, ulps, errors = workspace.read(table)
+        # The greatest of each stretch gives a floor for the worst few that leaves little to sort.
+        peaks = np.maximum.reduceat(scores, np.arange(0, size, max(size // 256, 1)))
+        picks = np.flatnonzero(scores >= max(np.sort(peaks)[-WORST_SHOWN:][0], math.ulp(0)))
+        offsets = np.full(picks.shape, chunk.offsets.offset)
+        for index, stride in zip(np.unravel_index(picks, got.shape or (1,)), chunk.offsets.strides, strict=False):
+            offsets += index * stride
+        elements = []
+        for chosen in np.lexsort((offsets, -scores[picks]))[:WORST_SHOWN]:
+            at, offset = picks[chosen], int(offsets[chosen])
+            box = tuple(slice(index, index + 1) for index in np.unravel_index(at, got.shape))
+            details: dict[str, Any] = {"index": [int(index) for index in np.unravel_index(offset, self._shape)]}
+            for name, view in (("got", got), ("want", want)):
+                stored = workspace.read_stored(view[box]).reshape(1)
+                # With its own type's digits, f32's 0.1 would look like the f64 0.1 from which it differs.
+                digits = (
+                    dtypes.F64 if view.dtype.is_inexact and (got.dtype.is_wide or want.dtype.is_wide) else view.dtype
+                )
+                details[name] = formats.shown(formats.decoded(stored, view.dtype)[0], digits)
+                details[f"{name}_bits"] = formats.shown_bits(stored[0])
+            measured = scores[at] < math.inf or errors[at] > 0
+            details |= (
+                {"ulps": float(ulps[at]), "error": float(errors[at])} if measured else {"ulps": None, "error": None}
+            )
+            elements.append(_Element(-float(scores[at]), offset, details))
+        return elements
+
+    @property
+    def frobenius(self) -> float:
+        error, wanted = self._squares.values()
+        return float((error / wanted).sqrt()) if wanted and error.is_finite() else math.inf if error else 0.0
+
+    def histogram(self) -> list[dict[str, Any]]:
+        above = [math.prod(self._shape) - self.counts["clashes"], *(self.counts[f"over {end}"] for end in BIN_ENDS), 0]
+        ends = pairwise((-1, *BIN_ENDS, None))
+        return [
+            {"from": (low or 0) + 1, "to": high, "count": more - fewer}
+            for (low, high), (more, fewer) in zip(ends, pairwise(above), strict=True)
+        ]

@@ -1,0 +1,113 @@
+"""The `smoke` command."""
+
+import contextlib
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from tilecli.backend import registry
+from tilecli.backend.gpu import GpuDevice
+from tilecli.backend.protocol import Device
+from tilecli.declaration.command import BACKEND, Takes, tool
+from tilecli.declaration.parameter_types import DTYPE, TEXT, several
+from tilecli.errors import DeviceError, InputError, suggestion
+from tilecli.jobs.running import Session
+from tilecli.reports.records import Interrupted, Outcome, Record
+from tilecli_kernels import dtypes
+from tilecli_kernels.dtypes import DType
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+_NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
+
+
+def has_nvidia_gpu() -> bool:
+    """The bus shows one that has no driver, and nvidia-smi one that a virtual machine keeps off the bus."""
+    for device in Path("/sys/bus/pci/devices").glob("*"):
+        with contextlib.suppress(OSError):
+            vendor, kind = ((device / name).read_text() for name in ("vendor", "class"))
+            if vendor.startswith(_NVIDIA_VENDOR) and kind.startswith(_DISPLAY_CLASS):
+                return True
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        if b"GPU " in subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=20).stdout:
+            return True
+    return any(Path("/dev").glob("nvidia[0-9]*"))
+
+
+def _devices(name: str, wanted: str | None) -> Iterator[Device | DeviceError]:
+    """Each of a backend's GPUs, or else the device that an operation would get; or why it cannot start."""
+    try:
+        gpus = [] if wanted else [str(info.number) for info in registry.devices(name) if info.is_gpu]
+    except DeviceError as error:
+        yield error
+        return
+    for choice in [*gpus] if gpus else (wanted,):
+        try:
+            yield registry.choose(name, choice).device
+        except DeviceError as error:
+            yield error
+
+
+def _operation(given: Any) -> str:
+    from tilecli.tools.smoke.cases import OPERATIONS
+
+    if str(given).lower() not in OPERATIONS:
+        raise InputError(f"there is no operation `{given}`", suggestion(str(given), OPERATIONS))
+    return str(given).lower()
+
+
+@tool(many_records=True)
+def smoke(
+    session: Session,
+    *operations: Annotated[str, Takes(TEXT._replace(parse=_operation), "Only these operations.")],
+    types: Annotated[
+        Sequence[DType],
+        Takes(several(DTYPE), "These types, each with every operation."),
+    ] = (),
+    backend: Annotated[str | None, Takes(BACKEND, "Only this backend; else TILECLI_BACKEND, else all.")] = None,
+    device: Annotated[
+        str | None,
+        Takes(TEXT._replace(metavar="N|NAME"), "Only this device; else TILECLI_DEVICE, else each GPU."),
+    ] = None,
+) -> Outcome:
+    """Test every operation in every type against the reference, on each backend that starts.
+
+    It exits 3 if nothing ran, or if there is an NVIDIA GPU and the cuda backend cannot start.
+    """
+    from tilecli.tools.smoke import cases, running
+
+    began, records = time.perf_counter(), list[Record]()
+    named, device = registry.requested(backend, device)
+    operations = tuple(dict.fromkeys(operations)) or cases.OPERATIONS
+    for name in sorted(registry.plugins()) if named == registry.AUTO else [named]:
+        found = list(_devices(name, device))
+        for each in found:
+            if isinstance(each, DeviceError):
+                record = Record("smoke", name, "skipped", backend=name, message=str(each), hint=each.hint)
+                is_needed = name == named or (name == "cuda" and has_nvidia_gpu())
+                records.append(record.fail(each) if is_needed else record)
+                continue
+            # A driver that runs GPU kernels on the processor, as PoCL does, takes about a second to compile each.
+            is_slow = isinstance(each, GpuDevice) and not each.info.is_gpu and not types
+            pairs = cases.sampled(operations) if is_slow else cases.crossed(operations, types or dtypes.FLOATS)
+            label = f"{name} {each.info.number}" if found[1:] else name
+            try:
+                for record in running.run_cases(session, each, pairs, label):
+                    records.append(record)
+            except KeyboardInterrupt:
+                interruption = Interrupted.during(Record("smoke", label, backend=name))
+                interruption.outcome.records[:0] = records
+                raise interruption from None
+    if all(record.status == "skipped" for record in records):
+        records.append(Record("smoke").fail(DeviceError("nothing ran", "`tilecli backends` says what can start")))
+    seconds = time.perf_counter() - began
+
+    def display() -> "RenderableType":
+        from tilecli.tools.smoke.display import summary
+
+        return summary(records, seconds)
+
+    return Outcome(records, display=display, shows_table=False)
