@@ -1,7 +1,11 @@
 """What can go wrong, by exit code. Each error gives the cause and, where it can, the place and a hint."""
 
 import os
+import signal
 from collections.abc import Iterable
+
+# The signals that stop a command as Ctrl-C does.
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class TileError(Exception):

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, TextIO
 
 import tilecli
-from tilecli.cli.parsing import split
 from tilecli.cli.progress import ProgressBar
 from tilecli.declaration import commands
 from tilecli.declaration.command import Command, Takes, parameters_of
 from tilecli.declaration.parameter_types import FLAG, PATH
+from tilecli.declaration.splitting import split
 from tilecli.errors import TileError
 from tilecli.files.atomic import inherited_descriptor
 from tilecli.jobs.requests import files_named

@@ -7,8 +7,10 @@ import sys
 import time
 from collections.abc import Sequence
 
+from tilecli.errors import ENDING_SIGNALS
+
 INTERRUPTED = 130
-ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+ENDINGS = ENDING_SIGNALS
 
 
 class _Interrupter:

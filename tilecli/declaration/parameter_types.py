@@ -1,4 +1,4 @@
-"""The kinds of value that parameters take. Each parses text as typed, or the Python value itself."""
+"""The types of value that parameters take. Each type parses text as it was typed, or the Python value itself."""
 
 import math
 import numbers
@@ -17,12 +17,20 @@ _PYTHON_TYPES: dict[type, DType] = {float: dtypes.F64, complex: dtypes.C128}
 _FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
-class Kind(NamedTuple):
+class ParameterType(NamedTuple):
+    """A parameter type says how a value is parsed, and how help, completion and the batch schema describe it."""
+
+    # What stands for the value in help, such as FILE.
     metavar: str
     parse: Callable[[Any], Any]
     # What a batch file may hold for it, as JSON Schema.
     schema: Mapping[str, Any]
     is_operand: bool = False
+    # Whether the option may be given several times. Its value is then a tuple.
+    is_repeatable: bool = False
+
+
+Kind = ParameterType
 
 
 class Named(NamedTuple):
@@ -36,48 +44,68 @@ _REAL = r"(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[+-]?[0-9]+)?|inf(?:inity)?|nan
 _NUMBER = re.compile(rf"(?P<real>[+-]?{_REAL})|(?P<both>[+-]?{_REAL}(?=[+-]))?(?P<imag>[+-]?{_REAL})j", re.IGNORECASE)
 
 
-def _real(text: str) -> float:
+def _refuse_if_rounded(whole: int, nearest: float) -> None:
+    if whole != nearest:
+        hint = f"if that is near enough, write it as {nearest!r}"
+        raise InputError(f"the whole number {whole} would become {int(nearest)}, even in f64", hint)
+
+
+def _real_from_text(text: str) -> float:
     value = float(text)
     digits = text.lower().partition("e")[0]
     if (math.isinf(value) or value == 0) and re.search("[1-9]", digits):
         raise InputError(f"the scalar {text} would become {value!r}, even in f64")
+    if value and text.lstrip("+-").isdigit():
+        _refuse_if_rounded(int(text.lstrip("+-0")) * (1 if value > 0 else -1), value)
     return value
 
 
-def _held(given: Any) -> float:
-    """An int, a Fraction or a long double may lie beyond f64's range."""
+def _real_from_object(given: Any) -> float:
+    """Converts a Python number, which as an int, a Fraction or a long double may lie beyond f64's range."""
     try:
         value = float(given)
     except OverflowError:
         value = math.inf if given > 0 else -math.inf
     if (math.isinf(value) or value == 0) and value != given:
         raise InputError(f"a scalar would become {value!r}, even in f64")
+    if abs(value) >= 2**53 and isinstance(given, numbers.Integral):
+        _refuse_if_rounded(int(given), value)
     return value
 
 
 @cache
-def is_array_type(kind: type) -> bool:
-    """NumPy's scalars have strides too, but are numbers or text."""
-    return hasattr(kind, "strides") and not issubclass(kind, numbers.Number | str)
+def is_array_type(cls: type) -> bool:
+    """Tells arrays from NumPy's scalars, which have strides too, but are numbers or text."""
+    return hasattr(cls, "strides") and not issubclass(cls, numbers.Number | str)
+
+
+def is_number(text: str) -> bool:
+    """Tells whether an operand of this spelling is a number rather than a file."""
+    return _match_number(text) is not None
+
+
+def _match_number(text: str) -> re.Match[str] | None:
+    return _NUMBER.fullmatch(text[1:-1] if text.startswith("(") and text.endswith("j)") else text)
 
 
 def _number(given: Any) -> complex | None:
     if type(given) in (float, int):  # the abstract types below are slow to test for
-        return _held(given)
+        return _real_from_object(given)
     if isinstance(given, str):
-        match = _NUMBER.fullmatch(given[1:-1] if given.startswith("(") and given.endswith("j)") else given)
-        if not match:
+        if not (match := _match_number(given)):
             return None
-        return _real(match["real"]) if match["real"] else complex(_real(match["both"] or "0"), _real(match["imag"]))
+        if match["real"]:
+            return _real_from_text(match["real"])
+        return complex(_real_from_text(match["both"] or "0"), _real_from_text(match["imag"]))
     if isinstance(given, numbers.Real):
-        return _held(given)
+        return _real_from_object(given)
     if isinstance(given, numbers.Complex):
-        return complex(_held(given.real), _held(given.imag))
+        return complex(_real_from_object(given.real), _real_from_object(given.imag))
     return _number(str(given)) if isinstance(given, numbers.Number) else None  # a Decimal
 
 
 def parse_scalar(given: Any) -> Any:
-    """A float or a complex number. An expression may pass on a slot for one."""
+    """Returns a float or a complex number. An expression may pass on a slot for one."""
     if isinstance(given, Slot):
         return given
     number = _number(given.item() if getattr(given, "ndim", None) == 0 else given)
@@ -94,9 +122,9 @@ def parse_real(given: Any) -> float:
 
 
 def parse_operand(given: Any) -> Any:
-    """A number, or else the array or its spelling as given."""
-    kind: type = type(given)
-    number = None if is_array_type(kind) else _number(given)
+    """Returns a number, or else the array or its spelling as it was given."""
+    cls: type = type(given)
+    number = None if is_array_type(cls) else _number(given)
     return given if number is None else number
 
 
@@ -145,8 +173,8 @@ def parse_text(given: Any) -> str:
     return str(given)
 
 
-def choice(*names: str, **aliases: str) -> Kind:
-    """One of these names, in any letter case, or an alias of one."""
+def choice(*names: str, **aliases: str) -> ParameterType:
+    """Makes the type that takes one of these names, in any letter case, or an alias of one."""
     spellings = {name: name for name in names} | aliases
 
     def parse(given: Any) -> str:
@@ -155,29 +183,40 @@ def choice(*names: str, **aliases: str) -> Kind:
             raise InputError(f"`{given}` is not one of {', '.join(names)}", suggestion(spelling, names))
         return spellings[spelling]
 
-    return Kind("|".join(names), parse, {"type": "string", "examples": list(names)})
+    return ParameterType("|".join(names), parse, {"type": "string", "examples": list(names)})
 
 
-def several(kind: Kind) -> Kind:
-    """A list of values, or text with commas between them. Repeats count once."""
+def several(item_type: ParameterType) -> ParameterType:
+    """Makes the type that takes a list of values, or text with commas between them. Repeats count once."""
 
     def parse(given: Any) -> tuple[Any, ...]:
         items = given if isinstance(given, list | tuple) else [item.strip() for item in str(given).split(",")]
         if not items:
             raise InputError("the list is empty")
-        return tuple(dict.fromkeys(map(kind.parse, items)))
+        return tuple(dict.fromkeys(map(item_type.parse, items)))
 
-    return Kind(f"{kind.metavar},...", parse, {"type": ["string", "array"]})
+    return ParameterType(f"{item_type.metavar},...", parse, {"type": ["string", "array"]})
+
+
+def repeatable(item_type: ParameterType) -> ParameterType:
+    """Makes the type of an option that may be given several times. A batch or Python gives one value, or a list."""
+
+    def parse(given: Any) -> tuple[Any, ...]:
+        return tuple(map(item_type.parse, given if isinstance(given, list | tuple) else [given]))
+
+    own = item_type.schema["type"]
+    schema = {"type": [*([own] if isinstance(own, str) else own), "array"], "items": dict(item_type.schema)}
+    return item_type._replace(parse=parse, schema={**item_type.schema, **schema}, is_repeatable=True)
 
 
 _NUMERIC = {"type": ["number", "string"]}
-OPERAND = Kind("FILE", parse_operand, _NUMERIC, is_operand=True)
-SCALAR = Kind("NUMBER", parse_scalar, _NUMERIC)
-REAL = Kind("NUMBER", parse_real, _NUMERIC)
-INTEGER = Kind("N", parse_integer, {"type": ["integer", "string"]})
-SHAPE = Kind("SHAPE", parse_shape, {"type": ["integer", "string", "array"]})
-SIZE = Kind("SIZE", parse_size, {"type": ["integer", "string"]})
-DTYPE = Kind("TYPE", parse_dtype, {"type": "string", "examples": [dtype.name for dtype in dtypes.FLOATS]})
-FLAG = Kind("", parse_flag, {"type": "boolean"})
-TEXT = Kind("TEXT", parse_text, {"type": ["string", "integer"]})
-PATH = Kind("PATH", parse_text, {"type": "string"})
+OPERAND = ParameterType("FILE", parse_operand, _NUMERIC, is_operand=True)
+SCALAR = ParameterType("NUMBER", parse_scalar, _NUMERIC)
+REAL = ParameterType("NUMBER", parse_real, _NUMERIC)
+INTEGER = ParameterType("N", parse_integer, {"type": ["integer", "string"]})
+SHAPE = ParameterType("SHAPE", parse_shape, {"type": ["integer", "string", "array"]})
+SIZE = ParameterType("SIZE", parse_size, {"type": ["integer", "string"]})
+DTYPE = ParameterType("TYPE", parse_dtype, {"type": "string", "examples": [dtype.name for dtype in dtypes.FLOATS]})
+FLAG = ParameterType("", parse_flag, {"type": "boolean"})
+TEXT = ParameterType("TEXT", parse_text, {"type": ["string", "integer"]})
+PATH = ParameterType("PATH", parse_text, {"type": "string"})

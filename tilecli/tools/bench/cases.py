@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tilecli.cli.parsing import split
 from tilecli.declaration import commands
 from tilecli.declaration.parameter_types import Named
+from tilecli.declaration.splitting import split
 from tilecli.errors import DeviceMemoryError, InputError, suggestion
 from tilecli.host import HostBuffer
 from tilecli.jobs.requests import Request, make_request
