@@ -1,12 +1,10 @@
 """A compiled loop of `pread` or `pwrite` calls. From Python, threads would queue for the GIL after each short run."""
 
 import ctypes
-import threading
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
 
-import llvmlite.binding as llvm
+from tilecli_kernels.llvm.jit import JitCompiler
 
 _LOOP = """
 define i64 @repeat(i64 %address, i32 %file, ptr %memory, i64 %length, i64 %position,
@@ -33,22 +31,22 @@ end:
 }
 """
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p, *[ctypes.c_int64] * 5)
-_lock = threading.Lock()
+# Threads that compile at once each add their own, since a function is freed with its compiler.
+_compilers: list[JitCompiler] = []
 
 
 @cache
 def repeated(call: str) -> Callable[[int, int, int, int, int, int, int], int]:
-    """Takes the call's four arguments, a count, and the steps in memory and in the file; returns the runs done."""
-    with _lock:
-        address = _engine().get_function_address("repeat")
-    return partial(_SIGNATURE(address), ctypes.cast(getattr(ctypes.CDLL(None), call), ctypes.c_void_p))
+    """Returns a function that repeats the C library's `call`, which is `pread` or `pwrite`.
+
+    The function takes the call's four arguments, a count, and the steps in memory and in the file. It returns the
+    number of calls that moved all their bytes.
+    """
+    return partial(_SIGNATURE(_loop_address()), ctypes.cast(getattr(ctypes.CDLL(None), call), ctypes.c_void_p))
 
 
 @cache
-def _engine() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(opt=0, jit=True)
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(_LOOP, llvm.create_context()), machine)
-    engine.finalize_object()
-    return engine
+def _loop_address() -> int:
+    compiler = JitCompiler(baseline=True, optimization=0)
+    _compilers.append(compiler)
+    return compiler.compile(_LOOP, "repeat")

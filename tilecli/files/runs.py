@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tilecli.files.sources import read_at, write_at
 from tilecli.views import Shape, View, c_strides
 from tilecli_kernels.dtypes import DType
+from tilecli_kernels.geometry import Geometry
 
 # Runs go one by one through Python until there have been enough of them to repay the compiling of a loop.
 _COMPILED_AFTER = 2048
@@ -33,17 +34,12 @@ class Runs(NamedTuple):
 
 @lru_cache(256)
 def _pattern(dtype: DType, shape: Shape, strides: Shape) -> tuple[int, tuple[tuple[int, int], ...]]:
-    length = dtype.size
-    loops: list[tuple[int, int]] = []
-    for axis in reversed(View(None, dtype, shape, strides).storage_order):
-        count, step = shape[axis], strides[axis] * dtype.size
-        if not loops and step == length:
-            length *= count
-        elif loops and step == loops[0][0] * loops[0][1]:
-            loops[0] = (loops[0][0] * count, loops[0][1])
-        else:
-            loops.insert(0, (count, step))
-    return length, tuple(loops)
+    """Returns a view's run length and loops, as `Runs` holds them."""
+    order = View(None, dtype, shape, strides).storage_order
+    merged = Geometry(shape, (strides,)).reordered(order).merged()
+    loops = [(count, stride * dtype.size) for count, stride in zip(merged.shape, merged.strides[0], strict=True)]
+    run_elements = loops.pop()[0] if merged.strides[0][-1] == 1 else 1
+    return run_elements * dtype.size, tuple(loops)
 
 
 def gather(descriptor: int, runs: Runs, into: memoryview) -> None:
