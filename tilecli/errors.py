@@ -7,8 +7,12 @@ from collections.abc import Iterable
 # The signals that stop a command as Ctrl-C does.
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
+_MOST_CHOICES_SHOWN = 100
+
 
 class TileError(Exception):
+    """A failure that tilecli can explain. Every other error here is one of these."""
+
     exit_code = 3
     # A printable line of the user's text, and a line of carets under the place in it.
     excerpt: tuple[str, str] | None = None
@@ -28,7 +32,7 @@ class CheckError(TileError):
 
 
 class InputError(TileError, ValueError):
-    """Bad usage or bad input."""
+    """The usage or the input is bad."""
 
     exit_code = 2
 
@@ -46,7 +50,7 @@ class DiskError(TileError):
 
 
 def as_tile_error(error: Exception) -> TileError:
-    """Any failure, in a form that can be shown without a traceback. TILECLI_DEBUG lets an unforeseen one through."""
+    """Turns any failure into one that is shown without a traceback. TILECLI_DEBUG lets an unforeseen one through."""
     if isinstance(error, TileError):
         return error
     if isinstance(error, MemoryError):
@@ -58,9 +62,53 @@ def as_tile_error(error: Exception) -> TileError:
 
 
 def suggestion(wrong: str, valid: Iterable[str]) -> str:
-    """A hint for a misspelt name: the nearest valid one, or all of them."""
-    import difflib
-
+    """Returns the hint for an unknown name: the valid name that it is a slip for, or else the valid names."""
     names = list(valid)
-    nearest = difflib.get_close_matches(wrong[:200], names, n=1)
-    return f"did you mean `{nearest[0]}`?" if nearest else f"choose from {', '.join(names)}"
+    if meant := nearest(wrong, names):
+        return f"did you mean `{meant}`?"
+    more = len(names[_MOST_CHOICES_SHOWN:])
+    return f"choose from {', '.join(names[:_MOST_CHOICES_SHOWN])}" + f" and {more:,} more" * bool(more)
+
+
+def nearest(wrong: str, valid: Iterable[str]) -> str | None:
+    """Returns the valid name that `wrong` is a plausible slip for, if there is one.
+
+    A name that is merely alike is not offered: whoever takes `min` for `sin` gets a wrong result without an error.
+    """
+    typed = _plain(wrong)
+    names = {name: _plain(name) for name in valid}
+    if wrong in names:
+        return wrong
+    for edits in range(3):
+        for name, plain in names.items():
+            if _is_slip(typed, plain, edits):
+                return name
+    # One more letter often names another function, as in tan and tanh, so an abbreviation lacks at least two.
+    longer = [name for name, plain in names.items() if plain.startswith(typed)]
+    is_abbreviation = len(typed) >= 3 and len(longer) == 1 and len(names[longer[0]]) >= len(typed) + 2
+    return longer[0] if is_abbreviation else None
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace("-", "").replace("_", "")
+
+
+def _is_slip(typed: str, name: str, edits: int) -> bool:
+    """Tells whether so few edits turn the typed word into the name. Only long names may need two."""
+    shorter = min(len(typed), len(name))
+    if abs(len(typed) - len(name)) > edits or (edits > 1 and shorter < 8):
+        return False
+    if typed == name or not edits:
+        return typed == name
+    at = next((index for index in range(shorter) if typed[index] != name[index]), shorter)
+    a, b = typed[at:], name[at:]
+    rests = [(a[2:], b[2:])] if a[:2] == b[:2][::-1] else []  # two letters changed places
+    # Another first letter, or another letter in a short name, makes another word. A doubled letter or a plural does not.
+    is_roomy, before = at > 0 and shorter >= 4, typed[at - 1 : at]
+    if is_roomy or (a and a[0] == before):
+        rests.append((a[1:], b))
+    if is_roomy or (b and b[0] == before) or (a, b) == ("", "s"):
+        rests.append((a, b[1:]))
+    if is_roomy and a[:1].isdigit() == b[:1].isdigit():
+        rests.append((a[1:], b[1:]))
+    return any(x == y or _is_slip(name[:at] + x, name[:at] + y, edits - 1) for x, y in rests)

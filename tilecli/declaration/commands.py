@@ -1,4 +1,4 @@
-"""Every command, and where it is declared. A module is imported only when one of its commands is used."""
+"""The one list of commands, and where each is declared. A module is imported only when its command is used."""
 
 from functools import cache
 from importlib import import_module
@@ -6,17 +6,23 @@ from importlib import import_module
 from tilecli.declaration.command import Command
 from tilecli.errors import InputError, suggestion
 
-_DECLARED_AT = {
+_ELEMENTWISE = {
     **{name: f"operations.arithmetic:{name}" for name in ("add", "sub", "mul", "div")},
     "min": "operations.arithmetic:minimum",
     "max": "operations.arithmetic:maximum",
     **{name: f"operations.arithmetic:{name}" for name in ("axpby", "fma", "cast")},
+}
+_WHOLE_ARRAY = {
     **{name: f"operations.layout:{name}" for name in ("tril", "triu", "transpose")},
     "reduce": "operations.reduce:reduce",
     "eval": "operations.evaluate:evaluate",
     "gen": "operations.generate:gen",
-    **{name: f"operations.matrix:{name}" for name in ("trmm", "trsm", "symm", "hemm", "gemm")},
-    **{name: f"operations.matrix:{name}" for name in ("syrk", "herk", "syr2k", "her2k")},
+}
+_MATRIX = {
+    name: f"operations.matrix:{name}"
+    for name in ("trmm", "trsm", "symm", "hemm", "gemm", "syrk", "herk", "syr2k", "her2k")
+}
+_TOOLS = {
     "bench": "tools.bench.command:bench",
     "run": "tools.run:run",
     "info": "tools.inspection.info:info",
@@ -25,11 +31,24 @@ _DECLARED_AT = {
     "backends": "tools.backends:backends",
 }
 
+_DECLARED_AT = _ELEMENTWISE | _WHOLE_ARRAY | _MATRIX | _TOOLS
+
 NAMES = tuple(_DECLARED_AT)
+# An operation computes an array, and has a Python function. The matrix operations are functions in expressions too.
+OPERATIONS = (*_ELEMENTWISE, *_WHOLE_ARRAY, *_MATRIX)
+MATRIX_OPERATIONS = tuple(_MATRIX)
+# The headings under which help lists the commands.
+GROUPS = {
+    "Elementwise arithmetic": tuple(_ELEMENTWISE),
+    "Arrays and expressions": tuple(_WHOLE_ARRAY),
+    "Matrices": MATRIX_OPERATIONS,
+    "Tools": tuple(_TOOLS),
+}
 
 
 @cache
 def find(name: str) -> Command:
+    """Returns the command of this name, importing the module that declares it."""
     if name not in _DECLARED_AT:
         raise InputError(f"there is no command `{name}`", suggestion(name, NAMES))
     module, _, attribute = _DECLARED_AT[name].partition(":")
