@@ -1,7 +1,10 @@
+from fractions import Fraction
+from pathlib import Path
+
 import numpy as np
 import pytest
 
-from support import TYPES, normal
+from support import NARROW, TYPES, normal
 
 F32_MAX = float(np.finfo("f4").max)
 
@@ -29,7 +32,15 @@ def steps(array, count):
         (f32(F32_MAX), f32(-F32_MAX), f"--ulp {2 * 0x7F7FFFFF - 1}", 1),
         (f32(F32_MAX), f32(-F32_MAX), "--rtol 2", 0),
         (f32(0.1), np.array([0.1]), "", 1),
-        (f32(0.1, np.inf), np.array([0.1, 1e300]), "--ulp 0", 0),
+        (f32(0.1, np.inf), np.array([0.1, 1e300]), "--ulp 0", 1),
+        (f32(0.1, np.inf), np.array([0.1, 1e300]), "--ulp 0 --allow-overflow", 0),
+        (f32(-np.inf), np.array([1e300]), "--ulp 0 --allow-overflow", 1),
+        (f32(np.nan), np.array([1e300]), "--ulp 0 --allow-overflow", 1),
+        (f32(np.inf), np.array([1e38]), "--ulp 0 --allow-overflow", 1),
+        (f32(F32_MAX), np.array([1e300]), "--ulp 1000", 1),
+        (f32(F32_MAX), np.array([1e300]), "--ulp 1000 --allow-overflow", 1),
+        (np.complex64([complex(1, np.inf)]), np.array([1 + 1e300j]), "--ulp 0", 1),
+        (np.complex64([complex(1, np.inf)]), np.array([1 + 1e300j]), "--ulp 0 --allow-overflow", 0),
         (f32(1.5, 0.25), f32(1, 0), "--atol 0.25 --rtol 0.25", 0),
         (f32(1.5), f32(1), "--atol 0.49999999999", 1),
         (f32(1), f32(2), "--rtol 0.5", 0),
@@ -59,7 +70,22 @@ def steps(array, count):
             0,
         ),
         (np.int64([3, -4]), f32(3, -4), "", 0),
-        (np.int64([2**53 + 1]), np.array([2.0**53]), "", 2),
+        (np.int64([2**53 + 1]), np.array([2.0**53]), "", 1),
+        (np.array([2.0**53]), np.int64([2**53 + 1]), "--ulp 0", 0),
+        (np.int64([-1]), np.uint64([2**64 - 1]), "", 1),
+        (np.int64([2**63 - 1]), np.array([2.0**63]), "--atol 0.5", 1),
+        (np.int64([2**63 - 1]), np.array([2.0**63]), "--ulp 1", 0),
+        (np.int64([2**60 + 1]), np.array([2.0**60 + 0j]), "--norm 0", 1),
+        (np.int64([2**60 + 1]), np.array([np.nan]), "--atol inf", 1),
+        (f32(2**60 + 2**37), np.int64([2**60 + 2**36 + 1]), "--ulp 0", 0),
+        (f32(-(2**60) - 2**37), np.int64([-(2**60) - 3 * 2**36 + 1]), "--ulp 0", 0),
+        (np.int64([2**53]), 2**53 + 1, "", 1),
+        (np.int64([2**53]), f"{2**53 + 1}.0", "", 1),
+        (np.int64([1 - 2**63] * 2), 1 - 2**63, "", 0),
+        (2**64 - 1, np.uint64([2**64 - 1]), "", 0),
+        (np.array([2.0**70]), 2**70, "", 0),
+        (np.array([2.0**70]), 2**70 + 1, "", 2),
+        (np.array([1e30]), "1e30", "", 0),
         (np.ones((2, 1), "f4"), f32(1, 1), "", 1),
         (np.ones((0, 3), "f4"), np.ones((0, 3), "f4"), "--norm 0", 0),
         (np.array(2, "f4"), "2", "", 0),
@@ -100,6 +126,60 @@ def test_every_figure_in_any_order_and_chunk_size(cli, rng, orders):
         )
     worst = np.transpose(np.unravel_index(np.argsort(-apart, None, kind="stable")[:5], want.shape))
     assert [each["index"] for each in details["worst"]] == worst.tolist()
+
+
+RULES = ["", "--ulp 3", "--rtol 1e30", "--atol inf", "--norm 1e30", "--preset blas3"]
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("name", ["e4m3", "f16"])
+def test_what_is_not_finite_matches_a_finite_value_only_if_overflow_is_allowed(cli, name, rule):
+    want = f32(1, 1e30, -1e30)
+    words = ["compare", want.astype(TYPES[name]), want, *rule.split()]
+    assert cli.json(*words, code=1)["details"]["nonfinite_mismatches"] == 2
+    cli.run(*words, "--allow-overflow")
+
+
+def test_each_figure_is_the_same_under_every_rule(cli, rng):
+    want = normal(rng, 500, "f64")
+    got = steps(want.astype(TYPES["f16"]), rng.integers(0, 2, 500))
+    got[:2], want[:2] = [np.inf, 65504], [1e6, 1e5]
+    names = "frobenius", "max_error", "max_relative", "max_ulps", "nonfinite_mismatches", "histogram"
+    found = [cli.json("compare", got, want, *rule.split(), code=1)["details"] for rule in RULES]
+    assert all(each[name] == found[0][name] for each in found for name in names)
+    assert found[0]["frobenius"] == pytest.approx(np.linalg.norm((got - want)[1:]) / np.linalg.norm(want[1:]))
+
+
+@pytest.mark.parametrize("name", NARROW)
+def test_the_preset_passes_only_the_correctly_rounded_result(cli, rng, name):
+    a, b = (rng.integers(-64, 65, (200, 200)) / 32 for _ in range(2))
+    want = a @ b
+    got = want.astype(TYPES[name])
+    details = cli.json("compare", got, want, "--preset", "blas3")["details"]
+    assert details["frobenius"] > 1e-4 and details["frobenius_rounded"] == 0
+    truncated = steps(got, -(abs(got.astype("f8")) > abs(want)).astype("i1"))
+    cli.run("compare", truncated, want, "--preset", "blas3", code=1)
+    got[7, 9:10] = steps(got[7, 9:10], 1)
+    details = cli.json("compare", got, want, "--preset", "blas3", code=1)["details"]
+    assert [each["index"] for each in details["worst"]] == [[7, 9]]
+
+
+@pytest.mark.parametrize("types", [("i8", "i8"), ("u8", ">u8"), ("i8", "u8"), ("i8", "f8"), ("f4", "u8")])
+def test_long_integers_are_taken_exactly(cli, rng, types):
+    base = rng.integers(2**12, 2**22, 300) << rng.integers(30, 41, 300)
+    got, want = ((base + rng.integers(-3, 4, 300)).astype(name) for name in types)
+    errors = [abs(Fraction(g) - Fraction(w)) for g, w in zip(got.tolist(), want.tolist(), strict=True)]
+    for options, allowed in (([], 0), (["--atol", 2], 2)):
+        details = cli.json("compare", got, want, *options, code=1)["details"]
+        assert (details["failures"], details["max_error"]) == (sum(error > allowed for error in errors), max(errors))
+
+
+def test_a_batch_takes_a_whole_number_exactly(cli):
+    name = cli.file(np.int64([2**53]))
+    Path("b.yaml").write_text(f"jobs: [{{op: compare, inputs: [{name}, {2**53}]}}]")
+    cli.run("run", "b.yaml")
+    Path("b.yaml").write_text(f"jobs: [{{op: compare, inputs: [{name}, {2**53 + 1}]}}]")
+    assert f"is {2**53} for {2**53 + 1}" in cli.run("run", "b.yaml", "--resume", code=1).err
 
 
 def test_the_display(cli):

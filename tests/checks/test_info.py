@@ -5,7 +5,7 @@ from rich.console import Console
 
 import tilecli
 from support import TYPES
-from tilecli.tools.inspection.displays import inventory
+from tilecli.tools.info.display import inventory
 
 
 def described(cli, *words):

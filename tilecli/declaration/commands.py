@@ -25,8 +25,8 @@ _MATRIX = {
 _TOOLS = {
     "bench": "tools.bench.command:bench",
     "run": "tools.run:run",
-    "info": "tools.inspection.info:info",
-    "compare": "tools.inspection.compare:compare",
+    "info": "tools.info.command:info",
+    "compare": "tools.compare.command:compare",
     "smoke": "tools.smoke.command:smoke",
     "backends": "tools.backends:backends",
 }

@@ -10,9 +10,11 @@ from typing import Annotated, Any
 from tilecli.declaration.command import Memory, Takes, tool
 from tilecli.declaration.parameter_types import OPERAND
 from tilecli.errors import InputError
+from tilecli.files import FileStorage
+from tilecli.files.layout import DAMAGED
 from tilecli.jobs.running import Session
 from tilecli.reports.records import Outcome, Record
-from tilecli.tools.inspection.scanning import Chunk, Scanner, Tally, Terms, count_of
+from tilecli.tools.scanning import Chunk, Scanner, Tally, Terms, count_of
 from tilecli.views import View, c_strides
 from tilecli_kernels import dtypes, ir
 from tilecli_kernels.arithmetic import Number, parts
@@ -24,7 +26,7 @@ COUNTS = ("nan", "positive_infinity", "negative_infinity", "subnormal", "zero")
 
 @cache
 def _census(dtype: DType) -> Tally:
-    """A complex element is zero if both parts are, and in any other class that either part is in."""
+    """The tally finds the range and counts each class. A complex element is zero only if both its parts are."""
 
     def terms(x: Number) -> Terms:
         if not dtype.is_inexact:
@@ -68,13 +70,20 @@ def _describe(scanner: Scanner, name: str, view: View) -> dict[str, Any]:
         if not dtype.is_inexact and (max(-least, greatest) >= 2**53 or (dtype == dtypes.U64 and least < 0)):
             from tilecli.reference.workspace import read
 
-            least, greatest = int(read(rows[0]).min()), int(read(rows[0]).max())  # more digits than f64 has
+            values = read(rows[0])  # the kernel's f64 may have rounded them
+            least, greatest = int(values.min()), int(values.max())
         with lock:
             counts.update({key: int(count) for key, count in found.items()})
             seen = [*ends, least, greatest] if least <= greatest else ends
             ends[:] = [min(seen), max(seen)] if seen else []
 
-    scanner.scan([view], add)
+    try:
+        scanner.scan([view], add)
+        if isinstance(view.memory, FileStorage):
+            view.memory.verify_unchanged()
+    finally:
+        if isinstance(view.memory, FileStorage):
+            view.memory.source.rest()  # there may be more arrays than descriptors
     least, greatest = [end + 0.0 if dtype.is_inexact else int(end) for end in ends] or (None, None)
     layout = {"order": _order(view), "byte_order": "big" if view.swapped else "little", "bytes": view.nbytes}
     described = {"name": name, "dtype": dtype.name, "shape": list(view.shape), "elements": view.size, **layout}
@@ -97,19 +106,31 @@ def info(
 ) -> Outcome:
     """Show each array's shape, type, order, size and range, and count its NaNs, infinities, subnormals and zeros.
 
-    The range is that of the finite values, or of a complex array's finite parts.
+    The range is that of the finite values, or of a complex array's finite parts. Members of an archive that cannot
+    be read are listed as such.
     """
     record = Record("info")
-    scanner, arrays = Scanner(session, record, memory), []
-    for name, view in file:
+    scanner, arrays, unreadable = Scanner(session, record, memory), [], []
+    for name, operand in file:
         session.announce(name)
-        arrays.append(_describe(scanner, name, view))
-        record.bytes += view.nbytes
-    record.details["arrays"] = arrays
+        # A member of an archive that could not be opened comes as its error.
+        error = operand if isinstance(operand, InputError) else None
+        is_damaged = error is not None and error.hint == DAMAGED
+        if error is None:
+            try:
+                arrays.append(_describe(scanner, name, operand))
+                record.bytes += operand.nbytes
+            except InputError as failure:
+                error, is_damaged = failure, True
+        if error is not None:
+            unreadable.append({"name": name, "reason": error.message, "hint": error.hint})
+            if is_damaged and not record.exit_code:
+                record.fail(error)
+    record.details |= {"arrays": arrays, "unreadable": unreadable}
 
     def display() -> Any:
-        from tilecli.tools.inspection.displays import inventory
+        from tilecli.tools.info.display import inventory
 
-        return inventory(arrays)
+        return inventory(arrays, unreadable)
 
     return Outcome([record], display=display, shows_table=False)

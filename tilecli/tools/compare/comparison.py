@@ -1,4 +1,4 @@
-"""The pass of `compare`: counts, norms and the worst elements."""
+"""One pass over two arrays gathers the counts, the norms and the worst elements that `compare` reports."""
 
 import math
 import threading
@@ -7,29 +7,32 @@ from decimal import Decimal
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from tilecli.tools.inspection import differences
-from tilecli.tools.inspection.differences import BIN_ENDS, Criterion, Pairing
-from tilecli.tools.inspection.scanning import Chunk, Scanner
+from tilecli.tools.compare import differences
+from tilecli.tools.compare.differences import BIN_ENDS, NORMS, Criterion, Variant
+from tilecli.tools.scanning import Chunk, Scanner
 from tilecli.views import View
 from tilecli_kernels import dtypes, ir
 
 WORST_SHOWN = 5
 # Below this share of its tolerance, f32's rounding cannot have hidden an element's failure.
 _SURELY_WITHIN = 1 - 2.0**-18
-_COUNTS = ("failures", "clashes", "over", "too long")
+_COUNTS = ("failures", "mismatches", "over")
 
 
 class Rule(NamedTuple):
+    """A rule says what passes. Under the criterion "ulp", `atol` is the number of ULPs."""
+
     criterion: Criterion
     description: str
     atol: float = 0.0
     rtol: float = 0.0
     # The most that the relative Frobenius error may be.
     norm: float = math.inf
+    allows_overflow: bool = False
 
 
 class _Element(NamedTuple):
-    """Ordered from the worst."""
+    """Elements sort with the worst first, and then by their place in the array."""
 
     rank: float
     offset: int
@@ -42,21 +45,23 @@ def _is_squarable(largest: float, precision: ir.Type) -> bool:
 
 
 class Comparison:
-    """`add` takes each chunk, from any thread."""
+    """A comparison accumulates the figures of each chunk that `add` is given, from any thread."""
 
     def __init__(self, scanner: Scanner, rule: Rule, got: View, want: View) -> None:
         self._scanner, self._rule, self._shape, self._lock = scanner, rule, got.shape, threading.Lock()
         # f32 would round a larger count of ULPs, and might overflow on a larger tolerance.
         is_wide = got.dtype.is_wide or want.dtype.is_wide or max(rule.atol, rule.rtol) >= 1 << 24
-        self._pairing = Pairing(rule.criterion, got.dtype, want.dtype, ir.F64 if is_wide else ir.F32)
+        self._variant = Variant(
+            rule.criterion, got.dtype, want.dtype, rule.allows_overflow, ir.F64 if is_wide else ir.F32
+        )
         self._is_one_type = self._seems_equal = got.dtype == want.dtype and got.dtype.is_inexact
         self.counts, self.greatest = Counter[str](), dict.fromkeys(("ulps", "error", "relative"), 0.0)
-        self._squares = {"error": Decimal(0), "wanted": Decimal(0)}
+        self._squares = dict.fromkeys(NORMS, Decimal(0))
         self.worst: list[_Element] = []
 
     def add(self, chunk: Chunk) -> None:
         rows = self._scanner.rows(chunk)
-        pairing, found, scales = self._tally(rows)
+        variant, found, scales = self._tally(rows)
         score = found.get("score", 0.0)
         self._seems_equal = self._is_one_type and not score
         with self._lock:
@@ -66,50 +71,50 @@ class Comparison:
             self.counts.update({name: int(count) for name, count in found.items() if name.startswith(_COUNTS)})
             is_contender = len(self.worst) < WORST_SHOWN or (-score, chunk.offsets.offset) < self.worst[-1][:2]
         if score and is_contender:
-            elements = self._worst_of(chunk, rows, pairing)
+            elements = self._worst_of(chunk, rows, variant)
             with self._lock:
                 self.worst = sorted(self.worst + elements)[:WORST_SHOWN]
 
-    def _tally(self, rows: list[View]) -> tuple[Pairing, dict[str, float], list[float]]:
-        """By the cheapest kernel that turns out to serve. The last item is what the squares were scaled by."""
-        pairing, scales = self._pairing, [1.0, 1.0]
+    def _tally(self, rows: list[View]) -> tuple[Variant, dict[str, float], list[float]]:
+        """The cheapest kernel that serves gives the totals. With them come its variant and the scale of each norm."""
+        variant, scales = self._variant, [1.0] * len(NORMS)
 
         def measured() -> dict[str, float]:
-            return self._scanner.tally(differences.tally(pairing), rows, (self._rule.atol, self._rule.rtol, *scales))
+            return self._scanner.tally(differences.tally(variant), rows, (self._rule.atol, self._rule.rtol, *scales))
 
         if self._seems_equal:
             found = self._scanner.tally(differences.agreement, rows, [1.0])
-            if _is_squarable(found["wanted"], pairing.precision):
-                return pairing, found, scales
+            if _is_squarable(found["wanted"], variant.precision):
+                return variant, found, scales
         found = measured()
-        if pairing.precision == ir.F32:
-            may_fail = pairing.criterion == "tolerance" and found["score"] > _SURELY_WITHIN
-            in_range = (
-                all(_is_squarable(found[name], ir.F32) for name in self._squares) and found["relative"] < math.inf
-            )
-            if may_fail or not in_range:
-                pairing = pairing._replace(precision=ir.F64)
+        largest = [found.get(name, 0.0) for name in NORMS]
+        fits = [_is_squarable(most, variant.precision) for most in largest]
+        if variant.precision == ir.F32:
+            may_fail = variant.criterion == "tolerance" and found["score"] > _SURELY_WITHIN
+            if may_fail or not all(fits) or found["relative"] == math.inf:
+                variant = variant._replace(precision=ir.F64)
                 found = measured()
-        elif not all(fits := [_is_squarable(found[name], ir.F64) for name in self._squares]):
-            largest = zip(fits, map(found.__getitem__, self._squares), strict=True)
-            scales = [1.0 if fit else 2.0**600 if most < 1 else 2.0**-600 for fit, most in largest]
-            pairing = pairing._replace(is_guarded=True)
+        elif not all(fits):
+            scales = [
+                1.0 if fit else 2.0**600 if most < 1 else 2.0**-600 for fit, most in zip(fits, largest, strict=True)
+            ]
+            variant = variant._replace(is_guarded=True)
             found = measured()
-        return pairing, found, scales
+        return variant, found, scales
 
-    def _worst_of(self, chunk: Chunk, rows: list[View], pairing: Pairing) -> list[_Element]:
-        """Few chunks get here: only those that beat the worst so far."""
+    def _worst_of(self, chunk: Chunk, rows: list[View], variant: Variant) -> list[_Element]:
+        """The chunk's worst elements are described in full. Only a chunk that beats the worst so far gets here."""
         import numpy as np
 
         from tilecli.reference import formats, workspace
 
         size, (got, want) = rows[0].size, chunk.views
-        table = View.dense(self._scanner.room("ranking", 24 * size), dtypes.F64, (3, size))
+        table = View.dense(self._scanner.scratch("ranking", 24 * size), dtypes.F64, (3, size))
         tolerances = [(ir.F64, self._rule.atol), (ir.F64, self._rule.rtol)]
         outputs = [table.laid_out((size,), (1,), index * size) for index in range(3)]
-        self._scanner.executor.map(differences.ranking(pairing), rows, outputs, tolerances)
+        self._scanner.executor.map(differences.ranking(variant), rows, outputs, tolerances)
         scores, ulps, errors = workspace.read(table)
-        # The greatest of each stretch gives a floor for the worst few that leaves little to sort.
+        # The greatest of each segment gives a floor for the worst few that leaves little to sort.
         peaks = np.maximum.reduceat(scores, np.arange(0, size, max(size // 256, 1)))
         picks = np.flatnonzero(scores >= max(np.sort(peaks)[-WORST_SHOWN:][0], math.ulp(0)))
         offsets = np.full(picks.shape, chunk.offsets.offset)
@@ -135,13 +140,17 @@ class Comparison:
             elements.append(_Element(-float(scores[at]), offset, details))
         return elements
 
-    @property
-    def frobenius(self) -> float:
-        error, wanted = self._squares.values()
+    def frobenius(self, name: str = "error") -> float:
+        """The Frobenius norm of one of `NORMS` is given relative to WANT's."""
+        error, wanted = self._squares[name], self._squares["wanted"]
         return float((error / wanted).sqrt()) if wanted and error.is_finite() else math.inf if error else 0.0
 
     def histogram(self) -> list[dict[str, Any]]:
-        above = [math.prod(self._shape) - self.counts["clashes"], *(self.counts[f"over {end}"] for end in BIN_ENDS), 0]
+        above = [
+            math.prod(self._shape) - self.counts["mismatches"],
+            *(self.counts[f"over {end}"] for end in BIN_ENDS),
+            0,
+        ]
         ends = pairwise((-1, *BIN_ENDS, None))
         return [
             {"from": (low or 0) + 1, "to": high, "count": more - fewer}

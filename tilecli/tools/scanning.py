@@ -1,4 +1,4 @@
-"""What `compare` and `info` share: one pass over arrays in chunks, each tallied by a compiled kernel on the CPU."""
+"""`compare` and `info` make one pass over their arrays in chunks, and reduce each with a compiled CPU kernel."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,8 +18,9 @@ from tilecli_kernels.arithmetic import Number, parts
 from tilecli_kernels.ir import Value
 from tilecli_kernels.kernel import Kernel, Port, input_element, scalar_argument
 
-# From an element of each array and some f64 scalars: by name, how to combine a term over the elements, and the term.
+# For each name, the kind of reduction and the term that one element adds to it.
 Terms = Mapping[str, tuple[folds.Kind, Value]]
+# A tally takes an element of each array, then some f64 scalars, and gives that element's terms.
 Tally = Callable[..., Terms]
 
 # Counts are summed in f32, which is exact up to 2**24.
@@ -27,7 +28,7 @@ _MOST_ELEMENTS = 1 << 20
 
 
 class Chunk(NamedTuple):
-    """Matching boxes in host memory, with their axes in the first's storage order."""
+    """A chunk is the same box of each array, in host memory, with its axes in the first array's storage order."""
 
     views: list[View]
     # Each element's offset in C order, as a view without memory.
@@ -39,7 +40,7 @@ def count_of(condition: Value) -> tuple[folds.Kind, Value]:
 
 
 def peak_of(size: Value) -> tuple[folds.Kind, Value]:
-    """Of values that are not negative. The `abs` says so, and makes the maximum one instruction."""
+    """The term is reduced to its maximum. It is never negative; `abs` says so, which makes that one instruction."""
     return "max", abs(size)
 
 
@@ -52,7 +53,7 @@ def _kernel(tally: Tally, ports: tuple[Port, ...], scalars: int) -> tuple[Kernel
 
 
 class Scanner:
-    """It runs on the CPU whatever the backend: a pass is bound by reading, and a device should not judge itself."""
+    """A scanner always runs on the CPU: a pass is bound by reading, and a device should not judge itself."""
 
     def __init__(self, session: Session, record: Record, memory: int | None) -> None:
         self.executor: Executor = session.executor_on(
@@ -61,7 +62,7 @@ class Scanner:
         self._thread = threading.local()
 
     def scan(self, views: Sequence[View], visit: Callable[[Chunk], None]) -> None:
-        """Calls `visit` from several threads."""
+        """The views have one shape. `visit` sees each chunk of them once, from any of several threads."""
         shape, executor = views[0].shape, self.executor
         # A chunk's copies, and the three f64 for each element that `compare` may ask for, fit beside it.
         most = max(min(_MOST_ELEMENTS, executor.room // executor.device.workers // 128), 1 << 10)
@@ -82,29 +83,29 @@ class Scanner:
 
         executor.stream([*views, View(None, dtypes.I64, shape, c_strides(shape))], [], work)
 
-    def room(self, purpose: object, nbytes: int) -> HostBuffer:
-        """Memory that this thread reuses."""
-        rooms: dict[object, HostBuffer] = vars(self._thread).setdefault("rooms", {})
-        if purpose not in rooms or rooms[purpose].nbytes < nbytes:
-            rooms[purpose] = HostBuffer.allocate(nbytes)
-        return rooms[purpose]
+    def scratch(self, purpose: object, nbytes: int) -> HostBuffer:
+        """Each thread has one buffer for each purpose, which its next call returns again."""
+        buffers: dict[object, HostBuffer] = vars(self._thread).setdefault("buffers", {})
+        if purpose not in buffers or buffers[purpose].nbytes < nbytes:
+            buffers[purpose] = HostBuffer.allocate(nbytes)
+        return buffers[purpose]
 
     def rows(self, chunk: Chunk) -> list[View]:
-        """Each of its views as one row. One that is laid out otherwise is copied, by the kernel that transposes."""
+        """Each of the chunk's views becomes one row. A view that is not contiguous is copied first."""
         rows = []
         for index, view in enumerate(chunk.views):
             moving, dense = view.storage_order, c_strides(view.shape)
             if moving and any(n > 1 and a != b for n, a, b in zip(view.shape, view.strides, dense, strict=True)):
-                copy = View.dense(self.room(index, view.size * view.dtype.size), view.dtype, view.shape)
+                copy = View.dense(self.scratch(index, view.size * view.dtype.size), view.dtype, view.shape)
                 self.executor.copy(view, copy)
                 view = copy
             rows.append(view.laid_out((view.size,), (1 if moving else 0,)))
         return rows
 
     def tally(self, tally: Tally, rows: Sequence[View], scalars: Sequence[float] = ()) -> dict[str, float]:
-        """The function is traced once for each set of types, so it should be a lasting object."""
+        """The rows are reduced to one total for each term. Kernels are cached by `tally`, so reuse that object."""
         kernel, names = _kernel(tally, tuple([row.port for row in rows]), len(scalars))
-        totals = self.room("totals", 8 * len(names))
+        totals = self.scratch("totals", 8 * len(names))
         outputs = [View(totals, dtypes.F64, rows[0].shape, (0,), index) for index in range(len(names))]
         self.executor.device.run(kernel, [*rows, *outputs], scalars)
         return dict(zip(names, totals.window(0, 8 * len(names)).cast("d"), strict=True))

@@ -1,0 +1,1 @@
+"""The `info` command: the layout, range and special values of arrays."""

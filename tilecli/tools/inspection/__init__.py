@@ -1,1 +1,0 @@
-"""The passes of `compare` and `info` over their arrays, and their displays."""
