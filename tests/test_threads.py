@@ -6,7 +6,7 @@ import pytest
 from tilecli.system import threads
 
 
-def team_of_three():
+def three_workers():
     barrier, members = threading.Barrier(3, timeout=20), set()
 
     def worker(items):
@@ -18,23 +18,23 @@ def team_of_three():
 
 
 def test_threads_are_reused():
-    first = team_of_three()
+    first = three_workers()
     assert len(first) == 3
-    assert team_of_three() == first
+    assert three_workers() == first
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_starts_its_own_threads():
-    team_of_three()
+    three_workers()
     if not (child := os.fork()):
         try:
-            os._exit(len(team_of_three()))
+            os._exit(len(three_workers()))
         finally:
             os._exit(0)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
 
 
-def test_a_failure_stops_the_team_and_is_raised():
+def test_a_failure_stops_the_other_workers_and_is_raised():
     done = []
 
     def worker(items):

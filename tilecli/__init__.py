@@ -5,6 +5,8 @@ from importlib.machinery import PathFinder
 
 __version__ = "0.1.0"
 
+import_module("tilecli.system.forks")  # it must be watching before the first lazy import begins
+
 
 def __getattr__(name: str) -> object:
     """The Python API, which `__init__.pyi` spells out. It loads on first use, so the command does not pay for it."""

@@ -3,9 +3,11 @@
 import contextlib
 import ctypes
 import mmap
+import os
+import resource
 from collections.abc import Callable
 from functools import cache, lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilecli.errors import DeviceMemoryError, InputError
 from tilecli.views import Shape, View
@@ -20,9 +22,46 @@ _MAPPED_FROM = 1 << 16
 _HUGE_PAGES_FROM = 1 << 22
 _word_at = ctypes.c_size_t.from_address
 
+# Buffers leave this much of a limited address space to Python and the C libraries, some of which abort without it.
+_HEADROOM = 12 << 20
+# Each limit on the address space: its option of `ulimit`, and the field of /proc/self/statm that it caps.
+_ULIMITS = {resource.RLIMIT_AS: ("-v", 0), resource.RLIMIT_DATA: ("-d", 5)}
+
+
+class Ulimit(NamedTuple):
+    """A limit on the memory that this process may map, and the bytes that are free under it."""
+
+    free: int
+    option: str
+    nbytes: int
+
+
+def ulimits() -> list[Ulimit]:
+    """Returns those of `ulimit -v` and `ulimit -d` that are set."""
+    found = []
+    for which, (option, field) in _ULIMITS.items():
+        limit = resource.getrlimit(which)[0]
+        if limit != resource.RLIM_INFINITY and os.path.exists("/proc/self/statm"):
+            with open("/proc/self/statm", "rb", buffering=0) as usage:
+                used = int(usage.read(256).split()[field]) * mmap.PAGESIZE
+            found.append(Ulimit(limit - used - _HEADROOM, option, limit))
+    return found
+
+
+def require_room(purpose: str, nbytes: int, code_bytes: int = 0) -> None:
+    """Raises `DeviceMemoryError` unless the ulimits leave room for so much data, and a library's code beside it."""
+    for limit in ulimits():
+        needed = nbytes + (code_bytes if limit.option == "-v" else 0)
+        if needed > limit.free:
+            message = (
+                f"`ulimit {limit.option} {limit.nbytes >> 10}` leaves {max(limit.free, 0) >> 20} MiB, "
+                f"too little for {purpose} ({-(-needed >> 20)} MiB)"
+            )
+            raise DeviceMemoryError(message, f"raise the limit, or lift it with `ulimit {limit.option} unlimited`")
+
 
 class HostBuffer:
-    """Bytes at an address, kept alive by `owner`."""
+    """A buffer in host memory: so many bytes at an address, which stay valid while `owner` lives."""
 
     __slots__ = ("address", "nbytes", "owner")
 
@@ -31,10 +70,11 @@ class HostBuffer:
 
     @classmethod
     def allocate(cls, nbytes: int) -> "HostBuffer":
-        """Zeroed memory."""
+        """Returns a new buffer of zeros, or raises `DeviceMemoryError`."""
         if nbytes < _MAPPED_FROM:
             small = bytearray(nbytes or 1)
             return cls(ctypes.addressof(ctypes.c_char.from_buffer(small)), nbytes, small)
+        require_room("a buffer", nbytes)
         try:
             pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
         except OSError as error:
@@ -45,7 +85,7 @@ class HostBuffer:
         return cls(ctypes.addressof(ctypes.c_char.from_buffer(pages)), nbytes, pages)
 
     def window(self, start: int, nbytes: int) -> memoryview:
-        """Some of its bytes, which keep it alive."""
+        """Returns a memoryview of part of the buffer, which keeps the buffer alive."""
         everything = _Everything.from_address(self.address + start)
         vars(everything)["buffer"] = self
         return memoryview(everything).cast("B")[:nbytes]
@@ -101,7 +141,7 @@ def numpy_dtype(dtype: DType) -> "np.dtype[Any]":
 
 
 def element_type(numpy_type: "np.dtype[Any]") -> DType:
-    """The type of a NumPy or CuPy array, including the spellings that `np.load` gives narrow types."""
+    """Returns the element type for a NumPy dtype, including the spellings that `np.load` gives narrow types."""
     if numpy_type.names and len(numpy_type.names) == 1:
         name = numpy_type.names[0]
     else:
@@ -113,7 +153,7 @@ def element_type(numpy_type: "np.dtype[Any]") -> DType:
 
 
 def as_numpy(view: View) -> "NDArray[Any]":
-    """A view of host memory as an array, without a copy unless its bytes are swapped."""
+    """Returns a view of host memory as a NumPy array, which is a copy only if its bytes are swapped."""
     array = _untyped(view, f"V{view.dtype.size}")
     if view.swapped:
         element = f"c{view.dtype.size}" if view.dtype.is_complex else f"u{view.dtype.size}"
@@ -122,7 +162,7 @@ def as_numpy(view: View) -> "NDArray[Any]":
 
 
 def numpy_maker(view: View) -> "Callable[[HostBuffer], NDArray[Any]]":
-    """A quick `as_numpy` for this layout, in native byte order. The caller keeps each buffer alive."""
+    """Returns a quick `as_numpy` for buffers with this layout and native byte order. The caller keeps them alive."""
     import numpy as np
 
     size = view.dtype.size
@@ -134,7 +174,7 @@ def numpy_maker(view: View) -> "Callable[[HostBuffer], NDArray[Any]]":
 
 @lru_cache(maxsize=1024)
 def element_layout(numpy_type: "np.dtype[Any]", byte_strides: Shape) -> tuple[DType, Shape | None]:
-    """A NumPy or CuPy array's type, and its strides in elements if they are whole."""
+    """Returns an array's element type, and its strides in elements, or None if they are not whole elements."""
     dtype = element_type(numpy_type)
     whole = not any(stride % dtype.size for stride in byte_strides)
     return dtype, tuple(stride // dtype.size for stride in byte_strides) if whole else None

@@ -1,4 +1,4 @@
-"""Host buffers that are used again. Faulting in fresh pages takes as long as a job on a few MiB does."""
+"""A pool of host buffers. Faulting in fresh pages takes as long as a job on a few MiB does."""
 
 import contextlib
 import weakref
@@ -6,11 +6,11 @@ import weakref
 from tilecli.host import HostBuffer
 
 _POOLED = range(1 << 16, (16 << 20) + 1)
-_MOST_KEPT = 64 << 20
+_MOST_SPARE_BYTES = 64 << 20
 
 
 class Pool:
-    """A size that it lacks empties it, so it never holds more than was in use at once."""
+    """Reuses freed buffers. A request for a new size empties it, so it never holds more than was in use at once."""
 
     def __init__(self) -> None:
         # Appending and removing are atomic; a lock could not be taken by the finalisers, which run at any moment.
@@ -36,9 +36,9 @@ class Pool:
         return None
 
     def _give_back(self, pages: HostBuffer) -> None:
-        if pages.nbytes + sum(spare.nbytes for spare in self._spare.copy()) <= _MOST_KEPT:
+        if pages.nbytes + sum(spare.nbytes for spare in self._spare.copy()) <= _MOST_SPARE_BYTES:
             self._spare.append(pages)
 
 
 class _Lease:
-    """Lives as long as the buffer that it owns."""
+    """The owner of a pooled buffer. When it is collected, the pages return to the pool."""

@@ -6,10 +6,12 @@ import os
 from tilecli.backend.protocol import Device, DeviceInfo
 
 PROTOCOL_VERSION = 1
+# Even a driver for processors keeps threads of its own, which a forked child would wait for in vain.
+FORK_SAFE = False
 
 
 def _import_pyopencl() -> None:
-    """With its own caches off, as they fail where the home folder is read-only. It reads the switch once."""
+    """Imports PyOpenCL with its own caches off, as they fail where the home folder is read-only."""
     unset = "PYOPENCL_NO_CACHE" not in os.environ
     os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
     try:

@@ -1,4 +1,4 @@
-"""OpenCL C to kernels."""
+"""Compiles OpenCL C into kernels."""
 
 import contextlib
 import warnings
@@ -7,8 +7,8 @@ from functools import cache
 import pyopencl as cl
 from pyopencl.characterize import has_src_build_cache
 
-from tilecli.backend.cache import cached
 from tilecli.errors import DeviceError
+from tilecli.system.cache import cached
 from tilecli_kernels.gpu.unit import Source
 
 _OPTIONS = ["-cl-fp32-correctly-rounded-divide-sqrt", "-w"]
@@ -28,7 +28,7 @@ def build(context: cl.Context, source: Source) -> cl.Kernel:
 
 
 def _program(context: cl.Context, text: str) -> cl.Program:
-    """Its binary is kept on disk, unless the driver is known to do that itself."""
+    """Builds a program, and caches its binary on disk unless the driver is known to do that itself."""
     (device,) = context.devices
 
     @cache

@@ -4,7 +4,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 import tilecli
 from tilecli.reference import matrices
 from tilecli.system.blas_threads import serial_blas
-from tilecli_cpu import blas
+from tilecli_cpu import libraries
 
 
 def counts():
@@ -36,7 +36,7 @@ def test_a_check_in_several_blocks_has_a_serial_blas(monkeypatch):
 
 
 def test_a_streamed_batch_has_a_serial_blas(cli, monkeypatch):
-    seen = spy(monkeypatch, blas, "_numpy_product")
+    seen = spy(monkeypatch, libraries, "numpy_product")
     np.save("a.npy", np.ones((8, 70, 70), "f4"))
     with threadpool_limits(2, "blas"):
         cli.run("gemm", "a.npy", "a.npy", "-o", "c.npy", "--backend", "cpu", "--memory", "64M")

@@ -1,4 +1,4 @@
-"""Where a job's time goes, by stage."""
+"""Measures the time that a job spends in each of its stages."""
 
 import threading
 import time
@@ -12,7 +12,7 @@ STAGES: tuple[Stage, ...] = get_args(Stage)
 
 
 class Clock:
-    """Time in a nested stage counts for that stage alone. Threads that work side by side count their mean."""
+    """The seconds of each stage of one job. Time in a nested stage counts for that stage alone."""
 
     def __init__(self) -> None:
         self.seconds: dict[Stage, float] = dict.fromkeys(STAGES, 0.0)
@@ -30,6 +30,7 @@ class Clock:
             _running.reset(token)
 
     def absorb(self, worker: "Clock", workers: int) -> None:
+        """Adds the times of one of several threads that worked side by side, so that their mean counts."""
         with self._lock:
             for name, seconds in worker.seconds.items():
                 self.seconds[name] += seconds / workers
@@ -39,7 +40,7 @@ class Clock:
 
 
 class _Stage:
-    """A class, as every chunk enters several and a generator is slower."""
+    """Times one block. It is a class because every chunk enters several, and a generator is slower."""
 
     __slots__ = ("_began", "_clock", "_name", "_outer")
 

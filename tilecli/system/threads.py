@@ -1,4 +1,4 @@
-"""Runs one function on several threads."""
+"""A pool of threads that run one function side by side, and are used again by later jobs."""
 
 import contextlib
 import os
@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 from queue import SimpleQueue
 from typing import TypeVar
 
-from tilecli.errors import InputError
-from tilecli.system import clock
+from tilecli import host
+from tilecli.errors import DeviceMemoryError, InputError
+from tilecli.system import clock, limits
 
 Item = TypeVar("Item")
 
-# The seconds after which a wait looks up. An endless one misses a signal that comes just before it, or to another
+# The seconds after which a wait is begun again. An endless one misses a signal that comes just before it, or to another
 # thread, as Python handles signals only when the main thread runs.
 PATIENCE = 0.1
 
@@ -24,32 +25,32 @@ os.register_at_fork(after_in_child=_idle.clear)
 
 
 def core_count() -> int:
-    """The cores that this process may use, or `TILECLI_THREADS`."""
+    """Returns the count of threads to compute on: `TILECLI_THREADS`, or what the process's limits allow."""
     if chosen := os.environ.get("TILECLI_THREADS"):
         if not chosen.isdecimal() or int(chosen) < 1:
             raise InputError(f"TILECLI_THREADS is `{chosen}`", "set it to a positive whole number, or unset it")
         return int(chosen)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(limits.visible_cores(), limits.most_threads())
 
 
-def in_team() -> bool:
-    """Whether this thread is one of several sharing work, so that it should not start more."""
-    return getattr(_state, "in_team", False)
+def is_worker() -> bool:
+    """Tells whether this thread is one of several that `share` runs, and so should not start more."""
+    return getattr(_state, "is_worker", False)
 
 
 def stop_if_abandoned() -> None:
-    """For long waits: raises once another thread of this one's team has failed or been interrupted."""
-    if in_team() and _state.failures:
+    """Raises if another worker of the same `share` has failed or been interrupted. Long waits call it."""
+    if is_worker() and _state.failures:
         raise _AbandonedError
 
 
 class _AbandonedError(Exception):
-    """It follows the failure that caused it, so no caller sees it."""
+    """Ends a worker after another has failed. `share` raises that first failure, so no caller sees this one."""
 
 
 def share(items: Iterable[Item], worker: Callable[[Iterator[Item]], None], count: int) -> None:
     """Runs `count` workers, this thread among them, which draw from the items until none is left or one fails."""
-    if count <= 1 or in_team():
+    if count <= 1 or is_worker():
         worker(iter(items))
         return
     source, lock, failures, job_clock = iter(items), threading.Lock(), list[BaseException](), clock.current()
@@ -64,7 +65,7 @@ def share(items: Iterable[Item], worker: Callable[[Iterator[Item]], None], count
             yield item
 
     def work() -> None:
-        _state.in_team, _state.failures = True, failures
+        _state.is_worker, _state.failures = True, failures
         try:
             with clock.Clock().running() as own:
                 worker(draw())
@@ -73,7 +74,7 @@ def share(items: Iterable[Item], worker: Callable[[Iterator[Item]], None], count
         except BaseException as failure:
             failures.append(failure)
         finally:
-            _state.in_team = False
+            _state.is_worker = False
 
     finishes: list[threading.Event] = []
     try:
@@ -94,10 +95,14 @@ def share(items: Iterable[Item], worker: Callable[[Iterator[Item]], None], count
 
 
 def start(work: Callable[[], None]) -> threading.Event:
-    """Hands work to a waiting thread, which is several times quicker than starting one."""
+    """Hands work to an idle thread, or else a new one. Raises `RuntimeError` if a limit allows no more threads."""
     try:
         inbox = _idle.pop()
     except IndexError:
+        try:  # Python waits forever for a thread that runs out of memory as it starts
+            host.require_room("a thread", limits.stack_bytes())
+        except DeviceMemoryError as error:
+            raise RuntimeError(error.message) from error
         inbox = SimpleQueue()
         threading.Thread(target=_serve, args=(inbox,), daemon=True).start()
     finish = threading.Event()

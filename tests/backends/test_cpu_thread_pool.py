@@ -8,17 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tilecli_cpu.jit import Jit
-from tilecli_cpu.team import Team
+from tilecli_cpu.thread_pool import ThreadPool
 
 KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
 
 
 @pytest.fixture(scope="module")
-def team():
-    return Team(Jit(), 3)
+def thread_pool():
+    return ThreadPool(Jit(), 3)
 
 
-def covers(team, units, nbytes, words=b"words", each_piece=lambda: None):
+def covers(thread_pool, units, nbytes, words=b"words", each_piece=lambda: None):
     pieces = []
 
     @KERNEL
@@ -26,12 +26,12 @@ def covers(team, units, nbytes, words=b"words", each_piece=lambda: None):
         each_piece()
         pieces.append((begin, end, given))
 
-    team.sharing(kernel, units, nbytes)(words, 0, units)
+    thread_pool.sharing(kernel, units, nbytes)(words, 0, units)
     begins, ends, given = zip(*sorted(pieces), strict=True)
     return (*begins, units) == (0, *ends) and set(given) == {words}
 
 
-def three_take_part(team):
+def three_take_part(thread_pool):
     barrier, members = threading.Barrier(3, timeout=20), set()
 
     def meet():
@@ -39,26 +39,26 @@ def three_take_part(team):
             members.add(threading.get_ident())
             barrier.wait()
 
-    return covers(team, 12, 1 << 24, each_piece=meet) and len(members) == 3
+    return covers(thread_pool, 12, 1 << 24, each_piece=meet) and len(members) == 3
 
 
 @pytest.mark.parametrize("nbytes", [1, 1 << 20, 1 << 24, 1 << 32])
-def test_each_unit_is_done_once(team, nbytes):
+def test_each_unit_is_done_once(thread_pool, nbytes):
     for units in (1, 2, 11, 12, 13, 1025, 100_003, 2**33 + 1):
-        assert covers(team, units, nbytes)
+        assert covers(thread_pool, units, nbytes)
 
 
-def test_launches_from_several_threads_do_not_mix(team):
+def test_launches_from_several_threads_do_not_mix(thread_pool):
     with ThreadPoolExecutor(3) as pool:
-        assert all(pool.map(lambda n: covers(team, 50 + n, 1 << 24, b"%d" % n), range(200)))
+        assert all(pool.map(lambda n: covers(thread_pool, 50 + n, 1 << 24, b"%d" % n), range(200)))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_child_gets_its_own_helpers(team):
-    assert covers(team, 12, 1 << 24)
+def test_a_forked_child_gets_its_own_helpers(thread_pool):
+    assert covers(thread_pool, 12, 1 << 24)
     if not (child := os.fork()):
         try:
-            os._exit(int(three_take_part(team)))
+            os._exit(int(three_take_part(thread_pool)))
         finally:
             os._exit(0)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1

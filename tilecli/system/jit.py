@@ -1,0 +1,69 @@
+"""Turns LLVM IR into functions of this process. Their code is cached on disk, so a repeated job loads no LLVM."""
+
+import os
+import threading
+from functools import cache
+from itertools import takewhile
+from typing import NamedTuple
+
+from tilecli.system import elf, forks, llvm
+from tilecli.system.cache import cached
+
+# The lines of /proc/cpuinfo that tell one kind of processor from another, on x86-64 and on Arm.
+_IDENTIFYING = (b"vendor_id", b"cpu family", b"model", b"stepping", b"flags", b"Features", b"CPU ")
+
+_lock = threading.RLock()
+# Each function's address, and what keeps it valid for the life of the process.
+_loaded: dict[tuple[str, str, bool], tuple[int, object]] = {}
+
+
+class HostProcessor(NamedTuple):
+    """This machine's processor, in LLVM's terms."""
+
+    triple: str
+    name: str
+    features: str
+
+
+@cache
+def _compiler_version() -> object:
+    """Identifies LLVM without loading it: by llvmlite's version, and by its library and our use of that."""
+    import llvmlite
+
+    folder = os.path.join(llvmlite.__path__[0], "binding")
+    paths = [os.path.join(folder, name) for name in sorted(os.listdir(folder)) if "llvmlite" in name]
+    return llvmlite.__version__, [(each.st_size, each.st_mtime_ns) for each in map(os.stat, [*paths, llvm.__file__])]
+
+
+def _processor_identity() -> list[bytes]:
+    try:
+        with open("/proc/cpuinfo", "rb") as lines:
+            return [line for line in takewhile(bytes.strip, lines) if line.startswith(_IDENTIFYING)]
+    except OSError:
+        return []
+
+
+@cache
+def host_processor() -> HostProcessor:
+    """Describes the processor. Machines that share a cache each get their own answer."""
+
+    def ask_llvm() -> bytes:
+        with forks.postponed, _lock:
+            return "\n".join(llvm.host_processor()).encode()
+
+    identity = _processor_identity()
+    answer = cached(("processor", identity, _compiler_version()), ask_llvm) if identity else ask_llvm()
+    return HostProcessor(*answer.decode().split("\n"))
+
+
+def address_of_function(source: str, name: str, *, baseline: bool = False) -> int:
+    """Compiles a module once. With `baseline`, it uses only what every processor of this architecture has."""
+    key = source, name, baseline
+    with forks.postponed, _lock:
+        if key not in _loaded:
+            target = host_processor()._replace(name="", features="") if baseline else host_processor()
+            object_file = cached(
+                (source, target, _compiler_version()), lambda: llvm.compile_object(source, target.name, target.features)
+            )
+            _loaded[key] = elf.link(object_file, name) or llvm.link(object_file, name)
+        return _loaded[key][0]
