@@ -1,4 +1,4 @@
-"""Finds backend plugins, and chooses a device for a job. A plugin is imported only when it is asked for."""
+"""Finds backend plugins, and chooses a device for a job. A plugin is imported only when it may be needed."""
 
 import os
 import sys
@@ -6,42 +6,79 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import cache
-from importlib.metadata import EntryPoint, entry_points
-from typing import NamedTuple
+from importlib import import_module
+from typing import TYPE_CHECKING, NamedTuple, cast
 
+from tilecli import host
 from tilecli.backend.protocol import PROTOCOL_VERSION, Backend, Device, DeviceInfo
 from tilecli.errors import DeviceError, InputError, TileError, suggestion
-from tilecli.system import clock
+from tilecli.system import clock, forks, libraries
+from tilecli.system.cache import cached
 from tilecli.system.threads import core_count
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
 
 AUTO = "auto"
 # What one core does in the time that a GPU backend takes to start; docs/performance.md has the measurements.
 GPU_FROM_FLOPS_PER_CORE = 2e10
-_ACCELERATORS = ("cuda", "opencl")
-_OWN = ("cpu", *_ACCELERATORS)
+_GROUP = "tilecli.backends"
 
 _open: dict[DeviceInfo, Device] = {}
-_opening = threading.Lock()
+_opening = threading.RLock()
+# Each backend whose driver would not work in a forked child, with the process that started the driver.
+_driver_owners: dict[str, int] = {}
 
 
 class Choice(NamedTuple):
+    """A device for a job. `reason` says why `auto` took it, and which devices were passed over."""
+
     device: Device
-    # Why `auto` took it, and which devices were passed over.
     reason: str | None = None
 
 
 @cache
-def plugins() -> dict[str, EntryPoint]:
-    """Of two with one name, tilecli's own counts, or else the first on the import path."""
-    found: dict[str, EntryPoint] = {}
-    for entry in entry_points(group="tilecli.backends"):
-        if entry.name not in found or (entry.name in _OWN and entry.value == f"tilecli_{entry.name}"):
-            found[entry.name] = entry
+def _built_in() -> dict[str, str]:
+    """Returns the module of each backend that tilecli's own package registers. The first is the default.
+
+    The list is cached on disk, as importing `importlib.metadata` and searching with it is a fifth of a small job.
+    """
+
+    def search() -> bytes:
+        from importlib.metadata import distribution
+
+        entries = distribution("tilecli").entry_points.select(group=_GROUP)
+        return "\n".join(f"{entry.name}={entry.value}" for entry in entries).encode()
+
+    listing = cached((_GROUP, __file__, os.stat(__file__).st_mtime_ns), search)
+    return dict(line.split("=") for line in listing.decode().splitlines())
+
+
+@cache
+def plugins() -> "dict[str, EntryPoint]":
+    """Returns every backend's entry point, tilecli's own first. Of two with one name, the earlier counts."""
+    from importlib.metadata import EntryPoint, entry_points
+
+    found = {name: EntryPoint(name, module, _GROUP) for name, module in _built_in().items()}
+    for entry in entry_points(group=_GROUP):
+        found.setdefault(entry.name, entry)
     return found
 
 
+def default_backend() -> str:
+    """Returns the name of the backend that computes in host memory, and needs no driver."""
+    return next(iter(_built_in()))
+
+
+def host_device() -> Device:
+    """Returns the default backend's device, whatever the options and the environment ask for."""
+    return open_device(devices(default_backend())[0])
+
+
 def backend_name(given: str, place: str | None = None) -> str:
-    """A backend's name as registered, or `auto`."""
+    """Returns a backend's name as it is registered, or `auto`, whatever the letter case."""
+    if given == AUTO or given in _built_in():
+        return given
     names = {name.lower(): name for name in (AUTO, *plugins())}
     if given.lower() not in names:
         raise InputError(f"there is no backend `{given}`", suggestion(given, names), place)
@@ -49,22 +86,26 @@ def backend_name(given: str, place: str | None = None) -> str:
 
 
 @contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def _calling_plugin(name: str) -> Iterator[None]:
+    """Times a block as start-up, and reports any failure in it against that backend."""
     try:
-        with clock.stage("startup"):
+        with clock.stage("startup"), forks.postponed:
             yield
     except TileError as error:
         error.place = error.place or f"backend {name}"
         raise
     except (Exception, SystemExit) as error:
         hint = f"reinstall or remove the package that provides `{plugins()[name].value}`"
+        for limit in host.ulimits():
+            hint = f"raise `ulimit {limit.option}`; if that is not the cause, {hint}"
         raise DeviceError(f"{type(error).__name__}: {error}", hint, f"backend {name}") from error
 
 
 @cache
 def _backend(name: str) -> Backend:
+    libraries.obey_limits()
     with redirect_stdout(sys.stderr):  # standard output may be carrying an array or JSON
-        backend: Backend = plugins()[name].load()
+        backend = cast(Backend, import_module(_built_in()[name]) if name in _built_in() else plugins()[name].load())
     if backend.PROTOCOL_VERSION != PROTOCOL_VERSION:
         message = f"it speaks protocol {backend.PROTOCOL_VERSION}, and this tilecli speaks {PROTOCOL_VERSION}"
         raise DeviceError(message, "upgrade the older of the two")
@@ -73,20 +114,27 @@ def _backend(name: str) -> Backend:
 
 @cache
 def devices(name: str) -> list[DeviceInfo]:
-    """A backend's devices, of which there is at least one."""
-    with _blaming(name):
-        found = list(_backend(name).devices())
+    """Returns a backend's devices, of which there is at least one."""
+    with _calling_plugin(name):
+        backend = _backend(name)
+        found = list(backend.devices())
         if not all(isinstance(info, DeviceInfo) for info in found):
             raise TypeError("devices() must give a list of DeviceInfo")
         if not found:
-            raise DeviceError("it has no device", "check its driver, or use --backend cpu")
+            raise DeviceError("it has no device", f"check its driver, or use --backend {default_backend()}")
+        if not getattr(backend, "FORK_SAFE", not any(info.is_gpu for info in found)):
+            _driver_owners.setdefault(name, os.getpid())
     return [info._replace(backend=name) for info in found]
 
 
 def open_device(info: DeviceInfo) -> Device:
-    """A device is started once, and serves every later job."""
+    """Starts a device, or returns the one that an earlier job started."""
+    if info.backend in _driver_owners and _driver_owners[info.backend] != os.getpid():
+        message = "its driver was started before this process was forked, and does not survive a fork"
+        hint = f'start processes with multiprocessing.get_context("spawn"), or use the backend {default_backend()}'
+        raise DeviceError(message, hint, f"backend {info.backend}")
     if info not in _open:
-        with _blaming(info.backend), _opening:
+        with _calling_plugin(info.backend), _opening:
             if info.problem:
                 raise DeviceError(f"{info.name} cannot be used: {info.problem}", "see `tilecli backends` for others")
             if info not in _open:
@@ -98,7 +146,7 @@ def open_device(info: DeviceInfo) -> Device:
 
 
 def _matching(name: str, wanted: str | None) -> list[DeviceInfo]:
-    """The devices with this number, or this text in their name; GPUs first."""
+    """Returns the devices with this number, or this text in their name, GPUs first."""
     found = devices(name)
     if wanted is not None:
         by_number = [info for info in found if str(info.number) == wanted]
@@ -122,35 +170,43 @@ def _first_to_start(candidates: list[DeviceInfo], *reasons: str) -> Choice:
     raise type(first)("; ".join(failure.message for failure in failures), first.hint, first.place) from first
 
 
-def _passed_over(failure: DeviceError) -> str:
+def _passed_over(failure: TileError) -> str:
     return f"passed over {failure}"
 
 
 def requested(backend: str | None, device: str | None) -> tuple[str, str | None]:
-    """The backend and device that the options, or else the environment, name."""
+    """Returns the backend and the device that the options, or else the environment, name."""
     name = backend_name(backend or os.environ.get("TILECLI_BACKEND") or AUTO, None if backend else "TILECLI_BACKEND")
     return name, device or os.environ.get("TILECLI_DEVICE") or None
 
 
+def _on_accelerator(name: str, wanted: str | None, failures: list[TileError]) -> Choice:
+    """Starts a backend's first GPU that works. With a device named, a built-in backend may offer a processor too."""
+    candidates = [info for info in _matching(name, wanted) if info.is_gpu or (wanted and name in _built_in())]
+    if not candidates:
+        raise DeviceError("it has no GPU", place=f"backend {name}")
+    reason = f"it has device `{wanted}`" if wanted else "enough arithmetic to repay a GPU's start-up"
+    return _first_to_start(candidates, reason, *map(_passed_over, failures))
+
+
 def choose(backend: str | None = None, device: str | None = None, flops: float = 0.0) -> Choice:
-    """The device for a job. A named backend never falls back."""
+    """Chooses and starts the device for a job with so much arithmetic. A named backend never falls back."""
     name, wanted = requested(backend, device)
     if name != AUTO:
         return _first_to_start(_matching(name, wanted))
     if wanted is None and flops < GPU_FROM_FLOPS_PER_CORE * core_count():
-        return Choice(open_device(devices("cpu")[0]), "too little arithmetic to repay a GPU's start-up and transfers")
-    failures: list[DeviceError] = []
-    for name in filter(plugins().__contains__, _ACCELERATORS):
+        return Choice(host_device(), "too little arithmetic to repay a GPU's start-up and transfers")
+    failures: list[TileError] = []
+    for name in plugins():
         try:
-            candidates = [info for info in _matching(name, wanted) if info.is_gpu or wanted]
-            if not candidates:
-                raise DeviceError("it has no GPU", place=f"backend {name}")
-            reason = f"it has device `{wanted}`" if wanted else "enough arithmetic to repay a GPU's start-up"
-            return _first_to_start(candidates, reason, *map(_passed_over, failures))
-        except DeviceError as failure:
+            if name != default_backend():
+                return _on_accelerator(name, wanted, failures)
+        except TileError as failure:
             failures.append(failure)
     try:
-        return _first_to_start(_matching("cpu", wanted), *map(_passed_over, failures))
+        return _first_to_start(_matching(default_backend(), wanted), *map(_passed_over, failures))
     except DeviceError as failure:
+        if wanted is None:
+            raise
         message = "; ".join(map(str, [*failures, failure]))
         raise DeviceError(message, "`tilecli backends` lists the devices") from failure
