@@ -175,3 +175,45 @@ def test_a_full_rank_update_must_be_exactly_symmetric(monkeypatch, rng):
     monkeypatch.setattr(Plan, "run", lopsided)
     with pytest.raises(CheckError, match=r"at \[2, 7\]"):
         tilecli.syrk(normal(rng, (9, 30), "f32"), check=True)
+
+
+@pytest.mark.parametrize("operation", ["gemm", "trmm", "symm"])
+@pytest.mark.parametrize(
+    ("name", "large"), [("f32", 1e25), ("bf16", 1e25), ("c64", 1e25), ("f64", 1e200), ("c128", 1e200)]
+)
+@pytest.mark.parametrize("planted", [np.inf, np.nan])
+def test_a_product_must_be_finite_if_its_exact_value_is(spoil, operation, name, large, planted):
+    a, b = np.eye(20), np.ones((20, 20))
+    a[-1, -1] = b[-1, -1] = large
+    operands = a.astype(TYPES[name]), b.astype(TYPES[name])
+    spoil(lambda _: planted)
+    with pytest.raises(CheckError, match=r"1 of 400 .* at \[19, 19\], is (inf|nan)") as failure:
+        getattr(tilecli, operation)(*operands, alpha=1 / large, check=True, backend="cpu")
+    assert "overflowed" in failure.value.hint
+
+
+def test_terms_that_overflow_and_cancel_must_not_give_an_infinity(spoil):
+    a, b = np.float32([[1, 1], [1e30, -1e30]]), np.float32([[1, 1e30], [1, 1e30]])
+    spoil(lambda _: np.inf)
+    with pytest.raises(CheckError, match=r"at \[1, 1\], is inf"):
+        tilecli.gemm(a, b, check=True, backend="cpu")
+
+
+@pytest.mark.parametrize(("name", "large"), [("f32", 1e25), ("f64", 1e200)])
+def test_a_true_overflow_is_judged_and_right(cli, name, large):
+    a = np.full((9, 9), large, TYPES[name])
+    assert cli.json("gemm", a, a, "--check")["details"]["check"]["unjudged"] == 0
+
+
+def test_a_check_that_judges_no_element_fails(cli):
+    x = np.float32([1, -1, 1e-9])
+    assert "no element of the result could be judged" in cli.refuses(
+        "eval", "1 / sum(x)", f"x={cli.file(x)}", "--check", code=1
+    )
+    some = cli.file(np.stack([x, abs(x)]))
+    assert cli.json("eval", "1 / row_sum(x)", f"x={some}", "--check")["details"]["check"]["unjudged"] == 1
+
+
+def test_an_undecided_condition_is_not_judged(cli):
+    x = cli.file(np.float32([[1, -1, 1e-9], [1, 1, 1]]))
+    assert cli.json("eval", "row_sum(x) > 0", f"x={x}", "--check")["details"]["check"]["unjudged"] == 1

@@ -27,7 +27,7 @@ _GENERATOR_BYTES = 160
 def verify(
     request: Request, result: View, executor: Executor, kept: Mapping[Node, View] = {}, bound: Bound = "rigorous"
 ) -> dict[str, Any]:
-    """Details for the record, or a `CheckError` that names the worst element.
+    """A right result gives details for the record. A wrong one, or one that cannot be judged, raises `CheckError`.
 
     `kept` has the routines' operands and results from the run. Each routine is judged on the operands that it really
     got, and its result is then taken as given, so no bound is widened by the one before.
@@ -42,7 +42,7 @@ def verify(
     result, passes = workspace.reachable(result), []
 
     def operand_of(node: Node) -> View:
-        """An array in the order that the routine read it; one that a kernel computed is judged first."""
+        """The array is returned as the routine read it. One that a kernel computed is judged first."""
         if node.op == "view":
             return operand_of(node.args[0]).rearranged(node.attribute, node.shape)
         if node not in known:

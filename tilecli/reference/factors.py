@@ -1,4 +1,4 @@
-"""Each matrix routine as the sum that BLAS defines, over blocks of the matrices that its operands stand for."""
+"""Each matrix routine is restated as the sum that BLAS defines, over the matrices that its operands stand for."""
 
 from typing import Literal, NamedTuple
 
@@ -18,11 +18,13 @@ def read_wide(view: View) -> Array:
 
 
 def below_diagonal(box: Box) -> Array:
-    """Row minus column."""
+    """Each element of the box gets its row minus its column."""
     return indices(box[-2:], (1, -1))
 
 
 class Matrix(NamedTuple):
+    """A stored array stands for this matrix. The forms "non-unit", "unit" and "zero" are triangles' diagonals."""
+
     view: View
     conjugated: bool = False
     form: Literal["general", "non-unit", "unit", "zero", "symmetric", "hermitian"] = "general"
@@ -37,7 +39,7 @@ class Matrix(NamedTuple):
         return self._replace(view=self.view.transposed, conjugated=self.conjugated != (trans == "c"), side=-self.side)
 
     def _depths(self, box: Box) -> tuple[int, int]:
-        """The least and the greatest distance of a block's elements into the triangle."""
+        """A block's elements lie from the first to the second of these distances into the triangle."""
         rows, columns = box[-2:]
         least, most = sorted((self.side * (rows.start - columns.stop + 1), self.side * (rows.stop - 1 - columns.start)))
         return least, most
@@ -46,7 +48,7 @@ class Matrix(NamedTuple):
         return self.form in ("non-unit", "unit", "zero") and self._depths(box)[1] < 0
 
     def block(self, box: Box) -> tuple[Array, Array]:
-        """Its values in f64, and which of them take part."""
+        """The block's values come in f64, with a mask of those that take part in a product."""
         values, counted = read_wide(self.view[box]), np.True_
         if self.form != "general" and self._depths(box)[0] <= 0:
             depth = self.side * below_diagonal(box)
@@ -113,7 +115,7 @@ def _sided(side: str, scalar: complex, a: Matrix, b: Matrix) -> Term:
 
 
 def _beside(side: str, b: View, *others: View) -> list[View]:
-    """B and the arrays of the result's shape, as matrices."""
+    """If B is a vector, it and the other arrays of the result's shape become columns or rows."""
     lifted = _as_column if side == "left" else _as_row
     return [lifted(view) if len(b.shape) == 1 else view for view in (b, *others)]
 

@@ -1,4 +1,4 @@
-"""The number formats in NumPy: decoding, rounding and encoding, from their definitions."""
+"""The number formats are decoded, rounded and encoded in NumPy, straight from their definitions."""
 
 from functools import cache
 from typing import Any, TypeAlias
@@ -21,7 +21,7 @@ def least_subnormal(dtype: DType) -> float:
 
 
 def float_type(dtype: DType) -> Any:
-    """The NumPy type that holds one decoded part."""
+    """This NumPy type holds one decoded part of an element."""
     return np.float64 if dtype.is_wide else np.float32
 
 
@@ -30,18 +30,18 @@ def format_of(values: Array) -> DType:
 
 
 def widened(values: Array) -> Array:
-    """In a type with more digits. For f64 that is the platform's long double."""
+    """The values move to a type with more digits. For f64 that is the platform's long double."""
     return values.astype(np.float64 if values.dtype == np.float32 else np.longdouble)
 
 
 def stored_as(dtype: DType) -> DType:
-    """The type under which NumPy reads the same bytes."""
+    """NumPy reads the type's bytes as this type, which is an unsigned integer where it has none of its own."""
     return {1: dtypes.U8, 2: dtypes.U16}[dtype.size] if dtype.is_narrow or dtype == dtypes.BOOL else dtype
 
 
 @cache
 def _byte_values(dtype: DType) -> Array:
-    """By code. NaNs keep their sign and payload, so that only the positive quiet one decodes to NumPy's."""
+    """The table has each fp8 code's value. NaNs keep their sign and payload, so only one decodes to NumPy's."""
     codes = np.arange(128)
     field, fraction = codes >> dtype.fraction_bits, codes % (1 << dtype.fraction_bits)
     values = np.ldexp(fraction * dtype.eps + (field > 0), np.maximum(field, 1) - dtype.bias).astype(np.float32)
@@ -52,7 +52,7 @@ def _byte_values(dtype: DType) -> Array:
 
 
 def decoded(stored: Array, dtype: DType) -> Array:
-    """Narrow floats as f32; the other types as they are."""
+    """Narrow floats become f32, and the other types stay as they are."""
     if dtype == dtypes.BOOL:
         return stored != 0
     if dtype == dtypes.BF16:
@@ -63,7 +63,7 @@ def decoded(stored: Array, dtype: DType) -> Array:
 
 
 def encoded(values: Array, dtype: DType) -> Array:
-    """The inverse of `decoded`, after rounding."""
+    """The values are rounded to the type, and returned as it stores them."""
     if not dtype.is_narrow:
         return values.astype(dtype.numpy_name)
     values = quiet(rounded(values, dtype))
@@ -80,19 +80,19 @@ def bits_of(values: Array) -> Array:
 
 
 def quiet(values: Array) -> Array:
-    """With the positive quiet NaN for every NaN."""
+    """Every NaN becomes the positive quiet one."""
     missing = np.isnan(values)
     return np.where(missing, np.nan, values) if missing.any() else values
 
 
 def spacing(values: Array, dtype: DType) -> Array:
-    """One ULP of the type at each of these f32 or f64 values. Past its range, the ULP at its end."""
+    """Each f32 or f64 value gets the size of the type's ULP there, or at the end of the range if it lies beyond."""
     binade = (bits_of(values) & bits_of(values.dtype.type(np.inf))).view(values.dtype)
     return np.clip(binade, least_normal(dtype), 2.0 ** (dtype.bias + (not dtype.has_infinity))) * dtype.eps
 
 
 def rounded(values: Array, dtype: DType, *, saturate: bool = False) -> Array:
-    """Real values rounded once, to nearest even, to the type or its parts."""
+    """Real values are rounded once, to nearest even, to the type or its parts."""
     if values.dtype.kind != "f":
         values = values.astype(np.float64)
     if saturate:
@@ -111,7 +111,7 @@ def parts_of(values: Array) -> tuple[Array, ...]:
 
 
 def joined(parts: "tuple[Array, ...] | list[Array]") -> Array:
-    """The inverse of `parts_of`. Multiplying by 1j would turn infinities into NaN."""
+    """The parts become one real or complex array. Multiplying by 1j would turn infinities into NaN."""
     if len(parts) == 1:
         return parts[0]
     values = np.empty(np.broadcast(*parts).shape, np.result_type(*parts, np.complex64))
@@ -120,7 +120,7 @@ def joined(parts: "tuple[Array, ...] | list[Array]") -> Array:
 
 
 def shown(value: Array, dtype: DType) -> str:
-    """One decoded element, with enough digits to tell it from its neighbours."""
+    """One decoded element is written with enough digits to tell it from its neighbours."""
     if not dtype.is_inexact:
         return str(value)
     real, *imaginary = (str(float_type(dtype)(part)) for part in parts_of(value))
@@ -128,5 +128,5 @@ def shown(value: Array, dtype: DType) -> str:
 
 
 def shown_bits(stored: Array) -> str:
-    """One stored element."""
+    """One stored element is written in hexadecimal, part by part."""
     return " ".join(f"0x{int(bits_of(part)):0{2 * part.itemsize}x}" for part in parts_of(stored))

@@ -1,4 +1,4 @@
-"""Judges a matrix routine's result, element by element, against f64 products of its operands."""
+"""A matrix routine's result is held, element by element, to an error bound around the f64 sums of `products`."""
 
 import cmath
 import math
@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilecli.reference import formats, spans
-from tilecli.reference.factors import Definition, Term, below_diagonal, define, read_wide
+from tilecli.reference.factors import Definition, below_diagonal, define, read_wide
 from tilecli.reference.formats import Array
+from tilecli.reference.products import BlockSum
 from tilecli.reference.spans import Number, Span, exact
 from tilecli.reference.verdicts import Bound, Verdict
 from tilecli.reference.workspace import Workspace, extents_of, filling, read, read_stored
@@ -24,92 +25,10 @@ _ELEMENTS_IN_A_BLOCK = 1 << 20
 _BYTES_FOR_EACH = 128
 # Complex products and split operands pass through values a few times larger than the sum.
 _HEADROOM = 4
-# Sizes summed in f32 then widen a bound by under 0.1%.
-_LONGEST_ROUGH_SUM = 4096
-
-
-class _Sum:
-    """One block of the terms, added up with their infinities and NaNs set apart."""
-
-    def __init__(self, extents: Shape) -> None:
-        self.total: Array = np.zeros(extents)
-        # G, the sum of the terms' sizes; and the largest that a partial sum may be, whenever the scalar is applied.
-        self.size: Array = self.total
-        self.peak: Array = self.total
-        # How much an absolute error in one factor's elements is multiplied.
-        self.leverage: Array = np.float64(0)
-        # 0, or the infinity or NaN that the terms come to.
-        self.special: Array = np.float64(0)
-
-    def add(self, scalar: complex, total: Array, size: Array, special: Array) -> None:
-        if not cmath.isfinite(scalar):
-            # With nothing to multiply, an infinite scalar may or may not come into play.
-            self.special = self.special + np.where((size != 0) | (special != 0), np.nan, 0)
-            self.size = self.size + np.inf
-            return
-        self.total = self.total + (total if scalar == 1 else scalar * total)
-        self.size = self.size + (size if abs(scalar) == 1 else abs(scalar) * size)
-        self.peak = self.peak + max(abs(scalar), 1) * size
-        self.special = self.special + math.copysign(1, scalar.real) * special
-
-    def add_product(self, scalar: complex, term: Term, box: Box, step: int, working: DType) -> None:
-        *batch, rows, columns = box
-        roughly = working == dtypes.F32 and cmath.isfinite(scalar) and step <= _LONGEST_ROUGH_SUM
-        total, size, special = np.zeros(extents_of(box)), np.zeros(extents_of(box)), np.float64(0)
-        if term.left.view.dtype.is_complex or term.right.view.dtype.is_complex:
-            total = total.astype(np.complex128)
-        for start in range(0, term.left.view.shape[-1], step):
-            depth = slice(start, min(start + step, term.left.view.shape[-1]))
-            boxes = (*batch, rows, depth), (*batch, depth, columns)
-            if term.left.is_empty(boxes[0]) or term.right.is_empty(boxes[1]):
-                continue
-            (a, a_counted), (b, b_counted) = term.left.block(boxes[0]), term.right.block(boxes[1])
-            sizes = abs(a), abs(b)
-            sums = sizes[0].sum(-1, keepdims=True), sizes[1].sum(-2, keepdims=True)
-            if not (np.isfinite(sums[0]).all() and np.isfinite(sums[1]).all()):
-                special = special + _special_terms(a, a_counted, b, b_counted)
-                a, b = np.where(np.isfinite(a), a, 0), np.where(np.isfinite(b), b, 0)
-                sizes = abs(a), abs(b)
-                sums = sizes[0].sum(-1, keepdims=True), sizes[1].sum(-2, keepdims=True)
-            total += a @ b
-            size += _size_of_product(*sizes, roughly=roughly)
-            if scalar != 1:
-                self.leverage = self.leverage + sums[0] + sums[1]
-        self.add(scalar, total, size, special)
-
-    def add_values(self, scalar: complex, values: Array) -> None:
-        finite = np.isfinite(values)
-        if finite.all():
-            self.add(scalar, values, abs(values), np.float64(0))
-        else:
-            special = np.where(finite, 0, np.nan if values.dtype.kind == "c" else values)
-            self.add(scalar, np.where(finite, values, 0), np.where(finite, abs(values), 0), special)
-
-
-def _size_of_product(a: Array, b: Array, *, roughly: bool) -> Array:
-    """A bound needs few digits, so f32 will do, raised by the most that it can lose. Underflow is allowed for."""
-    if roughly and np.isfinite(rough := a.astype(np.float32) @ b.astype(np.float32)).all():
-        return rough * np.float64(1 + (a.shape[-1] + 2) * dtypes.F32.eps)
-    return a @ b
-
-
-def _special_terms(a: Array, a_counted: Array, b: Array, b_counted: Array) -> Array:
-    """Counts the terms with a factor that is not finite. Unless all are infinities of one sign, they make NaN."""
-
-    def counts(x: Array, y: Array) -> Array:
-        return x.astype(np.float64) @ y.astype(np.float64)
-
-    a_counted, b_counted = np.broadcast_to(a_counted, a.shape), np.broadcast_to(b_counted, b.shape)
-    terms = counts(~np.isfinite(a), b_counted) + counts(a_counted, ~np.isfinite(b))
-    signed = 0
-    if a.dtype.kind != "c" and b.dtype.kind != "c":
-        a_sign, b_sign = np.nan_to_num(np.sign(a)), np.nan_to_num(np.sign(b))
-        signed = counts(a_sign * np.isinf(a), b_sign) + counts(a_sign, b_sign * np.isinf(b))
-    return np.where(terms == 0, 0, np.where(abs(signed) == terms, signed * np.inf, np.nan))
 
 
 class _Estimate(NamedTuple):
-    """Of a block of the result, where its terms are finite."""
+    """An estimate describes a block of the result, where its terms are finite."""
 
     centre: Array
     # G, and the error that underflow and earlier roundings may add.
@@ -122,6 +41,8 @@ class _Estimate(NamedTuple):
 
 
 class _Check:
+    """A check turns a routine's definition into the span that each element of its result must lie in."""
+
     def __init__(self, given: Definition, operands: list[View], bound: Bound, saturate: bool) -> None:
         self._given, self._saturate, self._dtype = given, saturate, given.result.dtype
         self._working = dtypes.F64 if any(view.dtype.is_wide for view in (*operands, given.result)) else dtypes.F32
@@ -156,7 +77,7 @@ class _Check:
         return want
 
     def _copied(self, box: Box) -> Number:
-        """The triangle that is not computed."""
+        """The triangle that is not computed mirrors the other, or keeps the addend's values."""
         given = self._given
         source = given.result.transposed if given.mirrored else given.addend
         values = read(source[box]) if source else np.zeros(1)
@@ -165,8 +86,8 @@ class _Check:
         # Two arrays for the ends, as a conjugated zero may have either sign.
         return tuple(spans.rounded(Span(part, part[...]), self._dtype, saturate=self._saturate) for part in parts)
 
-    def _sum(self, box: Box, step: int) -> _Sum:
-        given, found = self._given, _Sum(extents_of(box))
+    def _sum(self, box: Box, step: int, *, extended: bool = False) -> BlockSum:
+        given, found = self._given, BlockSum(extents_of(box), extended=extended)
         for scalar, term in zip(self._scalars, given.terms, strict=True):
             found.add_product(scalar, term, box, step, self._working)
         if given.addend and self._beta != 0:
@@ -174,9 +95,10 @@ class _Check:
             found.add_values(
                 self._beta, np.where(below_diagonal(box), values, values.real) if given.hermitian else values
             )
-        return found
+        in_range = np.isfinite(found.size).all() and np.isfinite(found.leverage).all()
+        return found if in_range or extended else self._sum(box, step, extended=True)
 
-    def _estimate(self, found: _Sum, box: Box) -> _Estimate:
+    def _estimate(self, found: BlockSum, box: Box) -> _Estimate:
         given, tiny, touched = self._given, formats.least_subnormal(self._working), found.special != 0
         most = max([1, *map(abs, self._scalars)])
         # BLAS may scale a factor before it multiplies.
@@ -188,8 +110,8 @@ class _Check:
         estimate = _Estimate(found.total, found.size, slack, peak, unknown)
         return self._solved(estimate, found, box) if given.is_solve else estimate
 
-    def _solved(self, estimate: _Estimate, found: _Sum, box: Box) -> _Estimate:
-        """From the sum of the other terms of an equation to its unknown."""
+    def _solved(self, estimate: _Estimate, found: BlockSum, box: Box) -> _Estimate:
+        """The estimate of an equation's other terms becomes that of its unknown."""
         (centre, size, slack, peak, unknown), dtype = estimate, self._dtype
         if dtype.real != self._working:  # the other unknowns were rounded after they were used
             slack = slack + dtype.eps * size / 2 + formats.least_subnormal(dtype) * found.leverage
@@ -218,15 +140,22 @@ class _Check:
         vague = dtype.is_complex or given.is_solve or not all(map(cmath.isfinite, [*self._scalars, self._beta]))
         vague = vague | (np.isnan(got) & any(scalar != 1 for scalar in self._scalars))
         settled = escaped & touched & vague
-        want = []
-        for part, own in zip((centre.real, centre.imag), formats.parts_of(got), strict=False):
+        exact_parts = (centre.real, centre.imag)[: dtype.parts]
+        fits = (abs(exact_parts[0]) <= dtype.largest) & (abs(exact_parts[-1]) <= dtype.largest)
+        # A narrow solve's centre comes from unknowns that were rounded after use, so it is not the exact value.
+        must_be_finite = fits & (not given.is_solve or dtype.real == working)
+        want, owns = [], formats.parts_of(got)
+        for part, own in zip(exact_parts, owns, strict=True):
             span = spans.rounded(spans.around(part, radius, np.float64), dtype, saturate=self._saturate)
+            span = span.finite(must_be_finite, dtype.largest)
             span = spans.choose(exact(settled), exact(own), span) if settled.any() else span
-            want.append(span.opened(unknown | (escaped & overflows & ~settled)))
+            # Where the exact value overflows too, the order of the terms decides which infinity or NaN comes out.
+            arbitrary = escaped & overflows & ~(fits | settled)
+            want.append(span.opened(unknown | (arbitrary & ~span.admits(own) if arbitrary.any() else arbitrary)))
         return tuple(want)
 
     def _escaped(self, got: Array) -> Array:
-        """Which elements are not finite, or were clamped."""
+        """An element has escaped its type's range if it is not finite, or was clamped."""
         escaped = ~np.isfinite(got)
         for part in formats.parts_of(got) if self._saturate else ():
             escaped = escaped | (abs(part) == self._dtype.largest)
@@ -241,7 +170,7 @@ class _Check:
 
 
 def _blocks(given: Definition, area: int) -> tuple[Shape, int]:
-    """The extents of a block of the result and the length of a stretch of its sums, with no array above `area`."""
+    """The extents of a block of the result, and the step along K, are such that no array exceeds `area` elements."""
     *batch, rows, columns = (max(extent, 1) for extent in given.result.shape)
     side = math.isqrt(area)
     step = max(min(given.depth, area // min(max(rows, columns), side)), 1)
@@ -260,7 +189,7 @@ def check_routine(
     saturate: bool,
     bound: Bound,
 ) -> dict[str, Any]:
-    """`error` is the largest found beyond the result's own rounding, and `limit` the most allowed, both in eps * G."""
+    """The details' `error` is the largest beyond the result's rounding, and `limit` the most allowed, in eps * G."""
     given = define(workspace, routine, operands, result, saturate=saturate)
     check, verdict = _Check(given, operands, bound, saturate), Verdict(given.result, result.shape, subject)
     dtype: DType = result.dtype

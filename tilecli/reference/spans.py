@@ -17,7 +17,7 @@ from tilecli_kernels.dtypes import DType
 
 
 class Span(NamedTuple):
-    """What each element may be: from `low` to `high`, or NaN where `nan` is true. NaN ends leave only NaN.
+    """A span is an interval for each element: from `low` to `high`, or NaN where `nan` is true or the ends are NaN.
 
     An exact span has one array for both ends, and only then does the sign of a zero count.
     """
@@ -47,11 +47,23 @@ class Span(NamedTuple):
         return (self.low == -np.inf) & (self.high == np.inf)
 
     def each_end(self, function: Callable[[Array], Array]) -> "Span":
-        """For a function that never decreases and makes no NaN."""
+        """The function is applied to both ends, so it must never decrease, nor make a NaN."""
         return exact(function(self.low)) if self.is_exact else Span(function(self.low), function(self.high), self.nan)
 
     def to(self, numpy_type: type) -> "Span":
         return self.each_end(lambda end: end.astype(numpy_type, copy=False))
+
+    def admits(self, values: Array) -> Array:
+        """Each value is tested against its interval, without regard to the sign of a zero or the bits of a NaN."""
+        return ((self.low <= values) & (values <= self.high)) | (np.isnan(values) & (self.nan | np.isnan(self.low)))
+
+    def finite(self, where: Array, largest: float) -> "Span":
+        """Infinities and NaN are ruled out in these places."""
+        where = where & (self.reaches_infinity | self.nan)
+        if not where.any():
+            return self
+        low, high = (np.where(where, np.clip(end, -largest, largest), end) for end in (self.low, self.high))
+        return Span(low, high, self.nan & ~where)
 
     def opened(self, where: Array) -> "Span":
         """Anything at all may stand in these places."""
@@ -69,13 +81,13 @@ def exact(values: Array) -> Span:
 
 
 def around(centre: Array, radius: Array, numpy_type: type) -> Span:
-    """An infinity or NaN in the middle has no radius."""
+    """The span reaches `radius` each way from `centre`, unless that is an infinity or NaN."""
     radius = np.where(np.isfinite(centre), radius, 0)
     return Span((centre - radius).astype(numpy_type), (centre + radius).astype(numpy_type))
 
 
 def corners(function: Callable[..., Array], *operands: Span) -> Span:
-    """For a function that is monotonic in each operand, and NaN where one is."""
+    """The function is tried at each corner, so it must be monotonic in each operand, and NaN where one is."""
     results = [function(*corner) for corner in itertools.product(*(operand.ends for operand in operands))]
     if len(results) == 1:
         return exact(results[0])
@@ -122,7 +134,7 @@ def magnitude(x: Span) -> Span:
 
 
 def disc(z: Number) -> tuple[Array, Array]:
-    """A centre, in a wider type, and a radius that cover every value. The radius is NaN where one may be NaN."""
+    """A centre, in a wider type, and a radius cover every value. The radius is NaN where a value may be NaN."""
     centres = []
     radius: Array = 0.0
     for part in z:

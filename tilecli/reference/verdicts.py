@@ -1,7 +1,8 @@
-"""Holds a result to the reference, box by box, and remembers the worst element."""
+"""A verdict holds a result to the reference's spans, box by box, and remembers the worst element."""
 
 import math
 import threading
+from functools import reduce
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -13,19 +14,27 @@ from tilecli.reference.spans import Number, Span
 from tilecli.reference.workspace import indices, read_stored
 from tilecli.runtime.chunks import Box
 from tilecli.views import Shape, View, c_strides
+from tilecli_kernels import dtypes
+from tilecli_kernels.dtypes import DType
 
 # What a sum is held to: the bound that no right answer exceeds, the one for random data, or equality.
 Bound = Literal["rigorous", "random", "exact"]
 
 _HINT = "the backend or its device computed wrongly; `tilecli smoke` tests them, and another --backend may serve"
+_OVERFLOW_HINT = (
+    "if a partial sum or product overflowed, scale the operands down or compute in a wider type; "
+    "if not, `tilecli smoke` tests the backend"
+)
+_UNJUDGED_HINT = "rounding errors could make any value of these operands; a wider type may do, or leave out --check"
 
 
 class _Miss(NamedTuple):
-    """Ordered from the worst: the furthest, then the first."""
+    """A miss is a wrong element. Misses sort with the furthest first, and then by their place in the array."""
 
     nearness: float
     offset: int
     description: str
+    hint: str
 
 
 def _wrong(got: Array, want: Span) -> Array:
@@ -38,6 +47,13 @@ def _wrong(got: Array, want: Span) -> Array:
         return outside
     is_quiet_nan = formats.bits_of(got) == formats.bits_of(got.dtype.type(np.nan))
     return outside & ~(is_quiet_nan & (want.nan | np.isnan(want.low)))
+
+
+def _is_open(want: Span, dtype: DType) -> Array:
+    """An element is not judged where its span admits every finite value of the type."""
+    if not dtype.is_inexact:
+        return want.low != want.high if dtype == dtypes.BOOL else want.is_unbounded
+    return (want.low <= -dtype.largest) & (want.high >= dtype.largest)
 
 
 class Verdict:
@@ -56,7 +72,8 @@ class Verdict:
         got = formats.parts_of(formats.decoded(stored, self._result.dtype))
         wrongs = [_wrong(part, span) for part, span in zip(got, want, strict=True)]
         loose = [span for span in want if not span.is_exact]
-        unjudged = np.count_nonzero(np.broadcast_to(loose[0].is_unbounded, stored.shape)) if loose else 0
+        is_open = reduce(np.logical_or, (_is_open(span, self._result.dtype) for span in loose), np.False_)
+        unjudged = np.count_nonzero(np.broadcast_to(is_open, stored.shape)) if loose else 0
         misses, worst = 0, None
         if any(wrong.any() for wrong in wrongs):
             wrong = np.broadcast_to(wrongs[0] | wrongs[-1], stored.shape)
@@ -88,13 +105,18 @@ class Verdict:
             expected = f"{formats.shown(low, dtype)} ({bits})"
         description = f"is {formats.shown(got[at], dtype)} ({formats.shown_bits(stored[at])}), and should be {expected}"
         description += f": {ulps[at]:.3g} ULP away" if 0 < ulps[at] < math.inf else ""
-        return _Miss(-ulps[at], int(picked(indices(box, c_strides(self._result.shape)))[at]), description)
+        escaped = dtype.is_inexact and not all(abs(part[at]) < dtype.largest for part in formats.parts_of(got))
+        hint = _OVERFLOW_HINT if escaped and np.isfinite([low, high]).all() else _HINT
+        return _Miss(-ulps[at], int(picked(indices(box, c_strides(self._result.shape)))[at]), description, hint)
 
     def close(self) -> dict[str, Any]:
-        """Details for the record, or a `CheckError`."""
+        """The record's details are returned, unless an element is wrong or none was judged: that is a `CheckError`."""
         total = math.prod(self._shape)
         if self._worst:
             index = ", ".join(str(each) for each in np.unravel_index(self._worst.offset, self._shape or (1,)))
             count = f"{self._misses:,} of {total:,} elements of {self._subject} {'is' if self._misses == 1 else 'are'}"
-            raise CheckError(f"{count} wrong; the worst, at [{index}], {self._worst.description}", _HINT, "--check")
+            message = f"{count} wrong; the worst, at [{index}], {self._worst.description}"
+            raise CheckError(message, self._worst.hint, "--check")
+        if total and self._unjudged >= total:
+            raise CheckError(f"no element of {self._subject} could be judged", _UNJUDGED_HINT, "--check")
         return {"elements": total, "exact": self._exact, "unjudged": self._unjudged}

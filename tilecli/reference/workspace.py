@@ -1,4 +1,4 @@
-"""How the reference reaches arrays: as raw bytes, a box at a time, on every core, and never through a kernel."""
+"""The reference reaches arrays as raw bytes, a box at a time, on every core, and never through a kernel."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -25,7 +25,7 @@ _LEAST_ELEMENTS = 1 << 10
 
 
 def read_stored(view: View) -> Array:
-    """Of host memory or a file, in native byte order. An axis along which values repeat has extent 1."""
+    """A view of host memory or a file is read in native byte order. A broadcast axis gets extent 1."""
     distinct = tuple(
         extent if stride else min(extent, 1) for extent, stride in zip(view.shape, view.strides, strict=True)
     )
@@ -43,7 +43,7 @@ def read(view: View) -> Array:
 
 
 def write(view: View, values: Array) -> None:
-    """To part of what `Workspace.temporary` gave."""
+    """The values fill a view of an array that `Workspace.temporary` gave."""
     if view.size:
         flat = np.ascontiguousarray(np.broadcast_to(values, view.shape or (1,)), view.dtype.numpy_name).reshape(-1)
         view.memory.write(view, flat.view(np.uint8).data)
@@ -54,7 +54,7 @@ def extents_of(box: Box) -> Shape:
 
 
 def indices(box: Box, steps: Sequence[int], start: int = 0) -> Array:
-    """`start` plus each element's indices times the steps."""
+    """Each element of the box gets `start` plus the sum of its indices times the steps."""
     total = np.full((1,) * len(box), start, np.int64)
     for axis, (span, step) in enumerate(zip(box, steps, strict=True)):
         if step:
@@ -68,7 +68,7 @@ def clipped_boxes(shape: Shape, extents: Shape) -> Iterator[Box]:
 
 
 def filling(shape: Shape, elements: int) -> Shape:
-    """The extents of a box of at most so many elements, the last axes first."""
+    """The extents are those of a box of at most so many elements, which fills the last axes first."""
     extents = []
     for whole in reversed(shape):
         extents.append(max(min(whole, elements), 1))
@@ -77,6 +77,8 @@ def filling(shape: Shape, elements: int) -> Shape:
 
 
 class Workspace:
+    """A workspace shares one check's memory budget among its threads and temporary arrays."""
+
     def __init__(self, executor: Executor, *, for_matrices: bool) -> None:
         self._executor = executor
         self.budget = executor.memory or (_MATRIX_BUDGET if for_matrices else _DEFAULT_BUDGET)
@@ -87,7 +89,7 @@ class Workspace:
         np.empty(min(self.budget // 8, 1 << 24), np.uint8)
 
     def temporary(self, dtype: DType, shape: Shape) -> View:
-        """In host memory while a quarter of the budget lasts, then on disk."""
+        """The array lies in host memory while a quarter of the budget lasts, and then on disk."""
         nbytes = math.prod(shape) * dtype.size
         if self._kept + nbytes > self.budget // 4:
             return files.scratch(dtype, shape)
@@ -95,7 +97,7 @@ class Workspace:
         return View.dense(HostBuffer.allocate(nbytes), dtype, shape)
 
     def reachable(self, view: View) -> View:
-        """The view, or if it lies on a device, the same view of a copy of the bytes that it spans."""
+        """A view that lies on a device becomes the same view of a copy of its bytes. Any other is unchanged."""
         if not view.size:
             return replace(view, memory=HostBuffer.allocate(0))
         if isinstance(view.memory, HostBuffer) or not self._executor.device.holds(view.memory):
@@ -107,11 +109,11 @@ class Workspace:
         return replace(view, memory=copy.memory, offset=view.offset - first)
 
     def elements(self, bytes_for_each: int, most: int = _ELEMENTS_IN_A_BOX) -> int:
-        """How many one thread takes at a time."""
+        """One thread takes this many elements at a time."""
         return max(min(most, self.budget // 2 // self.workers // bytes_for_each), _LEAST_ELEMENTS)
 
     def extents(self, shape: Shape, views: Sequence[View], bytes_for_each: int) -> Shape:
-        """Of a box that reads these views, which have that shape, in long runs."""
+        """A box with these extents fits the budget, and reads the views, which have that shape, in long runs."""
         elements = self.elements(bytes_for_each)
         if math.prod(shape) <= elements:
             return filling(shape, elements)
