@@ -12,6 +12,7 @@ def __getattr__(name: str) -> object:
     """The Python API, which `__init__.pyi` spells out. It loads on first use, so the command does not pay for it."""
     if PathFinder.find_spec(name, __path__):  # `from tilecli import submodule` asks here first
         return import_module(f"tilecli.{name}")
+    import_module("tilecli.system.libraries").obey_limits()
     globals()[name] = found = import_module("tilecli.api.functions").public(name)
     return found
 

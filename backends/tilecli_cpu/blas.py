@@ -65,7 +65,7 @@ class BlasEngine(Engine):
     def side_by_side(self, extents: tuple[int, int, int]) -> AbstractContextManager[None]:
         if math.prod(extents) <= _MATMUL_PRODUCTS:  # BLAS keeps these on one thread anyway
             return super().side_by_side(extents)
-        libraries.scipy_functions()
+        libraries.scipy_blas()
         return serial_blas()
 
     def factor_type(self, product: Product) -> DType | None:

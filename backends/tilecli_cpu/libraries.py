@@ -1,10 +1,11 @@
-"""Calls the two copies of BLAS: SciPy's through its C pointers, so that blocks need no copy, and NumPy's `matmul`."""
+"""Calls the two copies of BLAS: SciPy's through its C symbols, so that blocks need no copy, and NumPy's `matmul`."""
 
 import ctypes
 import importlib.util
+import os
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache
 from importlib.machinery import PathFinder
@@ -24,27 +25,32 @@ _SERIAL_PRODUCTS = 1 << 10
 # Setting the thread count and restoring it takes as long as a call with this many.
 _CAPPED_PRODUCTS = 1 << 18
 
-_TABLE = "scipy.linalg.cython_blas"
 _CODE_BYTES = 28 << 20
 _loading = threading.Lock()
 
 
 @cache
-def scipy_functions() -> Mapping[str, object]:
-    """Loads SciPy's table of BLAS functions. Importing the package around it would take three times as long."""
+def scipy_blas() -> ctypes.CDLL:
+    """Opens SciPy's BLAS as a C library. Importing it would load NumPy too, which takes longer than a small solve."""
     with clock.stage("startup"), forks.postponed, _loading:
-        module = sys.modules.get(_TABLE)
+        package = importlib.util.find_spec("scipy")
+        folders = [os.path.join(folder, "linalg") for folder in (package and package.submodule_search_locations) or []]
+        module = PathFinder.find_spec("scipy.linalg.cython_blas", folders)
         if module is None:
-            package = importlib.util.find_spec("scipy.linalg")
-            spec = package and PathFinder.find_spec(_TABLE, package.submodule_search_locations)
-            if spec is None or spec.loader is None:
-                raise DeviceError("SciPy's BLAS was not found", "reinstall scipy")
-            with blas_threads.loading_blas("SciPy's BLAS", _CODE_BYTES):
-                module = importlib.util.module_from_spec(spec)
-                spec.loader.exec_module(module)
-            sys.modules.pop(_TABLE, None)  # so that a later import binds it to its package
-    capsules: Mapping[str, object] = module.__pyx_capi__
-    return capsules
+            raise DeviceError("SciPy's BLAS was not found", "reinstall scipy")
+        # A symbol is looked up in the libraries that the module links to as well.
+        with nullcontext() if module.name in sys.modules else blas_threads.loading_blas("SciPy's BLAS", _CODE_BYTES):
+            return ctypes.CDLL(module.origin)
+
+
+@cache
+def _routine(name: str) -> Callable[..., None]:
+    """Finds a routine with 32-bit integers by its Fortran name, to which SciPy's wheels add a prefix."""
+    library = scipy_blas()
+    for symbol in (f"scipy_{name}_", f"{name}$NEWLAPACK", f"{name}_"):
+        if hasattr(library, symbol):
+            return ctypes.CFUNCTYPE(None)((symbol, library))
+    raise DeviceError(f"SciPy's BLAS has no {name}", "install scipy from PyPI or conda-forge")
 
 
 def _guarded(function: Callable[..., object], products: int) -> Callable[..., object]:
@@ -60,16 +66,6 @@ def _guarded(function: Callable[..., object], products: int) -> Callable[..., ob
             function(*arguments)
 
     return guarded
-
-
-@cache
-def _routine(name: str) -> Callable[..., None]:
-    capsule = ctypes.py_object(scipy_functions()[name])
-    signature = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
-    return ctypes.CFUNCTYPE(None)(pointer(capsule, signature(capsule)))
 
 
 def call(name: str, dtype: DType, *arguments: str | int | complex | Stored) -> None:

@@ -4,24 +4,15 @@ import importlib
 import os
 
 from tilecli.backend.protocol import Device, DeviceInfo
+from tilecli.system import limits
 
 PROTOCOL_VERSION = 1
 # Even a driver for processors keeps threads of its own, which a forked child would wait for in vain.
 FORK_SAFE = False
 
-
-def _import_pyopencl() -> None:
-    """Imports PyOpenCL with its own caches off, as they fail where the home folder is read-only."""
-    unset = "PYOPENCL_NO_CACHE" not in os.environ
-    os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
-    try:
-        importlib.import_module("pyopencl")
-    finally:
-        if unset:
-            del os.environ["PYOPENCL_NO_CACHE"]
-
-
-_import_pyopencl()
+# PyOpenCL's own caches fail where the home folder is read-only. It reads this switch once.
+with limits.environment(PYOPENCL_NO_CACHE=os.environ.get("PYOPENCL_NO_CACHE", "1")):
+    importlib.import_module("pyopencl")
 
 
 def devices() -> list[DeviceInfo]:

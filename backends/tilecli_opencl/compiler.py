@@ -7,17 +7,27 @@ from functools import cache
 import pyopencl as cl
 from pyopencl.characterize import has_src_build_cache
 
+from tilecli import host
 from tilecli.errors import DeviceError
 from tilecli.system.cache import cached
 from tilecli_kernels.gpu.unit import Source
 
 _OPTIONS = ["-cl-fp32-correctly-rounded-divide-sqrt", "-w"]
+# A driver's compiler aborts the process when it runs out of memory. PoCL's first build loads its built-in library.
+_BYTES_TO_COMPILE, _BYTES_AT_FIRST = 48 << 20, 192 << 20
 
 # NVIDIA's driver leaves a log after every build.
 warnings.filterwarnings("ignore", "Non-empty compiler output", cl.CompilerWarning)
 
 
+@cache
+def _require_room_at_first() -> None:
+    host.require_room("the OpenCL compiler", _BYTES_AT_FIRST)
+
+
 def build(context: cl.Context, source: Source) -> cl.Kernel:
+    _require_room_at_first()
+    host.require_room("the OpenCL compiler", _BYTES_TO_COMPILE)
     try:
         return cl.Kernel(_program(context, source.text), source.name)
     except cl.Error as error:

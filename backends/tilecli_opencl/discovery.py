@@ -1,11 +1,16 @@
-"""The devices of every OpenCL platform, and whether each can keep tilecli's promises."""
+"""Lists the devices of every OpenCL platform, and tells whether each can compute exactly."""
 
 import contextlib
+import os
+from functools import cache
 
 import pyopencl as cl
 
+from tilecli import host
 from tilecli.backend.protocol import DeviceInfo
 from tilecli.errors import DeviceError
+from tilecli.system import limits
+from tilecli.system.threads import core_count
 
 _GET_A_DRIVER = (
     "install your GPU's OpenCL driver, or PoCL for the processor (`apt install pocl-opencl-icd`), or use --backend cpu"
@@ -16,10 +21,28 @@ _EXACT_F32 = {
     cl.device_fp_config.INF_NAN: "it has no infinities and NaNs",
     cl.device_fp_config.ROUND_TO_NEAREST: "it does not round to nearest",
 }
+# What PoCL takes to start, with its own copy of LLVM: data, data for each thread beside its stack, and code.
+_DRIVER_BYTES, _BYTES_FOR_A_THREAD, _DRIVER_CODE_BYTES = 32 << 20, 24 << 20, 256 << 20
+
+
+@cache
+def _require_room_for_drivers() -> None:
+    """Drivers abort the process when they run out of memory. They are loaded once, so one success is enough."""
+    threads = core_count() * (_BYTES_FOR_A_THREAD + limits.stack_bytes())
+    host.require_room("an OpenCL driver", _DRIVER_BYTES + threads, _DRIVER_CODE_BYTES)
 
 
 def all_devices() -> list[cl.Device]:
-    """In the loader's order of platforms, which gives them their numbers."""
+    """Returns the devices in the loader's order of platforms, which gives them their numbers."""
+    _require_room_for_drivers()
+    # PoCL starts a thread for each core unless one of these, from older and newer versions, says otherwise.
+    names = ("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT")
+    is_capped = core_count() < limits.visible_cores() and os.environ.keys().isdisjoint(names)
+    with limits.environment(**dict.fromkeys(names if is_capped else (), str(core_count()))):
+        return _list_devices()
+
+
+def _list_devices() -> list[cl.Device]:
     try:
         platforms = cl.get_platforms()
     except cl.Error as error:

@@ -7,12 +7,14 @@ import pyopencl as cl
 from pyopencl.tools import ImmediateAllocator, MemoryPool
 
 from tilecli.errors import DeviceMemoryError
-from tilecli.host import HostBuffer
+from tilecli.host import HostBuffer, require_room
+from tilecli.system import limits
 
 # The pool rounds a size up by less than one part in 2**this.
 _SIZE_BITS = 4
 # Pinning less memory takes longer than it saves.
 _PINNED_FROM = 1 << 20
+_DRIVER_HEADROOM = 64 << 20
 
 
 class OpenClBuffer:
@@ -25,7 +27,7 @@ class OpenClBuffer:
 
 
 class Memory:
-    """Freed buffers are used again without a wait, which is safe as all work is on one in-order queue.
+    """A device's pool of buffers. Freed ones are reused without a wait, as all work is on one in-order queue.
 
     It serves one thread at a time.
     """
@@ -40,19 +42,30 @@ class Memory:
 
     @property
     def free(self) -> int:
-        """OpenCL does not tell what other processes hold."""
-        return max(self._usable - self._pool.active_bytes, 0)
+        """The bytes that buffers may still take. OpenCL does not tell what other processes hold."""
+        free = max(self._usable - self._pool.active_bytes, 0)
+        return min(free, limits.memory_budget()) if self._is_hosts else free
 
     def allocate(self, nbytes: int) -> OpenClBuffer:
         if nbytes > self.largest:
             message = f"{self._queue.device.name} allows {self.largest:,} bytes in one buffer, not {nbytes:,}"
             raise DeviceMemoryError(message, "set --memory lower, or use another backend")
+        if self._is_hosts:
+            self._make_room(nbytes)
         held = self._pool.managed_bytes
         handle = cast(cl.Buffer, self._pool.allocate(nbytes or 1))
         # Where memory is overcommitted, no failure would ever make the pool give up the sizes that went out of use.
         if self._pool.managed_bytes > held and held - self._pool.active_bytes > self._usable // 8:
             self._pool.free_held()
         return OpenClBuffer(handle, nbytes, self)
+
+    def _make_room(self, nbytes: int) -> None:
+        """Keeps some of a limited address space for the driver, which may still have to compile the next launch."""
+        try:
+            require_room("a buffer", nbytes + _DRIVER_HEADROOM)
+        except DeviceMemoryError:
+            self._pool.free_held()
+            require_room("a buffer", nbytes + _DRIVER_HEADROOM)
 
     def staging(self, nbytes: int) -> HostBuffer:
         if self._is_hosts or not _PINNED_FROM <= nbytes <= self.largest:

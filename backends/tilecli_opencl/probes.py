@@ -42,7 +42,7 @@ def check_arithmetic(device: GpuDevice) -> None:
 
 
 def instructions_source(dialect: Dialect) -> Source:
-    """A kernel with each of NVIDIA's instructions that the dialect has, to see whether the driver takes them."""
+    """Returns a kernel with each of NVIDIA's instructions that the dialect has, to see if the driver takes them."""
     unit, body = Unit(dialect), ["f32 v[4];"]
     for dtype in (dtypes.F32, *dialect.word_codecs):
         body += [unit.read(Port(dtype), 4, "x", "at", "v"), f"{unit.store(dtype, 4)}(x, at + 4, v);"]

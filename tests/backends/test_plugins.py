@@ -137,3 +137,37 @@ def test_a_plugin_cannot_take_a_built_in_name(cli, install):
 def test_an_unknown_backend_in_the_environment_is_blamed_on_it(cli, monkeypatch):
     monkeypatch.setenv("TILECLI_BACKEND", "nope")
     assert "TILECLI_BACKEND: there is no backend `nope`" in cli.refuses("add", 1, 2)
+
+
+@pytest.fixture
+def no_built_in_gpu(install):
+    """Installs a plugin on a machine whose built-in GPU backends are gone."""
+
+    def alone(text):
+        install(text)
+        del registry.plugins()["cuda"], registry.plugins()["opencl"]
+
+    return alone
+
+
+def test_auto_takes_a_plugins_gpu_for_heavy_work_only(no_built_in_gpu):
+    no_built_in_gpu(WORKING.replace("False", "True"))
+    assert registry.choose("auto", flops=1e6).device.info.backend == "cpu"
+    assert "toy_plugin" not in sys.modules
+    assert registry.choose("auto", flops=1e18).device.info.backend == "toy"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        WORKING,
+        "import sys; sys.exit('no licence')",
+        "from tilecli.errors import InputError; raise InputError('bad setting')",
+        WORKING.replace("False", "True") + "def open_device(info): raise OSError('bus error')",
+    ],
+)
+@pytest.mark.parametrize("device", [None, "0"])
+def test_auto_passes_over_a_plugin_without_a_working_gpu(no_built_in_gpu, text, device):
+    no_built_in_gpu(text)
+    choice = registry.choose("auto", device, flops=1e18)
+    assert choice.device.info.backend == "cpu" and "passed over backend toy" in choice.reason

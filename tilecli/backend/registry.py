@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 AUTO = "auto"
 # What one core does in the time that a GPU backend takes to start; docs/performance.md has the measurements.
 GPU_FROM_FLOPS_PER_CORE = 2e10
+# Under a ulimit that leaves less, even looking for a GPU would take the address space that the job needs.
+_ROOM_FOR_DRIVERS = 2 << 30
 _GROUP = "tilecli.backends"
 
 _open: dict[DeviceInfo, Device] = {}
@@ -196,6 +198,8 @@ def choose(backend: str | None = None, device: str | None = None, flops: float =
         return _first_to_start(_matching(name, wanted))
     if wanted is None and flops < GPU_FROM_FLOPS_PER_CORE * core_count():
         return Choice(host_device(), "too little arithmetic to repay a GPU's start-up and transfers")
+    if wanted is None and any(limit.free < _ROOM_FOR_DRIVERS for limit in host.ulimits()):
+        return Choice(host_device(), "a ulimit leaves too little memory for a GPU's driver")
     failures: list[TileError] = []
     for name in plugins():
         try:

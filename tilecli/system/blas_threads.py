@@ -6,10 +6,11 @@ signals unheard. So under a ulimit it starts on one thread, and gets all its buf
 
 import ctypes
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 from tilecli import host
@@ -31,9 +32,13 @@ _blocks: set[object] = set()
 _before: dict[str, tuple[Any, int]] = {}
 
 
-@cache
 def _libraries() -> list[Any]:
-    """Returns threadpoolctl's controller of each BLAS that is loaded."""
+    """Returns threadpoolctl's controller of each BLAS that is loaded. Finding them is slow, so it follows an import."""
+    return _find_libraries(len(sys.modules))
+
+
+@lru_cache(maxsize=1)
+def _find_libraries(module_count: int) -> list[Any]:
     from threadpoolctl import ThreadpoolController
 
     return list(ThreadpoolController().select(user_api="blas").lib_controllers)
@@ -41,22 +46,17 @@ def _libraries() -> list[Any]:
 
 @contextmanager
 def loading_blas(name: str, code_bytes: int) -> Iterator[None]:
-    """Surrounds the import of a module that brings its own copy of OpenBLAS, which starts its threads as it loads."""
+    """Surrounds the loading of a module that brings its own copy of OpenBLAS, which starts its threads at once."""
     asked = [int(text) for text in map(os.environ.get, _VARIABLES) if text and text.isdecimal() and int(text)]
     count, is_tight = min([core_count(), *asked[:1]]), bool(host.ulimits())
     # The buffers are counted now, as an import that fails at its end cannot be tried again.
     host.require_room(name, _DATA_BYTES + _bytes_to_reserve(_WHEEL_BUFFER_BYTES, count - 1), code_bytes)
     others = {library.filepath for library in _libraries()} if is_tight else set()
-    variable, original = _VARIABLES[0], os.environ.get(_VARIABLES[0])
-    os.environ[variable] = str(1 if is_tight else count)
     try:
-        yield
+        with limits.environment(OPENBLAS_NUM_THREADS=str(1 if is_tight else count)):
+            yield
     finally:
-        if original is None:
-            os.environ.pop(variable, None)
-        else:
-            os.environ[variable] = original
-        _libraries.cache_clear()
+        _find_libraries.cache_clear()
     for library in _libraries() if is_tight else []:
         if library.filepath not in others:
             _reserve(library, count)
@@ -65,8 +65,9 @@ def loading_blas(name: str, code_bytes: int) -> Iterator[None]:
 def reserve_buffers() -> None:
     """Gives each loaded OpenBLAS the buffers that our calls will need, or raises `DeviceMemoryError`."""
     if host.ulimits():
-        for library in _libraries():
-            _reserve(library, library.num_threads)
+        with forks.postponed, _lock:
+            for library in _libraries():
+                _reserve(library, library.num_threads)
 
 
 def _bytes_to_reserve(buffer_bytes: int, new_threads: int) -> int:
@@ -110,7 +111,6 @@ def limited_blas(count: int) -> Iterator[None]:
 
 def serial_blas() -> AbstractContextManager[None]:
     """Keeps BLAS on the calling threads. On 16 cores, threads under each of ours made a check take minutes."""
-    _libraries.cache_clear()  # the caller may have loaded another since
     return limited_blas(1)
 
 

@@ -3,6 +3,8 @@
 import math
 import os
 import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 from tilecli import host
@@ -52,3 +54,16 @@ def most_threads() -> int:
         *[1 + (limit.free - _LIBRARY_BYTES) // thread_bytes // 2 for limit in host.ulimits()],
     ]
     return max(min(counts), 1)
+
+
+@contextmanager
+def environment(**settings: str) -> Iterator[None]:
+    """Sets variables for a library that reads them as it loads. The program and its children keep their own."""
+    before = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name in settings.keys() - before.keys():
+            os.environ.pop(name, None)
+        os.environ.update(before)
