@@ -39,7 +39,7 @@ stop = threading.Event()
 def busy():
     text = "x"
     while not stop.is_set():
-        tilecli.eval(text := text + " + x", x=x)
+        tilecli.evaluate(text := text + " + x", x=x)
         for _ in range(5):
             tilecli.trsm(np.eye(200), x), tilecli.gemm(x, x)
 

@@ -69,7 +69,7 @@ def test_an_object_with_variables_is_left_to_llvm(folder):
 def test_another_processor_or_llvm_gets_its_own_code(folder, monkeypatch):
     here, counts = jit.host_processor(), []
     for processor, version in [(here, 1), (here, 1), (here._replace(features=""), 1), (here, 2)]:
-        monkeypatch.setattr(jit, "_loaded", {})
+        monkeypatch.setattr(jit, "_addresses", {})
         monkeypatch.setattr(jit, "host_processor", lambda processor=processor: processor)
         monkeypatch.setattr(jit, "_compiler_version", lambda version=version: version)
         assert called(jit.address_of_function(TABLE, "size"), 2) == 33
@@ -117,3 +117,15 @@ def test_the_cache_stays_small_and_spares_other_files(folder, monkeypatch):
     for key in range(2000):
         cache.cached(key, lambda: b"code")
     assert len(os.listdir(folder)) < 1000 and (folder / "notes.txt").exists()
+
+
+def test_code_outlives_the_interpreters_modules(folder):
+    """A thread of the pool may still be in a kernel while Python exits."""
+    script = f"""
+import ctypes, gc
+from tilecli.system import jit
+size = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(jit.address_of_function({TABLE!r}, "size"))
+vars(jit).clear(), gc.collect()
+assert size(1) == 22
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

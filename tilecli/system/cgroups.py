@@ -51,9 +51,9 @@ def cpu_quota() -> float:
 
 def _folders(controller: str) -> list[str]:
     """Returns the folders of this process's group and of each visible group above it."""
-    groups = [line.split(":", 2) for line in _text(_PROCESS, "cgroup").splitlines()]
-    version_1 = [path for _, controllers, path in groups if controller in controllers.split(",")]
-    paths = version_1 or [path for _, controllers, path in groups if not controllers]
+    groups = re.findall(r"(?m)^\d+:(.*?):(.*)", _text(_PROCESS, "cgroup"))
+    version_1 = [path for controllers, path in groups if controller in controllers.split(",")]
+    paths = version_1 or [path for controllers, path in groups if not controllers]
     folders = []
     for line in _text(_PROCESS, "mountinfo").splitlines() if paths else []:
         if (" - cgroup " if version_1 else " - cgroup2 ") not in line:

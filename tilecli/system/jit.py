@@ -1,5 +1,6 @@
 """Turns LLVM IR into functions of this process. Their code is cached on disk, so a repeated job loads no LLVM."""
 
+import ctypes
 import os
 import threading
 from functools import cache
@@ -13,8 +14,7 @@ from tilecli.system.cache import cached
 _IDENTIFYING = (b"vendor_id", b"cpu family", b"model", b"stepping", b"flags", b"Features", b"CPU ")
 
 _lock = threading.RLock()
-# Each function's address, and what keeps it valid for the life of the process.
-_loaded: dict[tuple[str, str, bool], tuple[int, object]] = {}
+_addresses: dict[tuple[str, str, bool], int] = {}
 
 
 class HostProcessor(NamedTuple):
@@ -60,10 +60,13 @@ def address_of_function(source: str, name: str, *, baseline: bool = False) -> in
     """Compiles a module once. With `baseline`, it uses only what every processor of this architecture has."""
     key = source, name, baseline
     with forks.postponed, _lock:
-        if key not in _loaded:
+        if key not in _addresses:
             target = host_processor()._replace(name="", features="") if baseline else host_processor()
             object_file = cached(
                 (source, target, _compiler_version()), lambda: llvm.compile_object(source, target.name, target.features)
             )
-            _loaded[key] = elf.link(object_file, name) or llvm.link(object_file, name)
-        return _loaded[key][0]
+            address, owner = elf.link(object_file, name) or llvm.link(object_file, name)
+            # The code is never freed, not even as Python exits: an idle thread of the pool may still be spinning in it.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+            _addresses[key] = address
+        return _addresses[key]
