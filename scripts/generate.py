@@ -6,8 +6,8 @@ from pathlib import Path
 
 from tilecli.api import functions
 from tilecli.batch.schema import schema
-from tilecli.cli.dispatch import Presentation
-from tilecli.cli.help import describe
+from tilecli.cli import help
+from tilecli.cli.invocation import Presentation
 from tilecli.declaration import commands
 from tilecli.declaration.command import REQUIRED, Settings, parameters_of
 from tilecli.declaration.parameter_types import (
@@ -61,6 +61,8 @@ def _python_type(parameter):
         named = f"Literal{kind.schema['examples']}".replace("'", '"')
     else:
         named = _PYTHON_TYPES.get(kind.parse, "int | str" if parameter.name == "device" else "str")
+    if kind.is_repeatable:
+        named = f"{named} | list[{named}]"
     return named + " | None" * (parameter.default is None)
 
 
@@ -88,8 +90,16 @@ def type_stub():
     return "\n".join([_STUB_HEAD, f"class _Settings(TypedDict, total=False):\n{settings}", *map(_stub, operations)])
 
 
+def _spellings(parameter):
+    spellings = ", ".join(filter(None, (parameter.short, parameter.spelling)))
+    return spellings if parameter.positional else f"{spellings} {help.metavar(parameter)}".strip()
+
+
 def _table(parameters):
-    rows = [[cell.replace("|", "\\|") for cell in describe(parameter)] for parameter in parameters]
+    rows = [
+        [cell.replace("|", "\\|") for cell in (_spellings(parameter), help.meaning(parameter))]
+        for parameter in parameters
+    ]
     lines = [f"| `{spelling}` | {meaning} |" for spelling, meaning in rows]
     return "\n".join(["| Parameter | Meaning |", "| --- | --- |", *lines]) if rows else ""
 

@@ -1,14 +1,17 @@
 """What the tests share: the types, random arrays, a bit-exact comparison and a driver for the command."""
 
+import io
 import json
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from rich.console import Console
 
 import tilecli
 from tilecli.cli.main import main
 from tilecli.host import numpy_dtype
+from tilecli.reports.timing_display import TimingTable
 from tilecli_kernels import dtypes
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -43,6 +46,13 @@ def assert_same(got, want):
     wrong = np.flatnonzero(got_bits != want_bits)
     at = wrong[0] if wrong.size else 0
     assert not wrong.size, f"{wrong.size} differ; at {at}, {got_parts[at]!r} ({got_bits[at]:#x}) for {want_parts[at]!r}"
+
+
+def table_lines(outcome, columns):
+    """Returns the timing table as a terminal of that width shows it."""
+    console = Console(file=io.StringIO(), width=columns, color_system=None)
+    console.print(TimingTable(outcome), crop=False)
+    return console.file.getvalue().splitlines()
 
 
 class Printed(NamedTuple):

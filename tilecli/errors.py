@@ -1,5 +1,6 @@
 """What can go wrong, by exit code. Each error gives the cause and, where it can, the place and a hint."""
 
+import errno
 import os
 import signal
 from collections.abc import Iterable
@@ -53,12 +54,20 @@ def as_tile_error(error: Exception) -> TileError:
     """Turns any failure into one that is shown without a traceback. TILECLI_DEBUG lets an unforeseen one through."""
     if isinstance(error, TileError):
         return error
-    if isinstance(error, MemoryError):
-        return DeviceMemoryError("the host is out of memory", "set --memory lower")
+    if _is_out_of_memory(error):
+        hint = "set --memory lower, or raise the limit on memory (`ulimit -v`, or the container's)"
+        return DeviceMemoryError("the host is out of memory", hint)
     if os.environ.get("TILECLI_DEBUG"):
         raise error
     hint = "this is a fault in tilecli or a plugin; TILECLI_DEBUG=1 shows where"
     return TileError(f"unexpected {type(error).__name__}: {error}", hint)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    # The dynamic loader gives no error number when a library does not fit, only these words.
+    cannot_map = "failed to map segment" in str(error) or "cannot map zero-fill pages" in str(error)
+    is_unloadable = isinstance(error, ImportError | OSError) and cannot_map
+    return is_unloadable or isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
 
 
 def suggestion(wrong: str, valid: Iterable[str]) -> str:
@@ -103,7 +112,7 @@ def _is_slip(typed: str, name: str, edits: int) -> bool:
     at = next((index for index in range(shorter) if typed[index] != name[index]), shorter)
     a, b = typed[at:], name[at:]
     rests = [(a[2:], b[2:])] if a[:2] == b[:2][::-1] else []  # two letters changed places
-    # Another first letter, or another letter in a short name, makes another word. A doubled letter or a plural does not.
+    # A changed first letter, or any in a short name, makes another word. A doubled letter or a plural does not.
     is_roomy, before = at > 0 and shorter >= 4, typed[at - 1 : at]
     if is_roomy or (a and a[0] == before):
         rests.append((a[1:], b))

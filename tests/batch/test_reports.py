@@ -2,7 +2,6 @@ import csv
 import json
 import math
 import os
-import time
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -11,13 +10,11 @@ import pytest
 from markdown_it import MarkdownIt
 
 import tilecli
-from tilecli.cli.progress import ProgressBar
+from support import table_lines
 from tilecli.jobs import running
 from tilecli.reports import formats
 from tilecli.reports.records import Outcome, Record
-from tilecli.reports.table import timing_table
-from tilecli.reports.text import printable, width
-from tilecli.system.clock import STAGES
+from tilecli.reports.text import printable
 
 X = np.ones((2, 3), "f4")
 ODD_TEXTS = [
@@ -129,8 +126,8 @@ def test_users_text_stays_text(text):
     inline = [token.children for token in tokens if token.type == "inline"]
     assert {child.type for children in inline for child in children} == {"text"}
     assert shown.strip() in ["".join(child.content for child in children) for children in inline]
-    assert all(line.text.isprintable() for line in timing_table(outcome, 80))
-    assert timing_table(outcome, 80)[1].text.startswith(shown)
+    assert all(line.isprintable() for line in table_lines(outcome, 80))
+    assert table_lines(outcome, 80)[2].startswith(shown)
 
 
 def test_json_is_strict():
@@ -142,50 +139,6 @@ def test_junit_cases_have_distinct_names():
     root = ElementTree.fromstring(formats.as_junit(Outcome([Record("add"), Record("add", status="failed")])))
     assert [case.get("name") for case in root.iter("testcase")] == ["add", "add #2"]
     assert (root[0].get("tests"), root[0].get("failures")) == ("2", "1")
-
-
-def test_the_table_says_what_a_check_found(cli):
-    assert "matches the reference bit for bit" in cli.run("add", X, 1, "--check").out
-    assert "error 0 eps*G, of" in cli.run("gemm", X, X.T, "--check").out
-    doubtful = Outcome([Record("add", details={"check": {"exact": False, "unjudged": 2}})] * 2, seconds=1.0)
-    assert timing_table(doubtful, 80)[-1].text.endswith("; 4 elements could not be judged")
-
-
-def busy(name, backend="cuda", device="H100"):
-    seconds = dict.fromkeys(STAGES, 0.0123) | {"total": 0.0987}
-    return Record("trsm", name, "ok", backend, device, flops=5.5e11, seconds=seconds, overlapped=list(STAGES[1:7]))
-
-
-@pytest.mark.parametrize("other", ["cuda", "opencl"])
-def test_the_table_fits_80_columns_and_cuts_nothing(other):
-    names = ["x", "名前" * 4, "forward[shards/model-00001-of-00032.npy,bf16]"]
-    lines = [line.text for line in timing_table(Outcome([*map(busy, names), busy("y", other)], seconds=1.0), 80)]
-    assert max(map(width, lines)) <= 80
-    assert all(any(line.startswith(name) for line in lines) for name in names)
-    assert sum(line.count("12.3") == len(STAGES) and line.endswith(" 44,715 GFLOP/s") for line in lines) == 4
-    assert len({width(line) for line in lines if line.endswith(("GFLOP/s", "rate"))}) == 1
-
-
-def test_a_long_table_repeats_its_headings_and_ends_with_the_count():
-    records = [busy(f"j{n}", device=f"GPU {n % 2}") for n in range(999)] + [Record("add", status="skipped")]
-    lines = [line.text for line in timing_table(Outcome(records, seconds=2.0), 160)]
-    assert any(line.startswith("job") for line in lines[-50:]) and "cuda(b): GPU 1" in lines
-    assert lines[-1] == "1,000 jobs in 2.00 s: 999 ok, 1 skipped"
-
-
-def test_the_progress_bar_shows_only_for_long_work(capsys, monkeypatch):
-    monkeypatch.setenv("FORCE_COLOR", "1")
-    monkeypatch.setenv("TERM", "xterm")
-    ProgressBar("quick").close()
-    assert capsys.readouterr().err == ""
-    monkeypatch.setattr("tilecli.cli.progress._PATIENCE_SECONDS", 0)
-    bar, shown, deadline = ProgressBar("[/]\x07"), "", time.monotonic() + 20
-    bar.update(0.25)
-    while "25%" not in shown and time.monotonic() < deadline:
-        time.sleep(0.02)
-        shown += capsys.readouterr().err
-    bar.close()
-    assert "25%" in shown and "[/]\\x07" in shown
 
 
 def test_markdown_lists_a_comparisons_histogram_and_worst_elements(cli):

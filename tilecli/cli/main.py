@@ -1,4 +1,4 @@
-"""The `tilecli` command: from words to an exit code."""
+"""The entry point of the `tilecli` command, which turns words into an exit code."""
 
 import gc
 import os
@@ -7,14 +7,16 @@ import sys
 import time
 from collections.abc import Sequence
 
-from tilecli.errors import ENDING_SIGNALS
+from tilecli.cli import terminal
+from tilecli.errors import ENDING_SIGNALS, as_tile_error
+from tilecli.system import libraries
 
 INTERRUPTED = 130
 ENDINGS = ENDING_SIGNALS
 
 
 class _Interrupter:
-    """`timeout` and wrappers send a signal twice. Within a second, the repeat would only cut the clearing up short."""
+    """A signal handler that ignores repeats for a second, as `timeout` sends two, and clean-up must not be cut."""
 
     _deaf_until = 0.0
 
@@ -25,35 +27,40 @@ class _Interrupter:
 
 
 def console() -> None:
-    """The installed script. Collecting during imports and tearing modules down would be a fifth of a small job."""
+    """Runs the installed script, and exits."""
+    # Collecting garbage during imports and at exit would be a fifth of a small job.
     gc.set_threshold(100_000)
     # A result file must not get the descriptor of a stream that the caller closed. Output to it still fails.
     for name, flags, mode in (("stdin", os.O_RDONLY, "r"), ("stdout", os.O_RDONLY, "w"), ("stderr", os.O_WRONLY, "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, os.fdopen(os.open(os.devnull, flags), mode))
     handler = _Interrupter()
-    for ending in ENDINGS:
+    for ending in ENDING_SIGNALS:
         if signal.getsignal(ending) != signal.SIG_IGN:
             signal.signal(ending, handler)
+    libraries.obey_limits()
     code = main(sys.argv[1:])
-    for ending in ENDINGS:  # the outcome is settled
+    for ending in ENDING_SIGNALS:  # the outcome is settled
         signal.signal(ending, signal.SIG_IGN)
+    terminal.flush()
     gc.freeze()
     sys.exit(code)
 
 
 def main(words: Sequence[str]) -> int:
+    """Runs one command line, and returns its exit code. A well-formed job does not wait for Typer to be imported."""
     try:
-        from tilecli.cli.dispatch import dispatch
+        from tilecli.cli import invocation, running
 
-        code = dispatch(words)
-        sys.stdout.flush()
+        if job := invocation.well_formed(words):
+            return running.run(job)
+        from tilecli.cli import typer_app
+
+        return typer_app.run(words)
     except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
+        terminal.say("interrupted")
         return INTERRUPTED
-    except OSError as error:
-        # Standard output is closed or full. It is pointed elsewhere so that Python's last flush does not fail again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        print(f"error: cannot write to standard output: {error.strerror}", file=sys.stderr)
-        return 3
-    return code
+    except Exception as error:  # such as a module that does not fit under a limit on memory
+        failure = as_tile_error(error)
+        terminal.say(f"error: {failure}", *([f"hint: {failure.hint}"] if failure.hint else []))
+        return failure.exit_code

@@ -10,7 +10,7 @@ _FRAME_SECONDS = 0.1
 
 
 class ProgressBar:
-    """A thread of its own draws it, so an update costs nothing, and work that gives none still shows life."""
+    """The bar is drawn by its own thread, so updates cost nothing, and work that reports none still shows life."""
 
     def __init__(self, label: str) -> None:
         self._label = label

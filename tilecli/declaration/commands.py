@@ -4,6 +4,7 @@ from functools import cache
 from importlib import import_module
 
 from tilecli.declaration.command import Command
+from tilecli.declaration.parameter_types import ParameterType
 from tilecli.errors import InputError, suggestion
 
 _ELEMENTWISE = {
@@ -44,6 +45,16 @@ GROUPS = {
     "Matrices": MATRIX_OPERATIONS,
     "Tools": tuple(_TOOLS),
 }
+
+
+def _parse_operation(given: object) -> str:
+    if str(given).lower() not in OPERATIONS:
+        raise InputError(f"`{given}` is not an operation", suggestion(str(given), OPERATIONS))
+    return str(given).lower()
+
+
+# The type of a tool's parameter that names an operation.
+OPERATION = ParameterType("OPERATION", _parse_operation, {"type": "string", "examples": list(OPERATIONS)})
 
 
 @cache

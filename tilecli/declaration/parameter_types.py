@@ -29,6 +29,11 @@ class ParameterType(NamedTuple):
     # Whether the option may be given several times. Its value is then a tuple.
     is_repeatable: bool = False
 
+    @property
+    def choices(self) -> tuple[str, ...]:
+        """The values that help lists and completion offers."""
+        return tuple(self.schema.get("examples", ()))
+
 
 Kind = ParameterType
 
@@ -195,7 +200,8 @@ def several(item_type: ParameterType) -> ParameterType:
             raise InputError("the list is empty")
         return tuple(dict.fromkeys(map(item_type.parse, items)))
 
-    return ParameterType(f"{item_type.metavar},...", parse, {"type": ["string", "array"]})
+    examples = {"examples": list(item_type.choices)} if item_type.choices else {}
+    return ParameterType(f"{item_type.metavar},...", parse, {"type": ["string", "array"], **examples})
 
 
 def repeatable(item_type: ParameterType) -> ParameterType:

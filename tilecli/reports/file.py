@@ -1,6 +1,7 @@
-"""A report file: refused before any work if it cannot be written, and never written over an array."""
+"""Writes report files. One that cannot be written is refused before any work, and none replaces an array."""
 
 import os
+from collections.abc import Sequence
 
 from tilecli import files
 from tilecli.errors import InputError
@@ -11,29 +12,45 @@ from tilecli.reports.formats import BY_SUFFIX
 from tilecli.reports.records import Outcome
 
 
-class Report:
-    def __init__(self, path: str) -> None:
-        self.path, self._is_refused = path, False
-        suffix = "." + path.rpartition(".")[2].lower()
-        if suffix not in BY_SUFFIX:
-            message = "a report's suffix names its format, and this one names none"
-            raise InputError(message, "end it with .json, .csv, .md or .xml (JUnit)", path)
-        self._render = BY_SUFFIX[suffix]
-        self._check()
+class Reports:
+    """The report files of one command."""
 
-    def _check(self) -> None:
-        target = Target(self.path)
-        if target.old and not target.is_stream and os.access(self.path, os.R_OK) and sniff(open_source(self.path)):
-            raise InputError("it holds an array, which the report would replace", "give it another name", self.path)
+    def __init__(self, paths: Sequence[str]) -> None:
+        self.paths: list[str] = []
+        self._is_refused = False
+        for path in dict.fromkeys(paths):
+            if _suffix(path) not in BY_SUFFIX:
+                message = "a report's suffix names its format, and this one names none"
+                raise InputError(message, "end it with .json, .csv, .md or .xml (JUnit)", path)
+            _check_replaceable(path)
+            for other in self.paths:
+                if files.same_file(path, other):
+                    raise InputError(f"it is the same file as the report `{other}`", "give it another name", path)
+            self.paths.append(path)
 
     def guard(self, path: str) -> None:
-        """Refuses a path that a job reads or writes, if it is this file. Then no report is written."""
-        if files.same_file(path, self.path):
-            self._is_refused = True
-            message = f"the report would replace `{path}`, which is an operand or an output"
-            raise InputError(message, "give the report another name", self.path)
+        """Refuses a path that a job reads or writes, if it is a report's.
 
-    def write(self, outcome: Outcome) -> None:
+        Then no report is written, as the job stops before the others have been compared with all of its files.
+        """
+        for report in self.paths:
+            if files.same_file(path, report):
+                self._is_refused = True
+                message = f"the report would replace `{path}`, which is an operand or an output"
+                raise InputError(message, "give the report another name", report)
+
+    def write(self, path: str, outcome: Outcome) -> None:
+        """Writes one of the reports, whole or not at all."""
         if not self._is_refused:
-            self._check()
-            files.write_file(self.path, self._render(outcome).encode())
+            _check_replaceable(path)
+            files.write_file(path, BY_SUFFIX[_suffix(path)](outcome).encode())
+
+
+def _suffix(path: str) -> str:
+    return "." + path.rpartition(".")[2].lower()
+
+
+def _check_replaceable(path: str) -> None:
+    target = Target(path)
+    if target.old and not target.is_stream and os.access(path, os.R_OK) and sniff(open_source(path)):
+        raise InputError("it holds an array, which the report would replace", "give it another name", path)

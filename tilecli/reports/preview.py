@@ -1,4 +1,4 @@
-"""The corners of a result that is not written anywhere."""
+"""Shows the corners of a result that is not written anywhere."""
 
 import itertools
 import math
@@ -18,11 +18,12 @@ _EDGE = 3
 
 
 def _shown(extent: int) -> list[int]:
+    """Returns the indices along one axis that a preview shows."""
     return [*range(extent)] if extent <= 2 * _EDGE else [*range(_EDGE), *range(extent - _EDGE, extent)]
 
 
 def _shown_offsets(shape: Shape) -> list[int]:
-    """Of the corners of the first matrix."""
+    """Returns the offsets of the elements in the corners of the first matrix."""
     matrix = shape[-2:]
     indices = itertools.product(*map(_shown, matrix)) if math.prod(shape) else ()
     return [sum(i * stride for i, stride in zip(index, c_strides(matrix), strict=True)) for index in indices]
@@ -45,11 +46,12 @@ class Corners(Storage):
                 self._elements[offset] = bytes(data[at * size : (at + 1) * size])
 
     def read(self, view: View, into: memoryview) -> None:
-        """Of one element."""
+        """Reads one of the elements that a preview shows."""
         into[:] = self._elements[view.offset]
 
 
 def preview(result: View, executor: Executor) -> "Callable[[], RenderableType]":
+    """Reads the corners now, while the result exists, and returns a function that draws them."""
     offsets, dtype = _shown_offsets(result.shape), result.dtype
     raw = View.dense(HostBuffer.allocate(len(offsets) * dtype.size), dtype, (len(offsets),))
     for index, offset in enumerate(offsets):

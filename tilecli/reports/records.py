@@ -1,4 +1,4 @@
-"""What a job leaves behind. One record feeds the table and every report format."""
+"""The records of jobs. One record feeds the table and every report format."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,11 +10,13 @@ from tilecli.views import Shape, View
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-# Made on demand, as rich is slow to import.
+# A function that draws something. It is called only on demand, as rich is slow to import.
 Display = Callable[[], "RenderableType"]
 
 
 def stacked(displays: Sequence[Display]) -> Display | None:
+    """Joins displays into one that shows them one below the other."""
+
     def display() -> "RenderableType":
         from rich.console import Group
 
@@ -24,13 +26,15 @@ def stacked(displays: Sequence[Display]) -> Display | None:
 
 
 class InterruptionError(TileError):
-    """What a record says of a job that was stopped by a signal."""
+    """A signal stopped the job."""
 
     exit_code = 130
 
 
 @dataclass
 class Record:
+    """What one job did: its status, its device, its result's type and shape, and where its time went."""
+
     op: str
     name: str | None = None
     status: Literal["ok", "failed", "error", "skipped"] = "ok"
@@ -63,6 +67,7 @@ class Record:
         return self.name or self.op
 
     def fail(self, error: TileError) -> "Record":
+        """Notes the error in this record, and returns the record."""
         self.status = "failed" if isinstance(error, CheckError) else "error"
         self.message, self.hint, self.exit_code = str(error), error.hint, error.exit_code
         self.excerpt = "\n".join(getattr(error, "excerpt", None) or ()) or None
@@ -71,6 +76,8 @@ class Record:
 
 @dataclass
 class Outcome:
+    """What a command returns: the records of its jobs, and what there is to show of them."""
+
     records: list[Record]
     # An operation's result, where it was kept. Any later job can take it as an operand, on any device.
     result: View | None = None
@@ -82,7 +89,7 @@ class Outcome:
     shows_table: bool = True
     # The wall time of a command with many records.
     seconds: float | None = None
-    # Of the libraries that other processes used for it.
+    # The versions of the libraries that other processes used for it.
     versions: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -91,11 +98,12 @@ class Outcome:
 
 
 class Interrupted(KeyboardInterrupt):
-    """Carries the records so far up to whoever writes the report. A command with many records adds its own."""
+    """An interruption that carries the records so far up to the code that writes the reports."""
 
     def __init__(self, outcome: Outcome) -> None:
         self.outcome = outcome
 
     @classmethod
     def during(cls, record: Record) -> "Interrupted":
+        """Makes the interruption of a command that has only this record."""
         return cls(Outcome([record.fail(InterruptionError("interrupted"))]))

@@ -22,6 +22,7 @@ def backends(session: Session) -> Outcome:
 
 
 def describe(name: str) -> dict[str, Any]:
+    """Starts a backend's devices, and returns what `backends --json` says of it."""
     try:
         devices = [_describe_device(info) for info in registry.devices(name)]
     except DeviceError as error:

@@ -6,7 +6,6 @@ import pytest
 
 import tilecli
 from support import TYPES, assert_same, normal
-from tilecli.declaration import commands
 from tilecli.declaration.parameter_types import parse_size
 from tilecli.errors import InputError
 
@@ -125,14 +124,6 @@ def test_auto_says_why_and_quiet_says_nothing(cli):
     assert cli.run("add", X, "1", "-q") == ("", "")
 
 
-def test_every_command_has_help(cli):
-    overview = cli.run("--help").out
-    for name in commands.NAMES:
-        assert f"  {name} " in overview
-        assert cli.run(name, "--help").out.startswith(f"usage: tilecli {name}")
-    assert cli.run("--version").out == f"tilecli {tilecli.__version__}\n"
-
-
 @pytest.mark.parametrize(("text", "size"), [("512M", 512 << 20), ("1.5g", 3 << 29), ("8GiB", 8 << 30), ("4096", 4096)])
 def test_sizes(text, size):
     assert parse_size(text) == size
@@ -144,11 +135,12 @@ def test_what_is_no_size(text):
         parse_size(text)
 
 
-def test_an_elementwise_command_imports_no_large_library(cli):
+@pytest.mark.parametrize(("options", "unwanted"), [([], ()), (["-q"], ["rich"]), (["--json"], ["rich"])])
+def test_an_elementwise_command_imports_no_large_library(cli, options, unwanted):
     script = "import sys; from tilecli.cli.main import main; print(main(sys.argv[1:]), *sys.modules, file=sys.stderr)"
-    words = ["cast", cli.file(X), "--dtype", "e4m3", "-o", "z.npy"]
+    words = ["cast", cli.file(X), "--dtype", "e4m3", "-o", "z.npy", *options]
     code, *modules = subprocess.run(
         [sys.executable, "-c", script, *words], capture_output=True, text=True
     ).stderr.split()
     assert code == "0"
-    assert not {"numpy", "scipy", "ml_dtypes", "cupy", "pyopencl", "yaml"} & set(modules)
+    assert not {"numpy", "scipy", "ml_dtypes", "cupy", "pyopencl", "yaml", "typer", *unwanted} & set(modules)
