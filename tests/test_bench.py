@@ -76,13 +76,46 @@ def test_the_baseline_gate(cli, clock):
     cli.run(*words, "--report", "base.json", code=2)
 
 
-def test_noise_does_not_fail_the_gate(tmp_path):
-    job = {"backend": "cpu", "seconds": {"kernel": 1.0}, "details": {"case": "a", "spread": 0.3}}
+@pytest.mark.parametrize(
+    ("spread", "samples", "verdict"),
+    [
+        (0.3, [1.4] * 7, "slower"),
+        (0.3, [1.25] * 7, "inconclusive"),
+        (0.3, [1.1, 1.3, 1.4, 1.5, 1.7], "inconclusive"),
+        (0.9, [1.0] * 7, "inconclusive"),
+        (0.0, [0.5, 0.6, 1.0, 1.5, 2.0], "inconclusive"),
+        (0.3, [0.5] * 7, "ok"),
+        (0.05, [1.0, 1.02, 1.05, 1.08, 1.1], "ok"),
+    ],
+)
+def test_noise_never_passes_a_case(tmp_path, spread, samples, verdict):
+    job = {"backend": "cpu", "seconds": {"kernel": 1.0}, "details": {"case": "a", "spread": spread}}
     (tmp_path / "base.json").write_text(json.dumps({"jobs": [job]}), encoding="utf-16")
-    baseline = Baseline(str(tmp_path / "base.json"), 0.1)
-    assert baseline.objection("a", "cpu", Timing([1.25] * 7)) is None
-    assert baseline.objection("a", "cpu", Timing([1.1, 1.3, 1.4, 1.5, 1.7])) is None
-    assert baseline.objection("a", "cpu", Timing([1.4] * 7)).exit_code == 1
+    word, error = Baseline(str(tmp_path / "base.json"), 0.1).judge("a", "cpu", Timing(samples))
+    assert (word, error is None) == (verdict, verdict == "ok")
+
+
+def test_a_baseline_of_version_0_1_opens_and_can_be_inconclusive(cli, clock):
+    path = Path(__file__).with_name("baseline-0.1.0.json")
+    (earlier,) = json.loads(path.read_text())["jobs"]
+    words = ["bench", "add", "--shape", "64", "--backend", "cpu", "--baseline", path]
+    clock[:] = [earlier["seconds"]["kernel"] / 2]
+    assert cli.json(*words)["jobs"][0]["details"]["verdict"] == "ok"
+    clock[:] = [earlier["seconds"]["kernel"] * (1 + earlier["details"]["spread"] / 2)]
+    shown = cli.run(*words, "--tolerance", 0, code=1)
+    assert "inconclusive" in shown.out and "inconclusive" in shown.err
+
+
+@pytest.mark.parametrize(("copies", "peak", "peak_of"), [([0.1, 2], 2, "copy"), ([0.1, 0.2, 0.1], None, None)])
+def test_a_reference_timed_in_a_busy_moment_gives_no_share_over_the_peak(
+    cli, clock, monkeypatch, copies, peak, peak_of
+):
+    rates = iter(copies)
+    monkeypatch.setattr(Stopwatch, "copy_rate", lambda _: next(rates) * 1e9)
+    clock[:] = [12e-5, 12e-6]  # 0.1 GB/s, and then 1
+    first, second = (job["details"] for job in cli.json("bench", "add,mul", "--shape", "999")["jobs"])
+    assert (first["peak"], first["peak_of"]) == (max(copies), "copy")
+    assert (second["peak"], second["peak_of"]) == (peak or second["rate"], peak_of or "mul 999 f32")
 
 
 @pytest.mark.parametrize(

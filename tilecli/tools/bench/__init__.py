@@ -1,1 +1,1 @@
-"""Timing sweeps, and gating on a baseline."""
+"""The `bench` command: timing sweeps, and a gate on an earlier sweep's times."""

@@ -1,4 +1,4 @@
-"""What one case of a sweep runs on: an operation's operands, generated on the device."""
+"""A case of a sweep is one operation at one shape and type, on operands that are generated on the device."""
 
 import shlex
 from collections.abc import Callable, Sequence
@@ -29,7 +29,7 @@ _USUAL_OPTIONS |= {op: {"uplo": "lower"} for op in _SQUARE_FIRST[:-1]}
 
 
 class Operand(NamedTuple):
-    """An array to generate."""
+    """These are the arguments with which `gen` makes one operand."""
 
     shape: Shape
     dtype: DType
@@ -49,16 +49,16 @@ class Case(NamedTuple):
         return f"{self.op} {'x'.join(map(str, self.shape))} {self.dtype.name} {self.options}".strip()
 
     def flops(self) -> float:
-        """Found without data. It raises what running the case would raise about its options, types and shapes."""
+        """The count needs no data, but raises what a run would raise about the case's options, types and shapes."""
         return self._without_data().plan.flops
 
     def nbytes(self) -> int:
-        """Of its operands and its result."""
+        """The operands and the result together take this many bytes."""
         request = self._without_data()
         return sum(view.nbytes for view in (*request.arrays, View.dense(None, request.root.dtype, request.root.shape)))
 
     def prepare(self, executor: Executor) -> tuple[Request, View]:
-        """Its request, with a check, on operands that lie on the device, and room there for the result."""
+        """The operands and the result's buffer are made on the device. The request that is returned has --check."""
         if (needed := self.nbytes()) > executor.budget:  # the host would grant it, and then kill the process
             message = f"{self.label} needs {needed:,} bytes on the device, which has room for {executor.budget:,}"
             raise DeviceMemoryError(message, "use a smaller --shape")
@@ -70,8 +70,8 @@ class Case(NamedTuple):
         return self._request(lambda each: View.dense(HostBuffer.allocate(0), each.dtype, each.shape))
 
     def _request(self, opener: Callable[[Operand], View]) -> Request:
-        if self.op not in (*_ARRAYS, *_SQUARE_FIRST):
-            raise InputError(f"`{self.op}` is not an operation", suggestion(self.op, [*_ARRAYS, *_SQUARE_FIRST]))
+        if self.op not in commands.OPERATIONS:
+            raise InputError(f"`{self.op}` is not an operation", suggestion(self.op, commands.OPERATIONS))
         command = commands.find(self.op)
         try:
             words, named = split(self.op, shlex.split(self.options), command.parameters.values())

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from tilecli.backend.protocol import Device
 from tilecli.declaration.command import BACKEND, DeviceName, Takes, tool
-from tilecli.declaration.parameter_types import DTYPE, PATH, REAL, SHAPE, TEXT, Kind, several
+from tilecli.declaration.parameter_types import DTYPE, PATH, REAL, SHAPE, TEXT, ParameterType, several
 from tilecli.errors import InputError, as_tile_error
 from tilecli.files.atomic import Target
 from tilecli.jobs.requests import READ_PATH
@@ -18,13 +18,14 @@ from tilecli.runtime.executor import Executor
 from tilecli.tools.bench import display
 from tilecli.tools.bench.baseline import Baseline
 from tilecli.tools.bench.cases import Case
-from tilecli.tools.bench.timing import Stopwatch, Timing
+from tilecli.tools.bench.peaks import Peaks
+from tilecli.tools.bench.timing import Stopwatch
 from tilecli.views import Shape
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 
 MOST_CASES = 10_000
-# A case that seems slower than its baseline is sampled again, as a busy spell can outlast one sampling.
+# A case that seems slower or too noisy is sampled again, as a busy spell can outlast one sampling.
 ATTEMPTS = 3
 
 
@@ -37,11 +38,11 @@ def _shapes(given: Any) -> tuple[Shape, ...]:
     return shapes
 
 
-_SHAPES = Kind("SHAPE,...", _shapes, SHAPE.schema)
+_SHAPES = ParameterType("SHAPE,...", _shapes, SHAPE.schema)
 
 
 def _cases(arguments: Mapping[str, Any]) -> dict[Case, float]:
-    """Each case and its flops, once all that needs no data is checked."""
+    """All that needs no data is checked, and each case is returned with its flops."""
     operations = [name for listed in arguments.get("operation", ()) for name in listed]
     if not operations:
         raise InputError("`bench` needs OPERATION", "usage: tilecli bench OPERATION... [OPTIONS]")
@@ -65,7 +66,9 @@ def bench(
     backend: Annotated[Sequence[str | None], Takes(several(BACKEND), "The backends; else as for an operation.")] = (),
     device: DeviceName = None,
     options: Annotated[str | None, Takes(TEXT, "The operation's own words, as in --options='--side right'.")] = None,
-    baseline: Annotated[str | None, Takes(READ_PATH, "An earlier run's JSON; a slower or new case fails.")] = None,
+    baseline: Annotated[
+        str | None, Takes(READ_PATH, "An earlier run's JSON; a slower, new or inconclusive case fails.")
+    ] = None,
     tolerance: Annotated[float, Takes(REAL, "The share by which a case may be slower.")] = 0.1,
     plot: Annotated[str | None, Takes(PATH, "Draw the sweep to a .png, .svg or .pdf file.")] = None,
 ) -> Outcome:
@@ -84,15 +87,16 @@ def bench(
     ]
     records = [record for _, record in runs]
     outcome = Outcome(records, display=lambda: display.sweep_table(records), shows_table=False)
-    stopwatches: dict[Device, Stopwatch] = {}
+    instruments: dict[Device, tuple[Stopwatch, Peaks]] = {}
     for done, (case, record) in enumerate(runs, 1):
         session.announce(case.label)
         began, record.status, record.details["case"] = time.perf_counter(), "ok", case.label
         try:
             chosen = session.executor(record, record.backend, device, None).device
-            if chosen not in stopwatches:
-                stopwatches[chosen] = Stopwatch(Executor(chosen))
-            _measure(case, stopwatches[chosen], earlier, record)
+            if chosen not in instruments:
+                stopwatch = Stopwatch(Executor(chosen))
+                instruments[chosen] = stopwatch, Peaks(stopwatch)
+            _measure(case, *instruments[chosen], earlier, record)
         except Exception as error:
             record.fail(as_tile_error(error))
         except KeyboardInterrupt:
@@ -106,28 +110,21 @@ def bench(
     return outcome
 
 
-def _measure(case: Case, stopwatch: Stopwatch, baseline: Baseline | None, record: Record) -> None:
+def _measure(case: Case, stopwatch: Stopwatch, peaks: Peaks, baseline: Baseline | None, record: Record) -> None:
+    """The case is checked, timed and judged. A failure is raised once the record has its figures."""
     request, result = case.prepare(stopwatch.executor)
     record.bytes = case.nbytes()
     record.details |= execute(request, stopwatch.executor, result)
     backend = stopwatch.executor.device.info.backend
     for _ in range(ATTEMPTS):
         timing = stopwatch.time_request(request, result)
-        objection = baseline.objection(case.label, backend, timing) if baseline else None
-        if not objection or not baseline or baseline.median(case.label, backend) is None:
+        verdict = baseline.judge(case.label, backend, timing) if baseline else None
+        if not verdict or verdict.word in ("ok", "new"):
             break
-    _describe(timing, case, stopwatch, record)
-    if baseline:
-        record.details["baseline"] = baseline.median(case.label, backend)
-    if objection:
-        raise objection
-
-
-def _describe(timing: Timing, case: Case, stopwatch: Stopwatch, record: Record) -> None:
-    if record.flops:
-        work, unit, peak, peak_of = record.flops, "GFLOP/s", stopwatch.gemm_rate(case.dtype), f"{case.dtype.name} gemm"
-    else:
-        work, unit, peak, peak_of = record.bytes, "GB/s", stopwatch.copy_rate, "copy"
+    peaks.describe(record, case.dtype, timing)
     record.seconds["kernel"] = timing.median
-    record.details |= {"spread": timing.spread, "samples": timing.samples, "rate": work / timing.median / 1e9}
-    record.details |= {"unit": unit, "peak": peak / 1e9, "peak_of": peak_of}
+    record.details |= {"spread": timing.spread, "samples": timing.samples}
+    if baseline and verdict:
+        record.details |= {"baseline": baseline.median(case.label, backend), "verdict": verdict.word}
+        if verdict.error:
+            raise verdict.error

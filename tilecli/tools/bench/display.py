@@ -1,4 +1,4 @@
-"""A sweep as a table and as a picture."""
+"""A sweep is shown as a table, and can be drawn as a plot."""
 
 import io
 import os
@@ -35,6 +35,8 @@ def sweep_table(records: Sequence[Record]) -> RenderableType:
             cells = [duration(median), f"{found['spread']:.1%}", f"{three_digits(found['rate'])} {found['unit']}"]
             cells.append(f"{found['rate'] / found['peak']:.0%}")
             cells += [f"{median / found['baseline'] - 1:+.0%}" if found["baseline"] else "none"] if gated else []
+            if found.get("verdict") == "inconclusive":
+                cells[-1] += " inconclusive"
             peak = f"{found['peak_of']} at {three_digits(found['peak'])} {found['unit']}"
             notes.setdefault(f"{record.backend}: {record.device}", {})[peak] = None
         row = (Text(printable(cell)) for cell in (record.label, record.backend or "-", *cells))
@@ -51,13 +53,13 @@ def check_plot_path(path: str) -> None:
 
 
 def bar_of(record: Record) -> tuple[float, float]:
-    """How far the middle half of the samples reaches below and above the rate."""
+    """The middle half of the samples reaches this far below and above the rate."""
     rate, (fast, median, slow) = record.details["rate"], Timing(record.details["samples"]).quartiles
     return rate * (1 - median / slow), rate * (median / (fast or median) - 1)
 
 
 def plot(records: Sequence[Record], path: str) -> None:
-    """A panel for each unit, and in it a line across the shapes for each operation, type and backend."""
+    """Each unit gets a panel, with a line across the shapes for each operation, type and backend."""
     from matplotlib.figure import Figure
 
     panels: defaultdict[str, defaultdict[str, list[Record]]] = defaultdict(lambda: defaultdict(list))

@@ -1,11 +1,10 @@
-"""Samples work on a device from a cold cache until the median settles."""
+"""Work on a device is timed again and again, from a cold cache, until the median settles."""
 
 import contextvars
 import math
 import statistics
 import time
 from collections.abc import Callable
-from functools import cached_property
 from typing import NamedTuple
 
 from tilecli.jobs.requests import Request
@@ -33,12 +32,17 @@ class Timing(NamedTuple):
         return statistics.median(self.samples)
 
     @property
+    def fastest(self) -> float:
+        """Other work on the machine only ever adds time, so this sample is the nearest to what the device can do."""
+        return min(filter(None, self.samples), default=self.median)
+
+    @property
     def quartiles(self) -> list[float]:
         return statistics.quantiles(self.samples, method="inclusive")
 
     @property
     def spread(self) -> float:
-        """The interquartile range over the median."""
+        """The spread is the interquartile range over the median."""
         low, _, high = self.quartiles
         return (high - low) / self.median if self.median else 0.0
 
@@ -48,21 +52,20 @@ def _any_nan(x: Value) -> list[Value]:
 
 
 class Stopwatch:
-    """Times work on one device, and knows that device's limits."""
+    """A stopwatch times work on one device, and measures that device's peak rates."""
 
     def __init__(self, executor: Executor) -> None:
         self.executor = executor
         count = min(BALLAST_BYTES[executor.device.info.is_gpu], executor.budget // 4) // dtypes.F32.size
         self._ballast = generate(executor, Operand((count,), dtypes.F32, 0))
         self._flag = executor.device.empty(dtypes.BOOL, ()).broadcast((count,))
-        self._gemm_rates: dict[DType, float] = {}
 
     def _evict(self) -> None:
-        """Reads rather than writes, which would leave dirty lines for the timed work to write back."""
+        """The caches are emptied by reading, as writing would leave dirty lines for the timed work to write back."""
         self.executor.device.run(trace(_any_nan, (self._ballast.port,), (ALARM,)), [self._ballast, self._flag])
 
     def sample(self, work: Callable[[], object]) -> Timing:
-        """Outside the job's clock, which would wait for the device after every kernel."""
+        """The work runs outside the job's clock, which would wait for the device after every kernel."""
         return contextvars.Context().run(self._sample, work)
 
     def _sample(self, work: Callable[[], object]) -> Timing:
@@ -80,16 +83,13 @@ class Stopwatch:
     def time_request(self, request: Request, result: View) -> Timing:
         return self.sample(lambda: request.plan.run(self.executor, request.arrays, result))
 
-    @cached_property
     def copy_rate(self) -> float:
-        """Bytes read plus bytes written each second."""
+        """The fastest of several copies read and wrote this many bytes a second."""
         target = self.executor.device.empty(self._ballast.dtype, self._ballast.shape)
-        return 2 * target.nbytes / self.sample(lambda: self.executor.copy(self._ballast, target)).median
+        return 2 * target.nbytes / self.sample(lambda: self.executor.copy(self._ballast, target)).fastest
 
     def gemm_rate(self, dtype: DType) -> float:
-        """The flops each second of a large square `gemm`."""
-        if dtype not in self._gemm_rates:
-            order = GEMM_ORDER[self.executor.device.info.is_gpu]
-            request, result = Case("gemm", (order, order), dtype).prepare(self.executor)
-            self._gemm_rates[dtype] = request.plan.flops / self.time_request(request, result).median
-        return self._gemm_rates[dtype]
+        """The fastest of several large, square products did this many flops a second."""
+        order = GEMM_ORDER[self.executor.device.info.is_gpu]
+        request, result = Case("gemm", (order, order), dtype).prepare(self.executor)
+        return request.plan.flops / self.time_request(request, result).fastest
