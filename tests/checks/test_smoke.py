@@ -11,9 +11,8 @@ def cannot_start(info):
 
 
 def test_it_covers_every_operation_and_type():
-    assert set(cases.OPERATIONS) == {name for name in commands.NAMES if commands.find(name).is_operation}
-    operations, types = zip(*cases.sampled(cases.OPERATIONS), strict=True)
-    assert set(operations) == set(cases.OPERATIONS) and set(types) == set(dtypes.FLOATS)
+    operations, types = zip(*cases.sampled(commands.OPERATIONS), strict=True)
+    assert set(operations) == set(commands.OPERATIONS) and set(types) == set(dtypes.FLOATS)
 
 
 def test_it_passes(cli, backend, needs):

@@ -9,6 +9,7 @@ import pytest
 import tilecli
 from support import TYPES, normal
 from tilecli.compiler.plan import Plan
+from tilecli.declaration.commands import MATRIX_OPERATIONS, OPERATIONS
 from tilecli.errors import CheckError
 from tilecli.host import as_numpy
 from tilecli_cpu.device import CpuDevice
@@ -79,6 +80,56 @@ def test_smoke_catches_a_planted_fault(cli, plug_in, device):
     plug_in(faulty=device)
     jobs = cli.json("smoke", FAULTS[device][0], "--types", "f32", code=1)["jobs"]
     assert {job["backend"]: job["status"] for job in jobs} == {"cpu": "ok", "faulty": "failed"}
+
+
+def wrong_last_element(least):
+    class WrongLastElement(CpuDevice):
+        def run(self, kernel, views, scalars=()):
+            super().run(kernel, views, scalars)
+            outputs = zip(kernel.outputs, views[len(kernel.inputs) :], strict=True)
+            for view in (view for port, view in outputs if port.role == "memory" and view.size > least):
+                as_numpy(view[tuple(slice(n - 1, n) for n in view.shape)])[...] = 0
+
+    return WrongLastElement
+
+
+class WrongLargeMatrices(CpuDevice):
+    def matrix_engine(self):
+        engine = super().matrix_engine()
+
+        def skewed(take, least=256):
+            return lambda work: take(work._replace(alpha=work.alpha * 1.25) if work.views[2].size >= least**2 else work)
+
+        engine.take_product, engine.take_solve = skewed(engine.take_product), skewed(engine.take_solve)
+        return engine
+
+
+class SequentialSums(CpuDevice):
+    """Its sums are right, except that their terms are added one by one."""
+
+    def run(self, kernel, views, scalars=()):
+        super().run(kernel, views, scalars)
+        if any(value.op == "fold" and value.attribute[0] == "sum" for value in ir.in_order(kernel.roots)):
+            terms, total = as_numpy(views[0]), as_numpy(views[len(kernel.inputs)])
+            total[...] = np.cumsum(terms.astype(total.dtype), axis=-1)[..., -1:]
+
+
+@pytest.mark.parametrize(
+    ("device", "operations", "types"),
+    [
+        (wrong_last_element(1 << 16), [name for name in OPERATIONS if name not in MATRIX_OPERATIONS], "e4m3,f64"),
+        (wrong_last_element(1 << 20), ["mul", "cast", "transpose"], "f32"),
+        (wrong_last_element(1 << 24), ["add"], "f32"),
+        (WrongLargeMatrices, MATRIX_OPERATIONS, "bf16"),
+        (WrongLargeMatrices, ["gemm"], "f64,c64"),
+        (SequentialSums, ["reduce"], "f32,f64"),
+    ],
+)
+def test_smoke_catches_a_fault_that_needs_a_large_case(cli, plug_in, device, operations, types):
+    plug_in(faulty=device)
+    jobs = cli.json("smoke", *operations, "--types", types, "--backend", "faulty", code=1)["jobs"]
+    assert [job["name"] for job in jobs if job["status"] != "failed"] == []
+    assert all(max(job["shape"]) > 500 for job in jobs if job["op"] != "reduce")
 
 
 @pytest.fixture

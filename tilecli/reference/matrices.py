@@ -22,6 +22,8 @@ from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 
 _ELEMENTS_IN_A_BLOCK = 1 << 20
+# A result is shared among the threads in blocks no smaller than this.
+_LEAST_SHARE = 1 << 17
 _BYTES_FOR_EACH = 128
 # Complex products and split operands pass through values a few times larger than the sum.
 _HEADROOM = 4
@@ -193,7 +195,10 @@ def check_routine(
     given = define(workspace, routine, operands, result, saturate=saturate)
     check, verdict = _Check(given, operands, bound, saturate), Verdict(given.result, result.shape, subject)
     dtype: DType = result.dtype
-    extents, step = _blocks(given, workspace.elements(_BYTES_FOR_EACH * dtype.parts, _ELEMENTS_IN_A_BLOCK))
+    area = workspace.elements(_BYTES_FOR_EACH * dtype.parts, _ELEMENTS_IN_A_BLOCK)
+    if result.size > _LEAST_SHARE:
+        area = min(area, max(result.size // workspace.workers, _LEAST_SHARE))
+    extents, step = _blocks(given, area)
 
     def judge(box: Box) -> None:
         stored = read_stored(given.result[box])

@@ -1,1 +1,1 @@
-"""The cases that `smoke` runs, and how it shows them."""
+"""The `smoke` command: every operation in every type, small and large, against the reference."""

@@ -11,6 +11,7 @@ from tilecli.backend import registry
 from tilecli.backend.gpu import GpuDevice
 from tilecli.backend.protocol import Device
 from tilecli.declaration.command import BACKEND, Takes, tool
+from tilecli.declaration.commands import OPERATIONS
 from tilecli.declaration.parameter_types import DTYPE, TEXT, several
 from tilecli.errors import DeviceError, InputError, suggestion
 from tilecli.jobs.running import Session
@@ -25,7 +26,7 @@ _NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
 
 
 def has_nvidia_gpu() -> bool:
-    """The bus shows one that has no driver, and nvidia-smi one that a virtual machine keeps off the bus."""
+    """The PCI bus shows a GPU that has no driver, and nvidia-smi one that a virtual machine keeps off the bus."""
     for device in Path("/sys/bus/pci/devices").glob("*"):
         with contextlib.suppress(OSError):
             vendor, kind = ((device / name).read_text() for name in ("vendor", "class"))
@@ -38,7 +39,7 @@ def has_nvidia_gpu() -> bool:
 
 
 def _devices(name: str, wanted: str | None) -> Iterator[Device | DeviceError]:
-    """Each of a backend's GPUs, or else the device that an operation would get; or why it cannot start."""
+    """A backend offers each of its GPUs, or else its usual device. One that cannot start comes as its error."""
     try:
         gpus = [] if wanted else [str(info.number) for info in registry.devices(name) if info.is_gpu]
     except DeviceError as error:
@@ -52,8 +53,6 @@ def _devices(name: str, wanted: str | None) -> Iterator[Device | DeviceError]:
 
 
 def _operation(given: Any) -> str:
-    from tilecli.tools.smoke.cases import OPERATIONS
-
     if str(given).lower() not in OPERATIONS:
         raise InputError(f"there is no operation `{given}`", suggestion(str(given), OPERATIONS))
     return str(given).lower()
@@ -81,7 +80,7 @@ def smoke(
 
     began, records = time.perf_counter(), list[Record]()
     named, device = registry.requested(backend, device)
-    operations = tuple(dict.fromkeys(operations)) or cases.OPERATIONS
+    operations = tuple(dict.fromkeys(operations)) or OPERATIONS
     for name in sorted(registry.plugins()) if named == registry.AUTO else [named]:
         found = list(_devices(name, device))
         for each in found:

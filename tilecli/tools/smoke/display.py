@@ -1,4 +1,4 @@
-"""A grid of operations and types for each device."""
+"""`smoke` shows a grid of operations and types for each device."""
 
 from collections.abc import Sequence
 from itertools import groupby

@@ -1,9 +1,8 @@
-"""Runs the cases on one device."""
+"""The cases are run on one device, and each is judged by the reference."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from tilecli.reports.records import Record
 from tilecli.runtime.executor import Executor
 from tilecli.system import clock, threads
 from tilecli.tools.smoke import cases
+from tilecli.tools.smoke.trials import Trial
 from tilecli_kernels.dtypes import DType
 
 
@@ -27,7 +27,7 @@ class _Case:
         self._device, self._dtype, self._clock, info = device, dtype, clock.Clock(), device.info
         self.record = Record(op, f"{op} {dtype.name} on {label}", backend=info.backend, device=info.name)
         self.record.dtype, self.record.details = dtype.name, {"device_number": info.number}
-        self._checks: list[Callable[[], dict[str, Any]]] = []
+        self._checks: list[Callable[[], None]] = []
 
     @contextmanager
     def _recorded(self) -> Iterator[None]:
@@ -42,28 +42,43 @@ class _Case:
         total = record.seconds["total"] + time.perf_counter() - began
         record.seconds = {str(name): spent for name, spent in self._clock.seconds.items()} | {"total": total}
 
-    def compute(self) -> None:
+    def _run(self, trial: Trial, *, resident: bool) -> Callable[[], None]:
+        """The trial is computed, and its check is returned. `resident` operands are first moved to the device."""
         command = commands.find(self.record.op)
-        with self._recorded():
-            for trial in cases.trials(command.name, self._dtype, is_gpu=self._device.info.is_gpu):
-                request = make_request(command, command.bind(trial.operands, trial.options), lambda view: view)
-                executor, kept = Executor(self._device), dict[Node, Any]()
-                result = executor.temporary(request.root.dtype, request.root.shape)
-                self.record.shape = result.shape
-                with clock.stage("kernel"):
-                    request.plan.run(executor, request.arrays, result, kept)
-                    self._device.wait()
-                self._checks.append(partial(verify, request, result, executor, kept, trial.bound))
+        request = make_request(command, command.bind(trial.operands, trial.options), lambda view: view)
+        executor, kept = Executor(self._device), dict[Node, Any]()
+        result = executor.temporary(request.root.dtype, request.root.shape)
+        arrays = [executor.fetch(view) for view in request.arrays] if resident else request.arrays
+        with clock.stage("kernel"):
+            request.plan.run(executor, arrays, result, kept)
+            self._device.wait()
 
-    def judge(self) -> Record:
-        with self._recorded(), clock.stage("check"):
-            while self._checks and self.record.status == "ok":
-                self.record.details["check"] = self._checks.pop(0)()
+        def check() -> None:
+            self.record.shape = result.shape
+            with clock.stage("check"):
+                self.record.details["check"] = verify(request, result, executor, kept, trial.bound)
+
+        return check
+
+    def compute_small_trials(self) -> None:
+        with self._recorded():
+            self._checks = [self._run(each, resident=False) for each in cases.small_trials(self.record.op, self._dtype)]
+
+    def finish(self) -> Record:
+        """The small trials are judged, and the large ones are run and judged one at a time, until one fails."""
+        if self.record.status == "ok":
+            with self._recorded():
+                while self._checks:
+                    self._checks.pop(0)()
+                # On the device, an array takes one launch rather than chunks, and a matrix takes the fastest route.
+                for trial in cases.large_trials(self.record.op, self._dtype, is_gpu=self._device.info.is_gpu):
+                    check = self._run(trial, resident=True)
+                    check()
         return self.record
 
 
 def run_cases(session: Session, device: Device, pairs: Sequence[tuple[str, DType]], label: str) -> Iterator[Record]:
-    """They are computed side by side, as most of that time goes in compiling. Each check then has all the cores."""
+    """The small trials are computed side by side, as compiling takes most of their time. The rest use every core."""
     found, steps = [_Case(device, op, dtype, label) for op, dtype in pairs], iter(range(1, 2 * len(pairs) + 1))
 
     def advance() -> None:
@@ -72,12 +87,12 @@ def run_cases(session: Session, device: Device, pairs: Sequence[tuple[str, DType
 
     def worker(some: Iterator[_Case]) -> None:
         for case in some:
-            case.compute()
+            case.compute_small_trials()
             advance()
 
     session.announce(label)
     # The matrix routines come last and compile longest, so they start first.
     threads.share(reversed(found), worker, threads.core_count())
     for case in found:
-        yield case.judge()
+        yield case.finish()
         advance()
