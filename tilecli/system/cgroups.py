@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from functools import cache
 from typing import NamedTuple
 
@@ -51,7 +50,7 @@ def cpu_quota() -> float:
 
 def _folders(controller: str) -> list[str]:
     """Returns the folders of this process's group and of each visible group above it."""
-    groups = re.findall(r"(?m)^\d+:(.*?):(.*)", _text(_PROCESS, "cgroup"))
+    groups = [line.split(":", 2)[1:] for line in _text(_PROCESS, "cgroup").split("\n") if line]
     version_1 = [path for controllers, path in groups if controller in controllers.split(",")]
     paths = version_1 or [path for controllers, path in groups if not controllers]
     folders = []
@@ -61,12 +60,18 @@ def _folders(controller: str) -> list[str]:
         fields = line.split(" ")
         if version_1 and controller not in fields[-1].split(","):
             continue
-        root, mount = (re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), field) for field in fields[3:5])
+        root, mount = map(_unescaped, fields[3:5])
         top, own = ([name for name in path.split("/") if name] for path in (root, paths[0]))
         # A container may see its own group at the top of the mount, under a path that does not lead there.
         below = own[len(top) :] if own[: len(top)] == top and ".." not in own[len(top) :] else []
         folders += [os.path.join(mount, *below[:depth]) for depth in range(len(below) + 1)]
     return folders
+
+
+def _unescaped(path: str) -> str:
+    """Undoes the table of mounts' escapes: a backslash and three octal digits for a space and the like."""
+    first, *others = path.split("\\")
+    return first + "".join(chr(int(part[:3], 8)) + part[3:] for part in others)
 
 
 def _text(folder: str, name: str) -> str:
@@ -83,4 +88,5 @@ def _numbers(folder: str, *names: str) -> list[int]:
 
 
 def _statistics(folder: str) -> dict[str, int]:
-    return {name: int(count) for name, count in re.findall(r"(\w+) (\d+)", _text(folder, "memory.stat"))}
+    words = _text(folder, "memory.stat").split()
+    return {name: int(count) for name, count in zip(words[::2], words[1::2], strict=False) if count.isdecimal()}

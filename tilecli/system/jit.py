@@ -4,9 +4,11 @@ import ctypes
 import os
 import threading
 from functools import cache
+from importlib.util import find_spec
 from itertools import takewhile
 from typing import NamedTuple
 
+from tilecli.errors import DeviceError
 from tilecli.system import elf, forks, llvm
 from tilecli.system.cache import cached
 
@@ -27,12 +29,13 @@ class HostProcessor(NamedTuple):
 
 @cache
 def _compiler_version() -> object:
-    """Identifies LLVM without loading it: by llvmlite's version, and by its library and our use of that."""
-    import llvmlite
-
-    folder = os.path.join(llvmlite.__path__[0], "binding")
+    """Identifies LLVM's build and our set-up of it without loading either, by their files' sizes and times."""
+    package = find_spec("llvmlite")
+    if package is None or package.origin is None:
+        raise DeviceError("llvmlite was not found", "reinstall llvmlite")
+    folder = os.path.join(os.path.dirname(package.origin), "binding")
     paths = [os.path.join(folder, name) for name in sorted(os.listdir(folder)) if "llvmlite" in name]
-    return llvmlite.__version__, [(each.st_size, each.st_mtime_ns) for each in map(os.stat, [*paths, llvm.__file__])]
+    return folder, [(each.st_size, each.st_mtime_ns) for each in map(os.stat, [*paths, package.origin, llvm.__file__])]
 
 
 def _processor_identity() -> list[bytes]:
