@@ -6,7 +6,7 @@ import sys
 import pytest
 
 PRELUDE = """
-import multiprocessing, threading, time
+import multiprocessing, os, signal, sys, threading, time
 import numpy as np
 import tilecli
 
@@ -75,5 +75,9 @@ def work():
     on_the_cpu()
 
 in_child(work)
+if not (child := os.fork()):
+    signal.alarm(30)
+    sys.exit()  # unlike multiprocessing's children, this one runs the driver's destructors
+assert os.waitpid(child, 0)[1] == 0
 assert (tilecli.add(x, x, backend="{backend}") == 2).all()
 """)

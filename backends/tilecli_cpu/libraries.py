@@ -15,15 +15,9 @@ from tilecli.errors import DeviceError
 from tilecli.host import HostBuffer, numpy_maker
 from tilecli.matrix import column_major, late_binding
 from tilecli.matrix.column_major import Stored
-from tilecli.system import blas_threads, clock, forks, limits
-from tilecli.system.threads import core_count
+from tilecli.system import blas_threads, clock, forks
 from tilecli.views import View
 from tilecli_kernels.dtypes import DType
-
-# No routine of BLAS uses threads for a call with up to this many multiplications.
-_SERIAL_PRODUCTS = 1 << 10
-# Setting the thread count and restoring it takes as long as a call with this many.
-_CAPPED_PRODUCTS = 1 << 18
 
 _CODE_BYTES = 28 << 20
 _loading = threading.Lock()
@@ -53,21 +47,6 @@ def _routine(name: str) -> Callable[..., None]:
     raise DeviceError(f"SciPy's BLAS has no {name}", "install scipy from PyPI or conda-forge")
 
 
-def _guarded(function: Callable[..., object], products: int) -> Callable[..., object]:
-    """Makes a call of BLAS keep to the process's limits, even if the program had loaded the library itself."""
-    blas_threads.reserve_buffers()
-    if products <= _SERIAL_PRODUCTS:
-        return function
-    count = core_count()
-    is_capped = products > _CAPPED_PRODUCTS and count < limits.visible_cores()
-
-    def guarded(*arguments: object) -> None:
-        with forks.postponed, blas_threads.limited_blas(count) if is_capped else nullcontext():
-            function(*arguments)
-
-    return guarded
-
-
 def call(name: str, dtype: DType, *arguments: str | int | complex | Stored) -> None:
     """Calls a routine for each matrix of the batch. A matrix stands for its address and its leading dimension."""
     passed: list[object] = []
@@ -82,8 +61,8 @@ def call(name: str, dtype: DType, *arguments: str | int | complex | Stored) -> N
             passed.append(late_binding.scalar(argument, dtype))
     first, *_, out = (argument.view for argument in arguments if isinstance(argument, Stored))
     batch, rows, columns = out.shape
-    routine = _guarded(_routine(column_major.PREFIXES[dtype] + name), rows * columns * max(first.shape[1:]))
-    late_binding.call(routine, passed, batch)
+    routine = _routine(column_major.PREFIXES[dtype] + name)
+    late_binding.call(routine, passed, batch, blas_threads.guard(rows * columns * max(first.shape[1:])))
 
 
 def numpy_product(a: View, b: View, out: View) -> None:
@@ -92,10 +71,11 @@ def numpy_product(a: View, b: View, out: View) -> None:
         import numpy as np
 
     left, right, result = map(numpy_maker, (a, b, out))
-    matmul = _guarded(np.matmul, a.shape[-2] * a.shape[-1] * b.shape[-1])
+    guard = blas_threads.guard(a.shape[-2] * a.shape[-1] * b.shape[-1])
 
     @np.errstate(all="ignore")
     def start(a: HostBuffer, b: HostBuffer, out: HostBuffer) -> None:
-        matmul(left(a), right(b), result(out))
+        with guard():
+            np.matmul(left(a), right(b), result(out))
 
     tape.perform(start, a.memory, b.memory, out.memory)

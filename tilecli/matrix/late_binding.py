@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from tilecli.backend import tape
@@ -14,8 +15,16 @@ def scalar(value: complex, dtype: DType) -> object:
     return ((ctypes.c_double if dtype.is_wide else ctypes.c_float) * 2)(value.real, value.imag)
 
 
-def call(routine: Callable[..., object], arguments: Sequence[object], batch: int = 1) -> None:
-    """Calls the routine on each of the first `batch` matrices. A view among the arguments stands for its address."""
+def call(
+    routine: Callable[..., object],
+    arguments: Sequence[object],
+    batch: int = 1,
+    guard: Callable[[], AbstractContextManager[object]] = nullcontext,
+) -> None:
+    """Calls the routine on each of the first `batch` matrices, all inside one `guard()` block.
+
+    A view among the arguments stands for its address.
+    """
     views = {place: each for place, each in enumerate(arguments) if isinstance(each, View)}
     # A capture keeps `start`, which must therefore not keep the views' buffers alive.
     others = [None if place in views else each for place, each in enumerate(arguments)]
@@ -29,9 +38,10 @@ def call(routine: Callable[..., object], arguments: Sequence[object], batch: int
         for (place, offset, step), buffer in zip(layouts, buffers, strict=True):
             bound[place] = pointer = ctypes.c_void_p()
             pointers.append((pointer, buffer.address + offset, step))
-        for index in range(batch):
-            for pointer, first, step in pointers:
-                pointer.value = first + index * step
-            routine(*bound)
+        with guard():
+            for index in range(batch):
+                for pointer, first, step in pointers:
+                    pointer.value = first + index * step
+                routine(*bound)
 
     tape.perform(start, *[view.memory for view in views.values()])

@@ -8,9 +8,9 @@ import ctypes
 import os
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from tilecli import host
@@ -23,6 +23,8 @@ _VARIABLES = ("OPENBLAS_NUM_THREADS", "GOTO_NUM_THREADS", "OMP_NUM_THREADS")
 _WHEEL_BUFFER_BYTES, _OTHER_BUFFER_BYTES = 33 << 20, 129 << 20
 # The data that NumPy or SciPy's BLAS maps as it loads on one thread, with a margin.
 _DATA_BYTES = 46 << 20
+# Lowering the thread count and restoring it takes as long as a call with this many multiplications.
+_CAPPED_FROM = 1 << 18
 
 _lock = threading.RLock()
 # The paths of the libraries that have all their buffers.
@@ -112,6 +114,26 @@ def limited_blas(count: int) -> Iterator[None]:
 def serial_blas() -> AbstractContextManager[None]:
     """Keeps BLAS on the calling threads. On 16 cores, threads under each of ours made a check take minutes."""
     return limited_blas(1)
+
+
+def guard(multiplications: int) -> Callable[[], AbstractContextManager[None]]:
+    """Returns what opens a block for calls of this size, in which BLAS keeps to the limits and no fork happens."""
+    count = core_count()
+    if host.ulimits() or (multiplications > _CAPPED_FROM and count < limits.visible_cores()):
+        return partial(_within_limits, count)
+    return lambda: forks.postponed
+
+
+@contextmanager
+def _within_limits(count: int) -> Iterator[None]:
+    with forks.postponed, _callers() if host.ulimits() else nullcontext(), limited_blas(count):
+        yield
+
+
+@cache
+def _callers() -> threading.Semaphore:
+    """Lets no more of a program's threads into BLAS at once than there are buffers for."""
+    return threading.Semaphore(core_count())
 
 
 def _restore() -> None:

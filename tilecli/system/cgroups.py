@@ -8,6 +8,7 @@ from typing import NamedTuple
 _PROCESS = "/proc/self"
 # Version 1 spells "no limit" as a number near 2**63.
 _UNLIMITED_FROM = 1 << 62
+_RECLAIMABLE = ("active_file", "inactive_file", "slab_reclaimable")
 
 
 class MemoryLimit(NamedTuple):
@@ -20,7 +21,7 @@ class MemoryLimit(NamedTuple):
         """Returns the bytes that are not in use. Cached files count as free, since the kernel drops them at need."""
         usage = _numbers(self.folder, "memory.current") or _numbers(self.folder, "memory.usage_in_bytes") or [0]
         counts = _statistics(self.folder)
-        cached = sum(counts.get(f"total_{name}", counts.get(name, 0)) for name in ("active_file", "inactive_file"))
+        cached = sum(counts.get(f"total_{name}", counts.get(name, 0)) for name in _RECLAIMABLE)
         return self.nbytes - max(usage[0] - cached, 0)
 
 

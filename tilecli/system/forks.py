@@ -37,12 +37,15 @@ postponed = _Postponement()
 
 
 def _is_importing_for_tilecli(frame: FrameType | None) -> bool:
-    modules = set()
+    """Tells whether a thread's stack has an import of tilecli's modules, or one that they began."""
+    is_importing = False
     while frame:
-        modules.add(str(frame.f_globals.get("__name__")))
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith("tilecli") and (is_importing or frame.f_code.co_name == "<module>"):
+            return True
+        is_importing |= module in ("importlib._bootstrap", "_frozen_importlib")
         frame = frame.f_back
-    is_importing = not modules.isdisjoint(("importlib._bootstrap", "_frozen_importlib"))
-    return is_importing and any(name.startswith("tilecli") for name in modules)
+    return False
 
 
 def _others_are_busy() -> bool:

@@ -17,7 +17,7 @@ _BUFFER_BYTES_FOR_A_THREAD, _STACKS_FOR_A_THREAD = 128 << 20, 3
 # The resident memory that a thread's chunks and its part of BLAS's buffers take.
 _RESIDENT_BYTES_FOR_A_THREAD = 32 << 20
 # A container may look full because of its other processes, and smaller pieces than these would save it nothing.
-_LEAST_BUDGET = 4 << 20
+_LEAST_BUDGET = 16 << 20
 
 
 def total_memory() -> int:
