@@ -16,7 +16,8 @@ from tilecli.reference.spans import Number, Span, exact
 from tilecli.reference.verdicts import Bound, Verdict
 from tilecli.reference.workspace import Workspace, extents_of, filling, read, read_stored
 from tilecli.runtime.chunks import Box, box_count
-from tilecli.system.blas_threads import serial_blas
+from tilecli.system import forks
+from tilecli.system.blas_threads import limited_blas
 from tilecli.views import Shape, View
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
@@ -24,6 +25,8 @@ from tilecli_kernels.dtypes import DType
 _ELEMENTS_IN_A_BLOCK = 1 << 20
 # A result is shared among the threads in blocks no smaller than this.
 _LEAST_SHARE = 1 << 17
+# Fewer products than this do not repay waking BLAS's own threads.
+_LEAST_THREADED = 1 << 28
 _BYTES_FOR_EACH = 128
 # Complex products and split operands pass through values a few times larger than the sum.
 _HEADROOM = 4
@@ -204,6 +207,8 @@ def check_routine(
         stored = read_stored(given.result[box])
         verdict.judge(box, check.expected(box, formats.decoded(stored, dtype), step), stored)
 
-    with serial_blas() if box_count(given.result.shape, extents) > 1 else nullcontext():
+    # Our threads share the blocks. BLAS's threads serve only a lone block of long sums.
+    threaded = box_count(given.result.shape, extents) == 1 and result.size * given.depth >= _LEAST_THREADED
+    with limited_blas(workspace.workers if threaded else 1), forks.postponed if threaded else nullcontext():
         workspace.each_box(given.result.shape, extents, judge)
     return verdict.close() | {"error": min(check.error, 1e300), "limit": check.limit}

@@ -13,7 +13,7 @@ from tilecli.reference.formats import Array
 from tilecli.runtime import chunks
 from tilecli.runtime.chunks import Box
 from tilecli.runtime.executor import Executor
-from tilecli.system import threads
+from tilecli.system import limits, threads
 from tilecli.views import Shape, View
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
@@ -81,7 +81,9 @@ class Workspace:
 
     def __init__(self, executor: Executor, *, for_matrices: bool) -> None:
         self._executor = executor
-        self.budget = executor.memory or (_MATRIX_BUDGET if for_matrices else _DEFAULT_BUDGET)
+        self.budget = min(
+            executor.memory or (_MATRIX_BUDGET if for_matrices else _DEFAULT_BUDGET), limits.memory_budget()
+        )
         self.workers = threads.core_count()
         self._kept = 0
         # Once a block this large has been freed, glibc keeps smaller ones for reuse. Faulting each temporary's pages in
