@@ -16,6 +16,11 @@ from tilecli.errors import DiskError
 X = np.ones(2)
 
 
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+
 def with_broken(streams, how, *words):
     np.save("x.npy", X)
     if how == "pipe":

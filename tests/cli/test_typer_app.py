@@ -27,7 +27,8 @@ def words_in(page):
 
 
 @pytest.fixture(autouse=True)
-def _plain_help(monkeypatch):
+def _plain_help_in_an_empty_folder(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "80")
     monkeypatch.setattr("typer.rich_utils.FORCE_TERMINAL", False)
 
