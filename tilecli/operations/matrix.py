@@ -34,11 +34,12 @@ Beta = Annotated[complex | None, Takes(SCALAR, "The factor of C; 1 if C is given
 def _require_axes(x: Node, name: str, least: int) -> None:
     if len(x.shape) < least:
         given = f"has shape {x.shape}" if x.shape else "is a single number"
-        hint = "rows and columns are the last two axes" if x.shape else "scale with --alpha or --beta"
+        hint = "rows and columns are the last two axes" if x.shape else "give an array; --alpha takes a factor"
         raise InputError(f"{name} {given}, and must be a matrix{' or a vector' * (least == 1)}", hint)
 
 
 def _order(a: Node) -> int:
+    """Returns the number of rows of A, which must be square."""
     _require_axes(a, "A", 2)
     if a.shape[-2] != a.shape[-1]:
         raise InputError(f"A has shape {a.shape}, and must be square", "check the order of the operands")
@@ -50,6 +51,7 @@ def _mismatch(a: Node, b: Node, cause: str, hint: str) -> InputError:
 
 
 def _batch(a: Node, b: Node) -> Shape:
+    """Returns the shape to which the batch axes of A and B broadcast."""
     if not a.shape[:-2] or not b.shape[:-2]:
         return a.shape[:-2] or b.shape[:-2]
     try:
@@ -58,23 +60,45 @@ def _batch(a: Node, b: Node) -> Shape:
         raise _mismatch(a, b, f"their batches' {error.message}", "the axes before the last two are the batch") from None
 
 
-def _shape_beside(a: Node, b: Node, side: str) -> Shape:
-    """Of B multiplied by a square A."""
+def _shape_beside(a: Node, b: Node, side: str, meaning: str, for_rows: str | None) -> Shape:
+    """Returns the shape of B once a square A has multiplied or divided it.
+
+    The last two arguments serve the hint. `meaning` says what the other side computes, and `for_rows` gives the options
+    that apply A from the left to each row of B, if any do.
+    """
     order = _order(a)
     _require_axes(b, "B", 1)
     axis, lines = (-1, "elements") if len(b.shape) == 1 else (-2, "rows") if side == "left" else (-1, "columns")
-    if b.shape[axis] != order:
-        other = f"use --side {'right' if side == 'left' else 'left'}"
-        hint = other if order in b.shape[-2:] else f"B needs {order} {lines}"
-        raise _mismatch(a, b, f"A is of order {order}, and B has {b.shape[axis]} {lines}", hint)
-    return (*_batch(a, b), *b.shape[-2:])
+    if b.shape[axis] == order:
+        return (*_batch(a, b), *b.shape[-2:])
+    if order not in b.shape[-2:]:
+        hint = f"B needs {order} {lines}"
+    elif side == "right":
+        hint = f"if {meaning} is what you want, use --side left"
+    elif _is_vector_for_each(a, b):
+        hint = _as_columns(b)
+    elif for_rows == "--side right" and len(a.shape) == 2:
+        hint = f"use --side right for {meaning}, which also applies A to each row of B as a vector"
+    else:
+        rows = f"if each row of B is a vector, use {for_rows}" if for_rows and len(a.shape) == 2 else _as_columns(b)
+        hint = f"{rows}; if {meaning} is what you want, change only --side"
+    raise _mismatch(a, b, f"A is of order {order}, and B has {b.shape[axis]} {lines}", hint)
+
+
+def _is_vector_for_each(a: Node, b: Node) -> bool:
+    """Tells whether A is a batch, and B has just the shape of one vector for each of its matrices."""
+    return len(a.shape) > 2 and a.shape[:-2] == b.shape[:-1]
+
+
+def _as_columns(b: Node) -> str:
+    return f"if B is a batch of vectors, make each a column: `B[..., None]`, of shape {(*b.shape, 1)}"
 
 
 def _with_addend(shape: Shape, c: Node | None, beta: complex | None, matrix_axes: int) -> tuple[Shape, complex]:
-    """The result's shape, of which C may widen only the batch, and beta."""
+    """Returns the result's shape, of which C may widen only the batch, and the factor of C."""
     if c is None:
         if beta:
-            raise InputError("a beta other than zero needs C", "give C as the last operand")
+            raise InputError("a beta other than zero needs C", "give C as the last operand, or leave --beta out")
         return shape, beta or 0
     try:
         joined: Shape | None = graph.broadcast(shape, c.shape)
@@ -87,6 +111,7 @@ def _with_addend(shape: Shape, c: Node | None, beta: complex | None, matrix_axes
 
 
 def _result_type(operands: list[Node], *scalars: complex) -> DType:
+    """Returns the operands' common type, or f32 for fp8 alone, which could hardly hold a sum of products."""
     dtype = graph.common_type(*operands, *map(graph.scalar, scalars))
     only_fp8 = all(x.dtype.size == 1 or x.weak for x in operands if x.dtype.is_inexact)
     return dtypes.F32 if only_fp8 and dtype.is_narrow else dtype
@@ -95,7 +120,7 @@ def _result_type(operands: list[Node], *scalars: complex) -> DType:
 def _node(
     make: Callable[[float], graph.Routine], given: list[Node | None], shape: Shape, real_flops: float, *scalars: complex
 ) -> Node:
-    """Integers and numbers become floats on the way in."""
+    """Returns a routine's node, with integer and scalar operands cast to floats. `make` takes its count of flops."""
     operands = [operand for operand in given if operand]
     dtype = _result_type(operands, *scalars)
     floats = tuple(
@@ -106,6 +131,8 @@ def _node(
 
 
 def _triangular(kind: type[routines.TriangularProduct | routines.TriangularSolve], summary: str) -> Callable[..., Node]:
+    """Declares trmm or trsm."""
+
     @operation(replaces="b")
     def triangular(
         a: Square,
@@ -117,11 +144,14 @@ def _triangular(kind: type[routines.TriangularProduct | routines.TriangularSolve
         diag: Diag = "non-unit",
         alpha: Alpha = 1,
     ) -> Node:
-        shape = _shape_beside(a, b, side)
+        sides = "B@op(A)" if side == "left" else "op(A)@B"
+        meaning = f"the X of {sides.replace('B', 'X')} = B" if kind is routines.TriangularSolve else sides
+        # Transposed, op(A)@x is x@op(A).T. BLAS has no option for the conjugate alone, which "c" would become.
+        flipped = None if trans == "c" and a.dtype.is_complex else "t" if trans == "n" else "n"
+        shape = _shape_beside(a, b, side, meaning, flipped and f"--side right --trans {flipped}")
         if kind is routines.TriangularSolve and diag == "zero":
-            raise InputError(
-                "A is singular: --diag zero makes its diagonal zero from index 0", "use --diag unit or non-unit"
-            )
+            hint = "leave --diag out for A's own diagonal, or use --diag unit for ones"
+            raise InputError("A is singular: --diag zero makes its diagonal zero from index 0", hint)
 
         def make(flops: float) -> graph.Routine:
             return kind(flops=flops, side=side, uplo=uplo, trans=trans, diag=diag, alpha=alpha)
@@ -135,6 +165,8 @@ def _triangular(kind: type[routines.TriangularProduct | routines.TriangularSolve
 
 
 def _symmetric(hermitian: bool) -> Callable[..., Node]:
+    """Declares symm or hemm."""
+
     @operation(replaces="c")
     def symmetric(
         a: Square,
@@ -146,7 +178,9 @@ def _symmetric(hermitian: bool) -> Callable[..., Node]:
         alpha: Alpha = 1,
         beta: Beta = None,
     ) -> Node:
-        shape, factor = _with_addend(_shape_beside(a, b, side), c, beta, min(len(b.shape), 2))
+        for_rows = None if hermitian and a.dtype.is_complex else "--side right"
+        product = _shape_beside(a, b, side, "B@A" if side == "left" else "A@B", for_rows)
+        shape, factor = _with_addend(product, c, beta, min(len(b.shape), 2))
 
         def make(flops: float) -> graph.Routine:
             return routines.SymmetricProduct(
@@ -174,29 +208,38 @@ def _rank_update(
     *,
     hermitian: bool,
 ) -> Node:
+    """Returns the node of a rank-k update, or of a rank-2k update if there is a B."""
     other = b or a
     _require_axes(a, "A", 1)
     _require_axes(other, "B", 1)
     if (a.shape + (1,) * (len(a.shape) == 1))[-2:] != (other.shape + (1,) * (len(other.shape) == 1))[-2:]:
-        raise _mismatch(a, other, "A and B must have the same rows and columns", "transpose one of them first")
-    order, depth = (*a.shape[-2:], 1)[:2][:: 1 if trans == "n" else -1]
+        is_transposed = a.shape[-2:] == other.shape[-2:][::-1]
+        hint = "check the operands; C comes after both"
+        if is_transposed:
+            hint = f"transpose the one whose {'columns' if trans == 'n' else 'rows'} should number the result's rows"
+        raise _mismatch(a, other, "A and B must have the same rows and columns", hint)
+    order, k = (*a.shape[-2:], 1)[:2][:: 1 if trans == "n" else -1]
     shape, factor = _with_addend((*_batch(a, other), order, order), c, beta, 2)
     if (a.dtype.is_complex or other.dtype.is_complex) and trans == ("t" if hermitian else "c"):
-        hint = "use --trans c, or syrk or syr2k" if hermitian else "use --trans t, or herk or her2k"
+        plain, conjugating = ("syr2k", "her2k") if b else ("syrk", "herk")
+        hint = f"for a plain transpose, use {plain} with --trans t; to conjugate too, {conjugating} with --trans c"
         raise InputError(f"--trans {trans} would not give a {'Hermitian' if hermitian else 'symmetric'} result", hint)
     for name, scalar in {"--alpha": 0 if b else alpha, "--beta": factor}.items():
         if hermitian and scalar.imag:
-            raise InputError(f"{name} must be real, or the result would not be Hermitian", "drop its imaginary part")
+            hint = "give a real number; gemm takes a complex one, for a result that is not Hermitian"
+            raise InputError(f"{name} must be real, or the result would not be Hermitian", hint)
 
     def make(flops: float) -> graph.Routine:
         return routines.RankUpdate(
             flops=flops, hermitian=hermitian, paired=b is not None, uplo=uplo, trans=trans, alpha=alpha, beta=factor
         )
 
-    return _node(make, [a, b, c], shape, math.prod(shape[:-1]) * (order + 1) * depth * (2 if b else 1), alpha, factor)
+    return _node(make, [a, b, c], shape, math.prod(shape[:-1]) * (order + 1) * k * (2 if b else 1), alpha, factor)
 
 
 def _rank_k(hermitian: bool, summary: str) -> Callable[..., Node]:
+    """Declares syrk or herk."""
+
     @operation(replaces="c")
     def rank_k(
         a: Matrix, c: Addend = None, *, uplo: ResultUplo = None, trans: Trans = "n", alpha: Alpha = 1, beta: Beta = None
@@ -208,6 +251,8 @@ def _rank_k(hermitian: bool, summary: str) -> Callable[..., Node]:
 
 
 def _rank_2k(hermitian: bool, summary: str) -> Callable[..., Node]:
+    """Declares syr2k or her2k."""
+
     @operation(replaces="c")
     def rank_2k(
         a: Matrix,
@@ -252,14 +297,16 @@ def gemm(
     """
     _require_axes(a, "A", 1)
     _require_axes(b, "B", 1)
-    *rows, depth = a.shape[-2:][:: 1 if trans_a == "n" else -1]
-    other_depth, *columns = b.shape[-2:][:: 1 if trans_b == "n" else -1]
-    if depth != other_depth:
-        cause = f"op(A) has {depth} columns, and op(B) has {other_depth} rows"
-        raise _mismatch(a, b, cause, "check the order of the operands, --trans-a and --trans-b")
+    *rows, k = a.shape[-2:][:: 1 if trans_a == "n" else -1]
+    k_of_b, *columns = b.shape[-2:][:: 1 if trans_b == "n" else -1]
+    if k != k_of_b:
+        hint = "check the order of the operands, --trans-a and --trans-b"
+        if _is_vector_for_each(a, b) and b.shape[-1] == k and trans_b == "n":
+            hint = _as_columns(b)  # --trans-b would fit too, and multiply every matrix by every vector
+        raise _mismatch(a, b, f"op(A) has {k} columns, and op(B) has {k_of_b} rows", hint)
     shape, factor = _with_addend((*_batch(a, b), *rows, *columns), c, beta, len(rows + columns))
 
     def make(flops: float) -> graph.Routine:
         return routines.GeneralProduct(flops=flops, trans_a=trans_a, trans_b=trans_b, alpha=alpha, beta=factor)
 
-    return _node(make, [a, b, c], shape, 2 * math.prod(shape) * depth, alpha, factor)
+    return _node(make, [a, b, c], shape, 2 * math.prod(shape) * k, alpha, factor)
