@@ -1,5 +1,6 @@
 import json
 import os
+import time
 import tracemalloc
 import zipfile
 from pathlib import Path
@@ -11,7 +12,7 @@ import safetensors
 import safetensors.numpy
 
 from files.disk import assert_same, load, npy_bytes, read, refusal, save
-from tilecli.files import Destination, member_spellings, open_array
+from tilecli.files import Destination, member_spellings, open_array, open_members, verify_unchanged
 from tilecli.host import numpy_dtype
 from tilecli_kernels import dtypes
 
@@ -57,11 +58,54 @@ def test_every_cut_is_refused(path, write):
 
 
 @pytest.mark.parametrize(("path", "write"), WRITERS)
-def test_a_rewritten_archive_is_indexed_again(path, write):
-    for count in (20, 21):
-        write(path, **{f"m{index}": X + count for index in range(count)})
-        assert_same(load(f"{path}:m7"), X + count)
-        assert_same(load(f"{path}:m8"), X + count)
+@pytest.mark.parametrize("pause", [0, 0.03])
+def test_an_archive_rewritten_with_the_same_size_and_time_is_read_afresh(path, write, pause):
+    for first in (10, 15, 12):
+        write("new." + path, **{f"m{index}": np.uint8([index]) for index in range(first, first + 20)})
+        Path(path).write_bytes(Path("new." + path).read_bytes())
+        os.utime(path, (0, 0))
+        time.sleep(pause)
+        assert [load(f"{path}:m{index}")[0] for index in (20, 21)] == [20, 21]
+
+
+def test_shards_read_in_turn_have_their_headers_parsed_once(monkeypatch):
+    for shard in range(40):
+        write_safetensors(f"{shard}.safetensors", **{f"m{index}": X + shard for index in range(20)})
+    time.sleep(0.03)
+    parsed, loads = [], json.loads
+    monkeypatch.setattr(json, "loads", lambda text, **options: parsed.append(text) or loads(text, **options))
+    for index in range(3):
+        for shard in range(40):
+            assert_same(load(f"{shard}.safetensors:m{index}"), X + shard)
+    assert len(parsed) == 40
+
+
+@pytest.mark.parametrize(("path", "write"), WRITERS)
+def test_any_number_of_members_take_few_descriptors(path, write):
+    write(path, **{f"m{index:03}": X + index for index in range(150)})
+    before = len(os.listdir("/dev/fd"))
+    views = [member.view for member in open_members(path)]
+    for _ in range(2):
+        assert [read(view)[0, 0] for view in views] == list(range(150))
+        verify_unchanged(views)
+        assert len(os.listdir("/dev/fd")) <= before + 34
+
+
+def test_members_that_cannot_be_read_are_listed_and_stop_no_others():
+    np.savez("x.npz", label=np.array(["run"]), pickled=np.array([{}]), table=np.zeros(2, "f4,i4"), x=X)
+    with zipfile.ZipFile("x.npz", "a") as archive:
+        archive.writestr("notes.pkl", b"?")
+    text = f'{{"scales": {member("F8_E8M0", (2,), (0, 2))}, "packed": {member("F4", (4,), (2, 4))}, '
+    text += f'"x": {member(shape=(2, 3), offsets=(4, 28))}}}'
+    Path("x.safetensors").write_bytes(len(text).to_bytes(8, "little") + text.encode() + bytes(4) + X.tobytes())
+    listed = {each.spelling: each for path in ("x.npz", "x.safetensors") for each in open_members(path)}
+    for spelling in ("x.npz:x", "x.safetensors:x"):
+        assert_same(read(listed.pop(spelling).view), X)
+        assert_same(read(next(open_members(spelling)).view), X)
+    causes = ["text", "objects", "records", "not a .npy", "does not support", "not whole bytes"]
+    for each, cause in zip(listed.values(), causes, strict=True):
+        assert each.view is None and cause in each.error.message
+    assert listed["x.safetensors:packed"][-2:] == ("F4", (4,))
 
 
 @pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])

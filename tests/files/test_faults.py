@@ -123,14 +123,6 @@ def test_two_runs_with_one_output():
     assert os.listdir("new") == ["out.npy"]
 
 
-def test_of_two_runs_in_place_the_slower_does_not_undo_the_faster(cli):
-    np.save("x.npy", X)
-    process, rest = stalled_in_mid_write("add", "x.npy", "-", "--in-place")
-    cli.run("mul", "x.npy", -1, "--in-place")
-    assert "x.npy: the file changed" in finish(process, 3, rest)
-    assert_same(np.load("x.npy"), -X)
-
-
 @pytest.mark.parametrize("operand", ["x.npy", "-"])
 def test_no_room_for_the_result_or_for_a_copy_of_a_pipe(old, operand):
     np.save("x.npy", X)

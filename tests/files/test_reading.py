@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 import threading
+import zipfile
 from pathlib import Path
 
 import ml_dtypes
@@ -12,7 +13,7 @@ import pytest
 
 from files.disk import assert_same, load, npy_bytes, read, refusal, with_header
 from tilecli.errors import DiskError
-from tilecli.files import open_array, operand_path, readahead, runs, scratch
+from tilecli.files import Destination, open_array, operand_path, readahead, runs, scratch
 from tilecli_kernels import dtypes
 
 X = np.float32([[0, 1, -2], [0.5, 1.5, 448]])
@@ -36,6 +37,9 @@ def test_what_numpy_writes(code):
         "{u'descr': u'<f4', u'fortran_order': False, u'shape': (2, 3)}",
         '{"shape":(2,3,),"fortran_order":False,"descr":"=f4"}\r\n',
         " {'descr': 'float32', 'fortran_order': False, 'shape': [2, 3]}\0\0\0",
+        "{'descr': '<f4', 'fortran_order': np.False_, 'shape': (np.int64(2), numpy.uint32(3)), }",
+        "{'descr': dtype('<f4'), 'fortran_order': 0, 'shape': torch.Size([2, 3])}",
+        "{'descr': [('', '<f4')], 'fortran_order': false, 'shape': array([2, 3], dtype=int32)}",
         "{'descr': '<f', 'fortran_order': False, 'shape': (2, 3, )}  \n",
     ],
 )
@@ -73,10 +77,35 @@ def test_another_type_keeps_the_byte_order():
 def test_types_that_are_ambiguous_or_do_not_fit():
     np.save("x.npy", X.astype(ml_dtypes.float8_e4m3fn))
     assert "x.npy@e4m3" in refusal(load, "x.npy")
-    assert "--dtype" in refusal(load, "x.npy@f32")
+    assert "x.npy@e4m3" in refusal(load, "x.npy@f32")
+    np.save("half.npy", X.astype("f2"))
+    assert "--dtype" in refusal(load, "half.npy@f32")
     assert "did you mean `e4m3`" in refusal(load, "x.npy@e4m4")
     assert "not a type" in refusal(load, "x.npy@")
     assert "no member `a`" in refusal(load, "x.npy:a")
+
+
+@pytest.mark.parametrize("descr", ["<g2", ">g2", "binary16"])
+def test_an_unknown_type_is_read_only_as_one_of_its_width(descr):
+    want = X.astype(">f2" if descr[0] == ">" else "<f2")
+    content = with_header(str({"descr": descr, "fortran_order": False, "shape": (2, 3)}), want.tobytes())
+    Path("x.npy").write_bytes(content)
+    with zipfile.ZipFile("x.npz", "w") as archive:
+        archive.writestr("a.npy", content)
+    for spelling in ("x.npy", "x.npz:a"):
+        assert_same(load(f"{spelling}@f16"), want)
+        assert f"`{spelling}@uint16`" in refusal(load, spelling)
+        assert "16 bits" in refusal(load, f"{spelling}@e4m3")
+    assert "another type" in refusal(Destination.replacing, open_array("x.npy@f16"))
+
+
+def test_dates_are_read_as_counts_but_text_and_objects_never():
+    np.save("x.npy", np.array([3, 5], "M8[s]"))
+    assert "`x.npy@int64`" in refusal(load, "x.npy")
+    assert load("x.npy@int64").tolist() == [3, 5]
+    for array, cause in [(np.array(["ab"]), "text"), (np.array([{}]), "objects")]:
+        np.save("x.npy", array)
+        assert cause in refusal(load, "x.npy@int64")
 
 
 def test_raw_dumps():
@@ -138,7 +167,7 @@ BROKEN = [
     (npy_bytes(np.zeros(2, [("float32", "i4")])), "records"),
     (b"\x93NUMPY\4\0" + npy_bytes(X)[8:], "version is 4.0"),
     (b"\x93NUMPY\2\0\xff\xff\xff\xff", "1 MiB"),
-    (header(descr="'<f16'"), "`<f16`"),
+    (header(descr="'<f12'", shape="(2,)"), "long doubles"),
     (header(descr="'float8_e4m3fnuz'"), "float8_e4m3fnuz"),
     (header(descr="None"), "descr"),
     (header(order="'False'"), "fortran_order"),
@@ -175,6 +204,9 @@ def test_missing_files_and_folders():
     np.save("weights.npy", X)
     assert "did you mean `weights.npy`" in refusal(load, "weights")
     assert "did you mean `weights.npy`" in refusal(load, "wieghts.npy")
+    np.save("layer_11.npy", X)
+    assert "did you mean" not in refusal(load, "layer_12.npy")
+    assert "did you mean `weights.npy`" in refusal(load, "weights", os.getcwd())
     assert refusal(load, "gone.npz:a@bf16").startswith("gone.npz: no such file")
     assert "no folder `out`" in refusal(load, "out/x.npy")
     assert "folder" in refusal(load, ".")

@@ -1,22 +1,26 @@
-"""Files that appear whole or not at all."""
+"""Files that appear whole or not at all: each is written as a draft, then renamed over its path."""
 
 import errno
 import os
 import re
 import stat
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import NamedTuple
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
 
 from tilecli.errors import DiskError, InputError
 from tilecli.files.failures import absolute, disk_errors, require_file_name
-from tilecli.files.sources import Source, Stamp, write_at
+from tilecli.files.sources import ByteSource, Stamp, write_at
+
+if TYPE_CHECKING:
+    from tilecli.files.pipes import Outlet
 
 _STANDARD_STREAMS = {"-": 1, "/dev/stdout": 1, "/dev/stderr": 2}
 
 
 def same_file(a: str, b: str) -> bool:
-    """Whether two paths name one file, or will once it is written."""
+    """Tells whether two paths name one file, or will once it is written."""
     try:
         return os.path.samefile(a, b)
     except OSError:
@@ -26,25 +30,16 @@ def same_file(a: str, b: str) -> bool:
 
 
 def inherited_descriptor(path: str) -> int | None:
-    """The open descriptor that a path stands for. Even a regular file is written through it, not replaced."""
+    """Returns the open descriptor that a path such as `-` or `/dev/fd/3` stands for, if any.
+
+    Even a regular file is written through that descriptor, and not replaced.
+    """
     numbered = path.startswith(("/dev/fd/", "/proc/self/fd/")) and re.fullmatch(r".*/fd/([0-9]{1,9})", path)
     return int(numbered[1]) if numbered else _STANDARD_STREAMS.get(path)
 
 
-class Draft(NamedTuple):
-    source: Source
-    durable: bool
-
-    def settle(self) -> None:
-        """Waits for the writes, and raises if any has failed since. It is called after the last of them."""
-        with disk_errors("write it", self.source.path, self.source.hint):
-            if self.durable:
-                os.fsync(self.source.descriptor())
-            os.close(os.dup(self.source.descriptor()))  # a network file system reports failed writes on a close
-
-
 class Target:
-    """A path that may be written, as it is now. Making one raises every refusal that needs no writing."""
+    """A path to write, and the status of what is there now. The constructor refuses a path that cannot be written."""
 
     def __init__(self, path: str) -> None:
         self.inherited = inherited_descriptor(path)
@@ -56,7 +51,9 @@ class Target:
             raise InputError("it is a folder", f"name a file in it, such as {os.path.join(path, 'result.npy')}", path)
         self.is_stream = self.inherited is not None or bool(self.old and not stat.S_ISREG(self.old.st_mode))
         if self.inherited is None and self.old and not os.access(path, os.W_OK):
-            raise DiskError("cannot write it: it is read-only", "allow that with `chmod u+w`, or write elsewhere", path)
+            may_allow = self.old.st_uid == os.geteuid() and not self.old.st_mode & stat.S_IWUSR
+            hint = "allow that with `chmod u+w`, or write elsewhere" if may_allow else "write elsewhere"
+            raise DiskError("cannot write it: it is read-only", hint, path)
         if not self.is_stream:
             self.real_path = os.path.realpath(absolute(path))
             # Missing folders are made last, so that a failure leaves none. They will be on the disk of this one.
@@ -82,59 +79,142 @@ class Target:
         return bool(self.old and (stat.S_ISFIFO(self.old.st_mode) or stat.S_ISSOCK(self.old.st_mode)))
 
     def has_changed(self) -> bool:
+        """Tells whether the file has been made, written, replaced or removed since this object was made."""
         with disk_errors("write it", self.path):
             now = self._status()
         return not self.is_stream and (now and Stamp.of(now)) != (self.old and Stamp.of(self.old))
 
-    def draft(self, durable: bool = False) -> AbstractContextManager[Draft]:
-        """An empty file, which a clean exit delivers. If `durable`, it is on the disk before the old file goes."""
-        return self._sent() if self.is_stream else self._renamed(durable)
+    def new_draft(self, durable: bool = False) -> "Draft":
+        """Returns an empty draft, which the caller opens, and closes whatever happens.
+
+        A `durable` draft is on the disk before the old file goes.
+        """
+        return StreamDraft(self) if self.is_stream else FileDraft(self, durable)
 
     @contextmanager
-    def _renamed(self, durable: bool) -> Iterator[Draft]:
-        temporary = os.path.join(self.folder, f".tilecli-{os.urandom(8).hex()}.tmp")
+    def draft(self, durable: bool = False) -> Iterator["Draft"]:
+        """Yields an open draft, and delivers it on a clean exit. It takes no lock, so the last writer wins."""
+        draft = self.new_draft(durable)
         try:
-            with disk_errors("write it", self.path):
-                mode = 0o600 if self.old else 0o666
-                nameless = _open_nameless(self.folder, mode)
-                flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
-                source = Source(self.path, os.open(temporary, flags, mode) if nameless is None else nameless)
-                if self.old:
-                    _keep_permissions(source.descriptor(), self.real_path, self.old)
-            yield Draft(source, durable)
-            with disk_errors("write it", self.path):
-                if nameless is not None:
-                    os.link(f"/proc/self/fd/{nameless}", temporary, src_dir_fd=nameless)
-                if os.path.dirname(self.real_path) != self.folder:
-                    os.makedirs(os.path.dirname(self.real_path), exist_ok=True)
-                os.replace(temporary, self.real_path)
-        except BaseException:
-            with suppress(OSError):
-                os.unlink(temporary)
-            raise
+            draft.open()
+            yield draft
+            draft.deliver()
+        finally:
+            draft.close()
 
-    @contextmanager
-    def _sent(self) -> Iterator[Draft]:
+
+class Draft(ABC):
+    """A temporary file that holds a target's new content until that is whole."""
+
+    source: ByteSource
+
+    def __init__(self, target: Target, durable: bool = False) -> None:
+        self.target, self.durable = target, durable
+
+    @abstractmethod
+    def open(self) -> None:
+        """Makes the temporary file, which is `source` from then on."""
+
+    def settle(self) -> None:
+        """Waits for the writes, and raises if any has failed since. It is called after the last of them."""
+        with disk_errors("write it", self.source.path, self.source.hint):
+            if self.durable:
+                os.fsync(self.source.descriptor())
+            os.close(os.dup(self.source.descriptor()))  # a network file system reports failed writes on a close
+
+    @abstractmethod
+    def deliver(self) -> None:
+        """Makes the content reach the target."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Removes what is left of the draft, whether it was delivered or not."""
+
+
+class FileDraft(Draft):
+    """A draft on the target's own disk, which is delivered by a rename."""
+
+    def __init__(self, target: Target, durable: bool) -> None:
+        super().__init__(target, durable)
+        self.temporary = temporary_path(target.folder)
+        self._is_nameless = False
+        self._new_folders: list[str] = []
+
+    def open(self) -> None:
+        target = self.target
+        with disk_errors("write it", target.path):
+            mode = 0o600 if target.old else 0o666
+            descriptor = _open_nameless(target.folder, mode)
+            self._is_nameless = descriptor is not None
+            if descriptor is None:
+                descriptor = os.open(self.temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
+            self.source = ByteSource(target.path, descriptor)
+            if target.old:
+                _copy_permissions(descriptor, target.real_path, target.old)
+
+    def prepare_rename(self) -> None:
+        """Gives the draft its temporary name, and makes the target's missing folders."""
+        if self._is_nameless:
+            descriptor = self.source.descriptor()
+            os.link(f"/proc/self/fd/{descriptor}", self.temporary, src_dir_fd=descriptor)
+            self._is_nameless = False
+        folder = os.path.dirname(self.target.real_path)
+        while folder != self.target.folder and not os.path.exists(folder):
+            self._new_folders.append(folder)
+            folder = os.path.dirname(folder)
+        if self._new_folders:
+            os.makedirs(self._new_folders[0], exist_ok=True)
+
+    def remove_new_folders(self) -> None:
+        """Removes the folders that `prepare_rename` made, if they are empty."""
+        while self._new_folders:
+            with suppress(OSError):
+                os.rmdir(self._new_folders.pop(0))
+
+    def deliver(self) -> None:
+        with disk_errors("write it", self.target.path):
+            self.prepare_rename()
+            os.replace(self.temporary, self.target.real_path)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            os.unlink(self.temporary)
+
+
+class StreamDraft(Draft):
+    """A draft in a scratch file, which is delivered by sending its bytes to a pipe or a device."""
+
+    outlet: "Outlet | None" = None
+
+    def open(self) -> None:
         from tilecli.files.pipes import Outlet
 
-        outlet = Outlet(self.path, self.inherited)
-        try:
-            yield Draft(outlet, False)
-            with disk_errors("write it", self.path):
-                outlet.deliver()
-        finally:
-            outlet.let_go()
+        self.source = self.outlet = Outlet(self.target.path, self.target.inherited)
+
+    def deliver(self) -> None:
+        assert self.outlet
+        with disk_errors("write it", self.target.path):
+            self.outlet.deliver()
+
+    def close(self) -> None:
+        if self.outlet:
+            self.outlet.end_stream()
+
+
+def temporary_path(folder: str) -> str:
+    return os.path.join(folder, f".tilecli-{os.urandom(8).hex()}.tmp")
 
 
 def _open_nameless(folder: str, mode: int) -> int | None:
-    """Where the system has them, a file that gets its name when it is whole: then a kill leaves nothing either."""
+    """Opens a file with no name, which not even a kill leaves behind. Returns None if the system has no such files."""
     if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
         with suppress(OSError):
             return os.open(folder, os.O_TMPFILE | os.O_RDWR, mode)
     return None
 
 
-def _keep_permissions(descriptor: int, old_path: str, old: os.stat_result) -> None:
+def _copy_permissions(descriptor: int, old_path: str, old: os.stat_result) -> None:
+    """Gives a draft the old file's owner, mode and extended attributes, as far as that is allowed."""
     mode = stat.S_IMODE(old.st_mode)
     with suppress(OSError):
         os.fchown(descriptor, old.st_uid, -1)
@@ -153,6 +233,7 @@ def _keep_permissions(descriptor: int, old_path: str, old: os.stat_result) -> No
 
 
 def write_file(path: str, data: bytes) -> None:
+    """Writes a small file, such as a report, whole or not at all."""
     with Target(path).draft() as draft, disk_errors("write it", path, draft.source.hint):
         write_at(draft.source.descriptor(), memoryview(data), 0)
         draft.settle()

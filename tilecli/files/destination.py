@@ -1,130 +1,187 @@
-"""Where a result goes, and what it may replace."""
+"""Where a job's results go. They appear together and whole, or not at all."""
 
-import math
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import cast
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple, Protocol, TypeVar
 
 from tilecli.errors import InputError
-from tilecli.files import formats, npy
-from tilecli.files.atomic import Target, inherited_descriptor
-from tilecli.files.failures import disk_errors, placed
-from tilecli.files.layout import listing
-from tilecli.files.sources import DiskFile, Source, reserve, write_at
+from tilecli.files import formats, locks
+from tilecli.files.atomic import Target, inherited_descriptor, same_file
+from tilecli.files.commits import commit
+from tilecli.files.failures import absolute, changed
+from tilecli.files.layout import NamedArray
+from tilecli.files.outputs import OutputFile
+from tilecli.files.sources import DiskFile
 from tilecli.files.spelling import split_output
 from tilecli.files.storage import FileStorage, verify_unchanged
-from tilecli.views import MOST_AXES, Shape, View
+from tilecli.views import Shape, View
 from tilecli_kernels.dtypes import DType
 
 _DEFAULT_MEMBER = "result"
 
 
-class Destination:
-    def __init__(self, path: str, form: formats.Format = "npy", member: str = _DEFAULT_MEMBER) -> None:
-        self.path, self.form, self.member = path, form, member
+class Destination(NamedTuple):
+    """A file, a stream or a member of an archive, to which one array is written."""
+
+    path: str
+    form: formats.Format = "npy"
+    member: str = _DEFAULT_MEMBER
+    # Whether it is the operand of `--in-place`, which is a .npy file whatever its suffix says.
+    is_operand: bool = False
 
     @classmethod
     def parse(cls, spelling: str, folder: str = "") -> "Destination":
+        """Reads the value of `-o`. The suffix chooses the format, and a relative path starts at `folder`."""
         path, member = split_output(spelling, folder)
         if member is not None and not (member and member.isprintable()):
-            raise InputError(f"{member!r} cannot be the name of a member", f"write it as in `{path}:weights`", path)
+            raise InputError(f"{member!r} cannot be the name of a member", "end it with a name, as in `:weights`", path)
         name = path.lower()
         form: formats.Format = "npz" if name.endswith(".npz") else "npy"
         return cls(path, "safetensors" if name.endswith(".safetensors") else form, member or _DEFAULT_MEMBER)
 
     @classmethod
     def replacing(cls, view: View) -> "Destination":
-        """The file of an operand, for `--in-place`."""
+        """Returns the file of an operand, for `--in-place`."""
         storage = view.memory if isinstance(view.memory, FileStorage) else None
         hint = "write the result to a new file with -o"
         if storage is None:
             raise InputError("--in-place replaces a floating-point .npy file, and this operand is no file", hint)
         if what := storage.irreplaceable or (inherited_descriptor(storage.path) is not None and "a stream"):
             raise InputError(f"--in-place replaces a floating-point .npy file, not {what}", hint, storage.path)
-        return cls(storage.path)
+        return cls(storage.path, is_operand=True)
 
     def validate(self, dtype: DType, shape: Shape) -> None:
-        """Raises every refusal that needs no writing."""
-        self._prepare(dtype, shape)
+        """Does what `validate_outputs` does, for this destination alone."""
+        validate_outputs([Output(self, dtype, shape)])
 
     @contextmanager
     def create(self, dtype: DType, shape: Shape, inputs: Sequence[View] = (), *, once: bool = False) -> Iterator[View]:
-        """A dense view to fill. It reaches the destination on a clean exit, if the inputs are still unchanged.
-
-        With `once`, one pass fills it and nothing reads it, so a pipe may be sent most of it sooner.
-        """
-        target, header = self._prepare(dtype, shape)
-        files = [view.memory for view in inputs if isinstance(view.memory, FileStorage)]
-        replaces_input = target.old is not None and any(file.source.comes_from(target.old) for file in files)
-        if replaces_input and target.is_stream:
-            raise InputError("it leads into an operand's file", "name the file after -o, to replace it", target.path)
-        with target.draft(durable=replaces_input) as draft:
-            with disk_errors("write it", target.path, draft.source.hint):
-                nbytes, flows = math.prod(shape) * dtype.size, once and target.is_pipe and self.form != "npz"
-                if not flows:
-                    reserve(draft.source.descriptor(), len(header) + nbytes)
-                write_at(draft.source.descriptor(), memoryview(header), 0)
-            storage = _piped(draft.source, len(header), nbytes) if flows else self._storage(draft.source, len(header))
-            yield View.dense(storage, dtype, shape)
-            with disk_errors("write it", target.path, draft.source.hint):
-                storage.finish()
-            draft.settle()
-            # These come last, to leave another writer the least time to slip in.
-            verify_unchanged(inputs)
-            if target.has_changed():
-                self._prepare(dtype, shape)
-
-    def _storage(self, source: Source, start: int) -> FileStorage:
-        if self.form != "npz":
-            return FileStorage(source, start)
-        from tilecli.files import npz
-
-        return npz.NewMember(source, start, self.member)
-
-    def _prepare(self, dtype: DType, shape: Shape) -> tuple[Target, bytes]:
-        target = Target(self.path)
-        with placed(target.path):
-            if target.inherited is not None and os.isatty(target.inherited):
-                raise InputError("it is a terminal, and a result is binary", "redirect it, or leave -o out to preview")
-            if len(shape) > MOST_AXES:
-                raise InputError(f"the result has {len(shape)} axes, and the limit is {MOST_AXES}", "merge some axes")
-            metadata = self._require_replaceable() if target.old and not target.is_stream else None
-            if self.form == "npy":
-                return target, npy.header(dtype, shape)
-            if self.form == "npz":
-                from tilecli.files import npz
-
-                return target, npz.header(self.member, dtype, shape)
-            from tilecli.files import safetensors
-
-            return target, safetensors.header(self.member, dtype, shape, metadata)
-
-    def _require_replaceable(self) -> object:
-        """An archive, whatever its name, gives way only if it holds just this member. Returns its metadata."""
-        with disk_errors("see what it holds", self.path):
-            source = DiskFile(self.path, os.open(self.path, os.O_RDONLY))
-        form = formats.sniff(source)
-        if form is None or form == "npy":
-            return None
-        from tilecli.files import archives
-
-        try:
-            index = archives.read_index(source, form)
-        except InputError as error:
-            message = f"it may hold other members, so it is not replaced: {error.message}"
-            raise InputError(message, "remove it, or write to another file") from None
-        others = [name for name in index.names if name != self.member or form != self.form]
-        if others:
-            sole = form == self.form and len(index.names) == 1
-            hint = "write to another file" + (
-                f", or replace that member with `{self.path}:{others[0]}`" if sole else ""
-            )
-            raise InputError(f"replacing it would lose what it holds: {listing(others)}", hint)
-        return index.metadata
+        """Does what `create_outputs` does, for this destination alone."""
+        with create_outputs([Output(self, dtype, shape)], inputs, once=once) as (view,):
+            yield view
 
 
-def _piped(source: Source, start: int, nbytes: int) -> FileStorage:
-    from tilecli.files.pipes import Outlet, PipedResult
+class Output(NamedTuple):
+    """One result of a job, and where it goes."""
 
-    return PipedResult(cast(Outlet, source), start, nbytes)
+    destination: Destination
+    dtype: DType
+    shape: Shape
+
+
+def validate_outputs(outputs: Sequence[Output]) -> None:
+    """Raises every refusal of `create_outputs` that can be found without writing."""
+    _output_files(outputs)
+
+
+@contextmanager
+def create_outputs(
+    outputs: Sequence[Output], inputs: Sequence[View] = (), *, once: bool = False
+) -> Iterator[list[View]]:
+    """Yields a dense view to fill for each output. A clean exit commits them all, if the inputs are still unchanged.
+
+    Outputs that name different members of one archive are written to one file. Any other two that lead to the same file
+    are refused. `once` promises that one pass fills the views and that nothing reads them, so a pipe is fed early.
+    """
+    files, file_of = _output_files(outputs)
+    input_files = _disk_files(inputs)
+    updated = {file for file in files if (old := file.target.old) and any(each.is_at(old) for each in input_files)}
+    for file in updated:
+        if file.target.is_stream:
+            hint = "name the file after -o, to replace it"
+            raise InputError("it leads into an operand's file", hint, file.target.path)
+
+    def check() -> None:
+        verify_unchanged(inputs)
+        for file in files:
+            if file in updated and file.target.has_changed():
+                raise changed(file.target.path)
+            file.check_again()
+
+    with ExitStack() as stack:
+        drafts, views = {file: file.target.new_draft(durable=file in updated) for file in files}, {}
+        for file, draft in drafts.items():
+            stack.callback(draft.close)
+            draft.open()
+            views[file] = file.lay_out(draft, may_flow=once)
+        yield [views[file][output.destination.member] for file, output in zip(file_of, outputs, strict=True)]
+        for file, draft in drafts.items():
+            file.finish(draft)
+        if drafts:
+            commit(list(drafts.values()), check)
+
+
+def _output_files(outputs: Sequence[Output]) -> tuple[list[OutputFile], list[OutputFile]]:
+    """Returns the distinct files that the outputs go to, and the file of each output."""
+    groups: dict[Hashable, tuple[Target, Destination, dict[str, NamedArray]]] = {}
+    keys = []
+    for destination, dtype, shape in outputs:
+        target = Target(destination.path)
+        if destination.form == "npy" and not (destination.is_operand or destination.path.endswith(".npy")):
+            from tilecli.files.foreign_outputs import require_own_suffix
+
+            require_own_suffix(destination.path, dtype, shape)
+        keys.append((target.old.st_dev, target.old.st_ino) if target.old else target.real_path)
+        first_target, first, arrays = groups.setdefault(keys[-1], (target, destination, {}))
+        is_same_archive = first.form == destination.form != "npy" and (
+            target.is_stream or target.real_path == first_target.real_path
+        )
+        if arrays and (not is_same_archive or destination.member in arrays):
+            raise _written_twice(first, destination, is_same_archive)
+        arrays[destination.member] = NamedArray(destination.member, dtype, shape)
+    if len(streams := [target.path for target, _, _ in groups.values() if target.is_stream]) > 1:
+        message = f"another result goes to {streams[0]}, and two streams cannot be written both or neither"
+        raise InputError(message, "write one of them to a file", streams[1])
+    files = {key: OutputFile(target, first.form, [*arrays.values()]) for key, (target, first, arrays) in groups.items()}
+    return list(files.values()), [files[key] for key in keys]
+
+
+def _written_twice(first: Destination, second: Destination, is_same_archive: bool) -> InputError:
+    if is_same_archive:
+        hint = f"give each its own member, as in `{os.path.basename(second.path)}:NAME`"
+        return InputError(f"two results would be its member `{second.member}`", hint, second.path)
+    alias = "" if first.path == second.path else f", which is also `{first.path}`"
+    return InputError(f"two results would go to this file{alias}", "give each its own file", second.path)
+
+
+def _disk_files(views: Sequence[View]) -> list[DiskFile]:
+    sources = (view.memory.source for view in views if isinstance(view.memory, FileStorage))
+    return [file for source in sources if (file := source.disk_file)]
+
+
+class _Request(Protocol):
+    @property
+    def arrays(self) -> Sequence[View]: ...
+
+    @property
+    def destination(self) -> Destination | None: ...
+
+
+_AnyRequest = TypeVar("_AnyRequest", bound=_Request)
+
+
+@contextmanager
+def in_turn(
+    open_request: Callable[[], _AnyRequest],
+    destinations_of: Callable[[_AnyRequest], Iterable[Destination | None]] = lambda request: [request.destination],
+) -> Iterator[_AnyRequest]:
+    """Yields a job's request. If the job replaces one of its own inputs, other writers of its files wait meanwhile.
+
+    Such a job first waits for its turn, then calls `open_request` again, to see what the writer before it left.
+    """
+    request = open_request()
+    paths = [each.path for each in destinations_of(request) if each and inherited_descriptor(each.path) is None]
+    locations = [file.location for file in _disk_files(request.arrays) if file.location] if paths else []
+    if any(_leads_to(location, path) for location in locations for path in paths):
+        with locks.locked(paths):
+            yield open_request()
+    else:
+        yield request
+
+
+def _leads_to(location: str, path: str) -> bool:
+    """The names count too, because another writer's rename can fall between the two looks that `same_file` takes."""
+    return os.path.lexists(path) and (
+        same_file(location, path) or os.path.realpath(location) == os.path.realpath(absolute(path))
+    )

@@ -1,4 +1,4 @@
-"""The system's errors as tilecli's."""
+"""Turns the operating system's errors into tilecli's, each with a place and a hint."""
 
 import errno
 import os
@@ -29,6 +29,7 @@ def disk_error(error: OSError, action: str, place: str, hint: str | None = None)
 
 @contextmanager
 def disk_errors(action: str, place: str, hint: str | None = None) -> Iterator[None]:
+    """Raises any OSError as a DiskError that says "cannot `action`"."""
     try:
         yield
     except OSError as error:
@@ -37,7 +38,7 @@ def disk_errors(action: str, place: str, hint: str | None = None) -> Iterator[No
 
 @contextmanager
 def placed(place: str) -> Iterator[None]:
-    """Gives a place to the parsers' refusals, which have none."""
+    """Adds a file's name to any refusal that has no place yet, such as a header parser's."""
     try:
         yield
     except InputError as error:
@@ -47,6 +48,7 @@ def placed(place: str) -> Iterator[None]:
 
 
 def absolute(path: str) -> str:
+    """Unlike `os.path.abspath`, this leaves `..` alone, which may follow a symbolic link."""
     if os.path.isabs(path):
         return path
     try:
@@ -65,4 +67,5 @@ def require_file_name(path: str) -> None:
 
 
 def changed(place: str) -> DiskError:
+    """Returns the error for an input that was written, replaced or removed during a job."""
     return DiskError("the file changed while it was in use", "run again when nothing else is writing to it", place)

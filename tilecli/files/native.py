@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Callable
 from functools import cache, partial
 
-from tilecli_kernels.llvm.jit import JitCompiler
+from tilecli.system.jit import address_of_function
 
 _LOOP = """
 define i64 @repeat(i64 %address, i32 %file, ptr %memory, i64 %length, i64 %position,
@@ -31,8 +31,6 @@ end:
 }
 """
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p, *[ctypes.c_int64] * 5)
-# Threads that compile at once each add their own, since a function is freed with its compiler.
-_compilers: list[JitCompiler] = []
 
 
 @cache
@@ -42,11 +40,5 @@ def repeated(call: str) -> Callable[[int, int, int, int, int, int, int], int]:
     The function takes the call's four arguments, a count, and the steps in memory and in the file. It returns the
     number of calls that moved all their bytes.
     """
-    return partial(_SIGNATURE(_loop_address()), ctypes.cast(getattr(ctypes.CDLL(None), call), ctypes.c_void_p))
-
-
-@cache
-def _loop_address() -> int:
-    compiler = JitCompiler(baseline=True, optimization=0)
-    _compilers.append(compiler)
-    return compiler.compile(_LOOP, "repeat")
+    loop = _SIGNATURE(address_of_function(_LOOP, "repeat"))
+    return partial(loop, ctypes.cast(getattr(ctypes.CDLL(None), call), ctypes.c_void_p))

@@ -1,4 +1,7 @@
-"""The .npy header. NumPy's own reader takes 100 ms to import, and rejects the fp8 files that ml_dtypes writes."""
+"""Reads and writes the header of a .npy file.
+
+NumPy's own reader takes 100 ms to import, and rejects the fp8 files that ml_dtypes writes.
+"""
 
 import ast
 import re
@@ -6,7 +9,7 @@ from collections.abc import Callable
 from functools import lru_cache
 
 from tilecli.errors import InputError
-from tilecli.files.layout import DAMAGED, Layout, brief, checked_shape
+from tilecli.files.layout import DAMAGED, Layout, checked_shape
 from tilecli.views import Shape
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
@@ -22,19 +25,25 @@ _BY_CODE |= {"f1": dtypes.E5M2, "f2": dtypes.F16, "V2": dtypes.BF16}
 # C's letters, where their size is the same on every platform.
 _LETTERS = zip("efdFD?bhiqBHIQ", "f2 f4 f8 c8 c16 b1 i1 i2 i4 i8 u1 u2 u4 u8".split(), strict=True)  # noqa: SIM905
 _BY_CODE |= {letter: _BY_CODE[code] for letter, code in _LETTERS}
-_UNTYPED_WIDTHS = {f"V{width}": width for width in (1, 4, 8, 16)}
-_CONVERT = "convert it with `.astype(float)` and save it again"
-_NOT_SUPPORTED = {
-    "O": ("Python objects (a pickle), which tilecli never loads", "save a plain array of numbers"),
-    "U": ("text, not numbers", _CONVERT),
-    "S": ("text, not numbers", _CONVERT),
-    "M": ("dates, not numbers", "save `.astype('int64')` of it"),
-    "m": ("time spans, not numbers", "save `.astype('int64')` of it"),
+_TEXT = ("it holds text, not numbers", "if the text spells numbers, save `.astype(float)` of it")
+_RECORDS = ("it holds records, not plain numbers", "save one field: `numpy.save(path, array['name'])`")
+_REFUSALS = {
+    "O": ("it holds Python objects (a pickle), which tilecli never loads", "save a plain array of numbers"),
+    "U": _TEXT,
+    "S": _TEXT,
+    "a": _TEXT,
 }
+# What some writers put around a value. NumPy 2 itself does, when a shape is made of its own integers.
+_WRAPPED = re.compile(
+    r"""(?:\b(?:np|numpy)\.)?\b(?:u?int(?:8|16|32|64|p|c|_)?|u?long(?:long)?|str_|dtype|array|Size)
+    \(\ ?(\d+|'[^']*'|\[[\d, ]*\])(?:,\ ?dtype=\w+)?\ ?\)""",
+    re.VERBOSE,
+)
+_TRUTH = re.compile(r"(?<=:) ?(?:(?:np|numpy)\.)?(true|false)_?(?= ?[,}])", re.IGNORECASE)
 
 
 def read_header(read: Callable[[int], bytes]) -> tuple[Layout, int]:
-    """The layout and the header's length, from a stream at its start."""
+    """Reads a header from the start of a stream, and returns the layout and the header's length."""
 
     def exactly(count: int) -> bytes:
         data = read(count)
@@ -42,10 +51,10 @@ def read_header(read: Callable[[int], bytes]) -> tuple[Layout, int]:
             raise InputError("it is cut short inside its header", "check that it was written or copied to the end")
         return data
 
-    magic = exactly(len(MAGIC) + 2)
-    major, minor = magic[-2:]
-    if not magic.startswith(MAGIC):
+    magic = read(len(MAGIC))
+    if not magic or not MAGIC.startswith(magic):
         raise InputError("it is not a .npy array", "save it with `numpy.save`")
+    major, minor = exactly(2)
     if major not in (1, 2, 3) or minor:
         raise InputError(f"its format version is {major}.{minor}", "tilecli reads versions 1.0, 2.0 and 3.0")
     length_bytes = 2 if major == 1 else 4
@@ -55,57 +64,58 @@ def read_header(read: Callable[[int], bytes]) -> tuple[Layout, int]:
     text = exactly(length).decode("utf-8" if major == 3 else "latin-1", "replace")
     text = " ".join(text.strip(" \t\r\n\0").split())
     if len(text) > _MAX_WORDING:  # parsing takes some 500 bytes of memory for each byte
-        raise _records() if re.search(r"descr.: ?\[", text) else InputError("its header describes no array", DAMAGED)
-    return _parse(text), len(magic) + length_bytes + length
+        has_records = re.search(r"descr.: ?\[", text)
+        raise InputError(*_RECORDS) if has_records else InputError("its header describes no array", DAMAGED)
+    return _parse(text), len(MAGIC) + 2 + length_bytes + length
 
 
 @lru_cache(256)
 def _parse(text: str) -> Layout:
     # Python 2 wrote sizes as `2L`. Escapes occur only in the field names of records, and a bad one prints a warning.
-    text = re.sub(r"(?<=\d)L(?=\s*[,)])", "", text).replace("\\", "/")
+    text = re.sub(r"(?<=\d)L(?=\s*[,)])", "", text).replace("\\", "/").replace("torch.Size", "Size")
+    text = _TRUTH.sub(lambda found: found[1].title(), _WRAPPED.sub(r"\1", text))
     try:
         fields = ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, OverflowError):
         fields = None
     if not isinstance(fields, dict) or fields.keys() != {"descr", "fortran_order", "shape"}:
         raise InputError("its header is not a dictionary of `descr`, `fortran_order` and `shape`", DAMAGED)
-    if not isinstance(fields["fortran_order"], bool):
+    fortran, shape = fields["fortran_order"], fields["shape"]
+    if not isinstance(fortran, int) or fortran not in (0, 1):
         raise InputError("its `fortran_order` is neither True nor False", DAMAGED)
     element = _element(fields["descr"])
-    return element._replace(shape=checked_shape(fields["shape"], element.width), fortran=fields["fortran_order"])
+    shape = (shape,) if isinstance(shape, int) else shape  # `(6)`, from a writer that forgot the comma
+    return element._replace(shape=checked_shape(shape, element.width), fortran=bool(fortran))
 
 
 def _element(descr: object) -> Layout:
+    """Returns the layout of a 0-d array of the type that a header's `descr` names."""
     match descr:
-        case str():
+        case str() if descr:
             return _plain_element(descr)
+        case [("", str(inner))] if inner:  # as `dtype.descr` spells a plain type
+            return _plain_element(inner)
         case [(str(name), str(inner))] if name in dtypes.BY_NAME:
             named, element = dtypes.BY_NAME[name], _plain_element(inner)
-            if element.width == named.size and (element.dtype == named or inner.lstrip("<>|=")[0] in "Vu"):
-                return element._replace(dtype=named, spelling=name)
+            if element.width == named.size and (element.dtype == named or element.stored_type.startswith(("V", "u"))):
+                return element._replace(dtype=named, stored_type=name)
     if isinstance(descr, list):
-        raise _records()
+        return Layout(None, 0, (), stored_type="records", refusal=_RECORDS)
     raise InputError("its `descr` does not name a type", DAMAGED)
-
-
-def _records() -> InputError:
-    return InputError("it holds records, not plain numbers", "save one field: `numpy.save(path, array['name'])`")
 
 
 def _plain_element(descr: str) -> Layout:
     code = descr[1:] if descr.startswith(("<", ">", "|", "=")) else descr
     # NumPy counts bytes, so its `f16` is a long double.
     dtype = None if code == "f16" else _BY_CODE.get(code) or dtypes.BY_NAME.get(code)
-    width = dtype.size if dtype else _UNTYPED_WIDTHS.get(code)
-    if width is None:
-        unknown = (f"elements of type `{brief(descr)}`, which tilecli does not support", _CONVERT)
-        what, hint = _NOT_SUPPORTED.get(code[:1], unknown)
-        raise InputError(f"it holds {what}", hint)
-    return Layout(dtype, width, (), swapped=descr.startswith(">") and width > 1, spelling=code)
+    sized = re.fullmatch(r"[A-Za-z]([0-9]{1,9})(\[\w+\])?", code)
+    width = dtype.size if dtype else int(sized[1]) if sized else 0
+    refusal = _REFUSALS.get(code[:1]) if sized or len(code) == 1 else None
+    return Layout(dtype, width, (), swapped=descr.startswith(">") and width != 1, stored_type=code, refusal=refusal)
 
 
 def header(dtype: DType, shape: Shape) -> bytes:
-    """For little-endian data in C order."""
+    """Returns the header of a little-endian array in C order."""
     if dtype in (dtypes.E4M3, dtypes.E5M2):
         descr = f"[('{dtype.numpy_name}', '|V1')]"
     else:

@@ -1,72 +1,127 @@
-"""From an operand's spelling to a view of its elements. Only headers are read."""
+"""Opens an operand, given its spelling, as a view of its elements. Only headers are read."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, NamedTuple
 
 from tilecli.errors import InputError
 from tilecli.files import formats, npy
 from tilecli.files.failures import disk_errors, placed
 from tilecli.files.inputs import open_source
-from tilecli.files.layout import Layout
+from tilecli.files.layout import Layout, brief
 from tilecli.files.readahead import ReadAhead
-from tilecli.files.sources import Cursor, DiskFile, Source
+from tilecli.files.sources import ByteSource, Cursor, DiskFile
 from tilecli.files.spelling import Retyping, split_operand, split_type
 from tilecli.files.storage import FileStorage
-from tilecli.views import View, c_strides
+from tilecli.views import Shape, View, c_strides
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 
+if TYPE_CHECKING:
+    from tilecli.files.archives import Index
+
+
+class Member(NamedTuple):
+    """One array of an operand: either its view, or the reason that it cannot be read."""
+
+    spelling: str
+    view: View | None
+    error: InputError | None = None
+    # The file's own word for the type, and the shape, as far as the header could be read.
+    stored_type: str = ""
+    shape: Shape | None = None
+
 
 def operand_path(spelling: str, folder: str = "") -> str:
-    """The file that an operand names, whether it exists yet or not."""
+    """Returns the path of the file that an operand names, whether it exists yet or not."""
     return split_operand(spelling, folder)[0]
 
 
+def open_array(spelling: str, folder: str = "") -> View:
+    """Returns a view of the array that `PATH[:MEMBER][@TYPE[:SHAPE]]` names. A relative path starts at `folder`."""
+    path, rest = split_operand(spelling, folder)
+    with _reading(open_source(path, folder)) as source:
+        return _open(source, spelling.removesuffix(rest), rest)
+
+
 def member_spellings(spelling: str, folder: str = "") -> list[str]:
-    """An operand for each member of an archive of several; anything else as it is, for `open_array` to judge."""
+    """Returns an operand for each member of an archive of several, readable or not, and anything else as it is."""
     path, rest = split_operand(spelling, folder)
     if not rest and path != "-" and os.path.isfile(path):
-        with suppress(InputError):
-            source = open_source(path)
-            if (form := formats.sniff(source)) and form != "npy":
-                from tilecli.files import archives
-
-                if len(names := archives.read_index(source, form).names) > 1:
-                    return [f"{spelling}:{name}" for name in names]
+        with suppress(InputError):  # `open_array` raises it again
+            if (index := _index_of(open_source(path))) and len(index.names) > 1:
+                return [f"{spelling}:{name}" for name in index.names]
     return [spelling]
 
 
-def open_array(spelling: str, folder: str = "") -> View:
+def open_members(spelling: str, folder: str = "") -> Iterator[Member]:
+    """Yields each member of a whole archive, with the reason if it cannot be read.
+
+    Any other operand gives its one array, or raises as `open_array` does.
+    """
     path, rest = split_operand(spelling, folder)
-    source = open_source(path)
+    with _reading(open_source(path, folder)) as source:
+        index = None if rest else _index_of(source)
+        if not (index and index.names):
+            view = _open(source, spelling.removesuffix(rest), rest)
+    if not (index and index.names):
+        yield Member(spelling, view, shape=view.shape)
+        return
+    for name in index.names:
+        member = Member(f"{spelling}:{name}", None)
+        try:
+            with _reading(source), placed(f"{source.path}:{name}"):
+                layout, storage = _open_member(index, source, name)
+                member = member._replace(stored_type=layout.stored_type, shape=layout.shape)
+                member = member._replace(view=_view(layout, storage, None, member.spelling))
+        except InputError as error:
+            member = member._replace(error=error)
+        yield member
+
+
+@contextmanager
+def _reading(source: ByteSource) -> Iterator[ByteSource]:
+    """Names the source in any error, and closes it afterwards, until its data is wanted."""
     try:
         with placed(source.path), disk_errors("read it", source.path):
-            layout, storage, retyping = _open(source, rest)
-            dtype = _retyped(layout, retyping.dtype) if retyping else _own_type(layout, path + rest)
+            yield source
     finally:
         source.rest()
-    storage.irreplaceable = storage.irreplaceable or _why_irreplaceable(source, layout, dtype)
-    if isinstance(storage.source, DiskFile):
-        storage.read_ahead = ReadAhead(storage.start, storage.start + layout.nbytes)
-    strides = c_strides(layout.shape[::-1])[::-1] if layout.fortran else c_strides(layout.shape)
-    return View(storage, dtype, layout.shape, strides, 0, layout.swapped)
 
 
-def _open(source: Source, rest: str) -> tuple[Layout, FileStorage, Retyping | None]:
+def _index_of(source: ByteSource) -> "Index | None":
+    """Returns the index of an archive of arrays, and None for any other file."""
+    form = formats.sniff(source)
+    if form is None or form == "npy":
+        return None
+    from tilecli.files import archives, foreign
+
+    index = archives.read_index(source, form)
+    return None if foreign.archive_refusal(index.names, source) else index
+
+
+def _open(source: ByteSource, path_spelling: str, rest: str) -> View:
+    """`path_spelling` is the path as the user wrote it, and `rest` is what follows it."""
     member, retyping = split_type(rest)
     if retyping and retyping.shape is not None and member is None:
         layout = Layout(retyping.dtype, retyping.dtype.size, retyping.shape)
         _require_dump(source, layout)
-        return layout, FileStorage(source, 0, "a raw dump"), None
+        return _view(layout, FileStorage(source, 0, "a raw dump"), None, path_spelling)
     form = formats.sniff(source)
     if form is None:
-        raise formats.refusal(source)
+        from tilecli.files import foreign
+
+        raise foreign.refusal(source, path_spelling)
     if form == "npy":
         if member is not None:
             raise InputError(f"it is a .npy file, so it has no member `{member}`", "name the file alone")
         layout, start = npy.read_header(Cursor(source).read)
-        source.expect(start, layout.nbytes)
-        return layout, FileStorage(source, start), retyping
+        if not (layout.width or layout.refusal):
+            layout = layout.fitted_to(source.size() - start)
+        if not layout.refusal:
+            source.expect(start, layout.nbytes)
+        return _view(layout, FileStorage(source, start), retyping, path_spelling)
     from tilecli.files import archives
 
     index = archives.read_index(source, form)
@@ -74,24 +129,71 @@ def _open(source: Source, rest: str) -> tuple[Layout, FileStorage, Retyping | No
         member, retyping = rest[1:], None
     if retyping and retyping.shape is not None:
         raise InputError("a member has a shape of its own", f"give only the type: `@{retyping.dtype.name}`")
-    name = archives.choose(index, member, source.path)
+    name = archives.choose(index, member, source, path_spelling)
     with placed(f"{source.path}:{name}"):
-        layout, storage = index.open(source, name)
+        return _view(*_open_member(index, source, name), retyping, f"{path_spelling}:{name}")
+
+
+def _open_member(index: "Index", source: ByteSource, name: str) -> tuple[Layout, FileStorage]:
+    layout, storage = index.open(source, name)
     storage.irreplaceable = "a member of an archive"
-    return layout, storage, retyping
+    return layout, storage
 
 
-def _why_irreplaceable(source: Source, layout: Layout, dtype: DType) -> str | None:
-    """Of a .npy file that is read as `dtype`."""
+def _view(layout: Layout, storage: FileStorage, retyping: Retyping | None, spelling: str) -> View:
+    """`spelling` names the array without any `@`, for hints."""
+    if layout.refusal:
+        raise InputError(*layout.refusal)
+    dtype = _retyped(layout, retyping.dtype, spelling) if retyping else layout.dtype
+    if dtype is None:
+        what = "are untyped bytes" if layout.is_untyped else "have a type that tilecli does not support"
+        what = {"M8": "are dates, not numbers", "m8": "are time spans, not numbers"}.get(layout.stored_type[:2], what)
+        raise InputError(f"its elements {what} (`{brief(layout.stored_type)}`)", _typing_hint(layout, spelling))
+    storage.irreplaceable = storage.irreplaceable or _why_irreplaceable(storage.source, layout, dtype)
+    if isinstance(storage.source, DiskFile):
+        storage.read_ahead = ReadAhead(storage.start, storage.start + layout.nbytes)
+    strides = c_strides(layout.shape[::-1])[::-1] if layout.fortran else c_strides(layout.shape)
+    return View(storage, dtype, layout.shape, strides, 0, layout.swapped and dtype.size > 1)
+
+
+def _retyped(layout: Layout, dtype: DType, spelling: str) -> DType:
+    if layout.width not in (0, dtype.size):
+        converting = "`@` reads the same bits as another type; to convert the values, leave it out and use --dtype"
+        message = f"its elements have {8 * layout.width} bits, and {dtype.name} has {8 * dtype.size}"
+        raise InputError(message, converting if layout.dtype else _typing_hint(layout, spelling))
+    return dtype
+
+
+def _typing_hint(layout: Layout, spelling: str) -> str:
+    """Says how to read elements whose type is not one of tilecli's. It never offers a type that would misread them."""
+    stored, bits = layout.stored_type, 8 * layout.width
+    fitting = " or ".join(f"`{spelling}@{dtype.name}`" for dtype in dtypes.FLOATS if dtype.size == layout.width)
+    if stored.startswith(("M8", "m8")):
+        return f"`{spelling}@int64` reads them as counts of their unit"
+    if stored in ("f12", "f16", "c24", "c32"):
+        return f"they are long doubles; save `.astype({'float' if stored[0] == 'f' else 'complex'})` of them"
+    if layout.is_untyped and fitting:
+        return f"say which type they are: {fitting}"
+    converting = "have the program that wrote it save f32 or f64"
+    if bits not in (8, 16, 32, 64):
+        return converting
+    return (
+        f"{converting}; or `{spelling}@uint{bits}` reads their bits, and `@TYPE` their values if they are of that type"
+    )
+
+
+def _why_irreplaceable(source: ByteSource, layout: Layout, dtype: DType) -> str | None:
+    """Says what a .npy file that is read as `dtype` is, if `--in-place` may not replace it."""
     stored = layout.dtype or dtype
     if not (isinstance(source, DiskFile) and source.location):
         return "a stream"
     if not stored.is_inexact:
         return f"an array of {stored.numpy_name}"
-    return None if stored == dtype or layout.is_untyped else "a file of another type"
+    return None if layout.dtype == dtype or layout.is_untyped else "a file of another type"
 
 
-def _require_dump(source: Source, layout: Layout) -> None:
+def _require_dump(source: ByteSource, layout: Layout) -> None:
+    """Refuses a raw dump whose size is not that of its type and shape."""
     if isinstance(source, DiskFile) and source.size() != layout.nbytes:
         form, (count, odd) = formats.sniff(source), divmod(source.size(), layout.width)
         hint = "check the type" if odd else f"it holds {count:,} elements of that type; check the shape"
@@ -100,21 +202,3 @@ def _require_dump(source: Source, layout: Layout) -> None:
             f"it is a .{form} file, which gives its own shape: leave the shape out" if form else hint,
         )
     source.expect(0, layout.nbytes)
-
-
-def _own_type(layout: Layout, spelling: str) -> DType:
-    if layout.dtype:
-        return layout.dtype
-    if not layout.is_untyped:
-        raise InputError(f"its type `{layout.spelling}` is not supported", f"`{spelling}@uint8` reads its bits")
-    fitting = " or ".join(f"`{spelling}@{dtype.name}`" for dtype in dtypes.FLOATS if dtype.size == layout.width)
-    raise InputError(f"its elements are untyped bytes (`{layout.spelling}`)", f"say which type they are: {fitting}")
-
-
-def _retyped(layout: Layout, dtype: DType) -> DType:
-    if dtype.size != layout.width:
-        raise InputError(
-            f"its elements have {8 * layout.width} bits, and {dtype.name} has {8 * dtype.size}",
-            "`@` reads the same bits as another type; to convert the values, use --dtype or `tilecli cast`",
-        )
-    return dtype

@@ -1,5 +1,6 @@
 """Pipes and devices. Their bytes wait in a scratch file, unless a job goes through them just once and in order."""
 
+import fcntl
 import math
 import os
 import select
@@ -10,14 +11,14 @@ from contextlib import contextmanager, suppress
 from functools import cache, partial
 
 from tilecli.files.failures import disk_errors, placed
-from tilecli.files.sources import PIECE, Scratch, Source, Spool, read_at, reserve
+from tilecli.files.sources import PIECE, ByteSource, Scratch, Spool, read_at, reserve
 from tilecli.files.storage import FileStorage
 from tilecli.system import threads
 from tilecli.views import Storage, View
 
 
 class _Turns:
-    """Lets threads at a stream in the order of their bytes."""
+    """Makes the threads that share a stream take turns, in the order of their bytes."""
 
     def __init__(self, position: int) -> None:
         self._position, self._moved = position, threading.Condition()
@@ -36,7 +37,9 @@ class _Turns:
 
 
 class Inlet(Spool):
-    def __init__(self, pipe: Source) -> None:
+    """A pipe that an operand comes from."""
+
+    def __init__(self, pipe: ByteSource) -> None:
         _widen(pipe.descriptor())
         super().__init__(pipe.path, _pieces(pipe))
         self._pipe, self._spooled = pipe, math.inf
@@ -47,21 +50,23 @@ class Inlet(Spool):
         return super().descriptor(stop)
 
     def flow(self, start: int) -> Storage | None:
-        if start > self._copied:
+        if start > self.copied:
             return None
-        self._spooled, self._unreserved = self._copied, 0
-        return _Inflow(self, start, self._copied)
+        self._spooled, self._unreserved = self.copied, 0
+        return _Inflow(self, start, self.copied)
 
     def take(self, into: memoryview) -> None:
-        """The next bytes, which are not kept."""
+        """Reads the pipe's next bytes straight into memory, past the scratch file."""
         while into:
             threads.stop_if_abandoned()
             count, self._has_ended = _read_some(self._pipe, into)
-            self._copied, into = self._copied + count, into[count:]
+            self.copied, into = self.copied + count, into[count:]
             self._require_size()
 
 
 class _Inflow(FileStorage):
+    """An operand that is read from its pipe in one pass. Only its first bytes come from the scratch file."""
+
     def __init__(self, inlet: Inlet, start: int, spooled: int) -> None:
         super().__init__(inlet, start)
         self._inlet, self._spooled, self._turns = inlet, spooled, _Turns(spooled)
@@ -76,15 +81,18 @@ class _Inflow(FileStorage):
                     self._inlet.take(rest)
 
 
-def _pieces(pipe: Source) -> Iterator[memoryview]:
+def _pieces(pipe: ByteSource) -> Iterator[memoryview]:
     buffer, has_ended = memoryview(bytearray(PIECE)), False
     while not has_ended:
         count, has_ended = _read_some(pipe, buffer)
         yield buffer[:count]
 
 
-def _read_some(pipe: Source, into: memoryview) -> tuple[int, bool]:
-    """The bytes read, and whether the pipe has ended. It may be none: a thread that waits must be able to give up."""
+def _read_some(pipe: ByteSource, into: memoryview) -> tuple[int, bool]:
+    """Returns the count of bytes read, and whether the pipe has ended.
+
+    The count may be zero, because a thread that waits must be able to give up.
+    """
     waiting, filled = select.poll(), 0
     waiting.register(pipe.descriptor(), select.POLLIN)
     while filled < len(into) and waiting.poll(1 if filled else 1000 * threads.PATIENCE):
@@ -95,20 +103,20 @@ def _read_some(pipe: Source, into: memoryview) -> tuple[int, bool]:
 
 
 class Outlet(Scratch):
-    """A file that `deliver` sends to a stream."""
+    """A scratch file whose content `deliver` sends to a pipe or a device."""
 
     def __init__(self, path: str, inherited: int | None) -> None:
         super().__init__(path)
-        self._inherited, self._sink = inherited, Source(path)
-        # If the rest has been sent already.
+        self._inherited, self._sink = inherited, ByteSource(path)
+        # The result's last byte, once all the others have been sent.
         self.last_byte: bytes | None = None
 
     def open(self) -> bool:
-        """Waits for a named pipe's reader. Returns whether it is one of Linux's pipes."""
+        """Opens the stream, which waits for a named pipe's reader. Returns whether it is one of Linux's pipes."""
         if self._inherited == 1:
             sys.stdout.flush()
         descriptor = os.open(self.path, os.O_WRONLY) if self._inherited is None else os.dup(self._inherited)
-        self._sink = Source(self.path, descriptor)
+        self._sink = ByteSource(self.path, descriptor)
         return _widen(descriptor)
 
     def send(self, data: bytes | memoryview) -> None:
@@ -129,13 +137,16 @@ class Outlet(Scratch):
                 self.send(os.pread(self.descriptor(), PIECE, position))
                 position += PIECE
 
-    def let_go(self) -> None:
-        """The stream ends as soon as no thread is writing to it."""
-        self._sink = Source(self.path)
+    def end_stream(self) -> None:
+        """Closes the stream, as soon as no thread is writing to it."""
+        self._sink = ByteSource(self.path)
 
 
 class PipedResult(FileStorage):
-    """It may be sent as it is made, but for its last byte. So no reader takes a failed job's result for a whole one."""
+    """A result that may be sent to a pipe as it is made.
+
+    Its last byte waits for the commit, so that no reader takes a failed job's result for a whole one.
+    """
 
     def __init__(self, outlet: Outlet, start: int, nbytes: int) -> None:
         super().__init__(outlet, start)
@@ -155,6 +166,8 @@ class PipedResult(FileStorage):
 
 
 class _Outflow(FileStorage):
+    """A result that is written to its pipe in one pass, all but the last byte."""
+
     def __init__(self, outlet: Outlet, nbytes: int) -> None:
         super().__init__(outlet)
         self._outlet, self._nbytes, self._turns = outlet, nbytes, _Turns(0)
@@ -188,8 +201,8 @@ def _abandonably(call: Callable[[], None]) -> None:
         raise failures[0]
 
 
-def _when_ready(sink: Source, write: Callable[[], int]) -> int:
-    """A parent may leave its pipe non-blocking."""
+def _when_ready(sink: ByteSource, write: Callable[[], int]) -> int:
+    """Writes, or else waits for room and returns zero: a parent process may leave its pipe non-blocking."""
     try:
         return write()
     except BlockingIOError:
@@ -200,9 +213,7 @@ def _when_ready(sink: Source, write: Callable[[], int]) -> int:
 
 
 def _widen(descriptor: int) -> bool:
-    """Whether it is one of Linux's pipes. A wider one spares both ends most of their waits."""
-    import fcntl
-
+    """Enlarges a pipe's buffer, which spares both ends most of their waits. Returns whether it is a Linux pipe."""
     with suppress(OSError, AttributeError):
         return fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, PIECE) > 0
     return False

@@ -19,13 +19,15 @@ _PROBES = 8
 
 
 class ReadAhead:
+    """Reads ahead for one array, which lies between bytes `start` and `stop` of its file."""
+
     def __init__(self, start: int, stop: int) -> None:
         self._reached, self._stop = start, stop
         self._is_wanted: bool | None = None if stop - start > 4 * PIECE else False
         self._lock = threading.Lock()
 
     def cover(self, descriptor: int, runs: Runs, nbytes: int) -> None:
-        """Called before each read."""
+        """Brings the file into the cache up to the end of the runs that are about to be read, where that helps."""
         if self._is_wanted is False or nbytes < _LEAST_READ or (runs.loops and runs.length >= _LEAST_READ):
             return
         if runs.stop <= self._reached:
@@ -43,7 +45,7 @@ class ReadAhead:
 
 
 def _is_cached(descriptor: int, position: int) -> bool:
-    """True too where the system cannot tell."""
+    """Tells whether a byte is in the page cache. The answer is yes where the system cannot tell."""
     try:
         os.preadv(descriptor, (bytearray(1),), position, getattr(os, "RWF_NOWAIT", 0))
     except OSError as error:

@@ -18,6 +18,8 @@ _runs_so_far = 0
 
 
 class Runs(NamedTuple):
+    """The bytes of a view in a file: runs of `length` bytes from `start` on, repeated by nested loops."""
+
     start: int
     length: int
     # The count and the step in bytes of each loop around a run, outermost first.
@@ -43,11 +45,12 @@ def _pattern(dtype: DType, shape: Shape, strides: Shape) -> tuple[int, tuple[tup
 
 
 def gather(descriptor: int, runs: Runs, into: memoryview) -> None:
-    """Raises EOFError if the file ends first."""
+    """Reads the runs into packed memory. Raises EOFError if the file ends first."""
     _move(descriptor, runs, into, "pread", _read_all)
 
 
 def scatter(descriptor: int, runs: Runs, data: memoryview) -> None:
+    """Writes packed memory to the runs."""
     _move(descriptor, runs, data, "pwrite", write_at)
 
 

@@ -5,6 +5,7 @@ import io
 import math
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ _READ_AHEAD = 1 << 22
 
 
 class Stamp(NamedTuple):
-    """Tells one state of a file from another."""
+    """What `stat` says of a file, as far as it tells one version of the file from another."""
 
     device: int
     inode: int
@@ -33,48 +34,81 @@ class Stamp(NamedTuple):
         return cls(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
 
 
-class Source:
-    """An open file, closed with its last reference, so never under a thread that still uses it."""
+class _Descriptor(int):
+    """A descriptor that is closed with its last reference, and so never under a thread that still uses it."""
 
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:  # bound now: `os` may be gone at exit
+        close(self)
+
+
+class ByteSource:
+    """Bytes behind a descriptor, to be read or written at any position."""
+
+    # The hint for a failure to write it, where the system's error would suggest the wrong disk.
     hint: str | None = None
 
     def __init__(self, path: str, descriptor: int = -1) -> None:
-        self.path, self._descriptor = path, descriptor
+        """It takes over the descriptor, if one is given. `path` names it in messages."""
+        self.path, self._descriptor = path, _Descriptor(descriptor) if descriptor >= 0 else -1
         self._lock = threading.Lock()
 
-    def close(self, close: Callable[[int], None] = os.close) -> None:  # bound now: `os` may be gone at exit
-        descriptor, self._descriptor = self._descriptor, -1
-        if descriptor >= 0:
-            close(descriptor)
-
-    __del__ = close
-
     def descriptor(self, stop: float = 0) -> int:
-        """A descriptor in which the bytes before `stop` are ready, as far as there are any."""
+        """Returns a descriptor in which the bytes before `stop` are ready. It stays open while the caller holds it."""
         return self._descriptor
 
     def size(self) -> int:
         return os.fstat(self.descriptor()).st_size
 
     def expect(self, start: int, nbytes: int) -> None:
-        """Requires it to end just that many bytes after `start`."""
+        """Requires the bytes to end exactly `nbytes` after `start`."""
         require_size(nbytes, self.size() - start)
 
-    def comes_from(self, status: os.stat_result) -> bool:
+    @property
+    def disk_file(self) -> "DiskFile | None":
+        """The regular file that the bytes come from, if there is one."""
+        return None
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a `rest` now would throw away work that a reader is still likely to need."""
         return False
 
     def flow(self, start: int) -> Storage | None:
-        """A quicker way to the elements from byte `start`, if it has one for reading each just once and in order."""
+        """Returns a quicker storage for the elements from byte `start`, if it has one for a single pass in order."""
         return None
 
     def rest(self) -> None:
-        """Lets go of what it can open again."""
+        """Closes the descriptors that it can open again."""
 
     def verify(self) -> None:
         """Raises unless all that was read belongs to one whole, unchanged file."""
 
 
-class Scratch(Source):
+class DescriptorPool:
+    """Bounds the sources that are open at once, by making those that were opened first `rest`."""
+
+    _MOST_IDLE, _MOST_BUSY = 16, 96
+
+    def __init__(self) -> None:
+        # In the order of their opening. Each step on it is atomic, so neither threads nor a fork need a lock.
+        self._sources: dict[weakref.ref[ByteSource], None] = {}
+
+    def add(self, source: ByteSource) -> None:
+        """Notes that a source has just opened a descriptor."""
+        self._sources.pop(reference := weakref.ref(source), None)
+        self._sources[reference] = None
+        for reference in list(self._sources)[: -self._MOST_IDLE]:
+            old = reference()
+            if old is None or not old.is_busy or len(self._sources) > self._MOST_BUSY:
+                self._sources.pop(reference, None)
+                if old:
+                    old.rest()
+
+
+_reopened_files = DescriptorPool()
+
+
+class Scratch(ByteSource):
     """A temporary file with no name, which not even a kill leaves behind."""
 
     hint = _SCRATCH_HINT
@@ -88,33 +122,40 @@ def _nameless_file(place: str) -> int:
     import tempfile
 
     with disk_errors("make a temporary file", place, _SCRATCH_HINT), tempfile.TemporaryFile(buffering=0) as file:
-        return os.dup(file.fileno())
+        return _Descriptor(os.dup(file.fileno()))
 
 
-class DiskFile(Source):
-    """A regular file. One with a name rests until it is read: a batch checks more files than may be open at once."""
+class DiskFile(ByteSource):
+    """A regular file. One with a name is opened again on demand, so any number of them take few descriptors."""
 
     def __init__(self, path: str, descriptor: int, is_named: bool = True) -> None:
         super().__init__(path, descriptor)
-        self.stamp = Stamp.of(os.fstat(descriptor))
+        self.status = os.fstat(descriptor)
+        self.stamp = Stamp.of(self.status)
         self.location = absolute(path) if is_named else None
 
     def descriptor(self, stop: float = 0) -> int:
-        with self._lock:
-            if self._descriptor < 0 and self.location:
-                self.verify()
-                self._descriptor = os.open(self.location, os.O_RDONLY)
-            return self._descriptor
+        descriptor = self._descriptor
+        if descriptor < 0 and self.location:
+            self.verify()
+            descriptor = self._descriptor = _Descriptor(os.open(self.location, os.O_RDONLY))
+            _reopened_files.add(self)
+        return descriptor
 
     def size(self) -> int:
         return self.stamp.size
 
-    def comes_from(self, status: os.stat_result) -> bool:
-        return self.stamp[:2] == Stamp.of(status)[:2]
+    @property
+    def disk_file(self) -> "DiskFile":
+        return self
+
+    def is_at(self, status: os.stat_result) -> bool:
+        """Tells whether a status is that of this very file."""
+        return os.path.samestat(self.status, status)
 
     def rest(self) -> None:
         if self.location:
-            self.close()
+            self._descriptor = -1
 
     def verify(self) -> None:
         try:
@@ -125,13 +166,14 @@ class DiskFile(Source):
             raise changed(self.path)
 
 
-class Spool(Source):
+class Spool(ByteSource):
     """A stream, copied to a scratch file only as far as it is needed, so that work overlaps its arrival."""
 
-    def __init__(self, path: str, pieces: Iterator[bytes | memoryview], origin: Source | None = None) -> None:
+    def __init__(self, path: str, pieces: Iterator[bytes | memoryview]) -> None:
         super().__init__(path)
-        self._pieces, self._origin = pieces, origin
-        self._copied = 0
+        self._pieces = pieces
+        # The bytes taken from the stream so far.
+        self.copied = 0
         self._has_ended = False
         self._expected: tuple[int, int] | None = None
         # The size that the file must have, if more than the start of the stream is ever copied to it.
@@ -139,7 +181,7 @@ class Spool(Source):
         self._failure: TileError | None = None
 
     def descriptor(self, stop: float = 0) -> int:
-        if self._descriptor >= 0 and stop <= self._copied:
+        if self._descriptor >= 0 and stop <= self.copied:
             return self._descriptor
         while not self._lock.acquire(timeout=threads.PATIENCE):
             threads.stop_if_abandoned()
@@ -159,7 +201,7 @@ class Spool(Source):
             self._descriptor = _nameless_file(self.path)
         while True:
             self._require_size()
-            if self._has_ended or self._copied >= stop:
+            if self._has_ended or self.copied >= stop:
                 return
             threads.stop_if_abandoned()
             with disk_errors("read it", self.path):
@@ -171,37 +213,32 @@ class Spool(Source):
                 if piece and self._unreserved:
                     reserve(self._descriptor, self._unreserved)
                     self._unreserved = 0
-                write_at(self._descriptor, memoryview(piece), self._copied)
-            self._copied += len(piece)
+                write_at(self._descriptor, memoryview(piece), self.copied)
+            self.copied += len(piece)
 
     def expect(self, start: int, nbytes: int) -> None:
         if self._expected:
             require_size(nbytes, sum(self._expected) - start)
         self._expected = (start, nbytes)
-        self.descriptor(max(_READ_AHEAD, self._copied + 1))
-        self._unreserved = 0 if self._copied >= start + nbytes else start + nbytes
+        self.descriptor(max(_READ_AHEAD, self.copied + 1))
+        self._unreserved = 0 if self.copied >= start + nbytes else start + nbytes
 
     def _require_size(self) -> None:
-        if self._expected and (self._has_ended or self._copied > sum(self._expected)):
-            require_size(self._expected[1], self._copied - self._expected[0])
+        if self._expected and (self._has_ended or self.copied > sum(self._expected)):
+            require_size(self._expected[1], self.copied - self._expected[0])
 
     def size(self) -> int:
         self.descriptor(math.inf)
-        return self._copied
-
-    def comes_from(self, status: os.stat_result) -> bool:
-        return self._origin is not None and self._origin.comes_from(status)
+        return self.copied
 
     def verify(self) -> None:
-        if self._origin:
-            self._origin.verify()
         self.descriptor(math.inf)
 
 
 class Cursor(io.RawIOBase):
     """A source as a file object with a position of its own. A read is short only at the end."""
 
-    def __init__(self, source: Source, position: int = 0) -> None:
+    def __init__(self, source: ByteSource, position: int = 0) -> None:
         self._source, self._position = source, position
 
     def readable(self) -> bool:
@@ -231,7 +268,7 @@ class Cursor(io.RawIOBase):
 
 
 def read_at(descriptor: int, into: memoryview, position: int) -> int:
-    """The bytes read: all, unless the file ends first, where a memory map would raise SIGBUS."""
+    """Fills `into` unless the file ends first, and returns the count. A memory map would raise SIGBUS at that end."""
     total = 0
     while total < len(into) and (done := os.preadv(descriptor, (into[total:],), position + total)):
         total += done

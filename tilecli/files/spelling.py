@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from tilecli.errors import InputError, suggestion
@@ -17,23 +17,27 @@ _ARCHIVE_AND_NAME = re.compile(r"(.*?\.(?:npz|safetensors)):(.*)", re.IGNORECASE
 
 
 class Retyping(NamedTuple):
+    """The `@TYPE[:SHAPE]` of an operand."""
+
     dtype: DType
     # A shape makes the file a raw dump.
     shape: Shape | None
 
 
 def located(path: str, folder: str) -> str:
+    """Returns a path as seen from the current folder, given one that is relative to `folder` or starts with `~/`."""
     if path.startswith("~/") and not os.path.lexists(os.path.join(folder, "~")):
         return os.path.expanduser(path)  # no shell does that in a batch file, or after `--output=`
     return path if path == "-" or not path else os.path.join(folder, path)
 
 
 def _cuts(spelling: str, marks: str) -> Iterator[int]:
+    """Yields the positions at which a path may end, the longest path first."""
     return (at for at in range(min(len(spelling) - 1, _LONGEST_PATH), 0, -1) if spelling[at] in marks)
 
 
 def split_operand(spelling: str, folder: str = "") -> tuple[str, str]:
-    """The file's path, and the rest, which is empty or starts with `:` or `@`."""
+    """Returns the file's path, and the rest, which is empty or starts with `:` or `@`."""
     whole = located(spelling, folder)
     if os.path.lexists(whole):
         return whole, ""
@@ -50,7 +54,7 @@ def split_operand(spelling: str, folder: str = "") -> tuple[str, str]:
 
 
 def split_output(spelling: str, folder: str = "") -> tuple[str, str | None]:
-    """The file's path, and the member's name if one is given."""
+    """Returns the file's path, and the member's name if one is given."""
     whole = located(spelling, folder)
     named = _ARCHIVE_AND_NAME.match(spelling)
     if not named or os.path.lexists(whole) or ("/" in named[2] and os.path.isdir(os.path.dirname(whole))):
@@ -58,8 +62,18 @@ def split_output(spelling: str, folder: str = "") -> tuple[str, str | None]:
     return located(named[1], folder), named[2]
 
 
+def plausible_slips(wrong: str, names: Iterable[str]) -> Iterator[str]:
+    """Yields the names that have the same numbers in them as a wrong one: `layer11` is no slip for `layer12`."""
+
+    def numbers(name: str) -> list[str]:
+        return [digits.lstrip("0") for digits in re.findall("[0-9]+", name)]
+
+    wanted = numbers(wrong)
+    return (name for name in names if numbers(name) == wanted)
+
+
 def split_type(rest: str) -> tuple[str | None, Retyping | None]:
-    """The member's name and the `@` part of what follows a path."""
+    """Splits what follows an operand's path into the member's name and the `@` part."""
     found = _TYPE.search(rest)
     if not found:
         if rest.startswith("@"):

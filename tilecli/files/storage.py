@@ -1,4 +1,4 @@
-"""Views of an array in a file."""
+"""The memory behind a view of an array in a file."""
 
 import threading
 from collections.abc import Iterable, Sequence
@@ -7,17 +7,17 @@ from contextlib import nullcontext
 from tilecli.files import runs
 from tilecli.files.failures import changed, disk_error, disk_errors
 from tilecli.files.readahead import ReadAhead
-from tilecli.files.sources import Scratch, Source, reserve
+from tilecli.files.sources import ByteSource, Scratch, reserve
 from tilecli.views import Shape, Storage, View
 from tilecli_kernels.dtypes import DType
 
 
 class FileStorage(Storage):
-    """Its element 0 is at byte `start` of a source."""
+    """An array's elements in a source, with element 0 at byte `start`."""
 
-    def __init__(self, source: Source, start: int = 0, irreplaceable: str | None = None) -> None:
+    def __init__(self, source: ByteSource, start: int = 0, irreplaceable: str | None = None) -> None:
         self.source, self.start = source, start
-        # What this is, if it is not a floating-point .npy file.
+        # What this is, such as "a raw dump", if `--in-place` may not replace it.
         self.irreplaceable = irreplaceable
         self.read_ahead: ReadAhead | None = None
         # Whether the first pass over it is known to be the last.
@@ -52,11 +52,8 @@ class FileStorage(Storage):
                 raise disk_error(error, "write it", self.path, self.source.hint) from error
 
     def flow(self) -> Storage | None:
-        """Where `may_flow`, a quicker storage for one pass that takes every byte in order, if it has one."""
+        """Returns a quicker storage for one pass over every byte in order, if it has one. It needs `may_flow`."""
         return self.source.flow(self.start)
-
-    def finish(self) -> None:
-        """Writes whatever its format puts after the data."""
 
     def verify_unchanged(self) -> None:
         """Raises unless every read so far saw the same, whole file."""
@@ -64,21 +61,24 @@ class FileStorage(Storage):
 
 
 def verify_unchanged(views: Iterable[View]) -> None:
-    """What is computed from files counts only once this has passed."""
+    """Raises if the file of any view has changed or is damaged. A result counts only once this has passed."""
     for view in views:
         if isinstance(view.memory, FileStorage):
             view.memory.verify_unchanged()
 
 
 def allow_flow(views: Sequence[View]) -> None:
-    """Says that these inputs will not be read again after one pass. A member's checksum may still need that."""
+    """Promises that one pass reads these inputs, so that a pipe among them needs no scratch file.
+
+    An archive's member is left out, because its checksum may need a second pass.
+    """
     files = [view.memory for view in views if isinstance(view.memory, FileStorage)]
     for file in files:
         file.may_flow = type(file) is FileStorage and sum(other.source is file.source for other in files) == 1
 
 
 def scratch(dtype: DType, shape: Shape) -> View:
-    """Zeros in a temporary file with no name, freed with the last view of it."""
+    """Returns an array of zeros in a temporary file with no name, which is freed with the last view of it."""
     source = Scratch("a temporary file")
     view = View.dense(FileStorage(source, irreplaceable="a temporary array"), dtype, shape)
     with disk_errors("write it", source.path, source.hint):
