@@ -44,9 +44,15 @@ class Batch:
 
     def refusal(self, *options, code=2):
         """The message, once it is seen that nothing was written."""
-        before = {path: path.stat().st_mtime_ns for path in Path("work").rglob("*")}
+
+        def times():
+            # A run that looks for its cluster has begun, and its state says so.
+            paths = (p for p in Path("work").rglob("*") if not ("--scheduler" in options and ".state" in str(p)))
+            return {path: path.stat().st_mtime_ns for path in paths}
+
+        before = times()
         message = self.cli.run("run", self.path, *options, code=code).err
-        assert {path: path.stat().st_mtime_ns for path in Path("work").rglob("*")} == before
+        assert times() == before
         return message
 
 

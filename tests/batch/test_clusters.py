@@ -130,6 +130,20 @@ def test_a_cluster_gives_what_one_process_gives(batch, two):
     assert batch.statuses("--resume", "--scheduler", two.address).count("ok") == 3 and arrays() == files
 
 
+def test_a_cluster_finishes_a_second_run_with_its_variables(batch, two):
+    batch.text("""
+        vars: {k: 2}
+        jobs: [{op: compare, inputs: [y.npy, 0.5]}, {op: mul, inputs: [x.npy, "{k}"], in_place: true}]
+    """)
+    options = ("--scheduler", two.address, "--set", "k=3")
+    batch.run(*options)
+    batch.save("y.npy", batch.x)
+    assert batch.statuses(*options, code=1) == "failed skipped"
+    batch.save("y.npy", batch.y)
+    assert [batch.statuses(*options, "--resume") for _ in range(2)] == ["ok ok", "ok skipped"]
+    assert (batch.load("x.npy") == 9 * batch.x).all()
+
+
 @pytest.mark.parametrize("moment", ["before", "after"])
 def test_a_worker_is_killed_as_it_replaces_a_file(batch, two, moment):
     def arm(fuse):
@@ -214,17 +228,17 @@ def test_a_path_that_a_worker_cannot_see(batch, two, hidden, said):
     finally:
         two.client.run(hide, ())
     assert "cannot see" in message and said in message
-    assert sorted(os.listdir("work")) == ["batch.yaml", "x.npy", "y.npy"]
+    assert sorted(os.listdir("work")) == [".batch.yaml.state", "batch.yaml", "x.npy", "y.npy"]
 
 
 def test_a_scheduler_that_falls_silent_in_mid_batch(batch, two, monkeypatch):
-    def freezing(tally, step, outcome, note=running.Tally.note):
+    def freezing(log, task, outcome, note=running.RunLog.note):
         two.scheduler.send_signal(signal.SIGSTOP)
-        note(tally, step, outcome)
+        note(log, task, outcome)
 
     _, files = alone(batch.jobs(*JOBS))
     with monkeypatch.context() as patch:
-        patch.setattr(running.Tally, "note", freezing)
+        patch.setattr(running.RunLog, "note", freezing)
         patch.setattr(connecting, "_CLOSING_SECONDS", 0.1)
         try:
             with dask.config.set({"distributed.comm.timeouts.connect": "2s"}):
@@ -262,9 +276,9 @@ def test_local_workers_listen_only_on_loopback_with_tls_and_leave_nothing(batch,
     def listening():
         return {c.laddr for process in family() for c in process.net_connections() if c.status == "LISTEN"}
 
-    def watched(client, steps, check=connecting.check_workers):
+    def watched(client, tasks, check=connecting.check_workers):
         seen.update(listening=listening() - before, addresses=[client.scheduler.address, *client.nthreads()])
-        check(client, steps)
+        check(client, tasks)
 
     seen, before, environment = {}, listening(), dict(os.environ)
     monkeypatch.setattr(connecting, "check_workers", watched)
@@ -303,6 +317,6 @@ def test_cores_and_gpus_are_shared_out(monkeypatch):
 @pytest.mark.parametrize("shape", [(), (0, 3), (5, 7)])
 def test_a_result_moves_between_workers(backend, shape):
     made = run_job(Job("gen", {"shape": shape, "backend": backend}), Session(keeps_results=True)).result
-    moved = pickle.loads(pickle.dumps(workers.Held(made))).view
+    moved = pickle.loads(pickle.dumps(workers.RemoteResult(made))).view
     assert moved.shape == shape
     assert run_job(Job("compare", {"got": moved, "want": made}), Session()).exit_code == 0

@@ -39,8 +39,12 @@ def test_newton_schulz_brings_singular_values_near_one(batch):
 
 
 def test_the_gpu_acceptance(batch):
-    assert "would run" in batch.text(small("gpu-acceptance.yaml")).cli.run("run", batch.path, "--dry-run").out
-    records = batch.run("--backend", "cpu", "--only", "same-*,trmm,trsm,bandwidth")  # smoke has tests of its own
+    sizes = [f"--set={size}" for size in ("n=81", "order=40", "columns=10", "bench_n=81", "bench_order=40")]
+    batch.text((ROOT / "configs/gpu-acceptance.yaml").read_text())
+    assert "would run" in batch.cli.run("run", batch.path, "--dry-run").out
+    # smoke has tests of its own.
+    records = batch.run(*sizes, "--backend", "cpu", "--only", "same-*,trmm,trsm,bandwidth")
+    assert max(max(record["shape"] or [0]) for record in records) == 81
     assert {record["status"] for record in records} == {"ok"} and len(records) > 20
 
 
@@ -70,6 +74,9 @@ def test_the_schema_takes_each_config(validator, path):
         {"jobs": [{"op": "run"}]},
         {"jobs": [{"op": "gen"}], "defaults": {"chekc": True}},
         {"jobs": []},
+        {"jobs": [{"op": "Axpby", "alpah": 2}]},
+        {"jobs": [{"op": "gen", "shape": 2}], "vars": {"n": {"a": 1}}},
+        {"jobs": [{"op": "gen", "shape": 2}], "vars": {"2n": 1}},
     ],
 )
 def test_the_schema_refuses_what_run_refuses(batch, validator, document):

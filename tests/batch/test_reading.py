@@ -29,8 +29,8 @@ def test_values_are_read_as_on_the_command_line(batch, how):
       - {op: gen, shape: [4, 4], seed: 010, dtype: ~, output: d.npy}
       - {op: gen, inputs: [4x4], seed: !!int 10, output: e.npy}
       - {op: gemm, inputs: [x.npy, y.npy], trans-a: N, trans_b: T, output: f.npy}
-      - {op: tril, inputs: x.npy, k: -1, fill: -.inf, output: g.npy}
-      - {op: fma, inputs: {a: x.npy, b: 2}, c: y.npy, output: h.npy}
+      - {op: Tril, inputs: x.npy, k: -1, fill: -.inf, output: g.npy}
+      - {op: FMA, inputs: {a: x.npy, b: 2}, c: y.npy, output: h.npy}
       - {op: mul, inputs: [é.npz:b, -0.0], output: i.npy}
       - {op: mul, inputs: [é.npz:b, 0.0], output: j.npy}
     """
@@ -70,7 +70,8 @@ def test_own_keys_override_flags_which_override_defaults(batch, monkeypatch):
         ("op: axpby, inputs: [x.npy], alpha: 2, alpha: 3", "`alpha` is repeated"),
         ("op: add, inputs: [x.npy, 1], in-place: true, in_place: true", "is repeated"),
         ("op: axbpy", "did you mean `axpby`?"),
-        ("op: AXPBY", "did you mean `axpby`?"),
+        ("op: AXBPY", "did you mean `axpby`?"),
+        ("Op: add", "write `Op` in small letters"),
         ("op: , shape: 2", "`op` has no value"),
         ("op: gen, shape: 2, dtype: ", "`dtype` has no value"),
         ("op: run, file: batch.yaml", "cannot run another"),
@@ -146,6 +147,7 @@ def test_a_bad_job_is_refused_at_its_line_before_any_runs(batch, job, said):
         ("\n# none\njobs: []", 2, "at least one"),
         ("jobs:\n- gen", 2, "a mapping"),
         ("jobs:\n\t- op: gen", 2, "tabs"),
+        ("```yaml\njobs: [{op: gen, shape: 2}]\n```", 1, "code fence"),
         ("jobs: [{op: gen, shape: 2}]\n---\njobs: []", 3, "second YAML document"),
         ("jobs: [{op: gen, shape: 2}]\ndefaults:\n  chekc: true", 3, "did you mean `check`?"),
         ("defaults:\n  dtype: f17\njobs: [{op: gen, shape: 2}]", 2, "`f17`"),

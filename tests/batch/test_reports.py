@@ -2,6 +2,8 @@ import csv
 import json
 import math
 import os
+import socket
+from datetime import UTC, datetime
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -139,6 +141,33 @@ def test_junit_cases_have_distinct_names():
     root = ElementTree.fromstring(formats.as_junit(Outcome([Record("add"), Record("add", status="failed")])))
     assert [case.get("name") for case in root.iter("testcase")] == ["add", "add #2"]
     assert (root[0].get("tests"), root[0].get("failures")) == ("2", "1")
+
+
+# What Jenkins' xUnit plugin allows each element: its children, the attributes that it needs, and its other attributes.
+JUNIT = {
+    "testsuites": ("testsuite", "", "name time tests failures errors"),
+    "testsuite": ("properties testcase", "name tests failures errors", "time skipped timestamp hostname"),
+    "properties": ("property", "", ""),
+    "property": ("", "name value", ""),
+    "testcase": ("skipped error failure system-out", "name", "time classname"),
+    **dict.fromkeys(("skipped", "error", "failure"), ("", "", "type message")),
+    "system-out": ("", "", ""),
+}
+
+
+def test_junit_keeps_to_jenkins_schema_and_says_where_and_when(batch):
+    began = datetime.now(UTC).replace(microsecond=0)
+    batch.jobs("op: add, inputs: [x.npy, 1], check: true", "op: compare, inputs: [x.npy, y.npy]", "op: gen, shape: 1")
+    record = batch.run("--report", "r.xml", code=1)[0]
+    root = ElementTree.parse("r.xml").getroot()
+    for element in root.iter():
+        children, needed, others = (set(names.split()) for names in JUNIT[element.tag])
+        assert {child.tag for child in element} <= children and needed <= set(element.attrib) <= needed | others
+    assert root[0].get("hostname") == socket.gethostname()
+    assert began <= datetime.fromisoformat(root[0].get("timestamp")) <= datetime.now(UTC)
+    facts = dict(line.split("=", 1) for line in root.find("*/testcase/system-out").text.splitlines())
+    expected = {"device": record["device"], "shape": "[3, 4]", "place": "work/batch.yaml:2", "check.exact": "True"}
+    assert facts.items() >= expected.items()
 
 
 def test_markdown_lists_a_comparisons_histogram_and_worst_elements(cli):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from support import assert_same
-from tilecli.batch import state
+from tilecli.batch import journal
 
 PIPELINE = [
     "name: t, op: add, inputs: [x.npy, 1]",
@@ -63,7 +63,9 @@ class Killed(BaseException):
 
 def ledger_of(name):
     return next(
-        p for p in Path("work/.batch.yaml.state").iterdir() if json.loads(p.read_text())["output"].endswith(name)
+        p
+        for p in Path("work/.batch.yaml.state").iterdir()
+        if json.loads(p.read_text()).get("output", "").endswith(name)
     )
 
 
@@ -117,7 +119,7 @@ def test_a_comparison_is_never_skipped(batch):
 @pytest.mark.parametrize("stamped_from", [0, 1 << 20])
 @pytest.mark.parametrize("case", DESTRUCTIVE)
 def test_a_kill_at_any_moment_applies_nothing_twice(batch, monkeypatch, case, stamped_from):
-    monkeypatch.setattr(state, "_STAMPED_FROM", stamped_from)
+    monkeypatch.setattr(journal, "_STAMPED_FROM", stamped_from)
     jobs, expected = DESTRUCTIVE[case]
     rename = os.replace
 
@@ -197,7 +199,7 @@ def test_a_job_whose_input_is_gone_is_not_run_on_other_data(batch, case, output)
 @pytest.mark.parametrize(
     ("text", "said"),
     [
-        ('{"version": 2}', "has version 2"),
+        ('{"version": 3}', "has version 3"),
         ("{", "damaged"),
         ('{"version": 1, "entries": [{"writes": "1"}]}', "damaged"),
     ],
@@ -211,7 +213,8 @@ def test_unknown_state_is_not_guessed_at(batch, text, said):
 
 def test_an_in_place_job_that_cannot_be_recorded_is_not_applied(batch):
     Path("work/.batch.yaml.state").write_text("in the way")
-    assert batch.jobs(PIPELINE[3], INCREMENT).statuses(code=2) == "ok error"
+    assert batch.jobs(PIPELINE[3], INCREMENT).statuses("--resume", code=2) == "ok error"
+    assert "cannot write it" in batch.refusal()
     assert_same(batch.load("x.npy"), batch.x)
 
 

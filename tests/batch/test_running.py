@@ -23,7 +23,7 @@ SINGULAR = "op: trsm, inputs: [zero.npy, x.npy], uplo: lower"
 @pytest.fixture
 def operands(monkeypatch):
     """For each job as it starts: the memory of the operands that it is handed, and the results that are still alive."""
-    seen, results, perform = {}, weakref.WeakValueDictionary(), running.Task.perform
+    seen, results, perform = {}, weakref.WeakValueDictionary(), running.WorkItem.perform
 
     class Token:
         pass
@@ -36,7 +36,7 @@ def operands(monkeypatch):
             outcome.result.memory.owner = (outcome.result.memory.owner, token)
         return outcome
 
-    monkeypatch.setattr(running.Task, "perform", watched)
+    monkeypatch.setattr(running.WorkItem, "perform", watched)
     return seen
 
 

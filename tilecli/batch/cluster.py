@@ -22,9 +22,9 @@ from distributed import KilledWorker
 
 import tilecli
 from tilecli.batch import connecting, workers
-from tilecli.batch.running import Tally, Task
+from tilecli.batch.running import RunLog, WorkItem
 from tilecli.batch.state import State
-from tilecli.batch.steps import Step
+from tilecli.batch.tasks import Task
 from tilecli.errors import DeviceError, InputError, TileError
 from tilecli.reports.records import InterruptionError, Outcome, Record
 
@@ -35,21 +35,22 @@ _LARGEST_BUNDLE, _WORK_IN_A_BUNDLE = 64, 64 << 20
 _LARGEST_MOVED = 256 << 20
 _POLL_SECONDS = 1.0
 
-Bundle = tuple[Step, ...]
+Bundle = tuple[Task, ...]
 
 
-def run_there(tally: Tally, state: State, count: int | None, address: str | None, say: Callable[[str], None]) -> None:
-    for step in tally.due:
-        if step.streams:
-            raise InputError("a worker cannot read this process's pipe", "save it to a file first", step.place)
+def run_there(log: RunLog, state: State, count: int | None, address: str | None, say: Callable[[str], None]) -> None:
+    """Runs the jobs on `count` new local workers, or on the scheduler at `address`."""
+    for task in log.due:
+        if task.streams:
+            raise InputError("a worker cannot read this process's pipe", "save it to a file first", task.place)
     say("connecting to the scheduler" if address else "starting the workers")
     passing = os.path.join(state.folder, f"passing-{os.urandom(8).hex()}")
     try:
         with connecting.connected(count, address) as client:
-            run = _Run(client, tally, passing, is_local=not address)
+            run = _Run(client, log, passing, is_local=not address)
             try:
                 connecting.thread_count(client)
-                connecting.check_workers(client, tally.due)
+                connecting.check_workers(client, log.due)
                 run.to_the_end()
             except OSError as error:
                 raise _lost(error) from None
@@ -66,19 +67,21 @@ def _lost(cause: BaseException) -> DeviceError:
 
 
 class _Run:
-    def __init__(self, client: Any, tally: Tally, passing: str, *, is_local: bool) -> None:
-        self._client, self._tally, self._is_local = client, tally, is_local
+    """Submits each task once those that it waits for have finished, and logs the outcomes."""
+
+    def __init__(self, client: Any, log: RunLog, passing: str, *, is_local: bool) -> None:
+        self._client, self._log, self._is_local = client, log, is_local
         self._run_name = os.path.basename(passing).removeprefix("passing-")
-        self._passed = {s: os.path.join(passing, f"{s.index}.npy") for s in tally.due if _passes_by_file(s)}
-        self._uses = Counter(source for step in tally.due for source in step.sources if not source.output)
-        self._gates = OrderedDict.fromkeys(step for step in tally.due if not (step.result or tally.keeps_going))
+        self._passed = {s: os.path.join(passing, f"{s.index}.npy") for s in log.due if _passes_by_file(s)}
+        self._uses = Counter(producer for task in log.due for producer in task.producers if not producer.output)
+        self._gates = OrderedDict.fromkeys(task for task in log.due if not (task.result or log.keeps_going))
         # The futures of results in memory, and of the records of each bundle of jobs that is under way.
-        self._results: dict[Step, Any] = {}
+        self._results: dict[Task, Any] = {}
         self._running: dict[Bundle, Any] = {}
         self._finished = queue.SimpleQueue[Bundle]()
-        self._ready: list[tuple[int, Step]] = []
-        due = set(tally.due)
-        self._order = graphlib.TopologicalSorter({s: due.intersection((*s.sources, *s.after)) for s in tally.due})
+        self._ready: list[tuple[int, Task]] = []
+        due = set(log.due)
+        self._order = graphlib.TopologicalSorter({s: due.intersection((*s.producers, *s.after)) for s in log.due})
         self._order.prepare()
 
     def to_the_end(self) -> None:
@@ -86,57 +89,63 @@ class _Run:
         while self._order.is_active():
             if time.monotonic() - counted >= _POLL_SECONDS:  # workers come and go
                 room, counted = _TASKS_FOR_A_THREAD * connecting.thread_count(self._client), time.monotonic()
-            for step in self._order.get_ready():
-                heapq.heappush(self._ready, (step.index, step))
+            for task in self._order.get_ready():
+                heapq.heappush(self._ready, (task.index, task))
             if len(self._running) < room and self._next():
                 self._submit(self._bundle(min(len(self._ready) // room + 1, _LARGEST_BUNDLE)))
                 continue
             with suppress(queue.Empty):
                 bundle = self._finished.get(timeout=_POLL_SECONDS)
-                for step, outcome in zip(bundle, self._outcomes(bundle), strict=True):
-                    self._tally.note(step, outcome)
-                    self._retire(step)
+                for task, outcome in zip(bundle, self._outcomes(bundle), strict=True):
+                    self._log.note(task, outcome)
+                    self._retire(task)
 
     def abandon(self, error: TileError) -> None:
-        for step in itertools.chain(*self._running):
-            self._tally.note(step, _failed(step, error))
+        for task in itertools.chain(*self._running):
+            self._log.note(task, _failed(task, error))
 
-    def _next(self) -> Step | None:
-        """As in one process, no file is written past a comparison that may yet fail and stop the batch."""
-        step = self._ready[0][1] if self._ready else None
-        is_gated = step and step.output and self._gates and next(iter(self._gates)).index < step.index
-        return None if is_gated else step
+    def _next(self) -> Task | None:
+        """The next task to submit. As in one process, no file is written past a comparison that may yet fail."""
+        task = self._ready[0][1] if self._ready else None
+        is_gated = task and task.output and self._gates and next(iter(self._gates)).index < task.index
+        return None if is_gated else task
 
     def _bundle(self, most: int) -> Bundle:
         """The next jobs that may start: one, or several small ones, as a Dask task costs as much as ten of those."""
-        steps, work = list[Step](), 0.0
-        while len(steps) < most and (step := self._next()):
-            is_alone = not step.result or self._keeps_result(step) or any(s in self._results for s in step.sources)
-            work += math.inf if is_alone else step.work
-            if steps and work > _WORK_IN_A_BUNDLE:
+        tasks, work = list[Task](), 0.0
+        while len(tasks) < most and (task := self._next()):
+            is_alone = not task.result or self._keeps_result(task) or any(s in self._results for s in task.producers)
+            work += math.inf if is_alone else task.work
+            if tasks and work > _WORK_IN_A_BUNDLE:
                 break
             heapq.heappop(self._ready)
-            (steps.append if self._tally.may_start(step) else self._retire)(step)
-        return tuple(steps)
+            (tasks.append if self._log.may_start(task) else self._retire)(task)
+        return tuple(tasks)
 
-    def _keeps_result(self, step: Step) -> bool:
-        return self._uses[step] > 0 and step not in self._passed
+    def _keeps_result(self, task: Task) -> bool:
+        return self._uses[task] > 0 and task not in self._passed
 
-    def _task(self, step: Step) -> Task:
-        """With nothing left to this process's folder."""
-        task = self._tally.task(step, keeps_result=self._keeps_result(step))
-        passed = {name: self._passed[link.source] for name, link in step.links.items() if link.source in self._passed}
-        arguments = dict(step.job.arguments) | ({"output": self._passed[step]} if step in self._passed else {})
-        job = step.job._replace(arguments=arguments, folder=os.path.join(os.getcwd(), step.job.folder))
-        return task._replace(job=job, spellings=task.spellings | passed)
+    def _work_item(self, task: Task) -> WorkItem:
+        """The task as a worker gets it, with paths that do not depend on this process's current folder."""
+        item = self._log.work_item(task, keeps_result=self._keeps_result(task))
+        passed = {
+            name: self._passed[link.producer] for name, link in task.links.items() if link.producer in self._passed
+        }
+        arguments = dict(task.job.arguments) | ({"output": self._passed[task]} if task in self._passed else {})
+        job = task.job._replace(arguments=arguments, folder=os.path.join(os.getcwd(), task.job.folder))
+        return item._replace(job=job, spellings=item.spellings | passed)
 
     def _submit(self, bundle: Bundle) -> None:
         if not bundle:
             return
         first, key = bundle[0], f"{bundle[0].job.command}-{self._run_name}-{bundle[0].index}"
-        held = {name: self._results[link.source] for name, link in first.links.items() if link.source in self._results}
-        order = workers.Order(tilecli.__version__, list(map(self._task, bundle)), list(held), self._is_local)
-        future = self._client.submit(workers.perform, order, *held.values(), key=key)
+        held = {
+            name: self._results[link.producer] for name, link in first.links.items() if link.producer in self._results
+        }
+        submission = workers.Submission(
+            tilecli.__version__, list(map(self._work_item, bundle)), list(held), self._is_local
+        )
+        future = self._client.submit(workers.perform, submission, *held.values(), key=key)
         if self._keeps_result(first):  # its record is fetched apart from it
             self._results[first] = future
             future = self._client.submit(workers.without_result, future, key=f"record-{key}", priority=1)
@@ -153,21 +162,21 @@ class _Run:
             except (OSError, CancelledError) as failure:
                 raise _lost(failure) from None
             except Exception as failure:
-                outcomes = [_failed(step, _task_error(failure)) for step in bundle]
+                outcomes = [_failed(task, _task_error(failure)) for task in bundle]
             del self._running[bundle]
             return outcomes
 
-    def _retire(self, step: Step) -> None:
-        self._order.done(step)
-        self._gates.pop(step, None)
-        for source in step.sources:
-            self._uses[source] -= 1
-            if not self._uses[source]:
-                self._results.pop(source, None)
+    def _retire(self, task: Task) -> None:
+        self._order.done(task)
+        self._gates.pop(task, None)
+        for producer in task.producers:
+            self._uses[producer] -= 1
+            if not self._uses[producer]:
+                self._results.pop(producer, None)
 
 
-def _failed(step: Step, error: TileError) -> Outcome:
-    return Outcome([Record(step.job.command, step.job.name).fail(error)])
+def _failed(task: Task, error: TileError) -> Outcome:
+    return Outcome([Record(task.job.command, task.job.name).fail(error)])
 
 
 def _task_error(failure: Exception) -> DeviceError:
@@ -177,8 +186,8 @@ def _task_error(failure: Exception) -> DeviceError:
     return DeviceError(f"Dask could not run it: {failure!r}", "install the same tilecli and Dask everywhere")
 
 
-def _passes_by_file(step: Step) -> bool:
+def _passes_by_file(task: Task) -> bool:
     """Whether a result is too large to move, or could not be made again because a later job replaces its input."""
-    if step.output or not (step.is_used and step.result):
+    if task.output or not (task.is_used and task.result):
         return False
-    return step.result.nbytes > _LARGEST_MOVED or any(len(file.writers) > version for file, version in step.reads)
+    return task.result.nbytes > _LARGEST_MOVED or any(len(file.writers) > version for file, version in task.reads)

@@ -19,9 +19,8 @@ from distributed import Client, Nanny, Scheduler, Security, SpecCluster, rpc
 import tilecli
 from tilecli.backend import registry
 from tilecli.batch import workers
-from tilecli.batch.steps import Step
-from tilecli.cli.main import ENDINGS
-from tilecli.errors import DeviceError, InputError
+from tilecli.batch.tasks import Task
+from tilecli.errors import ENDING_SIGNALS, DeviceError, InputError
 from tilecli.system.threads import core_count
 
 _LOOPBACK = "127.0.0.1"
@@ -102,7 +101,7 @@ def _shielded() -> Iterator[None]:
     """Holds interruptions back, as half a cluster cannot be closed. Processes started here never see Ctrl-C."""
     resource_tracker.ensure_running()  # started later, it would unblock the signal
     held: list[int] = []
-    interrupting = {number: handler for number in ENDINGS if callable(handler := signal.getsignal(number))}
+    interrupting = {number: handler for number in ENDING_SIGNALS if callable(handler := signal.getsignal(number))}
     for number in interrupting:
         signal.signal(number, lambda arrived, frame: held.append(arrived))
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
@@ -140,7 +139,7 @@ def shares(count: int, gpus: list[str]) -> list[dict[str, str]]:
 
 
 def thread_count(client: Any) -> int:
-    """Of all the workers, once there is one. Raises `OSError` if the scheduler has gone or is silent."""
+    """Counts the workers' threads, waiting for a first worker. Raises `OSError` if the scheduler is lost."""
     deadline = time.monotonic() + patience()
     while True:
         if client.status != "running":
@@ -153,21 +152,21 @@ def thread_count(client: Any) -> int:
         time.sleep(0.1)
 
 
-def check_workers(client: Any, steps: Iterable[Step]) -> None:
+def check_workers(client: Any, tasks: Iterable[Task]) -> None:
     """A folder that merely exists on a worker may be its own, so each must see a marker that is put there."""
 
     def inspect(paths: list[str], dask_worker: Any) -> tuple[str, str | None, list[str]]:
-        """Being local, this travels by value, and so works where tilecli is missing."""
+        """As a local function, this travels by value, and so works where tilecli is missing."""
         from importlib import import_module, util
         from os.path import exists
 
         version = import_module("tilecli").__version__ if util.find_spec("tilecli") else None
         return dask_worker.name, version, [path for path in paths if not exists(path)]
 
-    inputs = {os.path.dirname(r.file.real_path): r.file.real_path for s in steps for r in s.reads if r.version == 0}
+    inputs = {os.path.dirname(r.file.real_path): r.file.real_path for s in tasks for r in s.reads if r.version == 0}
     shown = {path: path for path in inputs.values()}
     with ExitStack() as markers:
-        for folder in {_nearest_folder(f) for f in {os.path.dirname(s.writes.real_path) for s in steps if s.writes}}:
+        for folder in {_nearest_folder(f) for f in {os.path.dirname(s.writes.real_path) for s in tasks if s.writes}}:
             with suppress(OSError):
                 marker = markers.enter_context(
                     tempfile.NamedTemporaryFile(dir=folder, prefix=".tilecli-", suffix=".tmp")

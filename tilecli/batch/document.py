@@ -1,15 +1,17 @@
 """A batch file as text, lists and mappings that know their lines.
 
-Scalars stay text, for each option's kind to parse as it would on the command line. So `0x3` is a shape, `N` is a
+Scalars stay text, for each parameter's type to parse as it would on the command line. So `0x3` is a shape, `N` is a
 letter and `1e-3` is a number, whatever a YAML version would make of them.
 """
 
+import json
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import yaml
 
+from tilecli.batch import pasted
 from tilecli.errors import InputError
 
 MOST_BYTES = 16 << 20
@@ -29,10 +31,14 @@ _QUOTE_IT = 'put quotes round a value with braces, `: ` or a leading `*`, as in 
 
 
 class Items(list["Value"]):
+    """A YAML sequence, with the line of each item."""
+
     lines: list[int]
 
 
 class Keys(dict[str, "Value"]):
+    """A YAML mapping, with the line of each key."""
+
     lines: dict[str, int]
 
 
@@ -40,7 +46,7 @@ Value: TypeAlias = str | Items | Keys | None
 
 
 class _Measured(NamedTuple):
-    """A value, and its size with aliases expanded. They are not, so a bomb costs nothing."""
+    """A value, and the size that it would have with its aliases expanded. They stay shared, so a bomb costs nothing."""
 
     value: Value
     line: int
@@ -50,6 +56,7 @@ class _Measured(NamedTuple):
 
 
 def load(path: str) -> Value:
+    """Reads a YAML file, within the limits above. Every refusal names the line."""
     try:
         with open(path, "rb") as file:
             data = file.read(MOST_BYTES + 1)
@@ -57,22 +64,34 @@ def load(path: str) -> Value:
         raise InputError(f"cannot read it: {error.strerror}", "name a batch file in YAML", path) from None
     if len(data) > MOST_BYTES:
         raise InputError("it is larger than the limit, 16 MiB", "use `matrix` or `each`, or split it", path)
+    composer = _Composer(path, data)
     try:
         if len(data) > MOST_NODES:
             _count_nodes(path, data)
-        return _Composer(path, _events(data)).document()
+        return composer.document()
     except yaml.MarkedYAMLError as error:
         assert error.problem_mark
         place = f"{path}:{error.problem_mark.line + 1}"
         if "nesting depth" in str(error.problem):  # libyaml's scanner runs ahead, and may meet its own limit first
             raise InputError(*_TOO_DEEP, place) from None
+        lines = _lines(data)[: error.problem_mark.line + 1]
+        # The parser may meet the trouble some lines after its cause.
+        for number, text in enumerate(lines[composer.line - 1 :], composer.line):
+            if character := pasted.in_line(text):
+                raise pasted.refusal(character, f"{path}:{number}") from None
         opened = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
-        has_tab = any(b"\t" in line for line in data.splitlines()[error.problem_mark.line :][:1])
+        has_tab = "\t" in lines[-1]
         hint = "indent with spaces, not tabs" if has_tab else f"check the indentation and brackets, and {_QUOTE_IT}"
+        hint = "remove the lines of Markdown's code fence, ```" if lines[-1].lstrip().startswith("```") else hint
         raise InputError(f"bad YAML: {error.problem}{opened}", hint, place) from None
     except yaml.reader.ReaderError as error:
-        line = data.count(b"\n", 0, error.position) + 1
+        line = len(_lines(data[: error.position]))
         raise InputError(f"it is not text: {error.reason}", "save the batch file as UTF-8", f"{path}:{line}") from None
+
+
+def _lines(data: bytes) -> list[str]:
+    """The file's lines as YAML counts them, for an error message."""
+    return re.split("\r\n|[\r\n\x85\u2028\u2029]", data.decode(json.detect_encoding(data), "replace"))
 
 
 def _events(data: bytes) -> Iterator[Any]:
@@ -80,7 +99,7 @@ def _events(data: bytes) -> Iterator[Any]:
 
 
 def _count_nodes(path: str, data: bytes) -> None:
-    """Finds too many in a quarter of the time that building them takes."""
+    """Refuses a file of too many nodes, in a quarter of the time that building them takes."""
     nodes = depth = 0
     for event in _events(data):
         if isinstance(event, yaml.NodeEvent):
@@ -93,8 +112,12 @@ def _count_nodes(path: str, data: bytes) -> None:
 
 
 class _Composer:
-    def __init__(self, path: str, events: Iterator[Any]) -> None:
-        self._path, self._events = path, events
+    """Builds values from the parser's events, and counts them against the limits."""
+
+    def __init__(self, path: str, data: bytes) -> None:
+        self._path, self._data, self._events = path, data, _events(data)
+        # The line on which the latest node starts.
+        self.line = 1
         self._anchors: dict[str, _Measured] = {}
         self._nodes = self._characters = 0
 
@@ -112,7 +135,7 @@ class _Composer:
         return root
 
     def _node(self, event: Any, depth: int) -> _Measured:
-        line = event.start_mark.line + 1
+        line = self.line = event.start_mark.line + 1
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise self._error(line, f"no anchor `&{event.anchor}` is complete before this alias", _QUOTE_IT)
@@ -122,6 +145,9 @@ class _Composer:
         if event.tag not in _STANDARD_TAGS:
             raise self._error(line, f"the tag `{event.tag}` is not allowed", "a batch file holds plain data; remove it")
         if isinstance(event, yaml.ScalarEvent):
+            if not event.style and (character := pasted.in_value(event.value)):
+                lines = enumerate(_lines(self._data)[line - 1 :], line)
+                raise pasted.refusal(character, f"{self._path}:{next(n for n, text in lines if character in text)}")
             self._count(1, depth, line, len(event.value))
             found = _Measured(_scalar(event), line, characters=len(event.value))
         else:
@@ -162,13 +188,13 @@ class _Composer:
         if "<<" in keys:
             merged, line = keys.pop("<<"), keys.lines.pop("<<")
             given = set(map(option_name, keys))
-            for source in merged if isinstance(merged, Items) else [merged]:
-                if not isinstance(source, Keys):
+            for mapping in merged if isinstance(merged, Items) else [merged]:
+                if not isinstance(mapping, Keys):
                     raise self._error(line, "`<<` merges a mapping, or a list of them", "write `<<: *anchor`")
-                for name, inherited in source.items():
+                for name, inherited in mapping.items():
                     if option_name(name) not in given:
-                        keys[name], keys.lines[name] = inherited, source.lines[name]
-                given.update(map(option_name, source))
+                        keys[name], keys.lines[name] = inherited, mapping.lines[name]
+                given.update(map(option_name, mapping))
         return keys
 
 

@@ -1,10 +1,10 @@
 """The jobs as they are written: their keys sorted out, before sweeps are expanded."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
-from tilecli.batch import templates
+from tilecli.batch import pasted, templates, variables
 from tilecli.batch.document import Items, Keys, Value, option_name, shortened
 from tilecli.declaration import commands
 from tilecli.declaration.command import Command
@@ -13,37 +13,46 @@ from tilecli.errors import InputError, TileError, suggestion
 MOST_JOBS = 100_000
 # The keys of a job that are not its command's.
 JOB_KEYS = ("op", "name", "inputs", "matrix", "each")
+_TOP_KEYS = ("vars", "defaults", "jobs")
 _EXAMPLE = "a job is like `- {op: add, inputs: [x.npy, 1], output: y.npy}`"
 
 
-class Given(NamedTuple):
+class Located(NamedTuple):
+    """A value of the batch file, and its line."""
+
     value: Any
     line: int
 
 
 class Entry(NamedTuple):
+    """One item of `jobs`, which a sweep turns into several jobs."""
+
     line: int
-    keys: dict[str, Given]
-    matrix: dict[str, Given]
-    each: Given | None
+    keys: dict[str, Located]
+    matrix: dict[str, Located]
+    each: Located | None
 
     @property
     def sweep_size(self) -> int:
-        """Or any number past the limit."""
+        """The number of combinations in the matrix, or any number past the limit on jobs if there are more."""
         return reduce(lambda size, given: min(size * len(given.value), MOST_JOBS + 1), self.matrix.values(), 1)
 
 
 class BatchFile(NamedTuple):
+    """A batch as it is written, which also places errors at its lines."""
+
     path: str
-    defaults: dict[str, Given]
+    variables: dict[str, Any]
+    defaults: dict[str, Located]
     entries: list[Entry]
 
     def error(self, line: int, message: str, hint: str | None) -> InputError:
-        return InputError(shortened(message), hint and shortened(hint), f"{self.path}:{line}")
+        return InputError(shortened(message), pasted.hint_for(message, hint and shortened(hint)), f"{self.path}:{line}")
 
     def placed(self, error: TileError, line: int, subject: str) -> TileError:
-        """The error itself, so that it keeps its exit code and excerpt, now at a line of this file."""
-        error.message, error.hint = shortened(f"{subject}: {error}"), error.hint and shortened(error.hint)
+        """Moves an error to a line of this file. It stays the same object, with its exit code and excerpt."""
+        error.hint = pasted.hint_for(str(error), error.hint and shortened(error.hint))
+        error.message = shortened(f"{subject}: {error}")
         error.place = f"{self.path}:{line}"
         return error
 
@@ -57,14 +66,16 @@ def job_commands() -> Iterable[Command]:
     return (commands.find(name) for name in commands.NAMES if name != "run")
 
 
-def read(path: str, root: Value) -> BatchFile:
-    batch = BatchFile(path, {}, [])
+def read(path: str, root: Value, overrides: Sequence[str]) -> BatchFile:
+    """Sorts out the document at `root`. `overrides` are the words given to --set."""
+    batch = BatchFile(path, {}, {}, [])
     if not isinstance(root, Keys):
         raise batch.error(1, "a batch file is a mapping with a list under `jobs:`", _EXAMPLE)
     for key in root:
-        if key not in ("defaults", "jobs") and not key.startswith("x-"):
-            hint = f"{suggestion(key, ['defaults', 'jobs'])} (a key that only holds anchors starts with `x-`)"
+        if key not in _TOP_KEYS and not key.startswith("x-"):
+            hint = f"{suggestion(key, _TOP_KEYS)} (a key that only holds anchors starts with `x-`)"
             raise batch.error(root.lines[key], f"a batch file has no key `{key}`", hint)
+    batch.variables.update(variables.resolved(path, root.lines.get("vars", 1), root.get("vars"), overrides))
     jobs = root.get("jobs")
     if not isinstance(jobs, Items) or not jobs:
         raise batch.error(root.lines.get("jobs", 1), "`jobs` must be a list of at least one job", _EXAMPLE)
@@ -80,17 +91,17 @@ def read(path: str, root: Value) -> BatchFile:
     return batch
 
 
-def _options(batch: BatchFile, keys: Value, line: int, subject: str) -> dict[str, Given]:
+def _options(batch: BatchFile, keys: Value, line: int, subject: str) -> dict[str, Located]:
     if not isinstance(keys, Keys):
         hint = _EXAMPLE if subject == "a job" else "write `key: value`, with a plain space after the colon"
         raise batch.error(line, f"{subject} must be a mapping of keys to values", hint)
-    options: dict[str, Given] = {}
+    options: dict[str, Located] = {}
     for key, value in keys.items():
         if option_name(key) in options:
             raise batch.error(keys.lines[key], f"the key `{key}` is repeated, with `-` and with `_`", "keep one")
         if value == "" and key != "inputs":
             raise batch.error(keys.lines[key], f"`{key}` has no value", "give one that is not empty, or remove the key")
-        options[option_name(key)] = Given(value, keys.lines[key])
+        options[option_name(key)] = Located(value, keys.lines[key])
     return options
 
 
@@ -101,7 +112,7 @@ def _entry(batch: BatchFile, job: Value, line: int) -> Entry:
         raise batch.error(each.line, "`each` takes one pattern", 'write it like each: "shards/*.npy"')
     if sweep and not (sweep.value and isinstance(sweep.value, Keys)):
         raise batch.error(sweep.line, "this `matrix` selects nothing", "write it like matrix: {dtype: [f16, bf16]}")
-    matrix = {}
+    each, matrix = each and _with_variables(batch, "each", each), {}
     for name, (values, at) in (_options(batch, *sweep, "`matrix`") if sweep else {}).items():
         if values in ([], None):
             raise batch.error(at, f"the `matrix` selects nothing, as `{name}` has no values", "list at least one")
@@ -109,15 +120,30 @@ def _entry(batch: BatchFile, job: Value, line: int) -> Entry:
             raise batch.error(at, f"`{name}` is both a key of the job and in its `matrix`", "keep one of them")
         if each and name in templates.FILE_NAMES:
             raise batch.error(at, f"`each` gives `{name}`, so the `matrix` cannot", "use another name")
-        matrix[name] = Given(values if isinstance(values, Items) else [values], at)
+        values = _with_variables(batch, name, Located(values, at)).value
+        matrix[name] = Located(values if isinstance(values, list) else [values], at)
     if "op" not in keys and "op" not in matrix:
-        raise batch.error(line, "this job has no `op`", _EXAMPLE)
+        slip = next((key for key in keys if key.lower() == "op"), None)
+        raise batch.error(line, "this job has no `op`", f"write `{slip}` in small letters" if slip else _EXAMPLE)
     return Entry(line, keys, matrix, each)
+
+
+def _with_variables(batch: BatchFile, key: str, given: Located) -> Located:
+    """A pattern or a matrix's values, with `vars` filled in. In a batch without `vars`, their braces are plain text."""
+    if not batch.variables:
+        return given
+    for name in templates.names_in(given.value) if key != "each" else ():
+        if isinstance(batch.variables.get(name), list) and templates.is_whole(given.value):
+            return given._replace(value=batch.variables[name])
+    try:
+        return given._replace(value=templates.filled(given.value, batch.variables))
+    except InputError as error:
+        raise batch.placed(error, given.line, key) from None
 
 
 def _check_defaults(batch: BatchFile) -> None:
     """A default that reaches no job must still be some command's option."""
-    used = {op.value for entry in batch.entries if (op := entry.keys.get("op")) and op.value in commands.NAMES}
+    used = {str(entry.keys["op"].value).lower() for entry in batch.entries if "op" in entry.keys} & {*commands.NAMES}
     known = _option_names(map(commands.find, used - {"run"}))
     for name, given in batch.defaults.items():
         if name not in known and name not in (known := _option_names(job_commands())):

@@ -1,13 +1,13 @@
-"""Runs a batch's jobs, and keeps their records in the file's order."""
+"""Runs a batch's jobs, and collects their records in the file's order."""
 
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from tilecli.batch.journal import Journal
 from tilecli.batch.resuming import Agenda
-from tilecli.batch.state import Journal
-from tilecli.batch.steps import Step
+from tilecli.batch.tasks import Task
 from tilecli.errors import TileError
 from tilecli.files import FileStorage
 from tilecli.jobs.running import Job, Session, run_job
@@ -21,6 +21,8 @@ _MOST_DISPLAYS = 10
 
 @dataclass
 class _BatchSession(Session):
+    """A session that opens earlier jobs' results in place of the operands that name them."""
+
     is_checked: bool = True
     # For an operand's spelling, a view or the spelling of the file that holds it.
     stand_ins: Mapping[str, Any] = field(default_factory=dict)
@@ -29,7 +31,7 @@ class _BatchSession(Session):
         return super().open(self.stand_ins.get(operand, operand), folder)
 
 
-class Task(NamedTuple):
+class WorkItem(NamedTuple):
     """All that a process needs to run one job, but for the results that it takes from memory."""
 
     job: Job
@@ -46,7 +48,7 @@ class Task(NamedTuple):
                 return Outcome([Record(self.job.command, self.job.name, message="an earlier attempt had applied it")])
         except TileError as error:
             return Outcome([Record(self.job.command, self.job.name).fail(error)])
-        hook = journal.before_commit if journal and journal.destroys_input else None
+        hook = journal.before_commit if journal and journal.needs_checksum else None
         stand_ins = {**self.spellings, **views}
         wanted = _BatchSession(
             keeps_results=self.keeps_result, previews=self.shows, before_commit=hook, stand_ins=stand_ins, **session
@@ -59,35 +61,37 @@ class Task(NamedTuple):
         return outcome
 
 
-class Tally:
+class RunLog:
     """What has become of each job so far, and so whether the next may run."""
 
     def __init__(self, agenda: Agenda, session: Session, *, keep_going: bool) -> None:
         self.agenda, self.due = agenda, agenda.due
         self._session, self.keeps_going = session, keep_going
-        self._outcomes = {step: Outcome([step.skipped(reason)]) for step, reason in agenda.skipped.items()}
-        self._missing: set[Step] = set()
-        self._first_failure: Step | None = None
-        showing = {step for step in self.due if not (step.result and (step.output or step.is_used))}
+        self._outcomes = {task: Outcome([task.skipped(reason)]) for task, reason in agenda.skipped.items()}
+        self._missing: set[Task] = set()
+        self._first_failure: Task | None = None
+        showing = {task for task in self.due if not (task.result and (task.output or task.is_used))}
         self._showing = showing if session.previews and len(showing) <= _MOST_DISPLAYS else set()
 
-    def task(self, step: Step, *, keeps_result: bool) -> Task:
-        links = step.links.items()
-        spellings = {name: link.source.output for name, link in links if link.source.output and name.startswith("$")}
-        return Task(step.job, spellings, self.agenda.journals.get(step), keeps_result, step in self._showing)
+    def work_item(self, task: Task, *, keeps_result: bool) -> WorkItem:
+        links = task.links.items()
+        spellings = {
+            name: link.producer.output for name, link in links if link.producer.output and name.startswith("$")
+        }
+        return WorkItem(task.job, spellings, self.agenda.journals.get(task), keeps_result, task in self._showing)
 
-    def may_start(self, step: Step) -> bool:
-        """If it may not, it is recorded as skipped."""
+    def may_start(self, task: Task) -> bool:
+        """Whether a job may run, after the failures so far. One that may not is recorded as skipped."""
         # A file is not replaced while an operation that failed has yet to read it.
-        if any(other in self._missing and other.result for other in (*step.sources, *step.after)):
+        if any(other in self._missing and other.result for other in (*task.producers, *task.after)):
             reason = "a job that it depends on did not succeed"
-        elif self._first_failure and self._first_failure.index < step.index and not self.keeps_going:
+        elif self._first_failure and self._first_failure.index < task.index and not self.keeps_going:
             reason = "an earlier job failed; --keep-going runs the rest"
         else:
-            self._session.announce(f"job {self.count_finished + 1:,} of {len(self.due):,}: {step.label}")
+            self._session.announce(f"job {self.count_finished + 1:,} of {len(self.due):,}: {task.label}")
             return True
-        self._missing.add(step)
-        self._outcomes[step] = Outcome([step.skipped(reason)])
+        self._missing.add(task)
+        self._outcomes[task] = Outcome([task.skipped(reason)])
         return False
 
     @property
@@ -98,27 +102,27 @@ class Tally:
         if self._session.progress:
             self._session.progress((self.count_finished + share_of_job) / len(self.due))
 
-    def note(self, step: Step, outcome: Outcome) -> None:
+    def note(self, task: Task, outcome: Outcome) -> None:
         for record in outcome.records:
-            if outcome.seconds is not None and step.job.name:  # one of many
-                record.name = f"{step.job.name}: {record.label}"
-            step.described(record)
+            if outcome.seconds is not None and task.job.name:  # one of many
+                record.name = f"{task.job.name}: {record.label}"
+            task.described(record)
             if record.exit_code:
-                record.message = f"{step.place}: job `{record.label}`: {record.message}"
+                record.message = f"{task.place}: job `{record.label}`: {record.message}"
         if outcome.exit_code:
-            self._missing.add(step)
-            self._first_failure = min(self._first_failure or step, step, key=lambda each: each.index)
-        self._outcomes[step] = replace(outcome, result=None)
+            self._missing.add(task)
+            self._first_failure = min(self._first_failure or task, task, key=lambda each: each.index)
+        self._outcomes[task] = replace(outcome, result=None)
         self.progress()
 
     def outcome(self, why_unrun: str = "the batch was interrupted") -> Outcome:
         whole, displays = Outcome([]), list[Display]()
-        for step in self.agenda.steps:
-            outcome = self._outcomes.get(step) or Outcome([step.skipped(why_unrun)])
+        for task in self.agenda.tasks:
+            outcome = self._outcomes.get(task) or Outcome([task.skipped(why_unrun)])
             whole.records += outcome.records
             whole.versions |= outcome.versions
             if outcome.display and (not outcome.exit_code or len(displays) < 2 * _MOST_DISPLAYS):
-                displays.append(_headed(f"{step.label} ({step.place})", outcome.display))
+                displays.append(_headed(f"{task.label} ({task.place})", outcome.display))
         whole.display = stacked(displays)
         return whole
 
@@ -133,34 +137,34 @@ def _headed(heading: str, display: Display) -> Display:
     return headed
 
 
-def run_here(tally: Tally) -> None:
-    """One job after another. A result is kept from its job until its last use."""
-    uses = Counter(link.source for step in tally.due for link in step.links.values() if not link.needs_file)
-    kept: dict[Step, View] = {}
-    kept_bytes = 0
+def run_here(log: RunLog) -> None:
+    """Runs the jobs one after another in this process. A result is live from its job until its last use."""
+    uses = Counter(link.producer for task in log.due for link in task.links.values() if not link.needs_file)
+    live: dict[Task, View] = {}
+    live_bytes = 0
 
-    def run(step: Step) -> int:
-        """Returns the bytes that it adds to those kept."""
-        links = step.links.items()
-        views = {name: kept[link.source] for name, link in links if link.source in kept and not link.needs_file}
-        task = tally.task(step, keeps_result=uses[step] > 0)
+    def run(task: Task) -> int:
+        """Runs one job, and returns the bytes that its result adds to the live ones."""
+        links = task.links.items()
+        views = {name: live[link.producer] for name, link in links if link.producer in live and not link.needs_file}
+        item = log.work_item(task, keeps_result=uses[task] > 0)
         try:
-            outcome = task.perform(views | step.streams, progress=tally.progress, kept=kept_bytes)
+            outcome = item.perform(views | task.streams, progress=log.progress, kept=live_bytes)
         except Interrupted as interruption:
-            tally.note(step, interruption.outcome)
+            log.note(task, interruption.outcome)
             raise
-        tally.note(step, outcome)
-        if outcome.result and task.keeps_result:
-            kept[step] = outcome.result
-        return _bytes_in_memory(kept.get(step))
+        log.note(task, outcome)
+        if outcome.result and item.keeps_result:
+            live[task] = outcome.result
+        return _bytes_in_memory(live.get(task))
 
-    for step in tally.due:
-        if tally.may_start(step):
-            kept_bytes += run(step)
-        for source, needs_file in step.links.values():
-            uses[source] -= not needs_file
-            if not uses[source]:
-                kept_bytes -= _bytes_in_memory(kept.pop(source, None))
+    for task in log.due:
+        if log.may_start(task):
+            live_bytes += run(task)
+        for producer, needs_file in task.links.values():
+            uses[producer] -= not needs_file
+            if not uses[producer]:
+                live_bytes -= _bytes_in_memory(live.pop(producer, None))
 
 
 def _bytes_in_memory(view: View | None) -> int:

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from tilecli.batch.entries import job_commands
+from tilecli.batch.variables import NAME
 from tilecli.declaration.command import Command, Parameter
 
 _JOB_KEYS: dict[str, Any] = {
@@ -15,10 +16,15 @@ _JOB_KEYS: dict[str, Any] = {
 
 
 def _option(parameter: Parameter) -> dict[str, Any]:
-    """Any value may also be a template, or null to undo a default."""
+    """The schema of one option. Any value may also be a template, or null to undo a default."""
     own = parameter.kind.schema.get("type", [])
     types = [*([own] if isinstance(own, str) else own), *(["array"] if parameter.variadic else []), "string", "null"]
     return {"description": parameter.help, **parameter.kind.schema, "type": list(dict.fromkeys(types))}
+
+
+def _in_any_case(name: str) -> str:
+    """A pattern for a command's name, as JSON Schema has no flag for ignoring case."""
+    return "".join(f"[{letter}{letter.upper()}]" if letter.isalpha() else letter for letter in name)
 
 
 def schema() -> dict[str, Any]:
@@ -37,7 +43,7 @@ def schema() -> dict[str, Any]:
     commands = {command.name: (command, keys(command)) for command in job_commands()}
     by_op = [
         {
-            "if": {"properties": {"op": {"const": name}}, "required": ["op"]},
+            "if": {"properties": {"op": {"type": "string", "pattern": f"^{_in_any_case(name)}$"}}, "required": ["op"]},
             "then": {
                 "description": command.description.partition("\n")[0],
                 "properties": own | dict.fromkeys(["op", *_JOB_KEYS], True),
@@ -46,7 +52,15 @@ def schema() -> dict[str, Any]:
         }
         for name, (command, own) in commands.items()
     ]
-    op = {"description": "The command.", "anyOf": [{"enum": list(commands)}, {"type": "string", "pattern": r"\{"}]}
+    other_spellings = {"type": "string", "pattern": rf"\{{|^({'|'.join(map(_in_any_case, commands))})$"}
+    op = {"description": "The command.", "anyOf": [{"enum": list(commands)}, other_spellings]}
+    text = ["string", "number", "boolean"]
+    variables = {
+        "description": "Values that templates use as {name}, and that --set overrides.",
+        "type": ["object", "null"],
+        "propertyNames": {"pattern": f"^{NAME}$"},
+        "additionalProperties": {"type": [*text, "array", "null"], "items": {"type": text}},
+    }
     job = {"type": "object", "properties": {"op": op, **_JOB_KEYS}, "allOf": by_op}
     defaults = {
         "description": "Options for every job whose command has them.",
@@ -59,7 +73,7 @@ def schema() -> dict[str, Any]:
         "title": "tilecli batch",
         "type": "object",
         "required": ["jobs"],
-        "properties": {"defaults": defaults, "jobs": {"type": "array", "minItems": 1, "items": job}},
+        "properties": {"vars": variables, "defaults": defaults, "jobs": {"type": "array", "minItems": 1, "items": job}},
         "patternProperties": {"^x-": True},
         "additionalProperties": False,
         "definitions": shared,

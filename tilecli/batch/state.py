@@ -1,24 +1,25 @@
-"""What --resume goes by: a small file for each output, which says what job left it as it is.
+"""The state that --resume goes by: a ledger for each output, which says what job left the file as it is."""
 
-An output's entry is written after the output. A job that destroys an input cannot be redone, so its entry is also
-written before the result is renamed into place, with the result's checksum, beside the entry before it. Whenever a kill
-comes, the file's own bytes then tell which of the two is true.
-"""
-
+import glob
 import hashlib
 import json
 import os
+import time
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tilecli.errors import InputError, TileError
+from tilecli.errors import InputError
 from tilecli.files.atomic import Target
 from tilecli.files.failures import disk_errors
 from tilecli.files.sources import PIECE, write_at
-from tilecli.views import View
 
-VERSION = 1
-_STAMPED_FROM = 1 << 20
+FORMAT = 2
+# The only release that wrote format 1.
+FIRST_RELEASE = "0.1.0"
+# The `sweep` of a version from format 1, which did not record it.
+UNKNOWN_SWEEP = "?"
+_DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError)
 
 
 def digest(*parts: object) -> str:
@@ -26,7 +27,7 @@ def digest(*parts: object) -> str:
 
 
 def stamp(path: str) -> str:
-    """It changes with every write, even one that keeps the size and sets the time back."""
+    """A file's stamp changes with every write, even one that keeps the size and sets the time back, and with a copy."""
     try:
         status = os.stat(path)
     except OSError:
@@ -34,7 +35,8 @@ def stamp(path: str) -> str:
     return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
-def _checksum(descriptor: int) -> str:
+def checksum(descriptor: int) -> str:
+    """A file's checksum is `SIZE:CRC32`. Unlike its stamp, it outlasts a copy and a `touch`."""
     from zlib_ng.zlib_ng import crc32
 
     value = position = 0
@@ -43,122 +45,115 @@ def _checksum(descriptor: int) -> str:
     return f"{position}:{value:08x}"
 
 
-class Entry(NamedTuple):
-    """One version of a file."""
+def checksum_of(path: str) -> str:
+    with disk_errors("read it", path), open(path, "rb") as file:
+        return checksum(file.fileno())
 
-    # How many of the batch's jobs have written it.
+
+class Version(NamedTuple):
+    """The contents that one job leaves in a file, and where they come from."""
+
+    # How many of the batch's jobs have written the file, this one included.
     writes: int
-    # Of all that made it.
+    # A digest of the job's options and of its operands' signatures.
     signature: str
-    # The stamp of what the file held before the batch, if that is an input.
+    # The stamp of what the file held before the batch, if a job reads that.
     origin: str = ""
-    # Of a file that jobs change in place: the digests of their options so far, and of their other inputs.
+    # For a file that jobs change in place: the digests of their options so far, and of their other inputs.
     options: str = ""
     inputs: str = ""
     stamp: str = ""
     checksum: str = ""
+    # The number of the run that asked for it, if it replaces an input; see `State.latest_runs`.
+    run: int = 0
+    # For the output of an `each` sweep: a digest of the command and of the file that it was made from.
+    sweep: str = ""
+    # The version of tilecli that made it.
+    release: str = ""
+
+    @property
+    def is_sound(self) -> bool:
+        return all(type(value) is Version.__annotations__[name] for name, value in self._asdict().items())
+
+
+def _migrated(entry: Mapping[str, Any], stored_format: int) -> Version:
+    return Version(**entry, sweep=UNKNOWN_SWEEP, release=FIRST_RELEASE) if stored_format == 1 else Version(**entry)
+
+
+def _store(path: str, data: bytes) -> None:
+    """Writes a file whole or not at all, and waits for the disk, so that no later rename can overtake this one."""
+    with Target(path).draft(durable=True) as draft, disk_errors("write it", path):
+        write_at(draft.source.descriptor(), memoryview(data), 0)
+        draft.settle()
+    with suppress(OSError):  # some file systems cannot sync a folder
+        folder = os.open(os.path.dirname(path), os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
 
 class Ledger(NamedTuple):
-    """The stored entries of one output."""
+    """The JSON file at `path` that lists the last versions of the file at `output`, oldest first."""
 
     path: str
     output: str
+    # Where format 1 put this ledger, if elsewhere. It is read from there until it is next written.
+    former_path: str | None = None
 
-    def entries(self, *, may_be_lost: bool = False) -> list[Entry]:
-        """A damaged ledger counts as empty if it `may_be_lost`: that is, if its output can safely be made again."""
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
+    def versions(self, *, may_be_lost: bool = False) -> list[Version]:
+        """A ledger that cannot be read is an error, but counts as empty if it `may_be_lost`."""
+        path = self.former_path if self.former_path and not os.path.exists(self.path) else self.path
         try:
-            with open(self.path, "rb") as file:
+            with open(path, "rb") as file:
                 stored = json.load(file)
-            version = int(stored["version"])
-            entries = [Entry(**entry) for entry in stored["entries"]] if version == VERSION else []
-            is_sound = all(type(e.writes) is int and e.writes > 0 and {*map(type, e[1:])} == {str} for e in entries)
+            stored_format = int(stored["version"])
+            if 1 <= stored_format <= FORMAT:
+                versions = [_migrated(entry, stored_format) for entry in stored["entries"]]
+                if all(version.is_sound and version.writes > 0 for version in versions):
+                    return versions
         except (FileNotFoundError, NotADirectoryError):
             return []
-        except (OSError, ValueError, KeyError, TypeError, RecursionError, OverflowError):
-            version, is_sound = VERSION, False
-        if version != VERSION:
-            message = f"the state of {self.output} has version {version}, and this tilecli reads version {VERSION}"
-            raise InputError(message, "resume with the tilecli that wrote it, or run without --resume", self.path)
-        if not (is_sound or may_be_lost):
-            hint = "if no job has changed that file yet, remove the state; else put the original file back first"
-            raise InputError(f"the state of {self.output} is damaged or unreadable", hint, self.path)
-        return entries if is_sound else []
+        except _DAMAGE:
+            stored_format = FORMAT
+        if may_be_lost:
+            return []
+        if not 1 <= stored_format <= FORMAT:
+            message = f"the state of {self.output} has version {stored_format}, and this tilecli reads up to {FORMAT}"
+            raise InputError(message, "resume with the tilecli that wrote it", path)
+        hint = "if no job has changed that file yet, remove the state; else put the original file back first"
+        raise InputError(f"the state of {self.output} is damaged or unreadable", hint, path)
 
-    def current(self, among: list[Entry]) -> Entry | None:
-        """The latest entry that is true of the output now. A checksum outlasts a kill, a copy and a `touch`."""
-        now, checksum = stamp(self.output), None
-        for entry in reversed(among if now else []):
-            if entry.stamp != now and entry.checksum and checksum is None:
-                with disk_errors("read it", self.output), open(self.output, "rb") as file:
-                    checksum = _checksum(file.fileno())
-            if entry.stamp == now or entry.checksum == checksum:
-                return entry
+    def current(self, among: list[Version]) -> Version | None:
+        """The latest of these versions that the file holds now."""
+        stamp_now, checksum_now = stamp(self.output), None
+        for version in reversed(among if stamp_now else []):
+            if version.stamp != stamp_now and version.checksum and checksum_now is None:
+                checksum_now = checksum_of(self.output)
+            if version.stamp == stamp_now or version.checksum == checksum_now:
+                return version
         return None
 
-    def _encoded(self, entries: list[Entry]) -> bytes:
-        return json.dumps(
-            {"version": VERSION, "output": self.output, "entries": [e._asdict() for e in entries]}
-        ).encode()
+    def _encoded(self, versions: list[Version]) -> bytes:
+        entries = [version._asdict() for version in versions]
+        return json.dumps({"version": FORMAT, "output": self.output, "entries": entries}).encode()
 
-    def note(self, entry: Entry) -> None:
-        """For a ledger that may be lost, at a third of the cost of `store`."""
+    def note(self, versions: list[Version]) -> None:
+        """Writes a ledger that may be lost, at a third of the cost of `store`."""
         with suppress(OSError):
             if not os.path.isdir(os.path.dirname(self.path)):
                 os.makedirs(os.path.dirname(self.path), exist_ok=True)
             # Emptying it first would make ext4 write it out at once.
             with open(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666), "wb", buffering=0) as file:
-                file.truncate(file.write(self._encoded([entry])))
+                file.truncate(file.write(self._encoded(versions)))
 
-    def store(self, entries: list[Entry]) -> None:
-        """Whole or not at all, and on the disk: not even a power cut lets the result's rename overtake this one."""
-        with Target(self.path).draft(durable=True) as draft, disk_errors("write it", self.path):
-            write_at(draft.source.descriptor(), memoryview(self._encoded(entries)), 0)
-            draft.settle()
-        with suppress(OSError):  # some file systems cannot sync a folder
-            folder = os.open(os.path.dirname(self.path), os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
-
-
-class Journal:
-    """Keeps one job's ledger, in whichever process runs the job."""
-
-    def __init__(self, ledger: Ledger, entry: Entry, previous: str | None, *, destroys_input: bool) -> None:
-        """`previous` is the signature of the version that the job replaces."""
-        self._ledger, self._entry, self._previous, self.destroys_input = ledger, entry, previous, destroys_input
-        self._nbytes = 0
-
-    def _stored(self, signature: str | None) -> list[Entry]:
-        with suppress(InputError):  # --resume has refused a ledger that it cannot read; other runs start it afresh
-            return [entry for entry in self._ledger.entries() if entry.signature == signature]
-        return []
-
-    def is_applied(self) -> bool:
-        """Whether another attempt got there first: one on a worker that died, or that outlived an earlier run."""
-        return self.destroys_input and self._ledger.current(self._stored(self._entry.signature)) is not None
-
-    def before_commit(self, result: View) -> None:
-        if self.is_applied():
-            raise InputError("another run has just applied this job", "run one at a time", self._ledger.output)
-        with disk_errors("write it", self._ledger.output):
-            result.memory.finish()  # an archive's last bytes count too
-            os.fsync(result.memory.source.descriptor())
-            self._entry = self._entry._replace(checksum=_checksum(result.memory.source.descriptor()))
-        self._nbytes = result.nbytes
-        self._ledger.store([*self._stored(self._previous), self._entry])
-
-    def after_commit(self) -> None:
-        entry = self._entry._replace(stamp=stamp(self._ledger.output))
-        if not self.destroys_input:
-            self._ledger.note(entry)
-            return
-        # The stamp only saves reading the file for its checksum, which for a small one is quicker than storing it.
-        if self._nbytes > _STAMPED_FROM:
-            with suppress(TileError):
-                self._ledger.store([entry])
+    def store(self, versions: list[Version]) -> None:
+        """Writes a ledger that must outlast a kill or a power cut."""
+        _store(self.path, self._encoded(versions))
 
 
 class State:
@@ -166,14 +161,64 @@ class State:
 
     def __init__(self, batch_path: str, folder: str) -> None:
         self._root = os.path.realpath(folder)
-        self.folder = os.path.join(self._root, f".{os.path.basename(batch_path)[:100]}.state")
+        self._home = os.path.join(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "tilecli")
+        self.folder = os.path.join(self._root, _state_name(os.path.basename(batch_path)))
         if not os.path.isdir(self.folder) and not os.access(self._root, os.W_OK):
-            home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-            self.folder = os.path.join(home, "tilecli", digest(self.folder))
+            self.folder = os.path.join(self._home, digest(self.folder))
+        self._runs_path = os.path.join(self.folder, "runs.json")
 
-    def ledger(self, real_path: str) -> Ledger:
-        """Paths inside the batch's folder count from it, so that the folder can be moved."""
-        return Ledger(os.path.join(self.folder, f"{digest(real_path.removeprefix(self._root + '/'))}.json"), real_path)
+    def ledger(self, real_path: str, spelling: str, *, prefix: str = "") -> Ledger:
+        """A ledger is named for its file's path from the batch's folder, so that the two can be moved together.
 
-    def knows(self, real_path: str) -> bool:
-        return os.path.exists(self.ledger(real_path).path)
+        A file outside that folder goes by its absolute path, unless the batch reaches it with `..`.
+        """
+        key = real_path.removeprefix(self._root + "/")
+        path = os.path.join(self.folder, f"{prefix}{digest(key)}.json")
+        if key == real_path and os.path.normpath(spelling).startswith("../"):
+            name = f"{prefix}{digest(os.path.relpath(real_path, self._root))}.json"
+            return Ledger(os.path.join(self.folder, name), real_path, path)
+        return Ledger(path, real_path)
+
+    def stray_ledgers(self, claimed: Collection[str | None]) -> Iterator[Ledger]:
+        """The ledgers whose paths are not `claimed`, which may be those of files that have moved since.
+
+        A batch without state may itself have been renamed, or copied from a read-only folder, so other states count.
+        """
+        folders = [self.folder]
+        if not os.path.isdir(self.folder):
+            beside = set(glob.glob(".*.state", root_dir=self._root))
+            beside -= {_state_name(name) for name in glob.glob("*", root_dir=self._root, include_hidden=True)}
+            folders = [os.path.join(self._root, name) for name in sorted(beside)]
+            folders += glob.glob(os.path.join(glob.escape(self._home), "*"))
+        for folder in folders:
+            for name in sorted(glob.glob("[0-9a-f]" * 32 + ".json", root_dir=folder)):
+                if (path := os.path.join(folder, name)) not in claimed:
+                    yield Ledger(path, "")
+
+    def latest_runs(self, *, may_be_lost: bool) -> dict[str, int]:
+        """For each ledger's name, the number of the last run without --resume that set out to replace its file.
+
+        A version with a lower number is what that run started from, so its jobs have yet to be applied to it.
+        """
+        try:
+            with open(self._runs_path, "rb") as file:
+                return {name: int(number) for name, number in json.load(file)["runs"].items()}
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        except _DAMAGE:
+            if may_be_lost:
+                return {}
+            hint = "if the last run without --resume finished, remove this file; else put the original files back too"
+            raise InputError("the list of the batch's runs is damaged or unreadable", hint, self._runs_path) from None
+
+    def store_runs(self, runs: Mapping[str, int]) -> None:
+        _store(self._runs_path, json.dumps({"version": FORMAT, "runs": runs}).encode())
+
+
+def next_run(runs: Mapping[str, int]) -> int:
+    """A number for a new run. The clock keeps it above those of earlier runs if their list has been lost."""
+    return max(time.time_ns() // 1000, max(runs.values(), default=0) + 1)
+
+
+def _state_name(batch_name: str) -> str:
+    return f".{batch_name[:100]}.state"

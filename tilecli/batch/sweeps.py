@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tilecli.batch import templates
 from tilecli.batch.document import Items, Keys, option_name
-from tilecli.batch.entries import JOB_KEYS, MOST_JOBS, BatchFile, Entry, Given
+from tilecli.batch.entries import JOB_KEYS, MOST_JOBS, BatchFile, Entry, Located
 from tilecli.declaration import commands
 from tilecli.declaration.command import Command, Parameter
 from tilecli.declaration.parameter_types import INTEGER, OPERAND, PATH, SCALAR, Named
@@ -26,7 +26,9 @@ _NUMERIC = (INTEGER.metavar, SCALAR.metavar)
 _RIVALS = (({"output"}, {"in_place"}), ({"ulp"}, {"rtol", "atol"}, {"norm"}, {"preset"}))
 
 
-class Draft(NamedTuple):
+class ExpandedJob(NamedTuple):
+    """One job of an entry, with its values parsed, and the lines to blame for them."""
+
     job: Job
     line: int
     # What `$name` and --only call it; the jobs of a sweep may share it.
@@ -51,29 +53,31 @@ class Draft(NamedTuple):
         return batch.placed(error, self.lines.get(culprit or "", self.line), self.subject)
 
 
-def _pattern(each: Given) -> str:
+def _pattern(each: Located) -> str:
     pattern: str = os.path.expanduser(each.value if ".." in each.value else os.path.normpath(each.value))
     return pattern
 
 
-def existing_files(each: Given, folder: str) -> set[str]:
-    """Those that match, or enough of them to pass the limit."""
+def existing_files(each: Located, folder: str) -> set[str]:
+    """The files that match the pattern, or enough of them to pass the limit."""
     paths = glob.iglob(_pattern(each), root_dir=folder or None, recursive=True)
     return set(itertools.islice((p for p in paths if not os.path.isdir(os.path.join(folder, p))), MOST_JOBS + 1))
 
 
-def matching_files(batch: BatchFile, each: Given, folder: str, existing: set[str], planned: Iterable[str]) -> list[str]:
-    """Those that exist, and those that earlier jobs will write."""
-    pattern = _pattern(each).split("/")
-    found = existing | {path for path in map(os.path.normpath, planned) if _matches(path.split("/"), pattern)}
+def matching_files(
+    batch: BatchFile, each: Located, folder: str, existing: set[str], planned: Iterable[str]
+) -> list[str]:
+    """The files that `each` selects: those that exist, and those that earlier jobs will write."""
+    found = existing | {os.path.normpath(path) for path in planned if matches(each, path)}
     if not found:
         hint = f"the pattern is relative to the batch file's folder, {os.path.abspath(folder)}"
         raise batch.error(each.line, f"`each` selects nothing: no file matches `{each.value}`", hint)
     return sorted(found)
 
 
-def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
-    """As `glob` would, were the file there."""
+def matches(each: Located, path: str) -> bool:
+    """Whether `glob` would find this path, were the file there."""
+    parts, pattern = os.path.normpath(path).split("/"), _pattern(each).split("/")
     reached = {0}
     for piece in pattern:
         visible = [at for at, part in enumerate(parts) if part and (piece.startswith(".") or not part.startswith("."))]
@@ -89,11 +93,11 @@ def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
     return len(parts) in reached
 
 
-def drafts(
+def expand(
     batch: BatchFile, entry: Entry, files: Sequence[str], flags: Mapping[str, Any], folder: str
-) -> Iterator[Draft]:
-    """`flags` are the options given to `run`."""
-    common = batch.defaults | {name: Given(value, entry.line) for name, value in flags.items()}
+) -> Iterator[ExpandedJob]:
+    """Yields an entry's job for each file and each combination of its matrix. `flags` are the options of `run`."""
+    common = batch.defaults | {name: Located(value, entry.line) for name, value in flags.items()}
     mentioned = templates.names_in([given.value for given in (common | entry.keys).values()]) if entry.matrix else set()
     for file in files or [""]:
         for values in itertools.product(*(values for values, _ in entry.matrix.values())):
@@ -101,16 +105,19 @@ def drafts(
             if file:
                 parent, base = os.path.split(file)
                 variables = {"file": file, "stem": os.path.splitext(base)[0], "parent": parent or "."} | variables
-            yield _Drafter(batch, entry, variables, mentioned).draft(common, file, folder)
+            yield _Expander(batch, entry, batch.variables | variables, mentioned).job(common, file, folder)
 
 
-class _Drafter(NamedTuple):
+class _Expander(NamedTuple):
+    """Fills an entry's templates with one combination of its sweep's values."""
+
     batch: BatchFile
     entry: Entry
     variables: dict[str, Any]
+    # The names that the entry's templates use.
     mentioned: set[str]
 
-    def _value(self, key: str, given: Given, *, is_path: bool = False) -> Any:
+    def _value(self, key: str, given: Located, *, is_path: bool = False) -> Any:
         if key in self.entry.matrix and key not in self.entry.keys:
             return self.variables[key]
         try:
@@ -126,32 +133,32 @@ class _Drafter(NamedTuple):
         return value if given else None
 
     def _command(self) -> Command:
-        op, line = self._text("op") or "", (self.entry.keys.get("op") or self.entry.matrix["op"]).line
-        if op == "run":
+        op, line = (self._text("op") or "").strip(), (self.entry.keys.get("op") or self.entry.matrix["op"]).line
+        if op.lower() == "run":
             raise self.batch.error(line, "a batch cannot run another", "list its jobs in this one")
-        if op not in commands.NAMES:
+        if op.lower() not in commands.NAMES:
             raise self.batch.error(line, f"there is no command `{op}`", suggestion(op.lower(), commands.NAMES))
-        return commands.find(op)
+        return commands.find(op.lower())
 
     def _label(self, op: str, name: str | None, file: str) -> str | None:
-        """Its name, with those of its sweep's values that the name does not show."""
+        """The job's name in the table, with those of its sweep's values that the name does not show."""
         shown = {"op", "name", *templates.names_in(self.entry.keys["name"].value if "name" in self.entry.keys else "")}
         values = [file] if file and not shown & {"file", "stem"} else []
         texts = (templates.as_text(self.variables[key]) for key in self.entry.matrix if key not in shown)
         values += [text if len(text) <= _LONGEST_IN_A_LABEL else f"{text[:_LONGEST_IN_A_LABEL]}…" for text in texts]
         return f"{name or op}[{','.join(values)}]" if values else name
 
-    def draft(self, common: Mapping[str, Given], file: str, folder: str) -> Draft:
+    def job(self, common: Mapping[str, Located], file: str, folder: str) -> ExpandedJob:
         command, name, own = self._command(), self._text("name"), self.entry.matrix | self.entry.keys
         job = Job(command.name, {}, self._label(command.name, name, file), folder)
         lines: dict[str, int] = {}
-        draft = Draft(job, self.entry.line, name, file, lines)
+        expanded = ExpandedJob(job, self.entry.line, name, file, lines)
         valid = [*command.parameters, *JOB_KEYS]
         for key, given in own.items():
             if key not in valid and (key in self.entry.keys or key not in self.mentioned):
                 is_shown = key in ("json", "quiet", "report")
                 hint = f"give --{key} to `tilecli run`" if is_shown else suggestion(key, valid)
-                raise self.batch.error(given.line, f"{draft.subject} has no option `{key}`", hint)
+                raise self.batch.error(given.line, f"{expanded.subject} has no option `{key}`", hint)
         named = {}
         for key, given in (_reaching(common, command, own) | own).items():
             parameter = command.parameters.get(key)
@@ -164,21 +171,21 @@ class _Drafter(NamedTuple):
                 if is_path:
                     lines |= _operand_lines(named[key], given)
         try:
-            return draft._replace(job=job._replace(arguments=_bound(command, named)))
+            return expanded._replace(job=job._replace(arguments=_bound(command, named)))
         except TileError as error:
             parameter = next((p for p in command.parameters.values() if p.spelling == error.place), None)
             if parameter and isinstance(named.get(parameter.name), list) and _takes_one(parameter):
                 error.hint = f"to run the job for each value, write matrix: {{{parameter.name}: [...]}}"
             elif (error.hint or "").startswith("usage: "):
                 error.hint = f"`inputs` lists its operands, as on the command line; {error.hint}"
-            raise draft.placed(self.batch, error) from None
+            raise expanded.placed(self.batch, error) from None
 
 
 def _takes_one(parameter: Parameter) -> bool:
     return not parameter.variadic and "array" not in parameter.kind.schema.get("type", ())
 
 
-def _reaching(common: Mapping[str, Given], command: Command, own: Mapping[str, Given]) -> dict[str, Given]:
+def _reaching(common: Mapping[str, Located], command: Command, own: Mapping[str, Located]) -> dict[str, Located]:
     """The defaults that the command has, but for those which the job's own keys say in another way."""
     overridden = {name for name, parameter in command.parameters.items() if parameter.positional and "inputs" in own}
     for choices in _RIVALS:
@@ -187,7 +194,7 @@ def _reaching(common: Mapping[str, Given], command: Command, own: Mapping[str, G
     return {key: given for key, given in common.items() if key in command.parameters and key not in overridden}
 
 
-def _operand_lines(value: Any, given: Given) -> dict[str, int]:
+def _operand_lines(value: Any, given: Located) -> dict[str, int]:
     if isinstance(given.value, Keys) and isinstance(value, dict):
         pairs = zip(value.values(), map(given.value.lines.__getitem__, value), strict=True)
     elif isinstance(given.value, Items) and isinstance(value, list):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tilecli.batch.document import option_name, texts_in
-from tilecli.declaration.parameter_types import parse_operand
+from tilecli.declaration.parameter_types import is_number
 from tilecli.errors import InputError, suggestion
 
 # What `each` offers for a file.
@@ -23,10 +23,17 @@ def as_text(value: Any) -> str:
 
 
 def names_in(value: Any) -> set[str]:
+    """The names that the templates in a value use."""
     return {option_name(name.rstrip()) for text in texts_in(value) for name in _FIELD.findall(text) if name}
 
 
+def is_whole(value: Any) -> bool:
+    """Whether a value is one template and nothing else."""
+    return isinstance(value, str) and _FIELD.fullmatch(value) is not None
+
+
 def filled(value: Any, variables: Mapping[str, Any], *, is_path: bool = False) -> Any:
+    """The value with its templates filled in. In a path, what is inserted stays a file's name."""
     if isinstance(value, list):
         return [filled(each, variables, is_path=is_path) for each in value]
     if isinstance(value, dict):
@@ -44,7 +51,11 @@ def filled(value: Any, variables: Mapping[str, Any], *, is_path: bool = False) -
             return field[0][0]
         name = option_name(field[1].rstrip())
         if name not in variables:
-            hint = suggestion(name, variables) if variables else "`matrix` and `each` give names; `{{` is a plain brace"
+            hint = (
+                suggestion(name, variables)
+                if variables
+                else "`vars`, `matrix` and `each` give names; `{{` is a plain brace"
+            )
             raise InputError(f"there is nothing to put in `{field[0]}`", hint)
         text = as_text(variables[name])
         room -= len(text)
@@ -52,7 +63,7 @@ def filled(value: Any, variables: Mapping[str, Any], *, is_path: bool = False) -
             raise InputError("its templates insert more than the limit of 64 KiB", "shorten the sweep's values")
         if is_path and value[max(field.start() - 1, 0) : field.start()] in ("", "="):
             is_whole_file = name in FILE_NAMES and field.end() == len(value)
-            if text.startswith("$") or (is_whole_file and (text == "-" or parse_operand(text) is not text)):
+            if text.startswith("$") or (is_whole_file and (text == "-" or is_number(text))):
                 return f"./{text}"  # a file, although it looks like a result, a stream or a number
         return text
 

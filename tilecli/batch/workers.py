@@ -1,4 +1,4 @@
-"""What runs on a Dask worker."""
+"""The part of a batch that runs on a Dask worker."""
 
 import os
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from distributed import get_worker
 
 import tilecli
 from tilecli.backend import registry
-from tilecli.batch.running import Task
+from tilecli.batch.running import WorkItem
 from tilecli.errors import DeviceError, DiskError, TileError, as_tile_error
 from tilecli.host import HostBuffer
 from tilecli.reports.formats import versions
@@ -20,7 +20,7 @@ from tilecli.views import View
 SHARE_IT = "every worker must see the batch's files at the same paths, on a shared file system"
 
 
-class Held:
+class RemoteResult:
     """A `$name` result. It stays where it was made, and becomes bytes only if Dask moves it to another worker."""
 
     def __init__(self, view: View) -> None:
@@ -33,38 +33,40 @@ class Held:
         return _arrived, (self.view.packed(None), data)
 
 
-def _arrived(layout: View, data: bytearray) -> Held:
+def _arrived(layout: View, data: bytearray) -> RemoteResult:
     memory = HostBuffer.allocate(len(data))
     memory.window(0, len(data))[:] = data
-    return Held(replace(layout, memory=memory))
+    return RemoteResult(replace(layout, memory=memory))
 
 
 @dataclass
-class Order:
-    """No tuple, as Dask would look inside one for tasks."""
+class Submission:
+    """The jobs of one Dask task. It is no tuple, as Dask would look inside one for further tasks."""
 
-    # Checked with each job, as a worker may join in mid-batch.
+    # The client's tilecli. It is checked with each job, as a worker may join in mid-batch.
     version: str
-    tasks: list[Task]
-    # The spellings of the operands that come from memory, for a task that is alone.
+    items: list[WorkItem]
+    # The spellings of the operands that come from memory, if there is only one job.
     held: list[str]
     # Whether the workers are numbered from 0 on one machine, and so share out its GPUs.
     is_local: bool
 
 
 @dataclass
-class Delivery:
+class Reply:
+    """What a worker returns for a submission."""
+
     outcomes: list[Outcome]
-    # Of a task that is alone, if it is wanted.
-    result: Held | None = None
+    # The result of its only job, if a later one takes it from memory.
+    result: RemoteResult | None = None
 
     def __sizeof__(self) -> int:
         """Dask sends a job to the worker that has most of its operands' bytes."""
         return self.result.view.nbytes if self.result else 0
 
 
-def without_result(delivery: Delivery) -> Delivery:
-    return Delivery(delivery.outcomes)
+def without_result(reply: Reply) -> Reply:
+    return Reply(reply.outcomes)
 
 
 def other_version(worker: object, theirs: str | None, ours: str) -> DeviceError:
@@ -76,49 +78,49 @@ def unseen(worker: object, path: str) -> DiskError:
     return DiskError(f"worker {worker} cannot see `{path}`", SHARE_IT)
 
 
-def perform(order: Order, *sources: Delivery) -> Delivery:
-    delivery, worker = Delivery([]), get_worker().name
-    for task in order.tasks:
+def perform(submission: Submission, *producers: Reply) -> Reply:
+    reply, worker = Reply([]), get_worker().name
+    for item in submission.items:
         try:
-            views = _operands(order, sources, worker)
-            outcome = (_on_own_gpu(task, int(worker)) if order.is_local else task).perform(views)
+            views = _operands(submission, producers, worker)
+            outcome = (_on_own_gpu(item, int(worker)) if submission.is_local else item).perform(views)
         except Exception as error:
-            outcome = Outcome([Record(task.job.command, task.job.name).fail(as_tile_error(error))])
+            outcome = Outcome([Record(item.job.command, item.job.name).fail(as_tile_error(error))])
         for record in outcome.records:
             record.worker = str(worker)
-        if outcome.result and task.keeps_result:
-            delivery.result = Held(outcome.result)
+        if outcome.result and item.keeps_result:
+            reply.result = RemoteResult(outcome.result)
         # Drawn here, so that only what is shown travels, and none of the arrays that a display may refer to.
         display = outcome.display and partial(_drawn, outcome.display())
-        delivery.outcomes.append(replace(outcome, result=None, display=display, versions=versions()))
-    return delivery
+        reply.outcomes.append(replace(outcome, result=None, display=display, versions=versions()))
+    return reply
 
 
 def _drawn(renderable: Any) -> Any:
     return renderable
 
 
-def _operands(order: Order, sources: Sequence[Delivery], worker: object) -> dict[str, View]:
-    """Those from memory, once this worker is seen to be fit for the job."""
-    if order.version != tilecli.__version__:
-        raise other_version(worker, tilecli.__version__, order.version)
-    if not os.path.isdir(folder := order.tasks[0].job.folder):
+def _operands(submission: Submission, producers: Sequence[Reply], worker: object) -> dict[str, View]:
+    """The operands that come from memory. It raises if this worker has another version or cannot see the files."""
+    if submission.version != tilecli.__version__:
+        raise other_version(worker, tilecli.__version__, submission.version)
+    if not os.path.isdir(folder := submission.items[0].job.folder):
         raise unseen(worker, folder)
     views = {}
-    for name, source in zip(order.held, sources, strict=True):
-        if source.result is None:
-            message = f"`{name}` was lost with its worker, and then failed: {source.outcomes[0].records[0].message}"
+    for name, producer in zip(submission.held, producers, strict=True):
+        if producer.result is None:
+            message = f"`{name}` was lost with its worker, and then failed: {producer.outcomes[0].records[0].message}"
             raise TileError(message, "go on with --resume")
-        views[name] = source.result.view
+        views[name] = producer.result.view
     return views
 
 
-def _on_own_gpu(task: Task, number: int) -> Task:
+def _on_own_gpu(item: WorkItem, number: int) -> WorkItem:
     """CUDA_VISIBLE_DEVICES gives each worker its GPU; OpenCL has nothing like it."""
-    arguments = task.job.arguments
+    arguments = item.job.arguments
     if arguments.get("backend") != "opencl" or "device" in arguments:
-        return task
+        return item
     gpus = [info for info in registry.devices("opencl") if info.is_gpu and not info.problem]
     if len(gpus) < 2:
-        return task
-    return task._replace(job=task.job._replace(arguments={**arguments, "device": str(gpus[number % len(gpus)].number)}))
+        return item
+    return item._replace(job=item.job._replace(arguments={**arguments, "device": str(gpus[number % len(gpus)].number)}))

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import sys
 from collections import Counter
@@ -15,11 +16,12 @@ from tilecli.reports.text import printable
 from tilecli.system.clock import STAGES
 
 _LIBRARIES = ("llvmlite", "numpy", "ml_dtypes", "scipy", "cupy", "pyopencl", "distributed")
+_JUNIT_FACTS = ("backend", "device", "dtype", "shape", "output", "place", "worker")
 _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
 
 
 def versions() -> dict[str, str]:
-    """Of tilecli, Python, and the libraries that this process has used."""
+    """The versions of tilecli, Python, and the libraries that this process has used."""
     loaded = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
     own = {"tilecli": tilecli.__version__, "python": sys.version.split()[0]}
     return own | {name: str(version) for name, version in loaded.items() if version}
@@ -90,7 +92,7 @@ def _problem(record: Record) -> list[str]:
 
 
 def _markdown_details(record: Record) -> Iterator[str]:
-    """A tool's figures as an item, with a list below it for each of its lists."""
+    """Yields a tool's figures as a list item, with a list below it for each of its lists."""
 
     def said(facts: Mapping[str, Any]) -> str:
         return ", ".join(f"{name} {value}" for name, value in _flattened(facts) if value is not None)
@@ -127,36 +129,38 @@ def as_markdown(outcome: Outcome) -> str:
 
 
 def as_junit(outcome: Outcome) -> str:
+    """The report keeps to junit-10.xsd, the schema of Jenkins' xUnit plugin, which allows a case no properties."""
+    from datetime import UTC, datetime, timedelta
     from xml.etree import ElementTree
 
     def element(parent: ElementTree.Element, tag: str, attributes: Mapping[str, object]) -> ElementTree.Element:
         given = {name: printable(str(value)) for name, value in attributes.items() if value is not None}
         return ElementTree.SubElement(parent, tag, given)
 
-    def add_properties(parent: ElementTree.Element, properties: Mapping[str, object]) -> None:
-        holder = element(parent, "properties", {})
-        for name, value in properties.items():
-            if value is not None:
-                element(holder, "property", {"name": name, "value": value})
-
     records = outcome.records
     count = Counter(record.status for record in records)
     totals = {"name": "tilecli", "tests": len(records), "failures": count["failed"], "errors": count["error"]}
-    totals["time"] = f"{outcome.seconds or sum(record.seconds['total'] for record in records):.3f}"
+    seconds = outcome.seconds or sum(record.seconds["total"] for record in records)
+    totals["time"] = f"{seconds:.3f}"
     root = ElementTree.Element("testsuites", {name: str(value) for name, value in totals.items()})
-    suite = element(root, "testsuite", totals | {"skipped": count["skipped"]})
-    add_properties(suite, versions() | outcome.versions)
+    began = (datetime.now(UTC) - timedelta(seconds=seconds)).isoformat(timespec="seconds")
+    where_and_when = {"hostname": os.uname().nodename, "timestamp": began}
+    suite = element(root, "testsuite", totals | {"skipped": count["skipped"]} | where_and_when)
+    properties = element(suite, "properties", {})
+    for library, version in (versions() | outcome.versions).items():
+        element(properties, "property", {"name": library, "value": version})
     seen = Counter[tuple[str, str]]()
     for record in records:
         group = ".".join(filter(None, ("tilecli", record.op, record.backend)))
         seen[group, record.label] += 1  # CI servers merge cases that share a name
         name = record.label if seen[group, record.label] == 1 else f"{record.label} #{seen[group, record.label]}"
         case = element(suite, "testcase", {"classname": group, "name": name, "time": f"{record.seconds['total']:.6f}"})
-        facts = ("backend", "device", "dtype", "shape", "output", "place", "worker")
-        add_properties(case, dict(_flattened({fact: getattr(record, fact) for fact in facts} | record.details)))
         if record.status != "ok":
             tag = "failure" if record.status == "failed" else record.status
             element(case, tag, {"message": record.message}).text = "\n".join(_problem(record))
+        facts = _flattened({fact: getattr(record, fact) for fact in _JUNIT_FACTS} | record.details)
+        if lines := [printable(f"{name}={value}") for name, value in facts if value is not None]:
+            element(case, "system-out", {}).text = "\n".join(lines)
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
 

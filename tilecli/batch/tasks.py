@@ -13,14 +13,18 @@ class File:
     """A file that jobs read or write, however they spell it. Its version n is what its nth writer leaves."""
 
     real_path: str
-    writers: list["Step"] = field(default_factory=list)
-    # Those that read the latest version.
-    readers: list["Step"] = field(default_factory=list)
+    # Its path from the batch's folder, as the batch first gives it.
+    spelling: str
+    writers: list["Task"] = field(default_factory=list)
+    # The tasks that read the latest version.
+    readers: list["Task"] = field(default_factory=list)
     # Whether a job reads what the file held before the batch.
     is_input: bool = False
 
 
 class Read(NamedTuple):
+    """A task's use of a file, after `version` tasks have written it."""
+
     file: File
     version: int
 
@@ -28,13 +32,15 @@ class Read(NamedTuple):
 class Link(NamedTuple):
     """An operand that is an earlier job's result."""
 
-    source: "Step"
-    # Whether it must come from the source's file: it is replaced in place, or read as another type.
+    producer: "Task"
+    # Whether it must come from the producer's file: it is replaced in place, or read as another type.
     needs_file: bool = False
 
 
 @dataclass(eq=False, slots=True, repr=False)
-class Step:
+class Task:
+    """One job as a node of the batch's dependency graph."""
+
     index: int
     job: Job
     # FILE:LINE, and what `$name` and --only call it.
@@ -44,22 +50,28 @@ class Step:
     result: View | None = None
     # Roughly what it costs, as bytes to move.
     work: float = 0.0
-    # Its file, as the batch spells it and as it is shown.
+    # Its output, as the batch spells it and as it is shown.
     output: str | None = None
     path: str | None = None
     writes: File | None = None
     reads: list[Read] = field(default_factory=list)
-    # By the operands' spellings.
+    # Its operands that are earlier results, by their spellings.
     links: dict[str, Link] = field(default_factory=dict)
     # Operands from pipes, which can be opened only once.
     streams: dict[str, View] = field(default_factory=dict)
     # Jobs that must be over before it starts, although it takes nothing from them.
-    after: list["Step"] = field(default_factory=list)
+    after: list["Task"] = field(default_factory=list)
+    # Whether a later job takes its result.
     is_used: bool = False
+    # Under `each`: what identifies its output as this sweep's, and whether the sweep's pattern matches that output.
+    sweep: str = ""
+    is_own_match: bool = False
+    # The name under which `each` found its output and left it out, taking it for the result of an earlier run.
+    passed_over: str = ""
 
     @property
-    def sources(self) -> list["Step"]:
-        return [link.source for link in self.links.values()]
+    def producers(self) -> list["Task"]:
+        return [link.producer for link in self.links.values()]
 
     @property
     def label(self) -> str:
@@ -76,11 +88,11 @@ class Step:
         return self.described(Record(self.job.command, self.job.name, "skipped", message=reason))
 
 
-def with_sources(steps: list[Step]) -> set[Step]:
-    """The steps, and all whose results they take, directly or not."""
-    found, pending = set(steps), list(steps)
+def with_producers(tasks: list[Task]) -> set[Task]:
+    """These tasks, and all whose results they take, directly or not."""
+    found, pending = set(tasks), list(tasks)
     while pending:
-        new = set(pending.pop().sources) - found
+        new = set(pending.pop().producers) - found
         found |= new
         pending += new
     return found
