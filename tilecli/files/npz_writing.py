@@ -32,15 +32,15 @@ class ArchiveWriter:
 
     def __init__(self, source: ByteSource, names: Sequence[str]) -> None:
         self._source, self._names = source, names
-        self._members: list[_NewMember] = []
+        self._members: list[_Entry] = []
         self._end = 0
 
     def next_member(self, start: int, nbytes: int) -> FileStorage:
         """Returns the storage of the next member's data. Its header must have been written."""
-        member = _NewMember(self._source, self._names[len(self._members)], self._end, start, start + nbytes)
-        self._members.append(member)
+        entry = _Entry(self._source, self._names[len(self._members)], self._end, start, start + nbytes)
+        self._members.append(entry)
         self._end = start + nbytes
-        return member
+        return _NewMember(self._source, start, entry, self)
 
     def finish(self) -> None:
         """Writes the members' checksums and the directory."""
@@ -57,27 +57,40 @@ class ArchiveWriter:
 class _NewMember(FileStorage):
     """A member's data, whose CRC is taken as it is written."""
 
-    def __init__(self, source: ByteSource, name: str, record_start: int, start: int, stop: int) -> None:
+    def __init__(self, source: ByteSource, start: int, entry: "_Entry", archive: ArchiveWriter) -> None:
         super().__init__(source, start)
-        self._name, self._record_start = name, record_start
+        self._entry, self._archive = entry, archive
+
+    def write(self, view: View, data: memoryview) -> None:
+        super().write(view, data)
+        self._entry.add(view, data)
+
+    def finish(self) -> None:
+        self._archive.finish()
+
+
+class _Entry:
+    """What the archive must record of one member: its name, its position, its size and its CRC."""
+
+    def __init__(self, source: ByteSource, name: str, record_start: int, start: int, stop: int) -> None:
+        self._source, self._name, self._record_start, self._start = source, name, record_start, start
         self._npy_start = record_start + len(_local_record(name, 0, 0))
         self._checksum = Checksum(self._npy_start, stop)
         self._checksum.add_from(source, start)
         self._written, self._lock = 0, threading.Lock()
 
-    def write(self, view: View, data: memoryview) -> None:
-        super().write(view, data)
+    def add(self, view: View, data: memoryview) -> None:
         with self._lock:
             self._written += data.nbytes
-        self._checksum.add_view(view, self.start, data)
+        self._checksum.add_view(view, self._start, data)
 
     def finish(self) -> bytes:
         """Fills the blanks of the member's header, and returns its entry for the directory."""
         checksum, stop = self._checksum, self._checksum.stop
-        if checksum.reached != stop or self._written != stop - self.start:  # some bytes may have been written twice
+        if checksum.reached != stop or self._written != stop - self._start:  # some bytes may have been written twice
             checksum = Checksum(self._npy_start, stop)
-        size, crc = stop - self._npy_start, checksum.add_from(self.source, stop)
-        write_at(self.source.descriptor(), memoryview(_local_record(self._name, size, crc)), self._record_start)
+        size, crc = stop - self._npy_start, checksum.add_from(self._source, stop)
+        write_at(self._source.descriptor(), memoryview(_local_record(self._name, size, crc)), self._record_start)
         return _directory_entry(self._name, size, crc, self._record_start)
 
 

@@ -22,7 +22,7 @@ class OutputFile:
         self.target, self._form, self._arrays = target, form, list(arrays)
         if form == "safetensors":  # with the widest elements first, every member is aligned
             self._arrays.sort(key=lambda array: -array.dtype.size)
-        self._write_trailer: Callable[[], None] = lambda: None
+        self._storage: FileStorage | None = None
         with placed(target.path):
             if target.inherited is not None and os.isatty(target.inherited):
                 raise InputError("it is a terminal, and a result is binary", "redirect it, or leave -o out to preview")
@@ -48,14 +48,16 @@ class OutputFile:
             for array, header, nbytes in zip(self._arrays, self._headers, sizes, strict=True):
                 write_at(draft.source.descriptor(), memoryview(header), position)
                 position += len(header)
-                views[array.name] = View.dense(new_storage(position, nbytes), array.dtype, array.shape)
+                self._storage = new_storage(position, nbytes)
+                views[array.name] = View.dense(self._storage, array.dtype, array.shape)
                 position += nbytes
         return views
 
     def finish(self, draft: Draft) -> None:
         """Writes whatever the format puts after the data, and waits for all the writes."""
         with disk_errors("write it", self.target.path, draft.source.hint):
-            self._write_trailer()
+            if self._storage:
+                self._storage.finish()
         draft.settle()
 
     def _storage_maker(self, draft: Draft, flows: bool) -> Callable[[int, int], FileStorage]:
@@ -67,9 +69,7 @@ class OutputFile:
         if self._form == "npz":
             from tilecli.files.npz_writing import ArchiveWriter
 
-            writer = ArchiveWriter(draft.source, [array.name for array in self._arrays])
-            self._write_trailer = writer.finish
-            return writer.next_member
+            return ArchiveWriter(draft.source, [array.name for array in self._arrays]).next_member
         return lambda start, nbytes: FileStorage(draft.source, start)
 
     def _make_headers(self, metadata: object) -> list[bytes]:

@@ -55,6 +55,9 @@ class FileStorage(Storage):
         """Returns a quicker storage for one pass over every byte in order, if it has one. It needs `may_flow`."""
         return self.source.flow(self.start)
 
+    def finish(self) -> None:
+        """Writes whatever the file's format puts after its arrays, once all are filled. It may be called again."""
+
     def verify_unchanged(self) -> None:
         """Raises unless every read so far saw the same, whole file."""
         self.source.verify()
