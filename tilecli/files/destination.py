@@ -51,6 +51,15 @@ class Destination(NamedTuple):
             raise InputError(f"--in-place replaces a floating-point .npy file, not {what}", hint, storage.path)
         return cls(storage.path, is_operand=True)
 
+    def replaces_any(self, views: Sequence[View]) -> bool:
+        """Tells whether writing here would replace the named file that one of these views is read from."""
+        locations = [file.location for file in _disk_files(views) if file.location]
+        if not locations or inherited_descriptor(self.path) is not None or not os.path.lexists(self.path):
+            return False
+        # The names count too, because another writer's rename can fall between the two looks that `same_file` takes.
+        real_path = os.path.realpath(absolute(self.path))
+        return any(same_file(each, real_path) or os.path.realpath(each) == real_path for each in locations)
+
     def validate(self, dtype: DType, shape: Shape) -> None:
         """Does what `validate_outputs` does, for this destination alone."""
         validate_outputs([Output(self, dtype, shape)])
@@ -171,17 +180,9 @@ def in_turn(
     Such a job first waits for its turn, then calls `open_request` again, to see what the writer before it left.
     """
     request = open_request()
-    paths = [each.path for each in destinations_of(request) if each and inherited_descriptor(each.path) is None]
-    locations = [file.location for file in _disk_files(request.arrays) if file.location] if paths else []
-    if any(_leads_to(location, path) for location in locations for path in paths):
-        with locks.locked(paths):
+    destinations = [each for each in destinations_of(request) if each]
+    if any(each.replaces_any(request.arrays) for each in destinations):
+        with locks.locked(each.path for each in destinations if inherited_descriptor(each.path) is None):
             yield open_request()
     else:
         yield request
-
-
-def _leads_to(location: str, path: str) -> bool:
-    """The names count too, because another writer's rename can fall between the two looks that `same_file` takes."""
-    return os.path.lexists(path) and (
-        same_file(location, path) or os.path.realpath(location) == os.path.realpath(absolute(path))
-    )
