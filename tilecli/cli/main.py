@@ -12,7 +12,6 @@ from tilecli.errors import ENDING_SIGNALS, as_tile_error
 from tilecli.system import libraries
 
 INTERRUPTED = 130
-ENDINGS = ENDING_SIGNALS
 
 
 class _Interrupter:

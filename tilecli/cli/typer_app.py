@@ -74,7 +74,8 @@ class _Command(TyperCommand):
 def _refuse(ctx: typer.Context, error: TileError) -> NoReturn:
     """Reports a usage error: in Typer's panel to a person, and to a log in the plain lines that every error has."""
     if sys.stderr.isatty():
-        ctx.fail("\n".join(printable(line) for line in (str(error), error.hint and f"hint: {error.hint}") if line))
+        has_hint = error.hint and not error.hint.startswith("usage: ")  # Typer shows the usage itself
+        ctx.fail(printable(str(error)) + (f"\nhint: {printable(error.hint or '')}" if has_hint else ""))
     terminal.show_errors([Record(ctx.info_name or "").fail(error)])
     raise typer.Exit(error.exit_code)
 

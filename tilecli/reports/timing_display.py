@@ -96,6 +96,7 @@ def _fitted(grid: Grid, columns: int) -> tuple[Grid, int]:
     forms = [(grid, 2), (grid, 1), *[(grid._replace(headings=short), 1)] * bool(places)]
     forms += [(Grid(["job", *headings[grid.left :]], joined, 1), 1) for headings in (grid.headings, short)]
     for form, gap in forms:
-        if sum(_widths(form)) + gap * (len(form.headings) - 1) <= columns:
+        names, *others = _widths(form)
+        if min(names, columns // 4) + sum(others) + gap * len(others) <= columns:  # one long name squeezes no column
             return form, gap
     return forms[-1]
