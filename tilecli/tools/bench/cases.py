@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tilecli.declaration import commands
 from tilecli.declaration.parameter_types import Named
 from tilecli.declaration.splitting import split
-from tilecli.errors import DeviceMemoryError, InputError, suggestion
+from tilecli.errors import DeviceMemoryError, InputError
 from tilecli.host import HostBuffer
 from tilecli.jobs.requests import Request, make_request
 from tilecli.jobs.running import execute
@@ -70,8 +70,6 @@ class Case(NamedTuple):
         return self._request(lambda each: View.dense(HostBuffer.allocate(0), each.dtype, each.shape))
 
     def _request(self, opener: Callable[[Operand], View]) -> Request:
-        if self.op not in commands.OPERATIONS:
-            raise InputError(f"`{self.op}` is not an operation", suggestion(self.op, commands.OPERATIONS))
         command = commands.find(self.op)
         try:
             words, named = split(self.op, shlex.split(self.options), command.parameters.values())

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from tilecli.backend.protocol import Device
 from tilecli.declaration.command import BACKEND, DeviceName, Takes, tool
+from tilecli.declaration.commands import OPERATION
 from tilecli.declaration.parameter_types import DTYPE, PATH, REAL, SHAPE, TEXT, ParameterType, several
 from tilecli.errors import InputError, as_tile_error
 from tilecli.files.atomic import Target
@@ -60,7 +61,7 @@ def _cases(arguments: Mapping[str, Any]) -> dict[Case, float]:
 @tool(many_records=True, validate=_cases)
 def bench(
     session: Session,
-    *operation: Annotated[Sequence[str], Takes(several(TEXT), "Operations, or a comma list of them.")],
+    *operation: Annotated[Sequence[str], Takes(several(OPERATION), "Operations, or a comma list of them.")],
     shape: Annotated[Sequence[Shape], Takes(_SHAPES, "Of the arrays, or of B for a square A; else 2048x2048.")] = (),
     dtype: Annotated[Sequence[DType], Takes(several(DTYPE), "The operands' types; else f32.")] = (),
     backend: Annotated[Sequence[str | None], Takes(several(BACKEND), "The backends; else as for an operation.")] = (),

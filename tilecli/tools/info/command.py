@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from tilecli.declaration.command import Memory, Takes, tool
 from tilecli.declaration.parameter_types import OPERAND
 from tilecli.errors import InputError
-from tilecli.files import FileStorage
+from tilecli.files import FileStorage, operand_path
 from tilecli.files.layout import DAMAGED
 from tilecli.jobs.running import Session
 from tilecli.reports.records import Outcome, Record
@@ -111,21 +111,23 @@ def info(
     """
     record = Record("info")
     scanner, arrays, unreadable = Scanner(session, record, memory), [], []
+
+    def note_unreadable(name: str, error: InputError, *, is_damaged: bool) -> None:
+        unreadable.append({"name": name, "reason": error.message, "hint": error.hint})
+        if is_damaged and not record.exit_code:
+            record.fail(error)
+
     for name, operand in file:
         session.announce(name)
-        # A member of an archive that could not be opened comes as its error.
-        error = operand if isinstance(operand, InputError) else None
-        is_damaged = error is not None and error.hint == DAMAGED
-        if error is None:
-            try:
-                arrays.append(_describe(scanner, name, operand))
-                record.bytes += operand.nbytes
-            except InputError as failure:
-                error, is_damaged = failure, True
-        if error is not None:
-            unreadable.append({"name": name, "reason": error.message, "hint": error.hint})
-            if is_damaged and not record.exit_code:
-                record.fail(error)
+        if isinstance(operand, InputError):  # a member of an archive that could not be opened
+            session.guard(operand_path(name))  # a refusal of the whole file is no fault of this member
+            note_unreadable(name, operand, is_damaged=operand.hint == DAMAGED)
+            continue
+        try:
+            arrays.append(_describe(scanner, name, operand))
+            record.bytes += operand.nbytes
+        except InputError as error:
+            note_unreadable(name, error, is_damaged=True)
     record.details |= {"arrays": arrays, "unreadable": unreadable}
 
     def display() -> Any:

@@ -46,6 +46,6 @@ def inventory(arrays: Sequence[Mapping[str, Any]], unreadable: Sequence[Mapping[
     """Each array gets a row, and each member that could not be read gets a line below them."""
     rows = [_row(array) for array in arrays]
     wide = table(("array", "shape", "type", "order", "size", "min", "max", *_CLASSES), rows, left=(0, 1, 2, 3))
-    lines = (printable(f"{member['name']}: not read, as {member['reason']}") for member in unreadable)
+    lines = (printable(f"{member['name']}: not read: {member['reason']}") for member in unreadable)
     listed = [WideOrNarrow(wide, Group(*map(_paragraph, rows)))] if rows else []
     return Group(*listed, *(Text(line, style="yellow") for line in lines))

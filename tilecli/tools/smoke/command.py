@@ -5,15 +5,15 @@ import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from tilecli.backend import registry
 from tilecli.backend.gpu import GpuDevice
 from tilecli.backend.protocol import Device
 from tilecli.declaration.command import BACKEND, Takes, tool
-from tilecli.declaration.commands import OPERATIONS
+from tilecli.declaration.commands import OPERATION, OPERATIONS
 from tilecli.declaration.parameter_types import DTYPE, TEXT, several
-from tilecli.errors import DeviceError, InputError, suggestion
+from tilecli.errors import DeviceError
 from tilecli.jobs.running import Session
 from tilecli.reports.records import Interrupted, Outcome, Record
 from tilecli_kernels import dtypes
@@ -52,16 +52,10 @@ def _devices(name: str, wanted: str | None) -> Iterator[Device | DeviceError]:
             yield error
 
 
-def _operation(given: Any) -> str:
-    if str(given).lower() not in OPERATIONS:
-        raise InputError(f"there is no operation `{given}`", suggestion(str(given), OPERATIONS))
-    return str(given).lower()
-
-
 @tool(many_records=True)
 def smoke(
     session: Session,
-    *operations: Annotated[str, Takes(TEXT._replace(parse=_operation), "Only these operations.")],
+    *operations: Annotated[str, Takes(OPERATION, "Only these operations.")],
     types: Annotated[
         Sequence[DType],
         Takes(several(DTYPE), "These types, each with every operation."),
