@@ -79,10 +79,10 @@ def test_an_interruption_is_reported(batch, report, monkeypatch):
     assert statuses(report) == ["error"]
 
 
-@pytest.mark.parametrize("path", ["r.txt", "r", "folder.json", "in1.npy/r.json", "array.json"])
+@pytest.mark.parametrize("path", ["r.txt", "r", "folder.json", "in2.npy/r.json", "array.json"])
 def test_a_bad_report_path_is_refused_before_any_work(cli, path):
     os.mkdir("folder.json")
-    tilecli.save("array.json", X)
+    os.rename(cli.file(X), "array.json")
     assert path in cli.refuses("add", X, 1, "--report", path)
     assert tilecli.load("array.json").shape == X.shape
 
