@@ -9,7 +9,7 @@ jobs:
     dist: edge
     matrix: {dtype: &narrow [e4m3, e5m2, f16, bf16, f32]}
   - {name: b, op: gen, shape: 257x131, dist: edge, seed: 2}
-  - {op: fma, inputs: ["$a-{dtype}", $b, $a-e5m2], matrix: {dtype: *narrow}}
+  - {op: fma, inputs: ["$a-{dtype}", $b, $a-e5m2], allow_overflow: true, matrix: {dtype: *narrow}}
   - {op: axpby, inputs: ["$a-{dtype}", $b], alpha: 1e-3, beta: -.5, saturate: true, matrix: {dtype: *narrow}}
 
   # A solve undoes its product.

@@ -15,7 +15,12 @@ jobs:
   # Elementwise results are the same on the GPU as on the CPU, over an array far larger than any cache.
   - {name: x, op: gen, shape: "{n}x{n}", dist: edge, seed: 1}
   - {name: y, op: gen, shape: "{n}x{n}", dist: edge, seed: 2}
-  - &fma {name: "gpu-{dtype}", op: fma, inputs: [$x, $y, $x], matrix: &types {dtype: [e4m3, bf16, f32]}}
+  - &fma
+    name: "gpu-{dtype}"
+    op: fma
+    inputs: [$x, $y, $x]
+    allow_overflow: true
+    matrix: &types {dtype: [e4m3, bf16, f32]}
   - {<<: *fma, name: "cpu-{dtype}", backend: cpu, device: null}
   - {name: "same-{dtype}", op: compare, inputs: ["$gpu-{dtype}", "$cpu-{dtype}"], matrix: *types}
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tilecli
+from expression_support import used_by
 from support import assert_same, normal
 from tilecli.backend import slots
 from tilecli.compiler import replays
@@ -19,7 +20,7 @@ VALUES = [*REALS, 1j, 2.5j, 1 + 0j, 2 + 0j, 3 + 0j, 0j, complex(-0.0, 0.0), 1.5 
 
 
 def evaluating(text):
-    return lambda x, y, s: tilecli.evaluate(text, x=x, y=y, s=s, t=2)
+    return lambda x, y, s: tilecli.evaluate(text, **used_by(text, {"x": x, "y": y, "s": s, "t": 2}))
 
 
 CALLS = {

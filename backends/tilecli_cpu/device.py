@@ -12,7 +12,7 @@ from tilecli.system import threads
 from tilecli.views import View
 from tilecli_cpu.jit import Jit
 from tilecli_cpu.memory import Pool
-from tilecli_cpu.team import Team
+from tilecli_cpu.thread_pool import ThreadPool
 from tilecli_kernels.geometry import Geometry
 from tilecli_kernels.kernel import Kernel
 from tilecli_kernels.llvm.frame import Launch
@@ -31,7 +31,7 @@ class CpuDevice(Device):
         # Small chunks stay in a core's cache, but more than eight threads would queue for the GIL between them.
         self.chunk_bytes = (3 if self.workers <= 8 else 6) << 20
         self._jit, self._pool = jit or Jit(), Pool()
-        self._team = Team(self._jit, self.workers)
+        self._threads = ThreadPool(self._jit, self.workers)
 
     def allocate(self, nbytes: int) -> HostBuffer:
         return tape.produce(partial(self._pool.allocate, nbytes))
@@ -65,7 +65,7 @@ class CpuDevice(Device):
         nbytes = views[0].size * sum(
             [view.dtype.size for view in views if view.memory is not None and any(view.strides)]
         )
-        function = self._team.sharing(self._jit.function(launch.source), units, nbytes)
+        function = self._threads.sharing(self._jit.function(launch.source), units, nbytes)
         offsets = [view.offset * (1 if view.memory is None else view.dtype.size) for view in views]
         ports = [port for port, view in enumerate(views) if view.memory is not None]
         job, arguments = slots.unfilled(scalars)

@@ -1,5 +1,7 @@
 """From stored bits to the values that kernels compute with, and back."""
 
+import math
+
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.ir import BOOL, F32, F64, I16, I32, I64, Type, Value, at_least, at_most, call, routine, select
@@ -55,6 +57,22 @@ def round_to(value: Value, dtype: DType, *, saturate: bool = False) -> Value:
     """The nearest value of the type, as its carrier."""
     value = to_carrier(value, dtype, saturate=saturate)
     return decode(encode(value, dtype), dtype) if dtype.is_narrow else value
+
+
+def has_less_range(dtype: DType, precision: Type) -> bool:
+    """Tells whether a finite value in this precision can be too large for a floating-point type."""
+    return dtype.is_narrow or (precision == F64 and not dtype.is_wide)
+
+
+def overflows(value: Value, dtype: DType) -> Value:
+    """True where a finite value rounds past the largest of a type that `has_less_range`."""
+    half_place = 2.0 ** (math.frexp(dtype.largest)[1] - dtype.fraction_bits - 2)
+    # The midpoint goes to the even neighbour, which in e4m3 is the largest value.
+    least = value.lift(dtype.largest + half_place).attribute + (not dtype.has_infinity)
+    # Adding this makes the bits of infinities and NaN negative, so one comparison tests both ends of the range.
+    shift = (1 << (value.type.bits - 1)) - value.lift(math.inf).attribute
+    above: Value = abs(value).bits + shift > least + shift - 1
+    return above
 
 
 def quiet_nan(dtype: DType) -> int:

@@ -143,14 +143,16 @@ def schedule(kernel: Kernel, moving: tuple[bool, ...], *, keeping: bool) -> Sche
 
     outputs = range(len(kernel.inputs), len(kernel.ports))
     alarms = [port for port in outputs if kernel.ports[port].role == "alarm"]
-    passes = [plan_pass(index, [] if index else alarms) for index in range(max(level.values()))]
-    if full := [port for port in outputs if moving[port] and port not in alarms]:
-        passes.append(plan_pass(len(passes), full))
+    # An alarm that varies along a row is set by the first pass that has the reductions it needs.
+    flags = {port: value for port in alarms for value in results_of(kernel, port) if value in cost}
+    writes = [[port for port in flags if level[flags[port]] == index] for index in range(max(level.values()) + 1)]
+    writes[-1] += [port for port in outputs if moving[port] and port not in alarms]
+    passes = [plan_pass(index, ports) for index, ports in enumerate(writes if writes[-1] else writes[:-1])]
     kept = dict.fromkeys(value for each in passes for value in each.recalled)
     return Schedule(
         tuple(each._replace(keeps=tuple(v for v in kept if computed[v] == n)) for n, each in enumerate(passes)),
         tuple(port for port in range(len(kernel.inputs)) if not moving[port]),
-        tuple(port for port in outputs if not moving[port] and port not in alarms),
+        tuple(port for port in outputs if port not in flags and (port in alarms or not moving[port])),
     )
 
 

@@ -65,7 +65,7 @@ def exp2(x: Value) -> Value:
     return _scaled(fma(_polynomial(rest, polynomials.EXP2), rest, 1.0), whole, rounded)
 
 
-def _exponent_and_rest(x: Value) -> tuple[Value, Value]:
+def exponent_and_rest(x: Value) -> tuple[Value, Value]:
     """e and f such that x is 2**e * (1 + f), with 1 + f between the roots of a half and of two."""
     form = float_format(x.type)
     subnormal = x < 2.0 ** (1 - form.bias)
@@ -84,7 +84,7 @@ def _logarithm_or_special(x: Value, ordinary: Value) -> Value:
 
 @routine
 def log(x: Value) -> Value:
-    exponent, f = _exponent_and_rest(x)
+    exponent, f = exponent_and_rest(x)
     high, low = _LN2[x.type]
     small = fma(_polynomial(f, polynomials.LOG) * f, f, exponent * low)
     return _logarithm_or_special(x, fma(exponent, high, f + small))
@@ -92,7 +92,7 @@ def log(x: Value) -> Value:
 
 @routine
 def log2(x: Value) -> Value:
-    exponent, f = _exponent_and_rest(x)
+    exponent, f = exponent_and_rest(x)
     high, low = _LOG2_E[x.type]
     return _logarithm_or_special(x, exponent + fma(f, high, fma(_polynomial(f, polynomials.LOG2), f, low) * f))
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tilecli
+from expression_support import used_by
 from support import REALS, TYPES, any_bits, normal
 from tilecli.errors import CheckError, InputError
 
@@ -181,7 +182,8 @@ def test_expressions(name, round):
         order = chance.pick(1, 5, 33, 70)
         x, y = chance.array((order, order), name), chance.array((order, order), chance.pick(name, *REALS))
         text = f"{_expression(chance, chance.pick(1, 2, 3, 4))} + 0 * imag(real(x))"
-        passes("evaluate", text, x=x, y=y, v=chance.array((order,), name), **chance.common(name))
+        arrays = used_by(text, {"x": x, "y": y, "v": chance.array((order,), name)})
+        passes("evaluate", text, **arrays, **chance.common(name))
 
 
 @pytest.mark.parametrize("round", ROUNDS)

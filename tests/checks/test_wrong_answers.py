@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tilecli
+from expression_support import used_by
 from support import TYPES, normal
 from tilecli.compiler.plan import Plan
 from tilecli.declaration.commands import MATRIX_OPERATIONS, OPERATIONS
@@ -138,8 +139,8 @@ def spoil(monkeypatch):
     run = Plan.run
 
     def spoil(change):
-        def spoiled(plan, executor, arrays, result, kept):
-            run(plan, executor, arrays, result, kept)
+        def spoiled(plan, executor, arrays, result, *rest):
+            run(plan, executor, arrays, result, *rest)
             last = as_numpy(result).reshape(-1)[-1:]
             last[...] = change(last)
 
@@ -180,10 +181,10 @@ def ulps_up(count):
 )
 def test_allowances_are_tight(spoil, rng, text, name, ulps):
     x, y = (rng.uniform(1, 1.5, (40, 40)).astype(TYPES[name]) for _ in range(2))
-    tilecli.evaluate(text, x=x, y=y, check=True)
+    tilecli.evaluate(text, **used_by(text, {"x": x, "y": y}), check=True)
     spoil(ulps_up(ulps))
     with pytest.raises(CheckError, match=r"1 of [\d,]+ elements? of the result is wrong"):
-        tilecli.evaluate(text, x=x, y=y, check=True)
+        tilecli.evaluate(text, **used_by(text, {"x": x, "y": y}), check=True)
 
 
 def test_the_worst_element_is_named_with_its_bits(spoil):
@@ -219,8 +220,8 @@ def test_what_is_not_finite_must_reach_exactly_what_depends_on_it(spoil, planted
 def test_a_full_rank_update_must_be_exactly_symmetric(monkeypatch, rng):
     run = Plan.run
 
-    def lopsided(plan, executor, arrays, result, kept):
-        run(plan, executor, arrays, result, kept)
+    def lopsided(plan, executor, arrays, result, *rest):
+        run(plan, executor, arrays, result, *rest)
         as_numpy(result).view("u4")[2, 7] += 1
 
     monkeypatch.setattr(Plan, "run", lopsided)

@@ -1,11 +1,14 @@
 """What is fused, and that fusing changes no result."""
 
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilecli
+from expression_support import used_by
 from support import REALS, assert_same, normal
 from tilecli import host
 from tilecli.backend import registry
@@ -36,7 +39,7 @@ def expressions(leaves):
         return unary | st.builds(str.format, st.sampled_from(BINARY), inner, inner)
 
     def statements(first, second):
-        return f"t = {first}; {second}"
+        return f"t = {first}; {second}" if re.search(r"\bt\b", second) else second
 
     terms = st.recursive(st.sampled_from("xy"), grow, max_leaves=leaves)
     return st.builds(statements, terms, grow(st.recursive(st.sampled_from("txy"), grow, max_leaves=leaves)))
@@ -50,7 +53,7 @@ def operands(types):
 
 
 def request_for(text, arrays):
-    command = commands.find("eval")
+    command, arrays = commands.find("eval"), used_by(text, arrays)
     return make_request(command, command.bind([text, *map(Named, arrays, arrays.values())], {}), host.from_numpy)
 
 
@@ -68,14 +71,14 @@ TWO_TYPES = st.tuples(st.sampled_from(REALS), st.sampled_from(REALS))
 @settings(max_examples=50)
 @given(expressions(3), TWO_TYPES)
 def test_fused_equals_unfused(text, types):
-    arrays = operands(types)
+    arrays = used_by(text, operands(types))
     assert_same(tilecli.evaluate(text, **arrays, backend="cpu"), unfused(text, arrays))
 
 
 @settings(max_examples=8)
 @given(expressions(3), TWO_TYPES)
 def test_each_backend_gives_the_same_bytes(backend, text, types):
-    arrays = operands(types)
+    arrays = used_by(text, operands(types))
     assert_same(tilecli.evaluate(text, **arrays, backend=backend), tilecli.evaluate(text, **arrays, backend="cpu"))
 
 

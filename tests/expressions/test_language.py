@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 
 import tilecli
+from expression_support import used_by
 from support import TYPES, assert_same, normal
 from tilecli import host
 from tilecli.declaration import commands
 from tilecli.declaration.parameter_types import Named
 from tilecli.errors import InputError
-from tilecli.expressions.vocabulary import FUNCTIONS, MATRIX_COMMANDS
+from tilecli.expressions.vocabulary import FUNCTIONS
 from tilecli.jobs.requests import make_request
 
 X = np.float32([[1.5, -2, 0, 7], [0.1, 3, -0.0, np.nan], [np.inf, 4, -5, 0.3]])
@@ -18,10 +19,6 @@ Y, V, W = X[::-1, ::-1] * 3, np.float32([1, 2, 3]), np.float32([4, 5, 6, 7])
 ROW, COL = np.indices(X.shape, "f4")
 Z = np.complex64([1 + 2j, -3j])
 ARRAYS = {"x": X, "y": Y, "v": V, "w": W, "z": Z}
-
-
-def used(text):
-    return {name: array for name, array in ARRAYS.items() if name == "x" or name in text}
 
 
 MEANINGS = {
@@ -49,7 +46,7 @@ MEANINGS = {
 
 @pytest.mark.parametrize("text", MEANINGS)
 def test_meanings(text):
-    assert_same(tilecli.evaluate(text, **used(text)), MEANINGS[text]())
+    assert_same(tilecli.evaluate(text, **used_by(text, ARRAYS)), MEANINGS[text]())
 
 
 @pytest.mark.parametrize(
@@ -160,7 +157,9 @@ def test_limits_and_operands(cli, words, cause):
 
 
 WORDS = [*"xyvwz(),;=+-*/@~&|<.[]'#\\\n\té", "**", "==", "row", "col", "inf", "0", "2", "1e39", "1j", "9" * 400, "uplo"]
-CALLS = [f"{name}({', '.join(['{}'] * count)})" for name in (*FUNCTIONS, *MATRIX_COMMANDS) for count in (1, 2, 3)]
+CALLS = [
+    f"{name}({', '.join(['{}'] * count)})" for name in (*FUNCTIONS, *commands.MATRIX_OPERATIONS) for count in (1, 2, 3)
+]
 FORMS = [*CALLS, *(f"({{}} {op} {{}})" for op in ("+", "-", "*", "**", "@", "<", "==", "&")), "(-{})", "(~{})"]
 
 
@@ -175,7 +174,8 @@ def test_any_text_gives_a_plan_or_a_message():
     for _ in range(1000):
         for text in (term(2), " ".join(choose(WORDS) for _ in range(choose(range(1, 8))))):
             with contextlib.suppress(InputError):
-                make_request(command, command.bind([text, *map(Named, ARRAYS, ARRAYS.values())], {}), host.from_numpy)
+                arrays = used_by(text, ARRAYS)
+                make_request(command, command.bind([text, *map(Named, arrays, arrays.values())], {}), host.from_numpy)
                 planned += 1
     assert planned > 100
 

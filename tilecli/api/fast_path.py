@@ -19,8 +19,10 @@ from tilecli.declaration.parameter_types import OPERAND, SCALAR
 from tilecli.jobs.requests import Request
 from tilecli.views import Shape
 
+# Larger numbers go the long way, which refuses those that f32 or f64 cannot hold.
+_LIMITS = dict.fromkeys((float, np.float64, np.float32), 1e38) | dict.fromkeys((int, np.int64, np.int32), 2.0**53)
 # What stands for a real number of each type in a fingerprint.
-_BLANKS = {kind: object() for kind in (float, int, np.float64, np.float32, np.int64, np.int32)}
+_BLANKS = {kind: object() for kind in _LIMITS}
 _NAMES = (str, bool, type(None), type, np.dtype)
 
 
@@ -80,7 +82,7 @@ def _fingerprint(
         kind = type(value)
         if kind is np.ndarray:
             marks += value.dtype, value.shape, value.strides, value.flags.aligned, seen.setdefault(id(value), len(seen))
-        elif kind in _BLANKS and value and -1e38 < value < 1e38:
+        elif kind in _BLANKS and value and -_LIMITS[kind] < value < _LIMITS[kind]:
             marks.append(_BLANKS[kind])
             reals += (value,)
         elif isinstance(value, _NAMES):

@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,14 +30,14 @@ RENAMED = {"evaluate": "eval"}
 
 def public_names() -> list[str]:
     public = {declared: name for name, declared in RENAMED.items()}
-    return ["load", "save", *(public.get(name, name) for name in commands.NAMES if commands.find(name).is_operation)]
+    return ["load", "save", *(public.get(name, name) for name in commands.OPERATIONS)]
 
 
 def public(name: str) -> object:
     if name in ("load", "save"):
         return globals()[name]
     declared = RENAMED.get(name, name)
-    if declared not in commands.NAMES or name in RENAMED.values() or not commands.find(declared).is_operation:
+    if declared not in commands.OPERATIONS or name in RENAMED.values():
         raise AttributeError(f"module 'tilecli' has no attribute '{name}'")
     command = commands.find(declared)
 
@@ -82,18 +83,20 @@ def save(path: str | os.PathLike[str], array: Any) -> None:
 
 
 def _on_host() -> Executor:
-    return Executor(registry.choose("cpu", "0").device)
+    return Executor(registry.host_device())
 
 
-def _request(command: Command, operands: tuple[Any, ...], options: Mapping[str, Any]) -> tuple[Request, list[Any]]:
-    """The call's request, and the arrays that it reads, as they were given."""
-    given = []
+def _request(command: Command, arguments: Mapping[str, Any], given: list[Any]) -> Request:
+    """Returns the call's request, and leaves in `given` the arrays that it reads, as they were given."""
+    given.clear()
 
     def opener(operand: Any) -> View:
         given.append(operand)
         return interop.view_of(operand)
 
-    return make_request(command, command.bind(*_by_parameter(command, operands, options)), opener), given
+    # A new array that is only returned loses nothing by overflowing, so that call waits for no status flag.
+    watches = bool(arguments.get("output") or arguments.get("in_place")) and not arguments.get("allow_overflow")
+    return make_request(command, arguments, opener, watches=watches)
 
 
 def _by_parameter(
@@ -112,12 +115,21 @@ def _by_parameter(
 
 
 def _call(command: Command, operands: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
-    request, given = _request(command, operands, options)
+    arguments, given = command.bind(*_by_parameter(command, operands, options)), list[Any]()
+    with files.in_turn(partial(_request, command, arguments, given)) as request:
+        array, device, recording = _run(request, given, explains=arguments.get("explain", False))
+    if recording and recording.tape and not arguments.get("explain"):
+        fast_path.offer(command, operands, options, request, given, device, recording)
+    return array
+
+
+def _run(request: Request, given: Sequence[Any], *, explains: bool) -> tuple[Any, Device, replays.Recording | None]:
+    """Returns the call's result, the device that computed it, and the recording of its launches if there is one."""
     root, settings = request.root, request.settings
     resident = next(filter(interop.on_gpu, given), None)
     device = _device(request, resident)
     executor = Executor(device, settings.memory)
-    if explains := options.get("explain") is True:
+    if explains:
         import rich
 
         from tilecli.compiler import explain
@@ -126,7 +138,7 @@ def _call(command: Command, operands: tuple[Any, ...], options: Mapping[str, Any
     if request.destination:
         with request.destination.create(root.dtype, root.shape, request.arrays) as result:
             execute(request, executor, result)
-        return None
+        return None, device, None
     if request.replaced is None:
         array, recording = _new_array(request, executor, resident)
     else:
@@ -135,11 +147,9 @@ def _call(command: Command, operands: tuple[Any, ...], options: Mapping[str, Any
             raise InputError("the operand to replace is read-only, or no array", place="in_place")
         if not _updates_safely(request, view, given):
             interop.assign(array, _new_array(request, executor, resident)[0])
-            return array
-        recording = request.plan.run(executor, request.arrays, view)
-    if recording and recording.tape and not explains:
-        fast_path.offer(command, operands, options, request, given, device, recording)
-    return array
+            return array, device, None
+        recording = request.plan.run(executor, request.arrays, view, None, request.overflows())
+    return array, device, recording
 
 
 def _new_array(request: Request, executor: Executor, resident: Any) -> tuple[Any, replays.Recording | None]:
@@ -151,15 +161,15 @@ def _new_array(request: Request, executor: Executor, resident: Any) -> tuple[Any
     if request.settings.check or not all(map(executor.holds, [*request.arrays, result])):
         execute(request, executor, result)  # by the command's route, as another might sum in another order
     else:
-        recording = request.plan.run(executor, request.arrays, result)
+        recording = request.plan.run(executor, request.arrays, result, None, request.overflows())
     files.verify_unchanged(request.arrays)
     return array, recording
 
 
 def _updates_safely(request: Request, target: View, given: Sequence[Any]) -> bool:
-    """Whether one pass that cannot fail reads each element of the target only to replace that same element."""
+    """Whether it is one pass, which reads each element of the target only to replace that same element."""
     step, *others = request.plan.steps
-    if others or not isinstance(step, MapStep) or step.fused.watched or request.settings.check:
+    if others or not isinstance(step, MapStep) or request.settings.check:
         return False
     own = (read for read in step.reads if read.node.op == "input" and read.node.attribute == request.replaced)
     if any(read.axes != whole(request.root).axes for read in own) or not all(map(interop.is_array, given)):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from tilecli.backend import tape
 from tilecli.host import HostBuffer
+from tilecli.system import limits
 from tilecli.views import Shape, View
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.kernel import Kernel
@@ -67,7 +68,7 @@ class Device(ABC):
 
     def capacity(self) -> int:
         """The bytes that a job may allocate now; one buffer may take up to `largest_buffer` of them."""
-        return self.info.memory // 2
+        return min(self.info.memory // 2, limits.memory_budget())
 
     def largest_buffer(self) -> int:
         return self.info.memory

@@ -66,7 +66,7 @@ def describe(plan: Plan, executor: Executor, arrays: Sequence[View]) -> list[dic
     for step in plan.steps:
         rehearsal.sources = []
         if not isinstance(step, RoutineStep):
-            step.run(rehearsal, stored, plan.scalars)
+            step.run(rehearsal, stored, plan.scalars, None)
         described.append(
             {
                 "kind": _KINDS[type(step)],

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import or_
 from typing import NamedTuple
 
 from tilecli.backend import slots
 from tilecli.compiler import graph
 from tilecli.compiler.graph import Node, Position
+from tilecli.compiler.overflow import Rounding, may_overflow
 from tilecli.errors import InputError
 from tilecli.runtime.executor import ALARM
 from tilecli.views import Axes, Shape, View, broadcast_axes
-from tilecli_kernels import codecs, dtypes, ir
-from tilecli_kernels.arithmetic import Number, as_complex, exact_f64, from_parts, parts
+from tilecli_kernels import codecs, dtypes, ir, products
+from tilecli_kernels.arithmetic import Number, as_complex, exact_f64, float_format, from_parts, parts
 from tilecli_kernels.folds import fold
 from tilecli_kernels.ir import Value
 from tilecli_kernels.kernel import Kernel, Port, input_element, scalar_argument, stored_parts
@@ -75,6 +77,8 @@ class Fused(NamedTuple):
     scalars: tuple[slots.Scalar, ...]
     # For each alarm, the array of 64-bit integers that it watches.
     watched: tuple[Node, ...]
+    # The roundings that might overflow. If there are any, they share one more alarm.
+    roundings: tuple[Rounding, ...]
 
 
 def position_view(node: Node) -> View:
@@ -84,9 +88,18 @@ def position_view(node: Node) -> View:
 
 
 class Fusion:
-    """Lowers everything between the nodes that one kernel stores and the stored nodes below them."""
+    """Lowers everything between the nodes that one kernel stores and the stored nodes below them.
 
-    def __init__(self, stored: Mapping[Node, Port], own: Sequence[Node], *, wide: bool, saturate: bool) -> None:
+    `guarded` holds the casts that other kernels watch for overflow, and gains this one's. Without it, none is watched.
+    """
+
+    def __init__(
+        self, stored: Mapping[Node, Port], own: Sequence[Node], guarded: set[Node] | None, *, wide: bool, saturate: bool
+    ) -> None:
+        self._guarded = guarded
+        self._roundings: dict[object, Rounding] = {}
+        # A product that the kernel stores is left as a significand, and the exponent is one more output.
+        self._exponents: dict[Node, Value] = {}
         self._stored, self._own, self._wide, self._saturate = stored, own, wide, saturate
         self._reads: dict[Placed, Port] = {}
         self._scalars: list[tuple[ir.Type, slots.Scalar]] = []
@@ -96,15 +109,22 @@ class Fusion:
 
     def fuse(self) -> Fused:
         results = [self._result(whole(node)) for node in self._own]
+        exponents = [self._exponents[node] for node in self._own if node in self._exponents]
+        roundings = tuple(self._roundings.values())
+        overflows = [codecs.overflows(value, each.dtype) for each in roundings for value in each.values]
+        alarms = [*self._alarms, *([reduce(or_, overflows)] if overflows else [])]
         kernel = Kernel(
             inputs=tuple(self._reads.values()),
-            outputs=(*(self._stored[node] for node in self._own), *[ALARM] * len(self._alarms)),
+            outputs=(
+                *(self._stored[node] for node in self._own),
+                *(Port(float_format(each.type)) for each in exponents),
+                *[ALARM] * len(alarms),
+            ),
             scalars=tuple(type for type, _ in self._scalars),
-            results=(*results, *((each,) for each in self._alarms)),
+            results=(*results, *((each,) for each in (*exponents, *alarms))),
         )
-        return Fused(
-            kernel, tuple(self._reads), tuple(value for _, value in self._scalars), tuple(self._alarms.values())
-        )
+        scalars = tuple(value for _, value in self._scalars)
+        return Fused(kernel, tuple(self._reads), scalars, tuple(self._alarms.values()), roundings)
 
     def _result(self, root: Placed) -> tuple[Value, ...]:
         """Storing performs a cast; any other node is stored as it is."""
@@ -114,6 +134,8 @@ class Fusion:
             if placed.node.op != "scalar" and placed not in self._numbers:
                 self._numbers[placed] = self._lower(placed)
         number = self._truth(last) if node.dtype == dtypes.BOOL else self._float(last, node)
+        if is_cast:
+            self._watch(root, number)
         return stored_parts(number, self._stored[node].dtype, saturate=self._saturate and is_cast)
 
     def _is_read(self, node: Node) -> bool:
@@ -139,17 +161,39 @@ class Fusion:
         if node.op == "spread" and node.dtype == dtypes.BOOL:
             return self._truth(operands[0])
         if node.op == "cast":
-            exact = parts(self._float(operands[0], node))
+            number = self._float(operands[0], node)
+            self._watch(placed, number)
+            exact = parts(number)
             rounded = from_parts(*(codecs.round_to(value, node.dtype, saturate=self._saturate) for value in exact))
             return as_complex(rounded) if node.dtype.is_complex else rounded
         precision = graph.precision(node, self._wide)
         if node.op in ("typed", "spread", "reduce"):
             number = self._working(operands[0], precision)
             number = as_complex(number) if node.dtype.is_complex else number
-            return fold(node.attribute.kind, number) if node.op == "reduce" else number
+            return self._reduced(node, number) if node.op == "reduce" else number
         operator = OPERATORS[node.op]
         conditions, values = operands[: operator.conditions], operands[operator.conditions :]
         return operator.function(*map(self._truth, conditions), *(self._working(value, precision) for value in values))
+
+    def _reduced(self, node: Node, number: Number) -> Number:
+        if node.attribute.kind != "prod":
+            return fold(node.attribute.kind, number)
+        significand, exponent = products.folded(number)
+        if node not in self._own:
+            return products.joined(significand, exponent)[0]
+        sides = zip(node.attribute.box, node.args[0].shape, strict=True)
+        is_long = math.prod(side or extent for side, extent in sides) > products.MOST_EXPONENTS_IN_F32
+        self._exponents[node] = exponent.to(ir.F64) if is_long else exponent
+        return significand
+
+    def _watch(self, cast: Placed, number: Number) -> None:
+        node, values = cast.node, parts(number)
+        if self._guarded is None or node in self._guarded or not may_overflow(node, values[0].type):
+            return
+        self._guarded.add(node)
+        key = node if node.asked else (cast.axes, node.shape, node.dtype.real, values[0].type)
+        earlier = self._roundings.get(key, Rounding(node, cast.axes, node.dtype, ()))
+        self._roundings[key] = earlier._replace(values=earlier.values + values)
 
     def _read(self, placed: Placed, port: Port) -> Number:
         self._reads[placed] = port
@@ -165,7 +209,7 @@ class Fusion:
         number = self._numbers.get(placed)
         if number is not None and parts(number)[0].type.is_float:
             return number
-        return self._working(placed, graph.precision(cast, self._wide or placed.node.dtype.is_wide))
+        return self._working(placed, ir.F64 if placed.node.dtype.is_wide else graph.precision(cast, self._wide))
 
     def _working(self, placed: Placed, precision: ir.Type) -> Number:
         node = placed.node
@@ -192,5 +236,5 @@ def held_in(precision: ir.Type, scalar: slots.Scalar) -> slots.Scalar:
     if precision == ir.F32 and not slots.fits_f32(value := slots.example(scalar)):
         held = math.copysign(math.inf if abs(value) > 1 else 0, value)
         message = f"the scalar {value!r} would become {held!r} in f32, the working precision"
-        raise InputError(message, "use --dtype f64, which works in f64")
+        raise InputError(message, "use --dtype f64, which works in f64; in a condition, write f64(x) for x")
     return scalar

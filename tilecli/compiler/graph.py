@@ -46,6 +46,10 @@ class Node:
     by_default: bool = False
     # It is made of indices and whole numbers alone, and is whole itself.
     whole: bool = False
+    # Whether it is a cast that an expression spells out.
+    asked: bool = False
+    # Within a condition whose precision is not the job's: whether that is f64.
+    works_wide: bool | None = None
 
     def __add__(self, other: "Node") -> "Node":
         return apply("add", self, other)
@@ -166,7 +170,7 @@ def _by_default(*operands: Node) -> bool:
     return not any(x.dtype.is_wide and not (x.weak or x.by_default) for x in operands)
 
 
-def cast(x: Node, dtype: DType) -> Node:
+def cast(x: Node, dtype: DType, *, asked: bool = False) -> Node:
     if x.dtype.is_complex and not dtype.is_complex:
         raise InputError(
             f"a complex result cannot be stored as {dtype.name}",
@@ -174,7 +178,7 @@ def cast(x: Node, dtype: DType) -> Node:
         )
     if x.op == "fma" and dtype.is_narrow:
         x = replace(x, op="fma_for_narrowing")
-    return Node("cast", (x,), dtype, x.shape, reduced=x.reduced and x.reduced._replace(dtype=dtype))
+    return Node("cast", (x,), dtype, x.shape, reduced=x.reduced and x.reduced._replace(dtype=dtype), asked=asked)
 
 
 def routine(work: Routine, operands: tuple[Node, ...], dtype: DType, shape: Shape) -> Node:
@@ -269,22 +273,32 @@ def finished(x: Node, dtype: DType | None = None) -> Node:
     source = x
     while source.op in ("view", "spread"):
         (source,) = source.args
-    is_condition = x.dtype == dtypes.BOOL and source.op != "input"
-    dtype = dtype or (x.dtype if is_condition else common_type(x))
+    is_mask = x.dtype == dtypes.BOOL and source.op != "input"
+    dtype = dtype or (x.dtype if is_mask else common_type(x))
     return x if x.op == "cast" and x.dtype == dtype else cast(x, dtype)
 
 
-def works_in_f64(root: Node) -> bool:
-    """Whether the result or an operand has 64-bit parts. An array that serves only as a condition does not count."""
+def is_condition(node: Node) -> bool:
+    return node.op in OPERATORS and OPERATORS[node.op].result == "bool"
 
-    def counted(node: Node) -> list[Node]:
+
+def values_under(root: Node) -> list[Node]:
+    """Returns the root and the nodes whose values it is computed from. What only serves a condition is left out."""
+
+    def values(node: Node) -> Sequence[Node]:
         conditions = OPERATORS[node.op].conditions if node.op in OPERATORS else 0
-        return [arg for index, arg in enumerate(node.args) if index >= conditions or arg.dtype == dtypes.BOOL]
+        return () if is_condition(node) and node is not root else node.args[conditions:]
 
-    return root.dtype.is_wide or any(n.op == "input" and n.dtype.is_wide for n in ir.postorder([root], counted))
+    return ir.postorder([root], values)
+
+
+def works_in_f64(root: Node) -> bool:
+    """Whether the result or an operand has 64-bit parts. An array that serves only in a condition does not count."""
+    return root.dtype.is_wide or any(node.op == "input" and node.dtype.is_wide for node in values_under(root))
 
 
 def precision(node: Node, wide_job: bool) -> ir.Type:
-    """The precision in which a node computes: the job's, unless its own type needs more."""
+    """The precision in which a node computes: the job's or its condition's, unless its own type needs more."""
+    wide = wide_job if node.works_wide is None else node.works_wide
     deciding = node.args if node.dtype == dtypes.BOOL else (node,)
-    return ir.F64 if wide_job or any(each.dtype.is_wide and not each.by_default for each in deciding) else ir.F32
+    return ir.F64 if wide or any(each.dtype.is_wide and not each.by_default for each in deciding) else ir.F32

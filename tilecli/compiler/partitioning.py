@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from tilecli.compiler.fusion import Placed, whole
 from tilecli.compiler.graph import Node
 from tilecli.views import Shape
-from tilecli_kernels import ir
+from tilecli_kernels import ir, products
 
 # Longer rows are reduced in pieces, apart from the maps around them.
 LONGEST_FUSED_ROW = 1 << 18
@@ -51,7 +51,8 @@ def is_row_reduction(node: Node) -> bool:
     if node.op != "reduce" or not node.shape:
         return False
     *outer, last = node.attribute.box
-    return last is None and set(outer) <= {1} and 1 < node.args[0].shape[-1] <= LONGEST_FUSED_ROW
+    longest = products.LONGEST if node.attribute.kind == "prod" else LONGEST_FUSED_ROW
+    return last is None and set(outer) <= {1} and 1 < node.args[0].shape[-1] <= longest
 
 
 def cut(root: Node, operands: Mapping[Node, tuple[Placed, ...]], *, fuse: bool, rows: bool) -> dict[Node, Stretch]:
@@ -87,7 +88,8 @@ def cut(root: Node, operands: Mapping[Node, tuple[Placed, ...]], *, fuse: bool, 
         if node.op != "reduce":
             return Stretch([node], node.shape)
         shape, box = node.args[0].shape, node.attribute.box
-        key = (shape, box, depths[node]) if fuse else node
+        # Products are cut into shorter segments, which would change the order of a sum beside them.
+        key = (shape, box, depths[node], node.attribute.kind == "prod") if fuse else node
         if key not in shared or len(shared[key].nodes) == _MOST_REDUCTIONS:
             shared[key] = Stretch([], shape, {axis: side for axis, side in enumerate(box) if side and side > 1})
         shared[key].nodes.append(node)

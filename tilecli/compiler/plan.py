@@ -5,8 +5,9 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from tilecli.compiler import graph, partitioning, reducing, replays
-from tilecli.compiler.fusion import Fusion, Placed, whole
+from tilecli.compiler.fusion import Fused, Fusion, Placed, whole
 from tilecli.compiler.graph import Node
+from tilecli.compiler.overflow import Overflows
 from tilecli.compiler.partitioning import Stretch
 from tilecli.compiler.steps import BlockStep, MapStep, ReduceStep, RoutineStep, RowStep, Step
 from tilecli.runtime.executor import Executor
@@ -49,25 +50,35 @@ class Plan(NamedTuple):
         return len(self.steps) == 1 and isinstance(self.steps[0], MapStep | RowStep)
 
     def run(
-        self, executor: Executor, arrays: Sequence[View], result: View, kept: dict[Node, View] | None = None
+        self,
+        executor: Executor,
+        arrays: Sequence[View],
+        result: View,
+        kept: dict[Node, View] | None = None,
+        overflows: Overflows | None = None,
     ) -> replays.Recording | None:
-        """`kept` receives each routine's result, and the arrays under its operands.
+        """`kept` receives each routine's result, and the arrays under its operands. `overflows` is told of overflow.
 
         Returns a recording, if the same work on other buffers can be replayed. It takes the scalars, then the buffers.
         """
         device, views = executor.device, [*arrays, result]
         buffers = [view.memory for view in views]
         if not device.replays or executor.memory or kept is not None or not all(map(device.holds, buffers)):
-            self._run_steps(executor, arrays, result, kept)
+            self._run_steps(executor, arrays, result, kept, overflows)
             return None
         # The text tells -0.0 from 0.0.
         values = None if self.tapes_any_scalars else repr(self.scalars)
         recording = replays.recording_of((self.outlet, device, values), views)
-        recording.run([self.scalars, *buffers], partial(self._run_steps, executor, arrays, result, None))
+        recording.run([self.scalars, *buffers], partial(self._run_steps, executor, arrays, result, None, overflows))
         return recording
 
     def _run_steps(
-        self, executor: Executor, arrays: Sequence[View], result: View, kept: dict[Node, View] | None
+        self,
+        executor: Executor,
+        arrays: Sequence[View],
+        result: View,
+        kept: dict[Node, View] | None,
+        overflows: Overflows | None,
     ) -> None:
         plan = self.suited(executor, arrays)
         stored = {node: arrays[node.attribute] for node in plan.inputs}
@@ -78,7 +89,7 @@ class Plan(NamedTuple):
                     # Matrix routines pass over their operands many times, so those stay in memory where they fit.
                     sources = () if plan.flops else arrays
                     stored[node] = reducing.room_beside(executor, sources, plan.ports[node].dtype, node.shape)
-            step.run(executor, stored, self.scalars)
+            step.run(executor, stored, self.scalars, overflows)
             if kept is not None and isinstance(step, RoutineStep):
                 (node,) = step.nodes
                 kept[node] = stored[node]
@@ -88,11 +99,18 @@ class Plan(NamedTuple):
 
 
 def make_plan(
-    root: Node, ports: Sequence[Port], *, saturate: bool = False, fuse: bool = True, rows: bool = True
+    root: Node,
+    ports: Sequence[Port],
+    *,
+    saturate: bool = False,
+    watches: bool = False,
+    fuse: bool = True,
+    rows: bool = True,
 ) -> Plan:
     """`root` comes from `graph.finished`, and `ports` describe the job's arrays.
 
-    Without `fuse`, each node is a kernel of its own. Without `rows`, no reduction joins the map above it.
+    With `watches`, its steps notice overflow. Without `fuse`, each node is a kernel of its own. Without `rows`, no
+    reduction joins the map above it.
     """
     nodes, wide = ir.in_order([root]), graph.works_in_f64(root)
     inputs = tuple(node for node in nodes if node.op == "input")
@@ -105,9 +123,11 @@ def make_plan(
     cuts = partitioning.cut(root, operands, fuse=fuse, rows=rows)
     stored = {node: ports[node.attribute] for node in inputs}
     stored |= {node: Port(_stored_type(node, wide)) for node in (*operands, *cuts)}
-    made = {stretch: _step(stretch, stored, wide=wide, saturate=saturate) for stretch in dict.fromkeys(cuts.values())}
+    watches = watches and not saturate
+    fusion = partial(Fusion, stored, guarded=set() if watches else None, wide=wide, saturate=saturate)
+    made = {stretch: _step(stretch, fusion(stretch.nodes).fuse()) for stretch in dict.fromkeys(cuts.values())}
     writers: dict[Node, Step] = {node: made[stretch] for node, stretch in cuts.items()}
-    writers |= {node: RoutineStep((node,), reads, saturate) for node, reads in operands.items()}
+    writers |= {node: RoutineStep((node,), reads, saturate, watches) for node, reads in operands.items()}
     outlet = _outlet(root, writers, stored, saturate)
     for node in operands:
         node.attribute.validate(tuple(arg.dtype for arg in node.args), (root if node is outlet else node).dtype)
@@ -120,7 +140,7 @@ def make_plan(
         placed.node: index for index, step in enumerate(steps) for placed in step.reads if placed.node in writers
     }
     spent = tuple(tuple(node for node, last in last_read.items() if last == index) for index in range(len(steps)))
-    apart = cache(partial(make_plan, root, ports, saturate=saturate, rows=False))
+    apart = cache(partial(make_plan, root, ports, saturate=saturate, watches=watches, rows=False))
     return Plan(
         inputs,
         steps,
@@ -141,9 +161,8 @@ def _stored_type(node: Node, wide: bool) -> DType:
     return real.complex if node.dtype.is_complex else real
 
 
-def _step(stretch: Stretch, stored: Mapping[Node, Port], *, wide: bool, saturate: bool) -> Step:
+def _step(stretch: Stretch, fused: Fused) -> Step:
     nodes = tuple(stretch.nodes)
-    fused = Fusion(stored, nodes, wide=wide, saturate=saturate).fuse()
     common = nodes, fused.reads, fused, stretch.shape, stretch.blocks
     if nodes[0].op == "reduce":
         return ReduceStep(*common)

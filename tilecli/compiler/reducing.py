@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tilecli import files
 from tilecli.runtime.executor import Executor
 from tilecli.views import Shape, View, c_strides
-from tilecli_kernels import folds
+from tilecli_kernels import folds, products
 from tilecli_kernels.arithmetic import parts
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.folds import Fold
@@ -65,7 +65,8 @@ def reduce_axes(
     if 0 in shape:
         return executor.run(_of_nothing(kernel), [], outputs)
     given = Geometry(shape, tuple([view.strides for view in inputs]) or (c_strides(shape),))
-    stage = first_stage(kernel, given, kept, longest_row(executor, inputs))
+    longest = longest_row(executor, inputs)
+    stage = first_stage(kernel, given, kept, min(longest, products.LONGEST) if multiplies(kernel) else longest)
     if not stage.shape:
         (piece,) = stage.pieces
         targets = [view.laid_out(piece.shape, (*view.strides, 0, 0, 0)) for view in outputs]
@@ -155,10 +156,20 @@ def _fold_outputs(kernel: Kernel) -> tuple[Port, ...]:
     return tuple(port for port in kernel.outputs if port.role == "memory")
 
 
+def multiplies(kernel: Kernel) -> bool:
+    """Tells whether a kernel's folds are products. Their significands come first, and then their exponents."""
+    return Fold.behind(kernel.results[0][0]).kind == "prod"
+
+
 @cache
 def refolding(kernel: Kernel) -> Kernel:
     """The kernel that reduces this one's outputs further."""
     ports = _fold_outputs(kernel)
+    if multiplies(kernel):
+        elements = [input_element(n, port) for n, port in enumerate(ports)]
+        pairs = zip(elements[: len(ports) // 2], elements[len(ports) // 2 :], strict=True)
+        folded = [products.folded(significand, *parts(exponent)) for significand, exponent in pairs]
+        return Kernel(ports, ports, (), (*(parts(x) for x, _ in folded), *((exponent,) for _, exponent in folded)))
     kinds = [Fold.behind(result[0]).kind for result in kernel.results[: len(ports)]]
     results = (parts(folds.fold(kind, input_element(n, ports[n]))) for n, kind in enumerate(kinds))
     return Kernel(ports, ports, (), tuple(results))
@@ -167,7 +178,7 @@ def refolding(kernel: Kernel) -> Kernel:
 def _of_nothing(kernel: Kernel) -> Kernel:
     ports = _fold_outputs(kernel)
     results = (
-        tuple(Fold.behind(part).identity[part.attribute[1]] for part in result)
+        tuple(Fold.behind(part).identity[part.attribute[1]] if part.op == "fold" else part.lift(0.0) for part in result)
         for result in kernel.results[: len(ports)]
     )
     return Kernel((), ports, (), tuple(results))

@@ -1,5 +1,6 @@
 """Work that comes again on buffers laid out as before is taped, and from then on only replayed."""
 
+import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -36,6 +37,8 @@ class Recording:
 # Recordings, and callers' short cuts to them.
 known: dict[Hashable, Any] = {}
 forget = known.clear
+# A forked child cannot use its parent's GPU, and chooses its devices anew.
+os.register_at_fork(after_in_child=forget)
 
 
 def remember(key: Hashable, value: object) -> None:

@@ -4,13 +4,18 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tilecli.backend import slots
+from tilecli.backend import slots, tape
 from tilecli.compiler import blocks, reducing
 from tilecli.compiler.fusion import Fused, Placed, position_view
 from tilecli.compiler.graph import Node
+from tilecli.compiler.overflow import Overflows, Survey, run_watched
 from tilecli.errors import InputError
+from tilecli.files import FileStorage
+from tilecli.files.sources import DiskFile
 from tilecli.runtime.executor import Executor
 from tilecli.views import Shape, View
+from tilecli_kernels import products
+from tilecli_kernels.kernel import Kernel
 
 Stored = Mapping[Node, View]
 # What a job puts in its plan's slots.
@@ -42,41 +47,104 @@ class _KernelStep(NamedTuple):
     def _coarse_axes(self) -> list[set[int]]:
         return [{axis for axis, _ in placed.blocks} for placed in self.reads]
 
-    def _refuse_if_raised(self, raised: Sequence[bool], stored: Stored) -> None:
-        if any(raised):
-            place = getattr(stored[self.fused.watched[raised.index(True)]].memory, "path", None)
-            hint = "convert it to floating point first if rounding is acceptable"
-            raise InputError("a 64-bit integer is too large for f64 to hold exactly", hint, place)
+    def _has_overflowed(self, raised: Sequence[bool], stored: Stored) -> bool:
+        """Reads a launch's alarms. Those of 64-bit integers are errors."""
+        if not any(raised):
+            return False
+        tape.spoil()  # a replay would take the same flags for a sign that all is well
+        if (alarm := raised.index(True)) == len(self.fused.watched):
+            return True
+        place = getattr(stored[self.fused.watched[alarm]].memory, "path", None)
+        hint = "convert it to floating point first if rounding is acceptable"
+        raise InputError("a 64-bit integer is too large for f64 to hold exactly", hint, place)
+
+    def _survey(self, executor: Executor, stored: Stored, scalars: Scalars, overflows: Overflows | None) -> None:
+        """Goes over the inputs again, to count the overflows and find the first."""
+        if overflows is None:
+            return
+        surveys = [Survey(rounding) for rounding in self.fused.roundings]
+        for survey in surveys:
+            views, coarse = [*self._inputs(stored), survey.places(self.shape)], [*self._coarse_axes(), set()]
+            for *inputs, places in blocks.regions(views, coarse, self.shape, self.sides):
+                survey.scan(executor, self.fused.kernel, inputs, places, self._arguments(scalars))
+        overflows.note(surveys)
+
+    def _map(
+        self, executor: Executor, stored: Stored, scalars: Scalars, overflows: Overflows | None, whole_axes: int
+    ) -> None:
+        """Runs the kernel in one pass over the step's index space."""
+        kernel, inputs, arguments = self.fused.kernel, self._inputs(stored), self._arguments(scalars)
+        output = stored[self.nodes[0]]
+        output = output.broadcast(self.shape) if whole_axes else output
+        if self.fused.roundings and overflows and any(map(_is_read_once, inputs)):
+            overflows.note(self._map_and_survey(executor, stored, [*inputs, output], arguments, whole_axes))
+            return
+        is_in_place = len(kernel.outputs) > 1 and any(view.memory is output.memory for view in inputs)
+        # In place, the alarms get a pass of their own first, so that an error leaves the array as it was.
+        first, outputs = (_with_outputs(kernel, slice(1, None)), []) if is_in_place else (kernel, [output])
+        if self._has_overflowed(executor.run(first, inputs, outputs, arguments, whole_axes=whole_axes), stored):
+            self._survey(executor, stored, scalars, overflows)
+        if is_in_place:
+            executor.run(_with_outputs(kernel, slice(1)), inputs, [output], arguments, whole_axes=whole_axes)
+
+    def _map_and_survey(
+        self, executor: Executor, stored: Stored, views: Sequence[View], arguments: Sequence[float], whole_axes: int
+    ) -> list[Survey]:
+        """Surveys each chunk that overflows while it is on the device, for inputs that cannot be read again."""
+        kernel, count = self.fused.kernel, len(self.reads)
+        surveys = [Survey(rounding) for rounding in self.fused.roundings]
+
+        def work(chunk: list[View]) -> None:
+            inputs, (*places, output) = chunk[:count], chunk[count:]
+            if self._has_overflowed(executor.run(kernel, inputs, [output], arguments, whole_axes=whole_axes), stored):
+                for survey, box in zip(surveys, places, strict=True):
+                    survey.scan(executor, kernel, inputs, box, arguments)
+
+        executor.stream(
+            [*views[:count], *(each.places(self.shape) for each in surveys)], views[count:], work, whole_axes
+        )
+        return surveys
+
+
+def _is_read_once(view: View) -> bool:
+    """Tells whether a pass may take the view's bytes straight from a pipe or a decompressor."""
+    memory = view.memory
+    return isinstance(memory, FileStorage) and memory.may_flow and not isinstance(memory.source, DiskFile)
+
+
+def _with_outputs(kernel: Kernel, which: slice) -> Kernel:
+    return kernel._replace(outputs=kernel.outputs[which], results=kernel.results[which])
 
 
 class MapStep(_KernelStep):
-    def run(self, executor: Executor, stored: Stored, scalars: Scalars) -> None:
-        inputs = self._inputs(stored)
-        raised = executor.run(self.fused.kernel, inputs, [stored[self.nodes[0]]], self._arguments(scalars))
-        self._refuse_if_raised(raised, stored)
+    def run(self, executor: Executor, stored: Stored, scalars: Scalars, overflows: Overflows | None) -> None:
+        self._map(executor, stored, scalars, overflows, whole_axes=0)
 
 
 class BlockStep(_KernelStep):
     """A map that reads one value for each block."""
 
-    def run(self, executor: Executor, stored: Stored, scalars: Scalars) -> None:
+    def run(self, executor: Executor, stored: Stored, scalars: Scalars, overflows: Overflows | None) -> None:
         views = [*self._inputs(stored), stored[self.nodes[0]]]
         coarse, sides = [*self._coarse_axes(), set()], self.sides.copy()
         last, length = len(self.shape) - 1, self.shape[-1]
         # A file is read and written in whole rows, so their short last blocks are split off only on the device.
         late = length % sides.get(last, 1) != 0 and length <= reducing.longest_row(executor, views)
         side = sides.pop(last) if late else 1
-        flags = [last in axes for axes in coarse] + [False] * len(self.fused.watched)
+        flags = [last in axes for axes in coarse] + [False] * (len(self.fused.kernel.outputs) - 1)
 
         def pieces(rows: list[View]) -> list[list[View]]:
             return blocks.split(rows, flags, len(rows[0].shape) - 1, length, side) if late else [rows]
 
         views = [view[(slice(-(-length // side)),)] if flag else view for view, flag in zip(views, flags, strict=False)]
+        overflowed = False
         for *inputs, output in blocks.regions(views, coarse, self.shape, sides):
             raised = executor.run(
                 self.fused.kernel, inputs, [output], self._arguments(scalars), whole_axes=int(late), pieces=pieces
             )
-            self._refuse_if_raised(raised, stored)
+            overflowed |= self._has_overflowed(raised, stored)
+        if overflowed:
+            self._survey(executor, stored, scalars, overflows)
 
 
 class RowStep(_KernelStep):
@@ -92,30 +160,40 @@ class RowStep(_KernelStep):
                 return False
         return length <= reducing.longest_row(executor, [*views, widest])
 
-    def run(self, executor: Executor, stored: Stored, scalars: Scalars) -> None:
-        inputs = self._inputs(stored)
-        output = stored[self.nodes[0]].broadcast(self.shape)
-        raised = executor.run(self.fused.kernel, inputs, [output], self._arguments(scalars), whole_axes=1)
-        self._refuse_if_raised(raised, stored)
+    def run(self, executor: Executor, stored: Stored, scalars: Scalars, overflows: Overflows | None) -> None:
+        self._map(executor, stored, scalars, overflows, whole_axes=1)
 
 
 class ReduceStep(_KernelStep):
     """Reductions with the same boxes, fused with the maps below them."""
 
-    def run(self, executor: Executor, stored: Stored, scalars: Scalars) -> None:
-        def reduce(inputs: list[View], outputs: list[View], axes: list[int], shape: Shape) -> None:
+    def run(self, executor: Executor, stored: Stored, scalars: Scalars, overflows: Overflows | None) -> None:
+        kernel, results = self.fused.kernel, [stored[node] for node in self.nodes]
+        if not results[0].size:
+            return
+        outputs, count = results, len(results)
+        if reducing.multiplies(kernel):
+            sources, shape = self._inputs(stored), results[0].shape
+            outputs = [
+                reducing.room_beside(executor, sources, port.dtype, shape) for port in kernel.outputs[: 2 * count]
+            ]
+        if self._reduce(executor, stored, scalars, outputs):
+            self._survey(executor, stored, scalars, overflows)
+        for significand, exponent, result in zip(outputs, outputs[count:], results, strict=False):
+            executor.map(products.joined, [significand, exponent], [result])
+
+    def _reduce(self, executor: Executor, stored: Stored, scalars: Scalars, outputs: list[View]) -> bool:
+        """Fills one view for each fold, and tells whether a rounding overflowed."""
+
+        def reduce(inputs: list[View], outputs: list[View], axes: list[int], shape: Shape) -> bool:
             kernel, arguments = self.fused.kernel, self._arguments(scalars)
             raised = reducing.reduce_axes(executor, kernel, inputs, outputs, axes, arguments, shape=shape)
-            self._refuse_if_raised(raised, stored)
+            return self._has_overflowed(raised, stored)
 
-        inputs = self._inputs(stored)
-        outputs, box = [stored[node] for node in self.nodes], self.nodes[0].attribute.box
+        inputs, box, overflowed = self._inputs(stored), self.nodes[0].attribute.box, False
         axes = [axis for axis, side in enumerate(box) if side != 1]
-        if not outputs[0].size:
-            return
         if not self.sides or 0 in self.shape:
-            reduce(inputs, outputs, axes, self.shape)
-            return
+            return reduce(inputs, outputs, axes, self.shape)
         # A whole axis along which an operand has blocks is reduced within each block first.
         twice = [axis for axis in self.sides if box[axis] is None]
         shape = tuple(-(-self.shape[a] // self.sides[a]) if a in twice else n for a, n in enumerate(outputs[0].shape))
@@ -125,20 +203,26 @@ class ReduceStep(_KernelStep):
         for *views, space in blocks.regions(
             [*inputs, *firsts, View.dense(None, outputs[0].dtype, self.shape)], [*coarse, set()], self.shape, self.sides
         ):
-            reduce(views[:count], views[count:], within, space.shape)
+            overflowed |= reduce(views[:count], views[count:], within, space.shape)
         if twice:
             reducing.reduce_axes(executor, reducing.refolding(self.fused.kernel), firsts, outputs, twice)
+        return overflowed
 
 
 class RoutineStep(NamedTuple):
     nodes: tuple[Node, ...]
     reads: tuple[Placed, ...]
     saturate: bool
+    watches: bool
 
-    def run(self, executor: Executor, stored: Stored, scalars: Scalars) -> None:
+    def run(self, executor: Executor, stored: Stored, scalars: Scalars, overflows: Overflows | None) -> None:
         (node,) = self.nodes
         operands = [view_of(placed, stored, arg.shape) for placed, arg in zip(self.reads, node.args, strict=True)]
-        slots.filled(node.attribute, scalars).run(executor, operands, stored[node], saturate=self.saturate)
+        routine = slots.filled(node.attribute, scalars)
+        if self.watches and operands:  # a generator draws values that its type holds
+            run_watched(routine, node, executor, operands, stored[node], overflows)
+        else:
+            routine.run(executor, operands, stored[node], saturate=self.saturate)
 
 
 Step = MapStep | BlockStep | RowStep | ReduceStep | RoutineStep

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from typing import Annotated, Any, NamedTuple, TypeVar, get_origin
 
-from tilecli.declaration.parameter_types import DTYPE, FLAG, PATH, SIZE, TEXT, Kind
+from tilecli.declaration.parameter_types import DTYPE, FLAG, PATH, SIZE, TEXT, ParameterType
 from tilecli.errors import InputError, TileError, suggestion
 from tilecli_kernels.dtypes import DType
 
@@ -18,14 +18,14 @@ REQUIRED = inspect.Parameter.empty
 class Takes(NamedTuple):
     """Annotates a parameter."""
 
-    kind: Kind
+    kind: ParameterType
     help: str
     short: str | None = None
 
 
 class Parameter(NamedTuple):
     name: str
-    kind: Kind
+    kind: ParameterType
     help: str
     short: str | None
     default: Any
@@ -60,7 +60,7 @@ def _backend_name(given: Any) -> str:
     return backend_name(str(given))
 
 
-BACKEND = Kind("NAME", _backend_name, {"type": "string", "examples": ["auto", "cuda", "opencl", "cpu"]})
+BACKEND = ParameterType("NAME", _backend_name, {"type": "string", "examples": ["auto", "cuda", "opencl", "cpu"]})
 
 Backend = Annotated[str | None, Takes(BACKEND, "auto, cuda, opencl, cpu or a plugin; else TILECLI_BACKEND, else auto.")]
 DeviceName = Annotated[str | None, Takes(TEXT._replace(metavar="N|NAME"), "Its device; else TILECLI_DEVICE.")]
@@ -75,6 +75,7 @@ class Settings:
     in_place: Annotated[bool, Takes(FLAG, "Replace an operand, keeping its type and shape.")] = False
     dtype: Annotated[DType | None, Takes(DTYPE, "The result's type: e4m3 e5m2 f16 bf16 f32 f64 c64 c128.")] = None
     saturate: Annotated[bool, Takes(FLAG, "Clamp to the largest finite value instead of overflowing.")] = False
+    allow_overflow: Annotated[bool, Takes(FLAG, "Give IEEE's infinity or NaN where a narrowing overflows.")] = False
     backend: Backend = None
     device: DeviceName = None
     check: Annotated[bool, Takes(FLAG, "Verify the result against an independent reference.")] = False
@@ -95,7 +96,8 @@ class Command:
     replaces: str | None = None
     # Whether its JSON is {"jobs": [...]} rather than one record.
     many_records: bool = False
-    # Raises what can be said against a tool's arguments without opening anything, so that a batch can ask first.
+    # Raises what can be said against its arguments without opening anything. A batch asks a tool first, and an
+    # operation is asked when an operand cannot be opened.
     validate: Callable[[Mapping[str, Any]], object] = lambda arguments: None
 
     @property
@@ -172,8 +174,10 @@ def _declaring(**fields: Any) -> Callable[[Function], Function]:
     return declare
 
 
-def operation(*, replaces: str | None = None) -> Callable[[Function], Function]:
-    return _declaring(is_operation=True, replaces=replaces)
+def operation(
+    *, replaces: str | None = None, validate: Callable[[Mapping[str, Any]], object] = Command.validate
+) -> Callable[[Function], Function]:
+    return _declaring(is_operation=True, replaces=replaces, validate=validate)
 
 
 def tool(

@@ -11,12 +11,12 @@ from tilecli.compiler import graph
 from tilecli.compiler.graph import Node
 from tilecli.declaration import commands
 from tilecli.declaration.command import Command, parameters_of
-from tilecli.declaration.parameter_types import SCALAR, Kind, parse_scalar
-from tilecli.errors import InputError, suggestion
+from tilecli.declaration.parameter_types import SCALAR, ParameterType, parse_scalar
+from tilecli.errors import InputError, nearest, suggestion
 from tilecli.expressions import vocabulary
 from tilecli.expressions.source import Source
 from tilecli.expressions.terms import Place, Term, Terms
-from tilecli.expressions.vocabulary import FUNCTIONS, MATRIX_COMMANDS, Function, logical, ordered
+from tilecli.expressions.vocabulary import FUNCTIONS, Function, logical, ordered
 from tilecli_kernels import dtypes, ir
 
 _AND = Function(partial(logical, "and"))
@@ -54,9 +54,15 @@ _INSTEAD: dict[type[ast.AST], str] = {
 _OTHER_NAMES = {"minimum": "min", "maximum": "max", "clamp": "clip", "matmul": "gemm", "ln": "log"}
 
 
-def read(text: str, given: Mapping[str, Node]) -> Node:
-    """The graph of the last statement's value."""
+def read(text: str, given: Mapping[str, Node]) -> tuple[Node, set[str]]:
+    """Returns the graph of the last statement's value, and the names of the operands that it uses."""
     return _Reader(Source(text), given).result()
+
+
+def names_in(text: str) -> set[str]:
+    """Returns every name that an expression mentions."""
+    nodes = (node for statement in Source(text).statements() for node in ast.walk(statement))
+    return {node.id for node in nodes if isinstance(node, ast.Name)}
 
 
 def _unsupported(node: ast.AST, what: str) -> InputError:
@@ -68,12 +74,20 @@ class _Reader:
         self._source, self._terms = source, Terms(source, list(given.values()))
         self._names: dict[str, Term] = dict(given)
         self._values: dict[ast.expr, Term] = {}
+        self._given = given
+        # The operands that each name's value uses, and those that the current statement has used so far.
+        self._sources = {name: {name} for name in given}
+        self._used: set[str] = set()
 
-    def result(self) -> Node:
+    def result(self) -> tuple[Node, set[str]]:
         for statement in self._source.statements():
+            self._used = set()
             with self._source.at(statement):
                 last = self._statement(statement)
-        return self._terms.settled(last)
+        root = self._terms.settled(last)
+        # An operand whose rows and columns are counted is used for its shape.
+        counted = [name for name, x in self._given.items() if x.shape == self._terms.counted]
+        return root, self._used if self._used.intersection(counted) else self._used.union(counted[:1])
 
     def _statement(self, statement: ast.stmt) -> Term:
         targets: Sequence[ast.expr]
@@ -90,7 +104,7 @@ class _Reader:
             if not isinstance(each, ast.Name):
                 with self._source.at(each):
                     raise InputError("only a name can be given a value", _INSTEAD.get(type(each)))
-            self._names[each.id] = term
+            self._names[each.id], self._sources[each.id] = term, self._used
         return term
 
     def _evaluate(self, root: ast.expr) -> Term:
@@ -109,7 +123,7 @@ class _Reader:
                 return [left, *others]
             case ast.Call(ast.Name(name), args, keywords) if name in FUNCTIONS:
                 return [*args, *(keyword.value for keyword in keywords)]
-            case ast.Call(ast.Name(name), args) if name in MATRIX_COMMANDS:
+            case ast.Call(ast.Name(name), args) if name in commands.MATRIX_OPERATIONS:
                 return args
         return []
 
@@ -118,7 +132,7 @@ class _Reader:
         match node:
             case ast.Constant(int() | float() | complex() as value) if not isinstance(value, bool):
                 digits = self._source.text_of(node).replace("_", "")
-                return self._terms.number(parse_scalar(value if type(value) is int and value < 1 << 64 else digits))
+                return self._terms.number(parse_scalar(value if type(value) is int else digits))
             case ast.Constant():
                 raise InputError("this is not a number", "give an array as NAME=FILE, and use its name")
             case ast.Attribute(attr="npy" | "npz" | "safetensors"):
@@ -129,7 +143,7 @@ class _Reader:
                 return self._operate(op, operands, node)
             case ast.Compare():
                 return self._compare(node, operands)
-            case ast.Call(ast.Name(name)) if name in MATRIX_COMMANDS:
+            case ast.Call(ast.Name(name)) if name in commands.MATRIX_OPERATIONS:
                 return self._matrix(commands.find(name), operands, node.keywords)
             case ast.Call(ast.Name(name) as called):
                 with self._source.at(called):
@@ -139,15 +153,16 @@ class _Reader:
 
     def _named(self, name: str, place: Place) -> Term:
         if name in self._names:
+            self._used |= self._sources[name]
             return self._names[name]
         if name in _CONSTANTS:
             return self._terms.number(_CONSTANTS[name])
         if name in _INDICES:
             return self._terms.call(_INDICES[name], [], place)
-        if name in FUNCTIONS or name in MATRIX_COMMANDS:
+        if name in FUNCTIONS or name in commands.MATRIX_OPERATIONS:
             raise InputError(f"`{name}` is a function", f"call it, as in {name}(x)")
-        nearest = suggestion(name, [*self._names, *_CONSTANTS, *_INDICES])
-        raise InputError(f"`{name}` is not defined", nearest if nearest.endswith("?") else f"give it as {name}=FILE")
+        meant = nearest(name, [*self._names, *_CONSTANTS, *_INDICES])
+        raise InputError(f"`{name}` is not defined", f"did you mean `{meant}`?" if meant else f"give it as {name}=FILE")
 
     def _operate(self, op: ast.AST, operands: list[Term], place: Place) -> Term:
         if isinstance(op, ast.MatMult):
@@ -202,7 +217,7 @@ class _Reader:
         key = command.name, *((name, x if isinstance(x, Node) else repr(x)) for name, x in arguments.items())
         return self._terms.once(key, lambda: command.call(arguments))
 
-    def _option(self, kind: Kind, value: ast.expr) -> Any:
+    def _option(self, kind: ParameterType, value: ast.expr) -> Any:
         if kind.is_operand:
             return self._terms.settled(self._evaluate(value))
         if isinstance(value, ast.Constant) and isinstance(value.value, str):
@@ -218,6 +233,6 @@ class _Reader:
 
 def _function(name: str) -> Function:
     if name not in FUNCTIONS:
-        hint = suggestion(_OTHER_NAMES.get(name, name), [*FUNCTIONS, *MATRIX_COMMANDS])
+        hint = suggestion(_OTHER_NAMES.get(name, name), [*FUNCTIONS, *commands.MATRIX_OPERATIONS])
         raise InputError(f"there is no function `{name}`", hint)
     return FUNCTIONS[name]

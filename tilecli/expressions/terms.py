@@ -37,6 +37,8 @@ class Terms:
         self._source = source
         # The frame of a stretch with no array in it.
         self._largest = max((x.shape for x in given), key=lambda shape: (len(shape) > 1, math.prod(shape)), default=())
+        # That frame, once something has taken it.
+        self.counted: Shape | None = None
         self._made: dict[Hashable, Node] = {}
         self._settled: dict[tuple[Waiting, Shape], Node] = {}
 
@@ -75,6 +77,8 @@ class Terms:
             args = [self._lifted(arg, min(len(frame), max(len(x.shape) for x in args))) for arg in args]
             # With no array beside them, indices are those of the largest one given.
             leading = [frame if args else frame or self._largest] if each.function.works_on == "frame" else []
+            if leading and not (args or frame):
+                self.counted = self._largest
             with self._source.at(each.place):
                 done[each, frame] = self._built(each.function, *leading, *args)
         node = done[term, frame]

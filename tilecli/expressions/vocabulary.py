@@ -102,7 +102,16 @@ def equal(a: Node, b: Node) -> Node:
     return graph.apply("eq", a, b)
 
 
+def _is_integer_array(x: Node) -> bool:
+    """Tells whether x is computed from integer arrays alone, so that NumPy would take its bits."""
+    kinds = {node.dtype.kind for node in graph.values_under(x) if node.op in ("input", "cast")}
+    return x.dtype != dtypes.BOOL and bool(kinds & {"int", "uint"}) and not kinds & {"float", "complex"}
+
+
 def logical(op: str, *conditions: Node) -> Node:
+    if any(map(_is_integer_array, conditions)):
+        hint = "compare with zero, and put each comparison in brackets: (x != 0) | (y != 0)"
+        raise InputError("& | and ~ take conditions, and do not work on the bits of integers", hint)
     if any(x.weak for x in conditions):
         raise InputError("& | and ~ take conditions, not numbers", "put comparisons in brackets: (x > 0) & (y < 1)")
     return graph.apply(op, *conditions)
@@ -165,7 +174,7 @@ def _triangle(keep: Callable[..., Node]) -> Function:
 
 def _cast(dtype: DType) -> Function:
     # A matrix routine first rounds to its own type.
-    return Function(lambda x: graph.cast(graph.typed(x) if x.op == "routine" else x, dtype))
+    return Function(lambda x: graph.cast(graph.typed(x) if x.op == "routine" else x, dtype, asked=True))
 
 
 def _unary(op: str) -> Function:
@@ -203,4 +212,3 @@ FUNCTIONS: dict[str, Function] = {
     **{name: function for kind in KINDS for name, function in _reductions(kind).items()},
     **{dtype.name: _cast(dtype) for dtype in dtypes.FLOATS},
 }
-MATRIX_COMMANDS = ("trmm", "trsm", "symm", "hemm", "syrk", "herk", "syr2k", "her2k", "gemm")

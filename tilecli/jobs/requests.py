@@ -1,6 +1,7 @@
 """From an operation's arguments to its graph and plan. Only headers are read."""
 
 import inspect
+import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -8,7 +9,9 @@ from typing import Any, NamedTuple
 from tilecli.backend import slots
 from tilecli.compiler import graph
 from tilecli.compiler.graph import Node
+from tilecli.compiler.overflow import Overflows, is_narrowing
 from tilecli.compiler.plan import Plan, make_plan
+from tilecli.compiler.precision import isolate_conditions
 from tilecli.declaration import parameter_types
 from tilecli.declaration.command import Command, Settings, parameters_of
 from tilecli.errors import InputError
@@ -35,6 +38,19 @@ class Request(NamedTuple):
     replaced: int | None
     # The indices of the scalars whose very values the plan depends on.
     pinned: list[int]
+
+    def overflows(self) -> Overflows:
+        """Returns one run's rules: overflow is an error in a narrowing, and in a result that replaces an input."""
+        return Overflows(self.settings.allow_overflow, lambda: is_narrowing(self.root) or self._replaces_an_input())
+
+    def _replaces_an_input(self) -> bool:
+        if self.replaced is not None:
+            return True
+        if not self.destination or not os.path.isfile(self.destination.path):
+            return False
+        old = os.stat(self.destination.path)
+        read = (view.memory.source.disk_file for view in self.arrays if isinstance(view.memory, FileStorage))
+        return any(file and file.is_at(old) for file in read)
 
 
 class _Array(NamedTuple):
@@ -80,19 +96,29 @@ def map_operands(command: Command, arguments: Mapping[str, Any], convert: Callab
 
 
 def tool_arguments(command: Command, arguments: Mapping[str, Any], opener: Opener, folder: str) -> dict[str, Any]:
-    """Each array as `Named(spelling, view)`. Among a list of operands, an archive stands for all its members."""
+    """Each array as `Named(spelling, view)`. Among a list of operands, an archive stands for all its members.
+
+    One of those that cannot be opened has its `InputError` in place of a view.
+    """
 
     def opened(operand: Any) -> Any:
         if isinstance(operand, _NUMBERS):
             return operand
         return parameter_types.Named(operand if isinstance(operand, str) else "an array", opener(operand))
 
-    def members(operand: Any) -> Sequence[Any]:
-        return member_spellings(operand, folder) if isinstance(operand, str) else [operand]
+    def member(spelling: str) -> Any:
+        try:
+            return opened(spelling)
+        except InputError as error:
+            return parameter_types.Named(spelling, error)
 
-    lists = (p.name for p in command.parameters.values() if p.variadic and p.kind.is_operand and p.name in arguments)
-    listed = {name: [member for operand in arguments[name] for member in members(operand)] for name in lists}
-    return map_operands(command, {**arguments, **listed}, opened)
+    def members(operand: Any) -> Sequence[Any]:
+        spellings = member_spellings(operand, folder) if isinstance(operand, str) else [operand]
+        return [opened(spellings[0])] if len(spellings) == 1 else [*map(member, spellings)]
+
+    lists = [p.name for p in command.parameters.values() if p.variadic and p.kind.is_operand and p.name in arguments]
+    others = map_operands(command, {name: value for name, value in arguments.items() if name not in lists}, opened)
+    return others | {name: tuple(each for operand in arguments[name] for each in members(operand)) for name in lists}
 
 
 def files_named(word: str, folder: str = "") -> list[str]:
@@ -110,9 +136,18 @@ def path_options(command: Command, arguments: Mapping[str, Any]) -> dict[str, st
 
 
 def make_request(
-    command: Command, arguments: Mapping[str, Any], opener: Opener, folder: str = "", *, validates: bool = True
+    command: Command,
+    arguments: Mapping[str, Any],
+    opener: Opener,
+    folder: str = "",
+    *,
+    validates: bool = True,
+    watches: bool = True,
 ) -> Request:
-    """Checks all that can be checked without reading or writing data. Paths are relative to `folder`."""
+    """Checks all that can be checked without reading or writing data. Paths are relative to `folder`.
+
+    Without `watches`, the plan does not look for overflow, and so waits for no status flag.
+    """
     output = arguments.get("output")
     if output and arguments.get("in_place"):
         raise _not_in_place("it cannot be combined with -o")
@@ -126,7 +161,11 @@ def make_request(
             return _Scalar(len(scalars) - 1, slots.traits(operand))
         key = operand if isinstance(operand, str) else id(operand)
         if key not in opened:
-            arrays.append(view := opener(operand))
+            try:
+                arrays.append(view := opener(operand))
+            except InputError:
+                command.validate(arguments)  # it may be no operand at all, but a misspelt option
+                raise
             opened[key] = _Array(len(arrays) - 1, view.dtype, view.swapped, view.shape)
         return opened[key]
 
@@ -135,7 +174,7 @@ def make_request(
         for name, value in map_operands(command, arguments, described).items()
         if name != "output"
     ]
-    root, plan, settings, replaced, pinned = _planned(command, tuple(problem), arrays, scalars)
+    root, plan, settings, replaced, pinned = _planned(command, tuple(problem), arrays, scalars, watches)
     destination = Destination.parse(output, folder) if output else None
     if replaced is not None and isinstance(arrays[replaced].memory, FileStorage):
         destination = Destination.replacing(arrays[replaced])
@@ -144,24 +183,30 @@ def make_request(
     return Request(root, arrays, plan.given(scalars), settings, destination, replaced, pinned)
 
 
-def _planned(command: Command, problem: _Problem, arrays: Sequence[View], scalars: Sequence[complex]) -> _Planned:
+def _planned(
+    command: Command, problem: _Problem, arrays: Sequence[View], scalars: Sequence[complex], watches: bool
+) -> _Planned:
     """The one cache of plans. A plan that pins scalars is kept under their values too."""
 
-    def exactly(pinned: Sequence[int]) -> Hashable:
-        return command, problem, repr([(index, scalars[index]) for index in pinned])  # the text tells -0.0 from 0.0
+    key = command, problem, watches
 
-    found = _plans.get((command, problem))
+    def exactly(pinned: Sequence[int]) -> Hashable:
+        return key, repr([(index, scalars[index]) for index in pinned])  # the text tells -0.0 from 0.0
+
+    found = _plans.get(key)
     if found and found.pinned:
         found = _plans.get(exactly(found.pinned))
     if not found:
-        found = _plan(command, problem, arrays, scalars)
+        found = _plan(command, problem, arrays, scalars, watches)
         if len(_plans) >= _MOST_PLANS:
             _plans.clear()
-        _plans[command, problem] = _plans[exactly(found.pinned)] = found
+        _plans[key] = _plans[exactly(found.pinned)] = found
     return found
 
 
-def _plan(command: Command, problem: _Problem, arrays: Sequence[View], scalars: Sequence[complex]) -> _Planned:
+def _plan(
+    command: Command, problem: _Problem, arrays: Sequence[View], scalars: Sequence[complex], watches: bool
+) -> _Planned:
     arguments, pinned = dict(problem), set[int]()
     settings = Settings(**{p.name: arguments[p.name] for p in parameters_of(Settings) if p.name in arguments})
     inputs = [graph.array(index, view.dtype, view.shape) for index, view in enumerate(arrays)]
@@ -176,7 +221,8 @@ def _plan(command: Command, problem: _Problem, arrays: Sequence[View], scalars: 
     if replaced and root.shape != replaced.shape:
         message = f"the result has shape {root.shape}, but the operand to replace has {replaced.shape}"
         raise InputError(message, "write it with -o instead", "--in-place")
-    plan = make_plan(root, [view.port for view in arrays], saturate=settings.saturate)
+    root = isolate_conditions(root, graph.works_in_f64(root))
+    plan = make_plan(root, [view.port for view in arrays], saturate=settings.saturate, watches=watches)
     return _Planned(root, plan, settings, replaced.attribute if replaced else None, sorted(pinned))
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from tilecli import files
 from tilecli.backend import registry
 from tilecli.compiler.graph import Node
+from tilecli.compiler.overflow import Overflows
 from tilecli.declaration import commands
 from tilecli.declaration.command import Command
 from tilecli.errors import DeviceMemoryError, InputError, as_tile_error
@@ -114,7 +115,8 @@ def _run_tool(command: Command, job: Job, session: Session, record: Record) -> O
     for path in paths.values():
         session.guard(path)
     outcome: Outcome = command.call(tool_arguments(command, job.arguments, opened, job.folder) | paths, session)
-    files.verify_unchanged(views)
+    if outcome.exit_code != InputError.exit_code:  # a damaged member is reported already, beside the others
+        files.verify_unchanged(views)
     if not outcome.records:  # a report needs one
         record.details["result"] = outcome.document
         outcome.records, outcome.shows_table = [record], False
@@ -123,7 +125,12 @@ def _run_tool(command: Command, job: Job, session: Session, record: Record) -> O
 
 def _run_operation(command: Command, job: Job, session: Session, record: Record) -> Outcome:
     opener = partial(session.open, folder=job.folder)
-    request = make_request(command, job.arguments, opener, job.folder, validates=not session.is_checked)
+    opening = partial(make_request, command, job.arguments, opener, job.folder, validates=not session.is_checked)
+    with files.in_turn(opening) as request:
+        return _run_request(request, job, session, record)
+
+
+def _run_request(request: Request, job: Job, session: Session, record: Record) -> Outcome:
     root, destination = request.root, request.destination
     if destination:
         session.guard(destination.path)
@@ -167,17 +174,19 @@ def _explain(request: Request, executor: Executor, record: Record) -> Display:
 def execute(request: Request, executor: Executor, result: View) -> dict[str, Any]:
     """Fills the result and checks it if asked; returns details for the record."""
     intermediates: dict[Node, View] = {}
+    overflows = request.overflows()
     with clock.stage("kernel"):
         run = _run_whole if _is_worth_moving(request, executor, result) else _run_as_it_lies
-        run(request, executor, result, intermediates if request.settings.check else None)
+        run(request, executor, result, intermediates if request.settings.check else None, overflows)
         if clock.current():
             executor.device.wait()
+    details: dict[str, Any] = {"overflows": overflows.count} if overflows.count else {}
     if not request.settings.check:
-        return {}
+        return details
     with clock.stage("check"):
         from tilecli.reference import verify
 
-        return {"check": verify(request, result, executor, intermediates)}
+        return details | {"check": verify(request, result, executor, intermediates)}
 
 
 def _is_worth_moving(request: Request, executor: Executor, result: View) -> bool:
@@ -186,17 +195,21 @@ def _is_worth_moving(request: Request, executor: Executor, result: View) -> bool
     return result.nbytes <= _SMALL_RESULT and sum([view.nbytes for view in request.arrays]) <= _SMALL_OPERANDS
 
 
-def _run_as_it_lies(request: Request, executor: Executor, result: View, kept: dict[Node, View] | None) -> None:
-    request.plan.run(executor, request.arrays, result, kept)
+def _run_as_it_lies(
+    request: Request, executor: Executor, result: View, kept: dict[Node, View] | None, overflows: Overflows
+) -> None:
+    request.plan.run(executor, request.arrays, result, kept, overflows)
 
 
-def _run_whole(request: Request, executor: Executor, result: View, kept: dict[Node, View] | None) -> None:
+def _run_whole(
+    request: Request, executor: Executor, result: View, kept: dict[Node, View] | None, overflows: Overflows
+) -> None:
     """On copies on the device, where the job needs no chunks, and can be replayed."""
     try:
         room = result if executor.holds(result) else executor.device.empty(result.dtype, result.shape)
-        request.plan.run(executor, [executor.fetch(view) for view in request.arrays], room, kept)
+        request.plan.run(executor, [executor.fetch(view) for view in request.arrays], room, kept, overflows)
     except (InputError, DeviceMemoryError):  # on the files themselves, it names the one at fault, or takes less room
-        _run_as_it_lies(request, executor, result, kept)
+        _run_as_it_lies(request, executor, result, kept, overflows)
     else:
         if room is not result:
             executor.store(room, result)

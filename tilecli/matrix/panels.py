@@ -39,7 +39,7 @@ def solve(executor: Executor, problem: Solve) -> None:
 
 def _fit(executor: Executor, problem: Problem, whole: Whole[Problem], by_panels: ByPanels[Problem]) -> None:
     """A device that turns out to have less room than it said gets smaller pieces."""
-    views = problem.views
+    views, whole = problem.views, partial(_whole_and_shown, executor, whole) if executor.on_result else whole
     matrices = math.prod(views[0].shape[:-2])
     brief = matrices <= _how_many_in_time(executor, problem, problem.extents)
     if brief and executor.memory is None and all(map(executor.holds, views)):
@@ -60,6 +60,16 @@ def _fit(executor: Executor, problem: Problem, whole: Whole[Problem], by_panels:
             budget = min(budget, _footprint(problem, problem.extents) * matrices) // 2
             if budget < _LEAST_BUDGET:
                 raise
+
+
+def _whole_and_shown(executor: Executor, whole: Whole[Problem], engine: Engine, problem: Problem) -> None:
+    whole(engine, problem)
+    _show(executor, problem.views[2])
+
+
+def _show(executor: Executor, piece: View) -> None:
+    if executor.on_result:
+        executor.on_result(piece)
 
 
 def _footprint(problem: Problem, extents: Extents) -> int:
@@ -224,14 +234,14 @@ def _multiply_by_panels(executor: Executor, product: Product, budget: int, paire
         addend = far.c if far.beta != 0 or far.upper == "kept" else None
         tile = far._replace(out=_room_for(executor, far.out), c=addend and executor.fetch(addend))
         resident.guarded(engine, lambda: resident.sum_terms(engine, tile, terms(rows, columns)), tile.out)
+        _show(executor, tile.out)
         _deliver(executor, tile.out, far.out)
         if product.upper != far.upper:
             target = product.out[columns, rows]
-            above, kept = (
-                _room_for(executor, target),
-                c and product.upper == "kept" and executor.fetch(c[columns, rows]),
-            )
-            blocks.fill_above(engine, product, above, tile.out, kept or None)
+            above = _room_for(executor, target)
+            kept = executor.fetch(c[columns, rows]) if c and product.upper == "kept" else None
+            blocks.fill_above(engine, product, above, tile.out, kept)
+            _show(executor, above)
             _deliver(executor, above, target)
 
     tiles = [(r, s) for r in row_spans for s in column_spans if product.upper == "product" or s.start <= r.start]
@@ -260,8 +270,10 @@ def _solve_by_panels(executor: Executor, problem: Solve, budget: int) -> None:
     for rows, columns in _counted(executor, [(r, s) for s in _spans(x.shape[-1], width) for r in row_spans]):
         tile = executor.device.empty(working, x[rows, columns].shape)
         resident.guarded(engine, partial(solve_tile, tile, rows, columns), tile)
-        for target, clamp in ((x[rows, columns], saturate), (solved[rows, slice(tile.shape[-1])], False)):
+        for target, is_result in ((x[rows, columns], True), (solved[rows, slice(tile.shape[-1])], False)):
             if target.size:
                 local = _room_for(executor, target)
-                elements.copy(executor.device, tile, local, saturate=clamp)
+                elements.copy(executor.device, tile, local, saturate=saturate and is_result)
+                if is_result:
+                    _show(executor, local)
                 _deliver(executor, local, target)

@@ -55,6 +55,8 @@ def _chain(op: str, summary: str) -> Callable[..., Node]:
         result = graph.typed(first, shape=shape)
         for operand in rest[:-1]:
             result = graph.apply(op, result, operand)
+            if op in ("min", "max") and dtype.has_infinity:
+                continue  # rounding keeps the order, so a value that is not chosen need not fit
             result = graph.cast(result, dtype if result.dtype.is_complex else dtype.real)
         return graph.cast(graph.apply(op, result, rest[-1]), dtype)
 

@@ -2,12 +2,13 @@
 
 import keyword
 import unicodedata
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from tilecli.compiler.graph import Node
-from tilecli.declaration.command import Takes, operation
-from tilecli.declaration.parameter_types import FLAG, OPERAND, TEXT, Kind, Named, parse_operand
-from tilecli.errors import InputError
+from tilecli.declaration.command import Settings, Takes, operation, parameters_of
+from tilecli.declaration.parameter_types import FLAG, OPERAND, TEXT, Named, ParameterType, parse_operand
+from tilecli.errors import InputError, nearest
 
 MOST_ARRAYS = 64
 
@@ -28,10 +29,31 @@ def _parse_named(given: Any) -> Named:
     return Named(name, parse_operand(operand))
 
 
-_NAMED = Kind("NAME=FILE", _parse_named, OPERAND.schema, is_operand=True)
+_NAMED = ParameterType("NAME=FILE", _parse_named, OPERAND.schema, is_operand=True)
 
 
-@operation(replaces="inputs")
+def _option_like(name: str) -> str | None:
+    return nearest(name, [*(parameter.name for parameter in parameters_of(Settings)), "explain"])
+
+
+def _unused(name: str) -> InputError:
+    message = f"the expression does not use `{name}`"
+    if option := _option_like(name):
+        hint = f"write --{option.replace('_', '-')} on the command line, and `{option}` in a batch or in Python"
+        return InputError(f"{message}, which looks like the option `{option}`", hint)
+    return InputError(message, "use it in the result, or leave it out along with any statement that names it")
+
+
+def _refuse_misspelt_options(arguments: Mapping[str, Any]) -> None:
+    from tilecli.expressions.reader import names_in
+
+    mentioned = names_in(arguments["expr"])
+    for name, _ in arguments.get("inputs", ()):
+        if name not in mentioned and _option_like(name):
+            raise _unused(name)
+
+
+@operation(replaces="inputs", validate=_refuse_misspelt_options)
 def evaluate(
     expr: Annotated[str, Takes(TEXT, "Statements in Python's syntax; the last one is the result.")],
     *inputs: Annotated[tuple[str, Node], Takes(_NAMED, "NAME=FILE or NAME=NUMBER, for each name that it uses.")],
@@ -50,4 +72,7 @@ def evaluate(
         given[name] = operand
     if sum(operand.op == "input" for operand in given.values()) > MOST_ARRAYS:
         raise InputError(f"an expression takes at most {MOST_ARRAYS} arrays", "compute it in several jobs")
-    return read(expr, given)
+    root, used = read(expr, given)
+    if unused := [name for name in given if name not in used]:
+        raise _unused(unused[0])
+    return root

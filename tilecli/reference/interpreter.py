@@ -104,8 +104,8 @@ class Interpreter:
         along = {axis.along: own for own, axis in enumerate(use.axes) if axis and axis.divisor == 1}
         return self.known[use.node].rearranged(tuple(along.get(axis) for axis in range(len(shape))), shape)
 
-    def _precision(self, node: Node, wide: bool = False) -> type:
-        return np.float64 if graph.precision(node, self.wide or wide) == ir.F64 else np.float32
+    def _precision(self, node: Node) -> type:
+        return np.float64 if graph.precision(node, self.wide) == ir.F64 else np.float32
 
     def value(self, use: _Use, box: Box, operands: list[Number]) -> Number:
         node = use.node
@@ -129,18 +129,19 @@ class Interpreter:
         if node.op in ("view", "spread"):
             return operands[0]
         if node.op == "cast":
-            return self.cast(operands[0], node.args[0], node.dtype)
+            return self._cast(operands[0], node)
         precision, conditions = self._precision(node), TYPING[node.op].conditions if node.op in TYPING else 0
         values = [tuple(part.to(precision) for part in number) for number in operands[conditions:]]
         if node.op == "typed":
             return operators.as_complex(values[0]) if node.dtype.is_complex else values[0]
         return operators.OPERATORS[node.op](*map(operators.truth, operands[:conditions]), *values)
 
-    def cast(self, number: Number, source: Node, dtype: dtypes.DType) -> Number:
+    def _cast(self, number: Number, cast: Node) -> Number:
+        (source,), dtype = cast.args, cast.dtype
         if dtype == dtypes.BOOL:
             return operators.truth(number)
         if source.op == "scalar":  # it is held in the working precision first
-            number = tuple(part.to(self._precision(source, dtype.is_wide)) for part in number)
+            number = tuple(part.to(self._precision(cast)) for part in number)
         number = tuple(spans.rounded(part, dtype, saturate=self._saturate) for part in number)
         return operators.as_complex(number) if dtype.is_complex else number
 

@@ -35,20 +35,14 @@ def _sum_tallies(x: Number) -> Tallies:
 
 
 def _sum_span(low: Array, high: Array, gains: Array, losses: Array, nan: Array, form: DType, limit: float) -> Span:
+    """A sum must be finite if its exact value is, although some order of its terms may overflow."""
     numpy_type = formats.float_type(form)
     radius = limit * form.eps * gains - limit * form.eps * losses if limit else 0.0
-    # Some order of the terms overflows, upward or downward, although their sum may not.
-    rises, falls = gains + radius > form.largest, losses - radius < -form.largest
-    rises, falls = (
-        np.where(np.isinf(losses), gains >= form.largest / 2, rises),
-        np.where(np.isinf(gains), losses <= -form.largest / 2, falls),
-    )
     lowest, highest = spans.around(low, radius, numpy_type).low, spans.around(high, radius, numpy_type).high
-    lowest = np.where(falls & np.isfinite(low), -np.inf, lowest)
-    highest = np.where(rises & np.isfinite(high), np.inf, highest)
-    span = Span(lowest, highest, nan | (rises & falls))
+    # Beside an infinite term, finite ones of the other sign may overflow first.
+    clashes = ~np.isfinite(low + high) & (gains >= form.largest / 2) & (losses <= -form.largest / 2)
     # Only one end met infinities of both signs.
-    return span.opened(np.isnan(low) != np.isnan(high))
+    return Span(lowest, highest, nan | clashes).opened(np.isnan(low) != np.isnan(high))
 
 
 def _sum(tallies: list[Array], count: int, form: DType, limit: float) -> Number:
@@ -56,20 +50,37 @@ def _sum(tallies: list[Array], count: int, form: DType, limit: float) -> Number:
     return tuple(_sum_span(low, high, gains, losses, nan, form, limit) for low, high, gains, losses, nan in parts)
 
 
+def _logarithms(size: Array) -> Tallies:
+    """Each size's base-2 logarithm, as a whole part whose sums are exact, and a rest of at most a half."""
+    _, exponent = np.frexp(size * size.dtype.type(0.5**0.5))
+    return [(np.add, exponent.astype(np.float64)), (np.add, np.log2(np.ldexp(size, -exponent)))]
+
+
+def _power(whole: Array, rest: Array, form: DType) -> Array:
+    """The inverse of `_logarithms`. It stops far beyond the working precision's range, and within the wider type's."""
+    carried = np.rint(np.nan_to_num(rest, posinf=0, neginf=0))
+    return np.ldexp(np.exp2(rest - carried), np.clip(whole + carried, -3 * form.bias, 3 * form.bias).astype(np.int32))
+
+
 def _product_tallies(x: Number) -> Tallies:
+    """Logarithms are added, so that no order of the factors overflows."""
     centre, radius = spans.disc(x)
-    most = abs(centre) + radius
-    surely_nan = np.isnan(x[0].low) | np.isnan(x[-1].low)
-    return [*((np.multiply, each) for each in (centre, most, np.maximum(most, 1))), (np.logical_or, surely_nan)]
+    size = abs(centre)
+    direction = np.copysign(1, centre) if len(x) == 1 else np.where(size == 0, 1, centre / size)
+    least = _logarithms(size)
+    most = least if all(part.is_exact for part in x) else _logarithms(size + radius)
+    return [(np.multiply, direction), *least, *most, (np.logical_or, np.isnan(x[0].low) | np.isnan(x[-1].low))]
 
 
 def _product(tallies: list[Array], count: int, form: DType, limit: float) -> Number:
-    """`peak` is the largest partial product in any order. It may overflow, and it multiplies any underflow."""
-    centre, most, peak, surely_nan = tallies
-    parts = formats.parts_of(centre)
-    growth = math.expm1(min(count * len(parts) * form.eps, 700))
-    radius = abs(most - abs(centre)) + growth * most + count * len(parts) * formats.least_subnormal(form) * peak
-    undefined = ~(peak * (1 + growth) * len(parts) < form.largest) & ~(surely_nan & (len(parts) == 1))
+    direction, whole, rest, most_whole, most_rest, surely_nan = tallies
+    size, most = _power(whole, rest, form), _power(most_whole, most_rest, form)
+    parts = [part * size for part in formats.parts_of(direction)]
+    growth = math.expm1(min((count + 1) * len(parts) * form.eps, 700))
+    radius = np.where(most == 0, 0, abs(most - size) + growth * most)
+    # Nothing is promised of a complex product that is not finite, nor of factors that only may be.
+    is_settled = (len(parts) == 1) & (surely_nan | (size == most) | np.isnan(size))
+    undefined = ~np.isfinite(most) & ~is_settled
     return tuple(spans.around(part, radius, formats.float_type(form)).opened(undefined) for part in parts)
 
 

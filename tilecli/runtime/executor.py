@@ -35,6 +35,8 @@ class Executor:
     progress: Progress | None = None
     # The bytes of `memory` that temporaries have taken.
     kept: int = 0
+    # Sees each finished piece of a matrix routine's result, on the device and from any thread.
+    on_result: Callable[[View], None] | None = None
 
     @property
     def room(self) -> int:

@@ -32,7 +32,7 @@ STRIP, MOST_STRIP_BYTES = 1024, 1 << 15
 
 def plan(kernel: Kernel, geometry: Geometry, processor: Processor) -> Launch:
     shape, rank = geometry.shape, len(geometry.shape)
-    loose = tuple(port for port in range(len(kernel.ports)) if not geometry.is_dense(port))
+    loose = tuple(n for n, port in enumerate(kernel.ports) if port.role != "alarm" and not geometry.is_dense(n))
     if rank > 1 and shape[-1] < SHORT_ROW and _can_bundle(kernel, loose):
         axis = next(axis for axis in range(rank) if math.prod(shape[axis + 1 :]) <= ITEM)
         bundles = math.prod(shape[:axis]) * -(-shape[axis] // (BUNDLE // math.prod(shape[axis + 1 :]) & -ABREAST))
@@ -159,7 +159,8 @@ def _by_bundles(kernel: Kernel, rank: int, axis: int, loose: tuple[int, ...], pr
                 whole = frame.emit(f"select i1 {frame.index('icmp eq', height, most)}, i64 {starts[port]}, i64 0")
                 frame.do(f"store i64 {whole}, ptr {copied[port]}")
             starts[port] = stack[port]
-        map_row(frame, [Row(start, 1) for start in starts], 0, frame.index("mul", height, length))
+        rows = [Row(start, int(port.role != "alarm")) for start, port in zip(starts, kernel.ports, strict=True)]
+        map_row(frame, rows, 0, frame.index("mul", height, length))
     return frame.finish()
 
 
