@@ -11,6 +11,7 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import tilecli
+from tilecli import host
 from tilecli.backend import registry
 from tilecli.system import cgroups, limits, threads
 
@@ -124,3 +125,10 @@ def test_under_a_ulimit_a_solve_finishes_or_says_why_not(tmp_path, option, sizes
             assert size != sizes[-1]
         else:
             assert (np.load(tmp_path / "x.npy") == 0.5).all()
+
+
+def test_under_a_tight_ulimit_auto_loads_no_driver(monkeypatch):
+    registry.host_device()
+    monkeypatch.setattr(host, "ulimits", lambda: [host.Ulimit(900 * MIB, "-v", 1000 * MIB)])
+    choice = registry.choose("auto", flops=1e18)
+    assert choice.device is registry.host_device() and "ulimit" in choice.reason
