@@ -300,9 +300,9 @@ def gemm(
     *rows, k = a.shape[-2:][:: 1 if trans_a == "n" else -1]
     k_of_b, *columns = b.shape[-2:][:: 1 if trans_b == "n" else -1]
     if k != k_of_b:
-        hint = "check the order of the operands, --trans-a and --trans-b"
+        hint = "check the order of the operands, and which of them should be transposed"
         if _is_vector_for_each(a, b) and b.shape[-1] == k and trans_b == "n":
-            hint = _as_columns(b)  # --trans-b would fit too, and multiply every matrix by every vector
+            hint = _as_columns(b)  # a transposed B would fit too, and multiply every matrix by every vector
         raise _mismatch(a, b, f"op(A) has {k} columns, and op(B) has {k_of_b} rows", hint)
     shape, factor = _with_addend((*_batch(a, b), *rows, *columns), c, beta, len(rows + columns))
 
