@@ -137,6 +137,13 @@ def test_each_passes_over_its_own_outputs_but_replaces_no_input(batch):
     assert "`each` matches `z1.npy`" in batch.refusal()
 
 
+def test_an_overflow_is_allowed_by_a_flag_or_a_default(batch):
+    job = "op: mul, inputs: [x.npy, 1e4], dtype: f16, output: a.npy"
+    assert batch.jobs(job).statuses(code=2) == "error"
+    assert batch.statuses("--allow-overflow") == "ok" and np.isinf(batch.load("a.npy")[-1, -1])
+    assert batch.jobs(job, defaults="allow-overflow: true").statuses() == "ok"
+
+
 def test_a_failure_stops_the_batch_unless_it_is_to_keep_going(batch):
     batch.save("zero.npy", np.zeros((3, 3), "f4"))
     batch.jobs(

@@ -140,15 +140,14 @@ class History:
         options = sorted(option for option in task.job.arguments.items() if option[0] != "allow_overflow")
         # Stored signatures begin with the first release's number, whichever release wrote them.
         signature = digest(FIRST_RELEASE, task.job.command, options, inputs)
-        version = Version(before.writes + 1 if before else 1, signature, release=tilecli.__version__)
-        if not file:
+        sweep = file.writers[0].sweep if file else ""
+        version = Version(before.writes + 1 if before else 1, signature, sweep=sweep, release=tilecli.__version__)
+        if not (file and file.is_input):
             return version
-        if not file.is_input:
-            return version._replace(sweep=file.writers[0].sweep)
         origin, found = self._origin(file), self.found.get(file)
         run = found.run if found else self._runs.get(self._ledgers[file].name, 0)
         if file not in self.changed_in_place:
-            return version._replace(origin=origin, run=run, sweep=file.writers[0].sweep)
+            return version._replace(origin=origin, run=run)
         lasting, inputs = self._options(task, file), digest(before and before.inputs, inputs)
         return version._replace(
             signature=digest(origin, lasting), origin=origin, options=lasting, inputs=inputs, run=run

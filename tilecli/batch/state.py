@@ -71,9 +71,8 @@ class Version(NamedTuple):
     # The version of tilecli that made it.
     release: str = ""
 
-    @property
-    def is_sound(self) -> bool:
-        return all(type(value) is Version.__annotations__[name] for name, value in self._asdict().items())
+
+_FIELD_TYPES = tuple(Version.__annotations__.values())
 
 
 def _migrated(entry: Mapping[str, Any], stored_format: int) -> Version:
@@ -114,7 +113,7 @@ class Ledger(NamedTuple):
             stored_format = int(stored["version"])
             if 1 <= stored_format <= FORMAT:
                 versions = [_migrated(entry, stored_format) for entry in stored["entries"]]
-                if all(version.is_sound and version.writes > 0 for version in versions):
+                if all(tuple(map(type, version)) == _FIELD_TYPES and version.writes > 0 for version in versions):
                     return versions
         except (FileNotFoundError, NotADirectoryError):
             return []

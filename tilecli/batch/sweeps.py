@@ -80,6 +80,8 @@ def matches(each: Located, path: str) -> bool:
     parts, pattern = os.path.normpath(path).split("/"), _pattern(each).split("/")
     reached = {0}
     for piece in pattern:
+        if not reached:
+            break
         visible = [at for at, part in enumerate(parts) if part and (piece.startswith(".") or not part.startswith("."))]
         if piece == "**":
             for at in visible:

@@ -47,7 +47,7 @@ class Submission:
     version: str
     items: list[WorkItem]
     # The spellings of the operands that come from memory, if there is only one job.
-    held: list[str]
+    in_memory: list[str]
     # Whether the workers are numbered from 0 on one machine, and so share out its GPUs.
     is_local: bool
 
@@ -79,6 +79,7 @@ def unseen(worker: object, path: str) -> DiskError:
 
 
 def perform(submission: Submission, *producers: Reply) -> Reply:
+    """Runs a submission's jobs. `producers` hold the results that they take from memory."""
     reply, worker = Reply([]), get_worker().name
     for item in submission.items:
         try:
@@ -107,7 +108,7 @@ def _operands(submission: Submission, producers: Sequence[Reply], worker: object
     if not os.path.isdir(folder := submission.items[0].job.folder):
         raise unseen(worker, folder)
     views = {}
-    for name, producer in zip(submission.held, producers, strict=True):
+    for name, producer in zip(submission.in_memory, producers, strict=True):
         if producer.result is None:
             message = f"`{name}` was lost with its worker, and then failed: {producer.outcomes[0].records[0].message}"
             raise TileError(message, "go on with --resume")
@@ -116,7 +117,7 @@ def _operands(submission: Submission, producers: Sequence[Reply], worker: object
 
 
 def _on_own_gpu(item: WorkItem, number: int) -> WorkItem:
-    """CUDA_VISIBLE_DEVICES gives each worker its GPU; OpenCL has nothing like it."""
+    """Gives an OpenCL job this worker's GPU, as OpenCL has nothing like CUDA_VISIBLE_DEVICES."""
     arguments = item.job.arguments
     if arguments.get("backend") != "opencl" or "device" in arguments:
         return item
