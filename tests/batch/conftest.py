@@ -1,3 +1,5 @@
+import itertools
+import os
 import textwrap
 from pathlib import Path
 
@@ -5,6 +7,10 @@ import numpy as np
 import pytest
 
 import tilecli
+
+
+class Killed(BaseException):
+    pass
 
 
 class Batch:
@@ -38,6 +44,30 @@ class Batch:
 
     def run(self, *options, code=0):
         return self.cli.json("run", self.path, *options, code=code)["jobs"]
+
+    def run_until(self, moment, *options, suffixes=(".npy", ".npz", ".json")):
+        """Dies just before (at even moments) or after a file gets its name. Gives False if the run ends first."""
+        moments = itertools.count()
+
+        def dying(give_name):
+            def call(old, new, **how):
+                counts = new.endswith(suffixes)
+                if counts and next(moments) == moment:
+                    raise Killed
+                give_name(old, new, **how)
+                if counts and next(moments) == moment:
+                    raise Killed
+
+            return call
+
+        with pytest.MonkeyPatch.context() as patch:
+            for name in ("replace", "link"):
+                patch.setattr(os, name, dying(getattr(os, name)))
+            try:
+                self.run(*options)
+            except Killed:
+                return True
+        return False
 
     def statuses(self, *options, code=0):
         return " ".join(record["status"] for record in self.run(*options, code=code))

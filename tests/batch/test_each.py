@@ -62,12 +62,6 @@ def test_a_file_that_only_a_passed_over_one_would_replace_is_an_input(batch):
     assert_same(batch.load("x-q-q-q.npy"), batch.y + 1)
 
 
-def test_a_kill_just_after_a_result_appears(batch, monkeypatch):
-    def dying(old, new, rename=os.replace):
-        rename(old, new)
-        raise SystemExit
-
-    with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(os, "replace", dying)
-        batch.jobs(SWEEP).run()
+def test_a_kill_just_after_a_result_appears(batch):
+    assert batch.jobs(SWEEP).run_until(1)
     assert (batch.statuses("--resume"), batch.statuses()) == ("skipped", "ok")

@@ -1,6 +1,5 @@
 """--resume in a project that has been copied, moved or restored, and after a second run that was broken off."""
 
-import itertools
 import os
 import shutil
 from pathlib import Path
@@ -20,10 +19,6 @@ MOVES = {
 }
 
 
-class Killed(BaseException):
-    pass
-
-
 @pytest.fixture
 def project(batch, tmp_path):
     """The batch, in first/work/."""
@@ -34,25 +29,9 @@ def project(batch, tmp_path):
 
 
 @pytest.fixture
-def run_until(batch, monkeypatch):
-    def run(renames, *options):
-        """Dies after that many renames of arrays, or gives False if there are no more."""
-        count, rename = itertools.count(), os.replace
-
-        def dying(old, new):
-            if new.endswith(".npy") and next(count) == renames:
-                raise Killed
-            rename(old, new)
-
-        with monkeypatch.context() as patch:
-            patch.setattr(os, "replace", dying)
-            try:
-                batch.run(*options)
-            except Killed:
-                return True
-        return False
-
-    return run
+def run_until(batch):
+    """Runs the batch, which dies once it has written that many arrays."""
+    return lambda count, *options: batch.run_until(2 * count, *options, suffixes=".npy")
 
 
 def move(how):
@@ -85,8 +64,8 @@ def test_an_in_place_job_is_known_wherever_its_file_is(project, tmp_path, how, p
 
 
 @pytest.mark.parametrize("how", ["copied without", "renamed"])
-@pytest.mark.parametrize("renames", range(5))
-def test_a_pipeline_is_finished_in_a_copy(project, run_until, how, renames):
+@pytest.mark.parametrize("written", range(5))
+def test_a_pipeline_is_finished_in_a_copy(project, run_until, how, written):
     project.jobs(
         "name: t, op: add, inputs: [x.npy, y.npy]",
         "op: mul, inputs: [$t, 2], output: ../a.npy",
@@ -94,7 +73,7 @@ def test_a_pipeline_is_finished_in_a_copy(project, run_until, how, renames):
         DOUBLE.format("x.npy"),
         "op: add, inputs: [x.npy, 1], output: b.npy",
     )
-    run_until(renames)
+    run_until(written)
     move(how)
     project.run("--resume")
     assert_same(project.load("b.npy"), 2 * (3 * project.x + 2 * project.y) + 1)
@@ -107,10 +86,10 @@ def test_a_result_that_cannot_be_redone_still_follows_its_other_inputs(batch):
 
 
 @pytest.mark.parametrize("how", [None, "copied without"])
-@pytest.mark.parametrize("renames", range(3))
-def test_a_second_run_is_finished(project, run_until, how, renames):
+@pytest.mark.parametrize("written", range(3))
+def test_a_second_run_is_finished(project, run_until, how, written):
     with_weights(project).run()
-    assert run_until(renames)
+    assert run_until(written)
     if how:
         move(how)
     run_until(1, "--resume")

@@ -96,7 +96,7 @@ def test_own_keys_override_flags_which_override_defaults(batch, monkeypatch):
         ("op: gen, shape: 2, output: ./new/../first.npy", "also the output"),
         ("op: gen, shape: 2, output: link.npy", "also the output"),
         ("op: gen, shape: 2, output: here/first.npy", "also the output"),
-        ("op: gen, shape: 2, output: batch.yaml", "replace the batch file"),
+        ("op: gen, shape: 2, output: self.npy", "replace the batch file"),
         ("op: gen, shape: 2, output: $HOME/a.npy", "no shell variables"),
         ("op: gen, shape: 2, output: '-'", "is no file"),
         ("op: gen, matrix: {shape: [2, 3]}, output: o.npy", "also the output"),
@@ -132,6 +132,7 @@ def test_own_keys_override_flags_which_override_defaults(batch, monkeypatch):
 def test_a_bad_job_is_refused_at_its_line_before_any_runs(batch, job, said):
     os.symlink("first.npy", "work/link.npy")
     os.symlink(".", "work/here")
+    os.symlink("batch.yaml", "work/self.npy")
     batch.jobs(FIRST, job)
     message = batch.cli.run("run", batch.path, code=2).err
     assert message.startswith("error: work/batch.yaml:3: ") and said in message and "\nhint: " in message

@@ -57,10 +57,6 @@ DESTRUCTIVE = {
 }
 
 
-class Killed(BaseException):
-    pass
-
-
 def ledger_of(name):
     return next(
         p
@@ -121,32 +117,11 @@ def test_a_comparison_is_never_skipped(batch):
 def test_a_kill_at_any_moment_applies_nothing_twice(batch, monkeypatch, case, stamped_from):
     monkeypatch.setattr(journal, "_STAMPED_FROM", stamped_from)
     jobs, expected = DESTRUCTIVE[case]
-    rename = os.replace
-
-    def run_until(moment, *options):
-        """Dies just before or just after one of the renames, which are all that changes a file or its ledger."""
-        moments = itertools.count()
-
-        def dying(*paths):
-            if next(moments) == moment:
-                raise Killed
-            rename(*paths)
-            if next(moments) == moment:
-                raise Killed
-
-        with monkeypatch.context() as patch:
-            patch.setattr(os, "replace", dying)
-            try:
-                batch.run(*options)
-            except Killed:
-                return True
-        return False
-
     for moment in itertools.count():
         shutil.rmtree("work")
         batch.save("x.npy", batch.x), batch.save("x.npz", batch.x), batch.save("y.npy", batch.y), batch.jobs(*jobs)
-        was_killed = run_until(moment)
-        run_until(moment % 4, "--resume")
+        was_killed = batch.run_until(moment)
+        batch.run_until(moment % 4, "--resume")
         batch.run("--resume")
         for name, array in expected(batch.x, batch.y).items():
             assert_same(batch.load(name), array)
