@@ -88,6 +88,11 @@ def test_without_limits_the_machine_counts(container, groups, mounts, files):
     assert (cgroups.memory_limits(), cgroups.cpu_quota(), threads.core_count()) == ([], math.inf, 64)
 
 
+def test_a_container_bounds_the_devices_budget(container):
+    container("0::/", VERSION_2, {"memory.max": 128 * MIB})
+    assert registry.host_device().capacity() == 64 * MIB
+
+
 def test_blas_keeps_to_the_quota_and_the_callers_setting_returns(container, monkeypatch):
     def counts():
         return {library["num_threads"] for library in threadpool_info() if library["user_api"] == "blas"}
