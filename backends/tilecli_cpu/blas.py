@@ -62,6 +62,8 @@ def _is_plain(product: Product) -> bool:
 class BlasEngine(Engine):
     """When `careful`, it uses only GEMM, as BLAS's triangular routines multiply by zeros and by reciprocals."""
 
+    route = "BLAS"
+
     def side_by_side(self, extents: tuple[int, int, int]) -> AbstractContextManager[None]:
         if math.prod(extents) <= _MATMUL_PRODUCTS:  # BLAS keeps these on one thread anyway
             return super().side_by_side(extents)
