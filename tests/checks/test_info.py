@@ -1,3 +1,8 @@
+import resource
+import subprocess
+import sys
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -46,6 +51,8 @@ def test_counts_and_range(cli, name):
         (np.complex64([0, 3j, complex(np.nan, np.inf), -2 + 1e-40j]), {"min": -2, "max": 3, "nan": 1, "subnormal": 1}),
         (np.uint64([0, 2**64 - 1, 5]), {"min": 0, "max": 2**64 - 1, "zero": 1}),
         (np.int64([-(2**53) - 1, 7]), {"min": -(2**53) - 1, "max": 7}),
+        (np.uint64([2**63 + 1, 2**63 + 3]), {"min": 2**63 + 1, "max": 2**63 + 3}),
+        (np.array([2**62 + 1, 2**62 - 1], ">i8"), {"min": 2**62 - 1, "max": 2**62 + 1}),
         (np.array([True, False, False]), {"dtype": "bool", "max": 1, "zero": 2}),
         (np.float32([np.nan, np.inf]), {"min": None, "max": None}),
         (np.ones((0, 3), "f4"), {"min": None, "elements": 0}),
@@ -61,6 +68,33 @@ def test_it_lists_the_members_of_an_archive(cli):
     np.savez("[b]both.npz", a=np.float32([1, 2]), b=np.zeros((2, 3), "f4"))
     lines = [" ".join(line.split()) for line in cli.run("info", "[b]both.npz").out.splitlines()]
     assert lines[2:] == ["[b]both.npz:a 2 f32 C 8 B 1 2 0 0 0 0 0", "[b]both.npz:b 2x3 f32 C 24 B 0 0 0 0 0 0 6"]
+
+
+def test_a_member_that_cannot_be_read_hides_no_others(cli):
+    np.savez("a.npz", label="run", weights=np.ones(2), objects=np.array([None]))
+    details = cli.json("info", "a.npz")["details"]
+    assert [each["name"] for each in details["arrays"]] == ["a.npz:weights"]
+    assert [each["name"] for each in details["unreadable"]] == ["a.npz:label", "a.npz:objects"]
+    assert "a.npz:label: not read" in cli.run("info", "a.npz").out
+    cli.run("info", "a.npz:label", code=2)
+    Path("b.yaml").write_text("jobs: [{op: info, inputs: [a.npz]}]")
+    cli.run("run", "b.yaml")
+
+
+def test_a_damaged_member_is_an_error_and_hides_no_others(cli):
+    np.savez("a.npz", first=np.full(2, 7.0), second=np.ones(2))
+    Path("a.npz").write_bytes(Path("a.npz").read_bytes().replace(np.full(2, 7.0).tobytes(), bytes(16)))
+    details = cli.json("info", "a.npz", code=2)["details"]
+    assert [each["name"] for each in details["arrays"] + details["unreadable"]] == ["a.npz:second", "a.npz:first"]
+
+
+def test_it_reads_more_members_than_it_may_have_descriptors(cli):
+    np.savez_compressed("many.npz", **{f"l{i}": np.ones(4) for i in range(300)})
+    subprocess.run(
+        [sys.executable, "-m", "tilecli", "info", "many.npz", "-q"],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128)),
+        check=True,
+    )
 
 
 @pytest.mark.parametrize("words", [[], ["2"], ["gone.npy"]])

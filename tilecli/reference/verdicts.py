@@ -105,8 +105,12 @@ class Verdict:
             expected = f"{formats.shown(low, dtype)} ({bits})"
         description = f"is {formats.shown(got[at], dtype)} ({formats.shown_bits(stored[at])}), and should be {expected}"
         description += f": {ulps[at]:.3g} ULP away" if 0 < ulps[at] < math.inf else ""
-        escaped = dtype.is_inexact and not all(abs(part[at]) < dtype.largest for part in formats.parts_of(got))
-        hint = _OVERFLOW_HINT if escaped and np.isfinite([low, high]).all() else _HINT
+        parts = zip(formats.parts_of(got), lows, highs, strict=True) if dtype.is_inexact else ()
+        overflowed = any(
+            not abs(part[at]) < dtype.largest and np.isfinite([least[at], most[at]]).all()
+            for part, least, most in parts
+        )
+        hint = _OVERFLOW_HINT if overflowed else _HINT
         return _Miss(-ulps[at], int(picked(indices(box, c_strides(self._result.shape)))[at]), description, hint)
 
     def close(self) -> dict[str, Any]:

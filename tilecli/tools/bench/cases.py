@@ -81,7 +81,9 @@ class Case(NamedTuple):
         words = words or _USUAL_WORDS.get(self.op, [])
         if words and self.op not in _USUAL_WORDS:
             raise InputError(f"`{words[0]}` is not an option of `{self.op}`", place="--options")
-        return make_request(command, command.bind([*words, *self._operands(words, named)], named), opener)
+        return make_request(
+            command, command.bind([*words, *self._operands(words, named)], named), opener, watches=False
+        )
 
     def _operands(self, words: Sequence[str], named: dict[str, Any]) -> list[Any]:
         if self.op == "gen":

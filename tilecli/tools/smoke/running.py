@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,10 @@ from tilecli.reference import verify
 from tilecli.reports.records import Record
 from tilecli.runtime.executor import Executor
 from tilecli.system import clock, threads
+from tilecli.system.blas_threads import serial_blas
 from tilecli.tools.smoke import cases
 from tilecli.tools.smoke.trials import Trial
+from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 
 
@@ -64,21 +66,25 @@ class _Case:
         with self._recorded():
             self._checks = [self._run(each, resident=False) for each in cases.small_trials(self.record.op, self._dtype)]
 
-    def finish(self) -> Record:
-        """The small trials are judged, and the large ones are run and judged one at a time, until one fails."""
+    def compute_large_trials(self) -> None:
+        """On the device, an array takes one launch rather than chunks, and a matrix takes the fastest route."""
         if self.record.status == "ok":
-            with self._recorded():
-                while self._checks:
-                    self._checks.pop(0)()
-                # On the device, an array takes one launch rather than chunks, and a matrix takes the fastest route.
-                for trial in cases.large_trials(self.record.op, self._dtype, is_gpu=self._device.info.is_gpu):
-                    check = self._run(trial, resident=True)
-                    check()
+            # On a busy machine BLAS's threads spin for longer than they work, so one type tests them for all.
+            with self._recorded(), nullcontext() if self._dtype == dtypes.F64 else serial_blas():
+                trials = cases.large_trials(self.record.op, self._dtype, is_gpu=self._device.info.is_gpu)
+                self._checks += [self._run(each, resident=True) for each in trials]
+
+    def judge(self) -> Record:
+        """The trials are checked in order until one fails, and their arrays are freed."""
+        with self._recorded():
+            while self._checks and self.record.status == "ok":
+                self._checks.pop(0)()
+        self._checks.clear()
         return self.record
 
 
 def run_cases(session: Session, device: Device, pairs: Sequence[tuple[str, DType]], label: str) -> Iterator[Record]:
-    """The small trials are computed side by side, as compiling takes most of their time. The rest use every core."""
+    """The small trials are computed side by side, as compiling takes most of their time. The large go one by one."""
     found, steps = [_Case(device, op, dtype, label) for op, dtype in pairs], iter(range(1, 2 * len(pairs) + 1))
 
     def advance() -> None:
@@ -94,5 +100,6 @@ def run_cases(session: Session, device: Device, pairs: Sequence[tuple[str, DType
     # The matrix routines come last and compile longest, so they start first.
     threads.share(reversed(found), worker, threads.core_count())
     for case in found:
-        yield case.finish()
+        case.compute_large_trials()
+        yield case.judge()
         advance()
