@@ -35,9 +35,6 @@ class ParameterType(NamedTuple):
         return tuple(self.schema.get("examples", ()))
 
 
-Kind = ParameterType
-
-
 class Named(NamedTuple):
     """An operand that an expression refers to by name."""
 

@@ -1,7 +1,6 @@
 """From an operation's arguments to its graph and plan. Only headers are read."""
 
 import inspect
-import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -44,13 +43,7 @@ class Request(NamedTuple):
         return Overflows(self.settings.allow_overflow, lambda: is_narrowing(self.root) or self._replaces_an_input())
 
     def _replaces_an_input(self) -> bool:
-        if self.replaced is not None:
-            return True
-        if not self.destination or not os.path.isfile(self.destination.path):
-            return False
-        old = os.stat(self.destination.path)
-        read = (view.memory.source.disk_file for view in self.arrays if isinstance(view.memory, FileStorage))
-        return any(file and file.is_at(old) for file in read)
+        return self.replaced is not None or bool(self.destination and self.destination.replaces_any(self.arrays))
 
 
 class _Array(NamedTuple):

@@ -59,10 +59,7 @@ def evaluate(
     *inputs: Annotated[tuple[str, Node], Takes(_NAMED, "NAME=FILE or NAME=NUMBER, for each name that it uses.")],
     explain: Annotated[bool, Takes(FLAG, "Also show the plan and the generated source.")] = False,
 ) -> Node:
-    """Compute an expression in as few passes over the data as it allows.
-
-    For example: tilecli eval 'e = exp(x - row_max(x)); e / row_sum(e)' x=x.npy
-    """
+    """Compute an expression in as few passes over the data as it allows."""
     from tilecli.expressions.reader import read
 
     given: dict[str, Node] = {}
