@@ -79,6 +79,14 @@ def test_the_example_solves_and_reduces(example, rng):
     assert_same(tilecli.reduce("sum", X, by="row", backend="numpy"), X.sum(-1, keepdims=True))
 
 
+def test_the_example_needs_no_new_primitive_for_products_or_overflow(example, cli):
+    x = np.repeat(np.float32([2.0**100, 2.0**-100]), 5000)
+    assert tilecli.reduce("prod", x, backend="numpy") == tilecli.reduce("prod", x + 0j, backend="numpy") == 1
+    half = cli.file(np.float16([[1, 300], [0, 1]]))
+    for words in (["mul", half, 300], ["eval", "x * row_max(x)", f"x={half}"], ["gemm", half, half, "--alpha", 200]):
+        assert cli.json(*words, "--backend", "numpy")["details"]["overflows"] == 1
+
+
 def test_the_manual_quotes_the_example():
     files = "\n".join(path.read_text() for path in EXAMPLE.iterdir() if path.is_file())
     quoted = re.findall(r"```(?:py|toml)\n(.*?)```", MANUAL.read_text(), re.DOTALL)
