@@ -1,17 +1,19 @@
 """The matrix routines beside cuBLAS, PyTorch, SciPy and a CuPy script. Errors are relative, in the Frobenius norm."""
 
 import ctypes
-import math
+import statistics
 import sys
 import tempfile
 import time
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 
 import tilecli
+from families import FAMILIES, family
 from measure import cuda_seconds, has_backend, heading, host_seconds, installed, process, python, report, run_sections
+from tilecli.system import clock
 from tilecli.system.threads import core_count
 
 TYPES = {"f32": "f4", "f64": "f8", "c64": "c8", "c128": "c16"}
@@ -19,17 +21,12 @@ PREFIXES = {"f32": "s", "f64": "d", "c64": "c", "c128": "z"}
 ROUTINES = ("trmm", "trsm", "symm", "syrk")
 # The columns of a result, or rows of a rank update's, that are compared with a reference.
 SAMPLE = 64
-# Scales for B's rows: residues take the first after a check, and refuse the second.
-ROW_SIZES = {
-    "lognormal": lambda count: np.random.default_rng(0).lognormal(0, 0.7, count),
-    "graded": partial(np.logspace, 0, -40),
-}
 
 
-def operands(xp, routine, name, order, columns, batch=(), positive=False):
+def operands(xp, routine, name, order, columns, batch=()):
     """A is dense, so every routine has to ignore a triangle. A solve's is well conditioned."""
     rng = xp.random.default_rng(0)
-    draw = rng.random if positive else rng.standard_normal
+    draw = rng.standard_normal
 
     def matrix(*shape):
         values = draw((*batch, *shape), dtype="f4" if name in ("f32", "c64") else "f8")
@@ -47,15 +44,15 @@ def ours(routine, a, b, **options):
     return partial(getattr(tilecli, routine), a, b, **options, **({} if routine == "gemm" else {"uplo": "lower"}))
 
 
-def _leading(xp, x):
-    """The 18 bits below the largest element's first, whose products f64 sums exactly."""
-    unit = 2.0 ** (math.frexp(float(abs(x).max()))[1] - 18)
+def _leading(xp, x, axis):
+    """The 18 bits below the first of each line's largest element, whose products f64 sums exactly."""
+    unit = xp.exp2(xp.floor(xp.log2(xp.maximum(abs(x).max(axis, keepdims=True), 1e-280))) - 17)
     return xp.rint(x / unit) * unit
 
 
 def distance(xp, a, b, given, mask=lambda x: x):
     """From a b to `given`, relative to that. The product is formed in parts, so that its own error does not count."""
-    a_lead, b_lead = _leading(xp, a), _leading(xp, b)
+    a_lead, b_lead = _leading(xp, a, -1), _leading(xp, b, -2)
     difference = (a_lead @ b_lead - given) + (a_lead @ (b - b_lead) + (a - a_lead) @ b)
     return float(xp.linalg.norm(mask(difference).ravel()) / xp.linalg.norm(mask(given).ravel()))
 
@@ -72,16 +69,22 @@ def error(xp, routine, a, b, result):
     return distance(xp, meant, sample, got)
 
 
+@cache
+def default_cublas():
+    """A handle in cuBLAS's default mode, as a user's program has."""
+    from tilecli.backend import registry
+    from tilecli_cuda.matrix.cublas import Cublas
+
+    return Cublas(registry.choose("cuda").device, mode=0)
+
+
 def with_cublas(routine, name, a, b):
     """cuBLAS's own routine on the same arrays; it sees those in C order transposed. Its solve works in place."""
     import cupy
 
-    from tilecli.backend import registry
-    from tilecli_cuda.matrix.cublas import cublas_of
-
-    call = cublas_of(registry.choose("cuda").device).call
+    call = default_cublas().call
     order, columns = b.shape[-2:]
-    out = cupy.zeros((order, order), b.dtype) if routine == "syrk" else b.copy("K")
+    out = cupy.zeros_like(b, shape=(order, order)) if routine == "syrk" else b.copy("K")
     scalars = np.array([1, 0], b.dtype)
     one, zero = (ctypes.c_void_p(scalars.ctypes.data + n * b.itemsize) for n in range(2))
     at_a, at_b, at_out = (ctypes.c_void_p(array.data.ptr) for array in (a, b, out))
@@ -95,7 +98,14 @@ def with_cublas(routine, name, a, b):
         "syrk": (upper, transposed, order, columns, one, at_b, columns, zero, *result),
     }[routine]
     if not b.flags.c_contiguous:
-        arguments = (0, 0, 0, 0, order, columns, one, at_a, order, at_out, order)
+        factors, result = (one, at_a, order, at_b, order), (at_out, order)
+        arguments = {
+            "gemm": (0, 0, order, columns, order, *factors, zero, *result),
+            "trmm": (0, 0, 0, 0, order, columns, *factors, *result),
+            "trsm": (0, 0, 0, 0, order, columns, one, at_a, order, *result),
+            "symm": (0, 0, order, columns, *factors, zero, *result),
+            "syrk": (0, 0, order, columns, one, at_b, order, zero, *result),
+        }[routine]
     lists = [cupy.arange(len(x), dtype="u8") * x.strides[0] + x.data.ptr for x in (a, out)]
     if b.ndim == 3:
         at_a, at_out = (ctypes.c_void_p(addresses.data.ptr) for addresses in lists)
@@ -111,53 +121,67 @@ def with_cublas(routine, name, a, b):
 def rested(work, products):
     """Long products run at the clock that the power limit leaves, so each side starts from an idle GPU."""
     if products >= 1 << 36:
-        time.sleep(0.1)
-    return cuda_seconds(work, 5 if products >= 1 << 38 else 15)
+        time.sleep(0.05)
+    return cuda_seconds(work, 3 if products >= 1 << 38 else 15)
 
 
-def beside_cublas(routine, name, order, columns, target, batch=(), positive=False, fortran=False, sizes=""):
+def routes_of(work):
+    """Names the main route, with the share of it that was done again."""
+    with clock.Clock().running() as job:
+        work()
+    main = job.route_shares()[0]
+    return main["route"] + f", {main['redone']:.2g} redone" * (main["redone"] > 0)
+
+
+def time_beside_cublas(routine, name, a, b, target=None, label=""):
+    """Reports a case, and returns its ratio."""
     import cupy
 
-    a, b = operands(cupy, routine, name, order, columns, batch, positive)
-    if sizes:
-        b *= cupy.asarray(ROW_SIZES[sizes](order))[:, None]
-    a, b = (cupy.asfortranarray(a), cupy.asfortranarray(b)) if fortran else (a, b)
     works = ours(routine, a, b), with_cublas(routine, name, a, b)
     errors = "errors {:.1e} and {:.1e}".format(*(error(cupy, routine, a, b, work()) for work in works))
-    mine, theirs = (rested(work, b.size * order) for work in works)
-    case = f"{routine} {name} {'x'.join(map(str, (*batch, order, columns)))}"
-    case += " positive" * positive + " Fortran" * fortran + f" {sizes}".rstrip()
-    report(case, mine, "cuBLAS", theirs, target, errors)
-    return mine
+    mine, theirs = rested(works[0], b.size * b.shape[-2]), rested(works[1], b.size * b.shape[-2])
+    case = f"{routine} {name} {'x'.join(map(str, b.shape))} {label}".rstrip()
+    report(case, mine, "cuBLAS", theirs, target, f"{routes_of(works[0])}; {errors}")
+    return theirs / mine
+
+
+def beside_cublas(routine, name, order, columns, target, batch=()):
+    import cupy
+
+    time_beside_cublas(routine, name, *operands(cupy, routine, name, order, columns, batch), target)
+
+
+def on_families(name, order, names=FAMILIES, routines=ROUTINES, layout="C"):
+    """Crosses the families with the routines. Fortran order is C order's other side, with an upper triangle."""
+    import cupy
+
+    ratios = {}
+    for kind in names:
+        a, b = (cupy.asarray(x, order=layout) for x in family(kind, cupy, order, TYPES[name]))
+        for routine in routines:
+            left = a + cupy.tril(a, -1).T if routine == "gemm" else a
+            least = 2 if order >= 8192 and name in ("f32", "c64") else 0.95
+            label = f"{kind}, {layout} order"
+            ratios[routine, kind] = time_beside_cublas(routine, name, cupy.asarray(left, order=layout), b, least, label)
+    worst = min(ratios, key=ratios.get)
+    mean = statistics.geometric_mean(ratios.values())
+    print(f"| **{name} {order}, {layout} order** | | | | mean {mean:.2f}; {ratios[worst]:.2f} on {' '.join(worst)} | |")
+
+
+def _real_matrices(real, complex_):
+    heading(f"{real} and {complex_} on CUDA, on matrices as applications make them")
+    for name, order in ((real, 8192), (real, 4099), (real, 2048), (complex_, 8192)):
+        on_families(name, order)
+    on_families(real, 8192, layout="F")
+    on_families(real, 8192, routines=["gemm"])
 
 
 def single():
-    heading("f32 and c64 on CUDA")
-    for name, orders in {"f32": (2048, 4096, 4099, 8192, 12000), "c64": (4096, 8192)}.items():
-        for order in orders:
-            for routine in (*ROUTINES, "gemm")[: 5 if order == 4096 else 4]:
-                beside_cublas(routine, name, order, order, 2 if order >= 4096 and routine != "gemm" else None)
-    for routine in ("trmm", "gemm"):
-        beside_cublas(routine, "f32", 4096, 4096, None, positive=True)
+    _real_matrices("f32", "c64")
 
 
 def double():
-    import cupy
-
-    heading("f64 and c128 on CUDA")
-    for name, order in (("f64", 4096), ("f64", 4099), ("f64", 8192), ("f64", 12000), ("c128", 4096)):
-        a, b = operands(cupy, "gemm", name, order, order)
-        for routine in (*ROUTINES, "gemm"):
-            target = {4096: 2, 8192: 1.6}.get(order, 0.95) if (routine, name) == ("trsm", "f64") else 0.95
-            mine = beside_cublas(routine, name, order, order, target)
-            if routine == "trsm":  # cuBLAS has a solve for each side, and they differ in speed
-                beside_cublas(routine, name, order, order, target, fortran=True)
-            if routine in ("trmm", "symm", "syrk"):
-                useful = rested(with_cublas("gemm", name, a, b), order**3) / (1 if routine == "symm" else 2)
-                report(f"{routine} {name} {order}x{order}", mine, "GEMM's rate", useful, 0.9)
-    for sizes in ROW_SIZES:
-        for routine in ("trmm", "trsm", "gemm"):
-            beside_cublas(routine, "f64", 8192, 8192, 1.6 if routine == "trsm" else 0.95, sizes=sizes)
+    _real_matrices("f64", "c128")
 
 
 def thin():

@@ -10,6 +10,7 @@ from support import Cli
 from tilecli.backend import registry
 from tilecli.compiler import replays
 from tilecli.errors import DeviceError
+from tilecli.system import clock
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 hypothesis.settings.load_profile("seeded")
@@ -66,6 +67,20 @@ def engine(needs):
     from tilecli_cuda.matrix import engine
 
     return engine
+
+
+@pytest.fixture
+def routes():
+    """`routes()` gives the matrix routes taken since it was last called, each with the share that was done again."""
+    with clock.Clock().running() as job:
+
+        def taken():
+            shares = {each["route"]: each["redone"] for each in job.route_shares()}
+            job.routes.clear()
+            job.redone.clear()
+            return shares
+
+        yield taken
 
 
 @pytest.fixture

@@ -4,7 +4,9 @@ import ctypes
 import sys
 import threading
 from types import ModuleType
+from typing import Any
 
+from tilecli import host
 from tilecli.backend.protocol import Device, DeviceInfo
 from tilecli.errors import DeviceError
 
@@ -42,8 +44,25 @@ def devices() -> list[DeviceInfo]:
         found = [runtime.getDeviceProperties(number) for number in range(runtime.getDeviceCount())]
     except runtime.CUDARuntimeError as error:
         hint = "check `nvidia-smi` and CUDA_VISIBLE_DEVICES, and that CuPy's CUDA version is no newer than the driver's"
+        if host.ulimits():
+            hint = "lift `ulimit -v`, as the driver reserves tens of GiB of addresses, or use --backend cpu"
         raise DeviceError(f"CUDA cannot start: {error}", hint) from error
-    return [DeviceInfo("cuda", n, each["name"].decode(), True, each["totalGlobalMem"]) for n, each in enumerate(found)]
+    return [
+        DeviceInfo("cuda", number, each["name"].decode(), True, each["totalGlobalMem"], _problem(each))
+        for number, each in enumerate(found)
+    ]
+
+
+def _problem(properties: dict[str, Any]) -> str | None:
+    from tilecli_cuda import compiler
+
+    major, minor = properties["major"], properties["minor"]
+    if compiler.nearest_capability(10 * major + minor) is not None:
+        return None
+    return (
+        f"CUDA {compiler.version()[0]} cannot compile for its compute capability, {major}.{minor}; "
+        "it needs a CuPy for an older CUDA, such as that of the extra `cuda`"
+    )
 
 
 def open_device(info: DeviceInfo) -> Device:

@@ -4,7 +4,8 @@ import ctypes
 import math
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -20,13 +21,19 @@ from tilecli.errors import DeviceError, DeviceMemoryError, InputError
 from tilecli.host import HostBuffer
 from tilecli.system.threads import core_count
 from tilecli.views import Shape, View
-from tilecli_cuda.compiler import compile_source
+from tilecli_cuda import capabilities
+from tilecli_cuda.compiler import compile_source, nearest_capability
 from tilecli_kernels.gpu import dialects
 from tilecli_kernels.gpu.frame import Target
 from tilecli_kernels.gpu.unit import Source
+from tilecli_kernels.kernel import Kernel
 
 if TYPE_CHECKING:
     from tilecli.matrix.engine import Engine
+
+
+class _ClusterTooLargeError(DeviceError):
+    pass
 
 
 class CudaBuffer:
@@ -80,7 +87,11 @@ class CudaDevice(GpuDevice):
         with self.selected:
             self.capability = int(cupy.cuda.Device(info.number).compute_capability)
             self.processors = runtime.deviceGetAttribute(runtime.cudaDevAttrMultiProcessorCount, info.number)
-        self.target = Target(dialects.with_ptx(dialects.CUDA, self.capability))
+            self.has_fast_f64 = capabilities.has_fast_f64(info.number, info.name)
+            clusters = capabilities.launches_clusters(info.number, self.capability)
+        dialect = dialects.with_ptx(dialects.CUDA, nearest_capability(self.capability) or 0)
+        self.target = Target(dialect if clusters == dialect.clusters else replace(dialect, clusters=False))
+        self._resident_clusters: dict[Source, int] = {}
         self._thread = threading.local()
 
     def matrix_engine(self) -> "Engine":
@@ -136,7 +147,24 @@ class CudaDevice(GpuDevice):
             if source.dynamic_shared:
                 limit = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 driver.funcSetAttribute(function.ptr, limit, source.dynamic_shared)
+            if "__cluster_dims__" in source.text:
+                count = capabilities.resident_clusters(function.ptr, source.threads, source.dynamic_shared)
+                if count == 0:
+                    raise _ClusterTooLargeError(f"{self.info.name} cannot run a kernel's clusters", "use --backend cpu")
+                self._resident_clusters[source] = count or self.processors
         return function
+
+    def resident_clusters(self, source: Source, buffers: int, word_bytes: int) -> int:
+        """How many of the kernel's clusters run at once. A cluster cannot span two groups of multiprocessors."""
+        self.built(source, buffers, word_bytes)
+        return self._resident_clusters[source]
+
+    def run(self, kernel: Kernel, views: Sequence[View], scalars: Sequence[float] = ()) -> None:
+        try:
+            super().run(kernel, views, scalars)
+        except _ClusterTooLargeError:  # as on a small part of a GPU; every map has a form without clusters
+            self.target = self.target._replace(dialect=replace(self.target.dialect, clusters=False))
+            super().run(kernel, views, scalars)
 
     def launcher(self, source: Source, groups: int, buffers: int, word_bytes: int) -> Callable[..., None]:
         """Through the driver, with its parameters laid out once: CuPy's call takes twice as long."""

@@ -8,15 +8,15 @@ import struct
 from tilecli.matrix import blocks, elements
 from tilecli.matrix.engine import Engine
 from tilecli.matrix.problems import ALL, Factor, Product, diagonal_of
-from tilecli.matrix.tiled import TiledEngine, finish_words, matrix_words
+from tilecli.matrix.tiled import TiledEngine, epilogue_arguments, matrix_arguments
 from tilecli.views import View
 from tilecli_kernels import arithmetic, ir
 from tilecli_kernels.arithmetic import Number
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.geometry import rounded_up
 from tilecli_kernels.gpu.unit import VECTOR_BYTES
-from tilecli_kernels.matrix import packed
-from tilecli_kernels.matrix.packed import Blocking
+from tilecli_kernels.matrix.portable import packed
+from tilecli_kernels.matrix.portable.packed import Blocking
 from tilecli_kernels.matrix.template import EVERYWHERE, MATRIX
 from tilecli_opencl.device import OpenClDevice
 
@@ -99,11 +99,14 @@ class PackedEngine(TiledEngine):
         if a.form == "triangular":
             nearest = -1 if a.diagonal == "zero" else 0
             back, reach = (EVERYWHERE, nearest) if a.lower else (nearest, EVERYWHERE)
-        words = MATRIX.pack(left.offset, *left.strides, *left.shape[1:], reach, 0, 0)
-        words += matrix_words(right) + matrix_words(out) + finish_words(product) + struct.pack("q", back)
+        arguments = MATRIX.pack(left.offset, *left.strides, *left.shape[1:], reach, 0, 0)
+        arguments += (
+            matrix_arguments(right) + matrix_arguments(out) + epilogue_arguments(product) + struct.pack("q", back)
+        )
         source = packed.multiply_source(self.device.target.dialect, working, blocking)
         groups = out.shape[0] * blocking.groups(*out.shape[1:])
-        self.device.launch(source, groups, [left.memory, right.memory, out.memory], words)
+        self.note("packed tiles", product)
+        self.device.launch(source, groups, [left.memory, right.memory, out.memory], arguments)
 
     def _packed(self, factor: Factor, working: DType) -> View:
         """The factor's matrix in the working type, each row a run of whole, aligned vectors."""

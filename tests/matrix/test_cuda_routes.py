@@ -1,7 +1,8 @@
-"""Which kernels each problem gets on CUDA, and that they compile. A stand-in for the GPU notes the launches."""
+"""Which route each problem takes on each kind of NVIDIA GPU, and that its kernels compile. The GPU is a stand-in."""
 
 import contextlib
 import threading
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,159 +16,157 @@ from tilecli.runtime.executor import Executor
 from tilecli_kernels import dtypes
 from tilecli_kernels.gpu import dialects
 from tilecli_kernels.gpu.frame import Target
+from tilecli_kernels.matrix.hopper.ozaki import BLOCK, CONTROL, COUNTS
 
-SPLIT = ["split_rows"] * 2
-MEASURE = ["measure_lines"] * 2
-RESIDUES = [*MEASURE, "split_residues", "split_residues", "multiply_residues", "join_residues"]
+H100 = {"capability": 90, "has_fast_f64": True}
+H20 = {"capability": 90, "has_fast_f64": False}
+A100 = {"capability": 80, "has_fast_f64": True}
+T4 = {"capability": 75, "has_fast_f64": False}
+N, ODD, LARGE = (4096, 4096), (4099, 4099), (8192, 8192)
+SPLIT, F64, OZAKI, TILES = "f16 split", "f64 tensor cores", "Ozaki, 14 moduli", "portable tiles"
 
 
 @pytest.fixture
-def run(nvrtc, monkeypatch):
-    """`run(capability, routine, type, *shapes)` gives the sources launched, and the names of the cuBLAS calls."""
+def run(nvrtc, monkeypatch, routes):
+    """`run(gpu, routine, type, *shapes)` gives the routes taken, and the kernels and their grids as `run.launched`."""
     from tilecli_cuda.device import CudaBuffer, CudaDevice
-    from tilecli_cuda.matrix import alarm, engine, ring
-
-    started = []
+    from tilecli_cuda.matrix import engine, status, tma_pipeline
 
     class StandIn(CudaDevice):
-        def __init__(self, capability, doubting, largest):
+        def __init__(self, capability, has_fast_f64, largest=1 << 40, clusters=66, demand=(), sets_status=None):
             self.info, self.selected = DeviceInfo("cuda", 0, "stand-in", True, 1 << 36), contextlib.nullcontext()
-            self.capability, self.processors, self.doubting = capability, 132, doubting
-            self.largest = largest
-            self.target = Target(dialects.with_ptx(dialects.CUDA, capability))
+            self.capability, self.has_fast_f64, self.processors = capability, has_fast_f64, 132
+            self.largest, self.clusters, self.demand, self.sets_status = largest, clusters, demand, sets_status
+            dialect = dialects.with_ptx(dialects.CUDA, capability)
+            self.target = Target(dialect if clusters else replace(dialect, clusters=False))
 
         def allocate(self, nbytes):
             if nbytes > self.largest:
                 raise DeviceMemoryError("out of memory")
             return CudaBuffer(SimpleNamespace(ptr=1 << 20, device_id=0, memset_async=lambda *_: None), nbytes)
 
-        def launcher(self, source, *_):
-            def start(words, *buffers):
-                started.append(source)
-                if source.name in self.doubting:  # it raises its last flag
-                    [buffer for buffer in buffers if hasattr(buffer, "byte")][-1].byte[0] = 1
+        def resident_clusters(self, *_):
+            return self.clusters
+
+        def launcher(self, source, groups, *_):
+            def start(arguments, *buffers):
+                taken.launched[source] = groups
+                if source.name == self.sets_status:
+                    next(buffer for buffer in buffers if hasattr(buffer, "byte")).byte[0] = 1
 
             return start
+
+        def read_flags(self, flags):
+            return CONTROL.pack(*self.demand) if self.demand else bytes(flags.nbytes)
 
         def upload(self, *_):
             pass
 
         wait = upload
 
-    def noting(name):
-        return lambda *_: started.append(SimpleNamespace(name=name))
-
-    monkeypatch.setattr(alarm, "_thread", threading.local())
-    monkeypatch.setattr(alarm, "PinnedFlag", lambda _: SimpleNamespace(address=0, byte=bytearray(1)))
-    cublas = SimpleNamespace(gemm=noting("gemm"), rank_update=noting("syrk"), symmetric_product=noting("symm"))
+    monkeypatch.setattr(status, "_thread", threading.local())
+    monkeypatch.setattr(status, "PinnedFlag", lambda _: SimpleNamespace(address=0, byte=bytearray(1)))
+    cublas = SimpleNamespace(**dict.fromkeys(["gemm", "rank_update", "symmetric_product"], lambda *_: None))
     monkeypatch.setattr(engine, "cublas_of", lambda _: cublas)
-    monkeypatch.setattr(ring, "encode_tensor_map", lambda *_: bytes(128))
+    monkeypatch.setattr(tma_pipeline, "encode_tensor_map", lambda *_: bytes(128))
 
-    def launches(capability, routine, name, *shapes, doubting=(), largest=1 << 40):
-        device, dtype = StandIn(capability, doubting, largest), dtypes.BY_NAME[name]
+    def taken(gpu, routine, name, *shapes, **traits):
+        device, dtype, taken.launched = StandIn(**gpu, **traits), dtypes.BY_NAME[name], {}
         operands = [graph.array(index, dtype, shape) for index, shape in enumerate(shapes)]
         node = commands.find(routine).function(*operands, **({} if routine == "gemm" else {"uplo": "lower"}))
         views = [device.empty(each.dtype, each.shape) for each in (*operands, node)]
-        started.clear()
         node.attribute.run(Executor(device), views[:-1], views[-1], saturate=False)
-        return started
+        return routes()
 
-    return launches
-
-
-def names(sources):
-    return ["map" if source.name.endswith("_map") else source.name for source in sources]
-
-
-N, ODD = (4096, 4096), (4099, 4099)
+    return taken
 
 
 @pytest.mark.parametrize(
     ("problem", "expected"),
     [
-        ((90, "trmm", "bf16", N, N), ["multiply_halves"]),
-        ((90, "syrk", "f16", ODD), ["map", "multiply_halves"]),
-        ((90, "gemm", "e4m3", N, N), ["map", "map", "multiply_halves"]),
-        ((90, "trmm", "bf16", (4096, 64, 64), (4096, 64, 64)), ["multiply_small_halves"]),
-        ((90, "trmm", "f32", ODD, ODD), [*SPLIT, *SPLIT, "multiply_halves"]),
-        ((90, "syrk", "f32", N), [*SPLIT, "multiply_halves"]),
-        ((90, "hemm", "c64", N, N), ["map", *SPLIT, *SPLIT, "multiply_halves"]),
-        ((90, "trmm", "f32", N, (4096, 64)), ["multiply_doubles"]),
-        ((90, "symm", "f64", N, (4096, 64)), ["multiply_doubles"]),
-        ((90, "symm", "f64", N, N), ["map", *RESIDUES]),
-        ((90, "symm", "f64", (2048, 2048), (2048, 2048)), ["map", "gemm", "map"]),
-        ((90, "symm", "f64", N, (4096, 512)), ["symm", "map"]),
-        ((90, "symm", "f64", (2047, 2047), (2047, 2047)), ["map", "multiply_doubles"]),
-        ((90, "herk", "c128", (2048, 2048)), RESIDUES[1:]),
-        ((90, "syrk", "f64", ODD), RESIDUES[1:3] + RESIDUES[4:]),
-        ((90, "herk", "c128", (1024, 1024)), ["syrk", "map"]),
-        ((90, "herk", "c128", (2048, 64)), ["multiply_doubles"]),
-        ((90, "gemm", "f64", (8192, 8192), (8192, 8192)), RESIDUES),
-        ((90, "gemm", "f64", (2, *ODD), (2, *ODD)), RESIDUES * 2),
-        ((90, "trmm", "c128", N, N), [*RESIDUES, "multiply_doubles"]),
-        ((90, "trsm", "f64", N, N), ["solve_doubles"]),
-        ((90, "trsm", "f32", (99, 4, 4), (99, 4, 4)), ["small_matrices"]),
-        ((90, "syrk", "f32", (512, 262144)), ["gemm", "map"]),
-        ((90, "trsm", "f32", N, (4096,)), ["solve_doubles"]),
-        ((90, "trsm", "f32", (4096, 64, 64), (4096, 64, 64)), ["solve_doubles"]),
-        ((90, "trsm", "f64", (8192, 8192), (8192, 8192)), ["solve_doubles", *RESIDUES] * 3 + ["solve_doubles"]),
-        (
-            (90, "trsm", "f32", (2048, 2048), (2048, 8192)),
-            ["solve_doubles", *SPLIT, *SPLIT, "multiply_halves", "solve_doubles"],
-        ),
-        ((80, "trmm", "f32", (1024, 1024), (1024, 4096)), ["map", "gemm", "gemm", "gemm", "map"]),
-        ((80, "syrk", "f64", N), ["syrk", "map"]),
-        ((80, "trsm", "f32", N, (4096, 64)), ["solve_tiles"]),
-        ((80, "trmm", "bf16", (4096, 64, 64), (4096, 64, 64)), ["multiply_tiles"]),
+        ((H100, "trmm", "bf16", N, N), {"bf16 tensor cores"}),
+        ((H100, "gemm", "e4m3", N, N), {"f16 tensor cores"}),
+        ((H100, "trmm", "f32", ODD, ODD), {SPLIT}),
+        ((H100, "hemm", "c64", N, N), {SPLIT}),
+        ((H100, "trsm", "f32", (2048, 2048), (2048, 8192)), {SPLIT, F64}),
+        ((H100, "trmm", "f32", N, (4096, 64)), {F64}),
+        ((H100, "trsm", "f32", (4096, 64, 64), (4096, 64, 64)), {F64}),
+        ((H100, "trsm", "f32", (99, 4, 4), (99, 4, 4)), {"a thread to each column"}),
+        ((H100, "syrk", "f32", (512, 262144)), {"cuBLAS"}),
+        ((H100, "symm", "f64", N, N), {OZAKI}),
+        ((H100, "gemm", "f64", (2, *ODD), (2, *ODD)), {OZAKI}),
+        ((H100, "trmm", "c128", N, N), {OZAKI}),
+        ((H100, "trsm", "f64", LARGE, LARGE), {OZAKI, F64}),
+        ((H100, "symm", "f64", N, (4096, 512)), {"cuBLAS"}),
+        ((H100, "herk", "c128", (2048, 64)), {F64}),
+        ((A100, "trmm", "f32", (1024, 1024), (1024, 4096)), {"cuBLAS"}),
+        ((A100, "trsm", "f32", N, (4096, 64)), {TILES}),
+        ((A100, "trmm", "bf16", (4096, 64, 64), (4096, 64, 64)), {TILES}),
     ],
 )
 def test_routes(run, problem, expected):
-    assert names(run(*problem)) == expected
+    assert set(run(*problem)) == expected
 
 
-def test_uneven_lines_are_checked(run, nvrtc):
-    sources = run(90, "gemm", "f64", N, N, doubting=["measure_lines"])
-    assert names(sources) == [*RESIDUES[:4], "check_sizes", *RESIDUES[4:]]
-    assert nvrtc(sources[4].text, "90a").startswith(b"\x7fELF")
+@pytest.mark.parametrize("name", ["bf16", "f32", "c64"])
+@pytest.mark.parametrize("routine", ["trmm", "trsm", "symm"])
+@pytest.mark.parametrize("shapes", [(N, N), (N, (4096, 64)), ((512, 64, 64), (512, 64, 64)), ((300, 300), (300, 300))])
+def test_a_hopper_with_slow_f64_keeps_narrower_work_off_it(run, routine, name, shapes):
+    taken = run(H20, routine, name, *shapes)
+    assert F64 not in taken
+    assert shapes != (N, N) or taken.keys() & {SPLIT, "bf16 tensor cores"}
 
 
-def test_a_routine_tries_residues_no_more_once_they_give_way(run):
-    got = names(run(90, "trsm", "f64", (8192, 8192), (8192, 8192), doubting=["measure_lines", "check_sizes"]))
-    assert got[:6] == ["solve_doubles", *RESIDUES[:4], "check_sizes"]
-    assert set(got[6:]) == {"solve_doubles", "gemm", "map"}
+def test_a_hopper_with_slow_f64_takes_residues_sooner(run):
+    problem = "gemm", "f64", (1024, 1024), (1024, 1024)
+    assert set(run(H20, *problem)) == {OZAKI} != set(run(H100, *problem))
+
+
+def test_a_persistent_kernel_starts_only_the_clusters_that_fit_at_once(run):
+    run(H100, "gemm", "bf16", N, N, clusters=57)
+    assert [*run.launched.values()] == [2 * 57]
+    for name in ("bf16", "f32", "f64"):
+        run(H100, "gemm", name, N, N, clusters=0)
+        assert not any("#define CLUSTER 2" in source.text for source in run.launched)
+
+
+def demand(*shares):
+    """What the estimate reports if these shares of a product of order 8192 need over 14, 15 and more moduli."""
+    return [int(share * 8192**3 / BLOCK**2) for share in (*shares, *[0] * len(COUNTS))][: len(COUNTS)]
+
+
+def test_the_count_of_moduli_follows_the_data(run):
+    problem = H100, "gemm", "f64", LARGE, LARGE
+    assert run(*problem, demand=demand(1, 0.5)) == {"Ozaki, 16 moduli": 0}
+    assert run(*problem, demand=demand(1, *[1 / 128] * 6)) == {"Ozaki, 15 moduli": 1 / 128}
+    assert run(*problem, demand=demand(*[0.9] * 7)) == {"cuBLAS": 0}
 
 
 def test_a_product_whose_residues_do_not_fit_stays_whole(run):
-    assert names(run(90, "gemm", "f64", N, N, largest=8 * 4096**2)) == [*MEASURE, "gemm", "map"]
+    assert set(run(H100, "gemm", "f64", N, N, largest=8 * 4096**2)) == {"cuBLAS"}
 
 
-def test_a_doubtful_split_is_done_again_in_f64(run):
-    assert names(run(90, "syrk", "f32", N, doubting=["multiply_halves"])) == [
-        *SPLIT,
-        "multiply_halves",
-        "multiply_doubles",
-        "map",
-    ]
+def test_a_split_that_objects_is_done_again_in_f64(run):
+    assert run(H100, "syrk", "f32", N, sets_status="split_f32") == {SPLIT: 1, F64: 0}
 
 
 @pytest.mark.parametrize(
-    "problem",
+    ("problem", "traits"),
     [
-        (90, "trmm", "bf16", N, N),
-        (90, "syrk", "f16", (99, 15, 15)),
-        (90, "symm", "f64", (99, 99), (99, 99)),
-        (90, "herk", "c64", N),
-        (90, "syrk", "f64", N),
-        (90, "trmm", "c128", N, N),
-        (90, "trmm", "c64", (99, 99), (99, 9)),
-        (90, "trsm", "f64", N, (4096, 64)),
-        (75, "trsm", "f32", N, (4096, 9)),
-        (75, "trmm", "f16", (9, 9), (9, 9)),
+        ((H100, "trmm", "bf16", N, N), {}),
+        ((H100, "syrk", "f16", (99, 15, 15)), {}),
+        ((H100, "symm", "f64", (99, 99), (99, 99)), {}),
+        ((H100, "trsm", "c64", (2048, 2048), (2048, 8192)), {}),
+        ((H100, "syrk", "f64", LARGE), {}),
+        ((H100, "gemm", "c128", LARGE, LARGE), {"demand": demand(1, 1, 1, *[0.01] * 4)}),
+        ((T4, "trsm", "f32", N, (4096, 9)), {}),
+        ((T4, "trmm", "f16", (9, 9), (9, 9)), {}),
     ],
 )
-def test_the_kernels_compile(run, nvrtc, problem):
-    for source in set(run(*problem)):
-        assert nvrtc(source.text, "90a" if problem[0] == 90 else str(problem[0])).startswith(b"\x7fELF")
+def test_the_kernels_compile(run, nvrtc, problem, traits):
+    run(*problem, **traits)
+    for source in run.launched:
+        assert nvrtc(source.text, "90a" if problem[0] is H100 else "75").startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize(("side", "lower_only", "parts"), [(0, False, 1), (1, False, 2), (-1, False, 1), (0, True, 2)])

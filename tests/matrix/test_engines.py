@@ -17,13 +17,14 @@ from matrix_support import (
     skip_on_pocl,
     wide,
 )
-from support import normal
+from support import TYPES, normal
 from tilecli import host
 from tilecli.matrix import blocks, tiled
 from tilecli.matrix.engine import Engine
 from tilecli.matrix.problems import Factor
 from tilecli.matrix.tiled import TiledEngine
 from tilecli.runtime.executor import Executor
+from tilecli_kernels import dtypes
 
 
 def test_a_backend_without_an_engine_has_every_routine(rng, needs, monkeypatch):
@@ -115,32 +116,45 @@ def test_a_chained_solve(rng, needs, monkeypatch):
 
 
 @pytest.mark.parametrize(("name", "doubled"), [("f32", False), ("c64", True)])
-def test_the_split_into_halves(rng, needs, name, doubled):
-    """Its kernel is portable, so any OpenCL device can show what Hopper is fed."""
+def test_the_slices_of_f32(rng, needs, name, doubled):
+    """The kernel that splits is portable, so any OpenCL device can show what Hopper is fed."""
     pytest.importorskip("cupy", reason="CuPy is not installed")
-    from tilecli_cuda.matrix.halves import split
+    from tilecli_cuda.matrix.split_f32 import CONTROL, Survey, split
+    from tilecli_cuda.matrix.workspace import Workspace
 
-    executor = Executor(needs("opencl"))
-    given = (normal(rng, (1, 70, 100), name) * 2.0 ** rng.integers(-100, 100, (1, 70, 1))).astype(
-        "c8" if doubled else "f4"
-    )
+    executor, parts = Executor(needs("opencl")), 1 + doubled
+    given = (normal(rng, (1, 70, 300), name) * 2.0 ** rng.integers(-80, 80, (1, 70, 1))).astype(TYPES[name])
     given[0, 3, 5] *= 2.0**-35
-    given[0, 4] = 0
-    view = executor.fetch(host.from_numpy(given))
-    operand, facts = split(TiledEngine(executor.device), Factor(view), view.dtype, doubled=doubled)
-    high, low = wide(host.as_numpy(executor.to_host(operand.view)))
-    peaks, lost = host.as_numpy(executor.to_host(facts)).view("f4")[0, :70].T
+    given[0, 4:6] = 0
+    given[0, 5, 77] = 3
+    given[..., :66] *= np.arange(70)[:, None] == 3
+    device, factor = executor.device, Factor(executor.fetch(host.from_numpy(given)))
+    workspace = Workspace(CONTROL.size)
+    survey = Survey.within(workspace, factor)
+    flags = [workspace.zeros(device), device.zeros(dtypes.BOOL, ())]
 
+    def slices(dtype):
+        operand = split(device, factor, factor.view.dtype, dtype, survey, flags, doubled)
+        return wide(host.as_numpy(executor.to_host(operand.view)))
+
+    high, low = slices(dtypes.F16)
+    lines = host.as_numpy(executor.to_host(flags[0]))[survey.lines :][: 70 * 32].view("u4").reshape(70, 8)
     reals = given[0].view("f4")
-    assert (peaks == abs(reals).max(1)).all()
-    assert list(lost.view("u4")) == [given.itemsize // 4 * (row == 3) for row in range(70)]
+    peaks = abs(reals).max(1)
     want = wide(reals) * 2.0 ** (15 - np.frexp(wide(peaks))[1][:, None])
+    assert (lines[:, 0].view("f4") == peaks).all()
+    assert (abs(1024 * lines[:, 1] - 1024 * 5 - abs(want).sum(1)) <= 1024 * 5).all()
+    assert [*np.flatnonzero(lines[:, 2]), *np.flatnonzero(lines[:, 3])] == [3, 5]
+    assert (2**31 - 1 - lines[0, 6], lines[0, 7]) == (66 * parts, 300 * parts)
     if doubled:
         re, im = want[:, ::2], want[:, 1::2]
-        want = np.stack([np.stack([re, -im], -1), np.stack([im, re], -1)], 1).reshape(140, 200)
+        want = np.stack([np.stack([re, -im], -1), np.stack([im, re], -1)], 1).reshape(140, 600)
     joined = high + low / 2048
     assert (abs(joined[:, : want.shape[1]] - want) <= np.maximum(2.0**-23 * abs(want), 2.0**-36)).all()
     assert not joined[:, want.shape[1] :].any()
+
+    device.upload(host.from_numpy(np.ones(1, "u4")).memory, flags[0].memory, 8, 4)  # as if a tile were marked
+    assert (slices(dtypes.BF16).sum(0)[:, : want.shape[1]] == want * 2.0**36).all()
 
 
 def test_the_cpu_s_blas_loads_alone_and_leaves_scipy_whole():

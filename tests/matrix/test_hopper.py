@@ -16,26 +16,17 @@ from matrix_support import (
     on_the_device,
     poisoned,
     triangle,
-    wide,
 )
 from support import assert_same, normal
-from tilecli_kernels.matrix.ring import Ring
+from tilecli_kernels.matrix.hopper.tma_pipeline import Pipeline
 
 CUDA = {"backend": "cuda"}
 
 
 @pytest.fixture
 def splitting(engine, monkeypatch):
-    """Splits whatever may be split. The list gains True for each second try."""
-    verdicts, went_wrong = [], engine.HopperEngine.went_wrong
-
-    def noted(self, result):
-        verdicts.append(went_wrong(self, result))
-        return verdicts[-1]
-
+    """Splits whatever may be split."""
     monkeypatch.setattr(engine, "repays_split", lambda product, processors: True)
-    monkeypatch.setattr(engine.HopperEngine, "went_wrong", noted)
-    return verdicts
 
 
 def check_products(rng, name, order, columns):
@@ -55,12 +46,14 @@ def check_products(rng, name, order, columns):
     ("name", "columns", "cluster"),
     [("bf16", 256, 2), ("f16", 128, 1), ("e4m3", 64, 1), ("f32", 128, 2), ("f32", 64, 1), ("c64", 128, 2)],
 )
-def test_sixteen_bit_and_split_products(rng, engine, splitting, monkeypatch, name, columns, cluster):
+def test_sixteen_bit_and_split_products(rng, engine, splitting, routes, monkeypatch, name, columns, cluster):
+    from tilecli_cuda.matrix import tma_pipeline
+
     monkeypatch.setattr(
-        engine.halves, "choose_ring", lambda _, dtype, split, __: Ring(dtype.name, 1 + split, columns, cluster)
+        tma_pipeline, "choose", lambda _, __, dtype, slices: Pipeline(dtype.name, slices, columns, cluster)
     )
     check_products(rng, name, 597, 307)
-    assert not any(splitting)
+    assert max(routes().values()) < 1e-3
     for uplo in ("lower", "upper"):
         check_poisoned_row(rng, name, 597, 40, uplo, **CUDA)
 
@@ -70,7 +63,7 @@ def test_sixteen_bit_and_split_products(rng, engine, splitting, monkeypatch, nam
     [("bf16", 16, 16), ("f16", 32, 24), ("bf16", 64, 64), ("e5m2", 40, 136), ("f16", 200, 16)],
 )
 def test_sixteen_bit_products_in_small_tiles(rng, engine, monkeypatch, name, order, columns):
-    monkeypatch.setattr(engine, "SMALL_HALVES", 400)
+    monkeypatch.setattr(engine, "SMALL_F16", 400)
     check_products(rng, name, order, columns)
     for uplo in ("lower", "upper"):
         check_poisoned_row(rng, name, order, columns, uplo, **CUDA)
@@ -89,7 +82,7 @@ def test_products_and_solves_in_f64(rng, engine, monkeypatch, name, size):
     monkeypatch.setattr(engine, "repays_split", lambda product, processors: False)
     for chooser in ("product_tile", "solve_tile"):
         monkeypatch.setattr(
-            engine.doubles, chooser, lambda problem, *_: engine.doubles.fitted(size, problem.working, 99)
+            engine.gemm_f64, chooser, lambda problem, *_: engine.gemm_f64.fitted(size, problem.working, 99)
         )
     check_products(rng, name, 277, 139)
     check_products(rng, name, 276, 140)
@@ -136,33 +129,3 @@ def test_what_cublas_takes_from_arrays_on_the_device(rng, engine, monkeypatch, n
     for got, count in [(routine(stored, b, uplo=uplo), 2560), (tilecli.syrk(b[:800]), 2 * 800 - 1)]:
         assert np.isnan(got).sum() == count
         assert_same(got, got)
-
-
-@pytest.mark.parametrize("positive", [False, True])
-def test_a_split_product_is_as_accurate_as_sgemm(rng, splitting, positive):
-    import cupy
-
-    for depth in (256, 8192):
-        a, b = (normal(rng, shape, "f32") for shape in ((1024, depth), (depth, 1024)))
-        a, b = (abs(a), abs(b)) if positive else (a, b)
-        results = tilecli.gemm(a, b, **CUDA), (cupy.asarray(a) @ cupy.asarray(b)).get()
-        ours, theirs = (np.linalg.norm(result - wide(a) @ wide(b)) for result in results)
-        assert ours < 2 * theirs
-    assert not any(splitting)
-
-
-@pytest.mark.parametrize(("a_scale", "b_scale"), [(1e-30, 1e30), (1e-38, 1e36), (1e18, 1e18), (1e-15, 1e-15)])
-def test_a_split_takes_any_scale(rng, splitting, a_scale, b_scale):
-    a, b = ((rng.standard_normal((300, 300)) * scale).astype("f4") for scale in (a_scale, b_scale))
-    assert_close(tilecli.gemm(a, b, **CUDA), wide(a) @ wide(b), abs(wide(a)) @ abs(wide(b)), 300, "f32")
-    assert not any(splitting)
-
-
-def test_a_split_that_loses_a_term_that_matters_is_done_again(rng, splitting):
-    a, b = normal(rng, (300, 300), "f32"), np.eye(300, dtype="f4")
-    a[17, 5] *= 2.0**-33
-    assert tilecli.gemm(a, b, **CUDA)[17, 5] == a[17, 5]
-    assert splitting == [True]
-    b = normal(rng, (300, 300), "f32")
-    assert_close(tilecli.gemm(a, b, **CUDA), wide(a) @ wide(b), abs(wide(a)) @ abs(wide(b)), 300, "f32")
-    assert splitting == [True, False]

@@ -1,16 +1,17 @@
 """What a backend supplies for matrix work: a GEMM, triangular leaves, and whatever it would rather take whole."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 
 from tilecli.backend.protocol import Device
-from tilecli.matrix import elements, sweeps
+from tilecli.matrix import elements, routes, sweeps
 from tilecli.matrix.problems import Product, Solve, diagonal_of
 from tilecli.views import View
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 
 
-class Alarm:
+class StatusFlag:
     """A flag on the device that kernels may set."""
 
     def __init__(self, device: Device) -> None:
@@ -23,7 +24,7 @@ class Alarm:
             self._flag = self._lowered()
         return self._flag
 
-    def rang(self) -> bool:
+    def is_set(self) -> bool:
         """Whether it was set since the last call. This waits for the device only if it was armed."""
         flag, self._flag = self._flag, None
         return flag is not None and self._is_raised(flag)
@@ -41,9 +42,9 @@ class Engine:
     Every view lies on the device and is (batch, rows, columns), none of them 0 or over 2**30. An operand's strides may
     be anything, 0 included, and its type any of the eight.
 
-    A fast path may get rare input wrong if that is noticed: it sets `alarm`, or, where the fault shows as a NaN in a
-    product, says so with `unchecked`. The work is then done again with `careful` set. From then on a NaN or an infinity
-    must reach only the results that depend on it, and a solve must divide by its diagonal.
+    A fast path may get rare input wrong if that is noticed: it sets the status flag `alarm`, or, where the fault shows
+    as a NaN in a product, says so with `unchecked`. The work is then done again with `careful` set. From then on a NaN
+    or an infinity must reach only the results that depend on it, and a solve must divide by its diagonal.
     """
 
     # The order at which the recursion over a triangle stops.
@@ -53,9 +54,21 @@ class Engine:
     at_home = False
     # Set by a path that may leave NaNs where none belong, or spell them its own way.
     unchecked = False
+    # What the job's record calls this engine's work, unless it says more through `note`.
+    route = "built-in"
 
     def __init__(self, device: Device) -> None:
-        self.device, self.alarm = device, Alarm(device)
+        self.device, self.alarm = device, StatusFlag(device)
+
+    @cached_property
+    def notes(self) -> list[routes.Note]:
+        return []
+
+    def note(
+        self, route: str, problem: Product | Solve, redone: routes.Redone = 0.0, counters: View | None = None
+    ) -> None:
+        """Tells the job's record which route took a problem."""
+        self.notes.append(routes.Note(route, problem.multiplications, redone, counters))
 
     def side_by_side(self, extents: tuple[int, int, int]) -> AbstractContextManager[None]:
         """A block in which several threads, each with an engine, work on matrices of these extents."""
@@ -66,7 +79,7 @@ class Engine:
         return False
 
     def take_solve(self, problem: Solve) -> bool:
-        """Likewise; x has the working type. Whoever solves must leave a NaN or set the alarm at a zero pivot."""
+        """Likewise; x has the working type. Whoever solves must leave a NaN or set `alarm` at a zero pivot."""
         return False
 
     def factor_type(self, product: Product) -> DType | None:
@@ -93,4 +106,4 @@ class Engine:
         if self.unchecked:
             self.unchecked = False
             elements.detect(self.device, elements.has_nan, [result], self.alarm.arm())
-        return self.alarm.rang()
+        return self.alarm.is_set()

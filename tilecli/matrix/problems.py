@@ -90,6 +90,12 @@ class Product(NamedTuple):
         return self.out.shape[-2], self.out.shape[-1], self.a.view.shape[-1]
 
     @property
+    def multiplications(self) -> float:
+        """The products of elements that it needs; a triangle has half a square's."""
+        halved = self.a.form == "triangular" or self.upper != "product"
+        return self.out.size * self.extents[2] / (1 + halved)
+
+    @property
     def is_bare(self) -> bool:
         """Whether it only sets or adds to an `out` of the working type, as BLAS does."""
         adds = self.beta == 0 or (self.beta == 1 and is_same(self.c, self.out))
@@ -162,6 +168,10 @@ class Solve(NamedTuple):
     @property
     def extents(self) -> tuple[int, int, int]:
         return self.x.shape[-2], self.x.shape[-1], self.x.shape[-2]
+
+    @property
+    def multiplications(self) -> float:
+        return self.x.size * self.extents[2] / 2
 
     @property
     def views(self) -> tuple[View, ...]:

@@ -3,10 +3,11 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 
-from tilecli.matrix import blocks, elements
+from tilecli.matrix import blocks, elements, routes
 from tilecli.matrix.engine import Engine
 from tilecli.matrix.problems import LONGEST, Factor, Problem, Product, Solve, diagonal_of
 from tilecli.views import View
+from tilecli_kernels.geometry import Geometry
 
 
 class ZeroPivotError(Exception):
@@ -14,19 +15,27 @@ class ZeroPivotError(Exception):
 
 
 def guarded(engine: Engine, work: Callable[[], None], result: View, pivots: Factor | None = None) -> None:
-    """`work` fills `result`, and changes nothing that it reads."""
+    """Runs `work`, which fills `result` and changes nothing that it reads, and again with care if the engine asks."""
     work()
-    if not engine.went_wrong(result):
-        return
-    if pivots and pivots.diagonal == "non-unit":
-        elements.detect(engine.device, elements.is_zero, [diagonal_of(pivots.view)], engine.alarm.arm())
-        if engine.alarm.rang():
-            raise ZeroPivotError
-    if not engine.careful:
-        engine.careful = True
-        work()
-        engine.alarm.rang()
-    elements.copy(engine.device, result, result)  # spells each NaN as every other operation does
+    if engine.went_wrong(result):
+        if pivots and pivots.diagonal == "non-unit":
+            elements.detect(engine.device, elements.is_zero, [diagonal_of(pivots.view)], engine.alarm.arm())
+            if engine.alarm.is_set():
+                raise ZeroPivotError
+        if not engine.careful:
+            _record_routes(engine, result, abandoned=True)
+            engine.careful = True
+            work()
+            engine.alarm.is_set()
+        elements.copy(engine.device, result, result)  # spells each NaN as every other operation does
+    _record_routes(engine, result)
+
+
+def _record_routes(engine: Engine, result: View, *, abandoned: bool = False) -> None:
+    """An engine that names no routes has only one, so any weight gives it the whole share."""
+    notes = engine.notes or [routes.Note(engine.route, result.size)]
+    routes.record(engine.device, [routes.Note(*note[:2], 1.0) for note in notes] if abandoned else notes)
+    engine.notes.clear()
 
 
 def sum_terms(engine: Engine, product: Product, terms: Iterable[Product]) -> None:
@@ -69,17 +78,9 @@ def _flattened(problem: Problem) -> Iterator[Problem]:
     if len(views[0].shape) == 3:
         yield _unbatched(problem)
         return
-    axes: list[tuple[int, list[int]]] = []
-    for axis, extent in enumerate(views[0].shape[:-2]):
-        steps = [view.strides[axis] for view in views]
-        if axes and axes[-1][1] == [step * extent for step in steps]:
-            axes[-1] = axes[-1][0] * extent, steps
-        elif extent > 1:
-            axes.append((extent, steps))
-    if not axes:
-        yield problem.over(*[_batched(view, 1, 0, 0) for view in views])
-        return
-    *outer, (count, steps) = sorted(axes)
+    merged = Geometry(views[0].shape[:-2], tuple([view.strides[:-2] for view in views])).merged()
+    *outer, (count, steps) = sorted(zip(merged.shape, zip(*merged.strides, strict=True), strict=True))
+    steps = steps if count > 1 else (0,) * len(views)
     for index in itertools.product(*(range(extent) for extent, _ in outer)):
         shifts = (sum(i * each[n] for i, (_, each) in zip(index, outer, strict=True)) for n in range(len(views)))
         batched = [_batched(view, count, step, shift) for view, step, shift in zip(views, steps, shifts, strict=True)]

@@ -9,8 +9,8 @@ from tilecli.views import View
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.geometry import rounded_up
-from tilecli_kernels.matrix import tiles
-from tilecli_kernels.matrix.template import EVERYWHERE, FINISH, MATRIX, UPPERS
+from tilecli_kernels.matrix.portable import tiles
+from tilecli_kernels.matrix.template import EPILOGUE, EVERYWHERE, MATRIX, UPPERS
 
 # One warp runs the substitution, unrolled; a longer one waits on the instruction cache.
 _SOLVED_AT_ONCE = 16
@@ -20,41 +20,41 @@ _LONGEST_COLUMN, _LONGEST_COLUMN_BYTES = 48, 384
 _WIDE_THREADS = 128
 
 
-def matrix_words(view: View) -> bytes:
+def matrix_arguments(view: View) -> bytes:
     """The kernels' `Matrix`, for a general one."""
     return MATRIX.pack(view.offset, *view.strides, *view.shape[1:], EVERYWHERE, 0, 0)
 
 
-def factor_words(factor: Factor) -> bytes:
+def factor_arguments(factor: Factor) -> bytes:
     """The kernels' `Matrix`, for a general or lower triangular factor."""
     view = factor.view
     reach = EVERYWHERE if factor.form == "general" else 0 if factor.diagonal == "non-unit" else -1
     return MATRIX.pack(view.offset, *view.strides, *view.shape[1:], reach, factor.diagonal == "unit", factor.conjugated)
 
 
-def finish_words(product: Product) -> bytes:
-    """The kernels' `Finish`."""
+def epilogue_arguments(product: Product) -> bytes:
+    """The kernels' `Epilogue`."""
     upper = product.upper if product.upper != "kept" else "zeros" if product.c is None else "addend"
     alpha, beta = product.alpha, product.beta
     scalars = alpha.real, alpha.imag, beta.real, beta.imag
-    return FINISH[product.working.is_wide].pack(UPPERS[upper], product.hermitian, beta != 0, *scalars)
+    return EPILOGUE[product.working.is_wide].pack(UPPERS[upper], product.hermitian, beta != 0, *scalars)
 
 
-def product_words(product: Product) -> bytes:
-    """The `Matrix` of a, b, c and out, then the `Finish`."""
-    results = matrix_words(product.c or product.out) + matrix_words(product.out)
-    return factor_words(product.a) + factor_words(product.b) + results + finish_words(product)
+def product_arguments(product: Product) -> bytes:
+    """The `Matrix` of a, b, c and out, then the `Epilogue`."""
+    results = matrix_arguments(product.c or product.out) + matrix_arguments(product.out)
+    return factor_arguments(product.a) + factor_arguments(product.b) + results + epilogue_arguments(product)
 
 
-def _pivot_words(a: Factor) -> bytes:
+def _pivot_arguments(a: Factor) -> bytes:
     """Likewise for a solve, where rows past the end get a pivot of 1 too."""
     reach = 0 if a.diagonal == "non-unit" else -1
     return MATRIX.pack(a.view.offset, *a.view.strides, *a.view.shape[1:], reach, 1, a.conjugated)
 
 
-def solve_words(working: DType, alpha: complex, chains: int) -> bytes:
+def solve_arguments(working: DType, alpha: complex, chains: int) -> bytes:
     """What follows the matrices in a solve's arguments."""
-    return FINISH[working.is_wide].pack(0, 0, 0, alpha.real, alpha.imag, 0, 0) + struct.pack("q", chains)
+    return EPILOGUE[working.is_wide].pack(0, 0, 0, alpha.real, alpha.imag, 0, 0) + struct.pack("q", chains)
 
 
 class TiledEngine(Engine):
@@ -111,11 +111,17 @@ class TiledEngine(Engine):
         source = tiles.small_source(
             self.device.target.dialect, product.working, teams, ports, out.dtype, product.saturate, solving
         )
-        words = (_pivot_words if solving else factor_words)(a) + factor_words(b) + matrix_words(c) + matrix_words(out)
+        arguments = (
+            (_pivot_arguments if solving else factor_arguments)(a)
+            + factor_arguments(b)
+            + matrix_arguments(c)
+            + matrix_arguments(out)
+        )
         strips = out.shape[0] * -(-out.shape[2] // teams.order)
         buffers = [view.memory for view in (a.view, b.view, c, out, self.alarm.arm() if solving else out)]
-        words += finish_words(product) + struct.pack("q", strips)
-        self.device.launch(source, -(-strips // teams.number), buffers, words)
+        arguments += epilogue_arguments(product) + struct.pack("q", strips)
+        self.note("a thread to each column", product)
+        self.device.launch(source, -(-strips // teams.number), buffers, arguments)
 
     def tile(self, working: DType, rows: int, columns: int, few: bool = False) -> tiles.Tile:
         return tiles.choose_tile(working, rows, columns, self.device.target.max_threads, few)
@@ -131,7 +137,10 @@ class TiledEngine(Engine):
             self.device.target.dialect, product.working, tile, ports, out.dtype, product.saturate
         )
         groups = batch * -(-rows // tile.rows) * -(-columns // tile.columns)
-        self.device.launch(source, groups, [a.view.memory, b.view.memory, c.memory, out.memory], product_words(product))
+        self.note("portable tiles", product)
+        self.device.launch(
+            source, groups, [a.view.memory, b.view.memory, c.memory, out.memory], product_arguments(product)
+        )
 
     def solve_tiles(self, problem: Solve, *, chained: bool = False) -> None:
         """A solve of any order in one launch.
@@ -143,11 +152,14 @@ class TiledEngine(Engine):
         batch, rows, columns = x.shape
         tile = self.tile(working, rows, min(columns, 32) if rows > 64 else columns)._replace(depth=_SOLVED_AT_ONCE)
         groups = chains = batch * -(-columns // tile.columns)
-        counters = alarm = self.alarm.arm()
+        counters = status = self.alarm.arm()
         if chained:
             groups *= -(-rows // tile.rows)
             counters = self.device.zeros(dtypes.I32, (1 + chains,))
         source = tiles.solve_source(self.device.target.dialect, working, tile, a.view.port, b.port, chained)
-        words = _pivot_words(a) + matrix_words(b) + matrix_words(x) + solve_words(working, alpha, chains)
-        buffers = [a.view.memory, b.memory, x.memory, alarm.memory, counters.memory]
-        self.device.launch(source, groups, buffers, words)
+        arguments = (
+            _pivot_arguments(a) + matrix_arguments(b) + matrix_arguments(x) + solve_arguments(working, alpha, chains)
+        )
+        buffers = [a.view.memory, b.memory, x.memory, status.memory, counters.memory]
+        self.note("portable tiles", problem)
+        self.device.launch(source, groups, buffers, arguments)

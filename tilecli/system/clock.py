@@ -1,7 +1,8 @@
-"""Measures the time that a job spends in each of its stages."""
+"""Measures the time that a job spends in each of its stages, and its matrix arithmetic on each route."""
 
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -19,6 +20,8 @@ class Clock:
         self.overlapped: set[Stage] = set()
         # The time so far of the stages inside the one that is open.
         self.nested = 0.0
+        # The multiplications that each route took, and those of them that were then done again.
+        self.routes, self.redone = defaultdict[str, float](float), defaultdict[str, float](float)
         self._lock = threading.Lock()
 
     @contextmanager
@@ -37,6 +40,14 @@ class Clock:
                 self.nested += seconds / workers
                 if seconds and workers > 1:
                     self.overlapped.add(name)
+            for route, multiplications in worker.routes.items():
+                self.routes[route] += multiplications
+                self.redone[route] += worker.redone[route]
+
+    def route_shares(self) -> list[dict[str, object]]:
+        """Each route's share of the arithmetic, the largest first, and the share of its own that was done again."""
+        total, taken = sum(self.routes.values()), sorted(self.routes.items(), key=lambda item: -item[1])
+        return [{"route": name, "share": own / total, "redone": self.redone[name] / own} for name, own in taken if own]
 
 
 class _Stage:

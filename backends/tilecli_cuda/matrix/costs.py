@@ -1,21 +1,26 @@
 """Whether a product repays a route with passes of its own. The figures were measured on an H100 and an H200."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from tilecli.matrix.problems import Product
+from tilecli_kernels.dtypes import DType
 from tilecli_kernels.geometry import rounded_up
-from tilecli_kernels.matrix.residues import DEEPEST, plane_count
+from tilecli_kernels.matrix.hopper import ozaki, split_f32
 
 LEAST_RANK_UPDATE = 768
-# A shorter sum of f32 is more accurate than the halves that a split leaves.
+# A shorter sum of f32 is more accurate than two f16 slices.
 LEAST_SPLIT_DEPTH = 256
-# Shorter sums do not repay the passes of residues, nor smaller triangles their extra launches.
-LEAST_RESIDUE_DEPTH, LEAST_RESIDUE_ORDER = 1024, 2304
+# Shorter sums do not repay the passes of residues.
+LEAST_RESIDUE_DEPTH = 1024
+# Multiplications each microsecond, by whether the GPU has fast f64.
+_F64_RATE = {True: 28e6, False: 0.5e6}
 
 
 def repays_split(product: Product, processors: int) -> bool:
     (rows, columns, depth), batch, parts = product.extents, product.out.shape[0], product.working.parts
-    if depth < LEAST_SPLIT_DEPTH:
+    if not LEAST_SPLIT_DEPTH <= depth <= split_f32.LONGEST_SUM // parts:
         return False
     share = 0.55 if product.a.form == "triangular" or product.upper != "product" else 1.0
     waves = max(math.ceil(batch * -(-rows // 128) * -(-columns * parts // 128) * share / processors), 0.6)
@@ -24,18 +29,72 @@ def repays_split(product: Product, processors: int) -> bool:
     return split < product.out.size * depth * parts**2 * share / 25e6
 
 
-def repays_residues(product: Product, extra: float = 0) -> bool:
-    """For each matrix of the batch, with `extra` microseconds to make up for."""
-    (rows, columns, depth), working, triangular = product.extents, product.working, product.a.form == "triangular"
-    if not (LEAST_RESIDUE_ORDER if triangular else LEAST_RESIDUE_DEPTH) <= depth <= DEEPEST:
+class Work(NamedTuple):
+    """What the time of one matrix's product by residues depends on."""
+
+    working: DType
+    depth: int
+    # The elements of the factors that are read, and of the result, in whole tiles, and its multiplications.
+    factors: float
+    results: float
+    multiplications: float
+
+    @classmethod
+    def of(cls, product: Product) -> "Work":
+        (rows, columns, depth), triangular = product.extents, product.a.form == "triangular"
+        halved = triangular or product.upper != "product"
+        tiled = rounded_up(rows + halved * 256, 256) * rounded_up(columns, 256) / (1 + halved)
+        lines = rows / (1 + triangular) + columns * (not product.is_rank_update)
+        results = tiled * (1 + triangular)
+        return cls(
+            product.working,
+            depth // (1 + triangular),
+            lines * depth,
+            results,
+            product.multiplications / product.out.shape[0],
+        )
+
+    def in_f64(self, fast_f64: bool) -> float:
+        """Microseconds, as are the other times."""
+        return self.multiplications * self.working.parts**2 / _F64_RATE[fast_f64]
+
+    def by_planes(self, planes: int) -> float:
+        """The time to write so many planes of the factors, multiply them, and make results of them."""
+        moved = (self.factors + self.results) * (planes + self.working.size)
+        return 30 + moved / 2.6e6 + planes * self.results * (self.depth + 150) / 8.7e8
+
+    def to_estimate(self) -> float:
+        """The time to measure the factors and find what each block needs."""
+        return 50 + self.factors * 2 * self.working.size / 2.6e6 + self.results * (self.depth + 150) / 8.7e8
+
+
+def repays_residues(product: Product, fast_f64: bool, extra: float = 0) -> bool:
+    """Whether it does on data that need one modulus over the least, with `extra` microseconds to make up for."""
+    if not LEAST_RESIDUE_DEPTH <= product.extents[2] <= ozaki.LONGEST_SUM:
         return False
-    planes, share = plane_count(working), 0.5 if triangular or product.upper != "product" else 1
-    tiled = share * rounded_up(rows + (share < 1) * 256, 256) * rounded_up(columns, 256)
-    lines = rows / (1 + triangular) + columns * (not product.is_rank_update)
-    moved = lines * depth + tiled * (1 + 1.5 * triangular)
-    # Microseconds: launches and waits, the passes over factors and results, and the products; against f64's.
-    cost = 50 + moved * (planes + 2 * working.size) / 3e6 + (planes + triangular) * tiled * (depth + 150) / 8.7e8
-    return cost + extra < share * rows * columns * depth * working.parts**2 / 28e6
+    work = Work.of(product)
+    usual = work.to_estimate() + work.by_planes(ozaki.plane_count(work.working, ozaki.COUNTS[1]))
+    return usual + extra < work.in_f64(fast_f64)
+
+
+class Choice(NamedTuple):
+    """A count of moduli, and the share of the work that needs more."""
+
+    moduli: int
+    left_to_f64: float
+
+
+def best_moduli(work: Work, fast_f64: bool, demand: Sequence[int]) -> Choice | None:
+    """The quickest choice, or None if f64 alone is quicker. `demand` is that of ozaki.cu's `Control`."""
+
+    def time(choice: Choice) -> float:
+        # Even one block takes a multiprocessor its whole sum, and many go in smaller tiles than f64 would choose.
+        redoing = max(work.depth / 40, 1.15 * choice.left_to_f64 * work.in_f64(fast_f64)) if choice.left_to_f64 else 0
+        return work.by_planes(ozaki.plane_count(work.working, choice.moduli)) + redoing
+
+    shares = (min(terms * ozaki.BLOCK**2 / work.multiplications, 1.0) for terms in demand)
+    best = min(map(Choice, ozaki.COUNTS, shares), key=time)
+    return best if time(best) < work.in_f64(fast_f64) else None
 
 
 def suits_cublas(product: Product) -> bool:

@@ -2,41 +2,34 @@
 
 import ctypes
 import threading
-from functools import cache
+from functools import cache, partial
 
 import cupy
 
-from tilecli.backend import tape
 from tilecli.errors import DeviceError, DeviceMemoryError
+from tilecli.matrix import late_binding
 from tilecli.matrix.column_major import PREFIXES, Stored
+from tilecli.matrix.late_binding import scalar
 from tilecli.system import clock
-from tilecli.views import View
-from tilecli_cuda.device import CudaBuffer, CudaDevice
+from tilecli_cuda import libraries
+from tilecli_cuda.device import CudaDevice
 from tilecli_kernels import dtypes
-from tilecli_kernels.dtypes import DType
 
 _DATA_TYPES = {dtypes.F32: 0, dtypes.F64: 1, dtypes.F16: 2, dtypes.C64: 4, dtypes.C128: 5, dtypes.BF16: 14}
 _OPERATIONS = {"N": 0, "T": 1, "C": 2}
 _COMPUTE_32F, _COMPUTE_64F, _DEFAULT_ALGORITHM, _ALLOC_FAILED = 68, 70, -1, 3
-
-
-def _scalar(value: complex, dtype: DType) -> object:
-    return ((ctypes.c_double if dtype.is_wide else ctypes.c_float) * 2)(value.real, value.imag)
+_PEDANTIC_MATH = 2
 
 
 class Cublas:
-    def __init__(self, device: CudaDevice) -> None:
-        from cuda import pathfinder
+    """Its handle is pedantic, so that no variable in the environment can turn on TF32 or emulation."""
 
-        try:
-            self._library = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cublas").abs_path)
-        except (pathfinder.DynamicLibNotFoundError, OSError) as error:
-            raise DeviceError(
-                "cuBLAS cannot be loaded", "install CuPy with its `ctk` extra, or use --backend cpu"
-            ) from error
+    def __init__(self, device: CudaDevice, mode: int = _PEDANTIC_MATH) -> None:
+        self._library = libraries.toolkit("cublas")
         self._device, self._handle, self._stream, self._lock = device, ctypes.c_void_p(), 0, threading.Lock()
         with device.selected:
             self._checked("Create_v2", ctypes.byref(self._handle))
+            self._checked("SetMathMode", self._handle, mode)
 
     def _checked(self, name: str, *arguments: object) -> None:
         if status := getattr(self._library, f"cublas{name}")(*arguments):
@@ -45,21 +38,14 @@ class Cublas:
 
     def call(self, name: str, *arguments: object) -> None:
         """On this thread's current stream. A view among the arguments stands for its address."""
-        views = {place: each for place, each in enumerate(arguments) if isinstance(each, View)}
-        starts = [(place, view.offset * view.dtype.size) for place, view in views.items()]
-        others = [None if place in views else each for place, each in enumerate(arguments)]
+        late_binding.call(partial(self._on_current_stream, name), arguments)
 
-        def start(*buffers: CudaBuffer) -> None:
-            bound = others.copy()
-            for (place, offset), buffer in zip(starts, buffers, strict=True):
-                bound[place] = ctypes.c_void_p(buffer.address + offset)
-            with self._lock, self._device.selected:
-                if (stream := cupy.cuda.get_current_stream().ptr) != self._stream:
-                    self._checked("SetStream_v2", self._handle, ctypes.c_void_p(stream))
-                    self._stream = stream
-                self._checked(name, self._handle, *bound)
-
-        tape.perform(start, *[view.memory for view in views.values()])
+    def _on_current_stream(self, name: str, *arguments: object) -> None:
+        with self._lock, self._device.selected:
+            if (stream := cupy.cuda.get_current_stream().ptr) != self._stream:
+                self._checked("SetStream_v2", self._handle, ctypes.c_void_p(stream))
+                self._stream = stream
+            self._checked(name, self._handle, *arguments)
 
     def gemm(
         self, extents: tuple[int, int, int], alpha: complex, a: Stored, b: Stored, beta: complex, out: Stored
@@ -73,7 +59,7 @@ class Cublas:
         self.call(
             "GemmStridedBatchedEx" if batch > 1 else "GemmEx",
             *(_OPERATIONS[a.trans], _OPERATIONS[b.trans], *extents),
-            *(_scalar(alpha, working), *matrix(a), *matrix(b), _scalar(beta, working), *matrix(out)),
+            *(scalar(alpha, working), *matrix(a), *matrix(b), scalar(beta, working), *matrix(out)),
             *([batch] if batch > 1 else []),
             *(_COMPUTE_64F if working.is_wide else _COMPUTE_32F, _DEFAULT_ALGORITHM),
         )
@@ -86,8 +72,8 @@ class Cublas:
         self.call(
             f"{PREFIXES[working].upper()}{name}_v2",
             *(int(not out.lower), _OPERATIONS[a.trans], *extents),
-            *(_scalar(alpha, working), a.view, a.leading),
-            *(_scalar(beta, working), out.view, out.leading),
+            *(scalar(alpha, working), a.view, a.leading),
+            *(scalar(beta, working), out.view, out.leading),
         )
 
     def symmetric_product(self, name: str, alpha: complex, a: Stored, b: Stored, beta: complex, out: Stored) -> None:
@@ -96,8 +82,8 @@ class Cublas:
         self.call(
             f"{PREFIXES[working].upper()}{name}_v2",
             *(int(from_right), int(not a.lower), *(out.view.transposed if from_right else out.view).shape[1:]),
-            *(_scalar(alpha, working), a.view, a.leading, b.view, b.leading),
-            *(_scalar(beta, working), out.view, out.leading),
+            *(scalar(alpha, working), a.view, a.leading, b.view, b.leading),
+            *(scalar(beta, working), out.view, out.leading),
         )
 
 

@@ -7,11 +7,11 @@ from tilecli.matrix.problems import ALL, Factor, Product, Solve
 from tilecli.matrix.tiled import TiledEngine
 from tilecli.views import View
 from tilecli_cuda.device import CudaDevice
-from tilecli_cuda.matrix import doubles, halves, residues
-from tilecli_cuda.matrix.alarm import PinnedAlarm
+from tilecli_cuda.matrix import gemm_f16, gemm_f64, ozaki, split_f32
 from tilecli_cuda.matrix.costs import LEAST_RANK_UPDATE, repays_residues, repays_split, suits_cublas
 from tilecli_cuda.matrix.cublas import cublas_of
 from tilecli_cuda.matrix.layouts import groups_of
+from tilecli_cuda.matrix.status import PinnedStatus
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 
@@ -22,7 +22,7 @@ CHAINED_BYTES = 8 << 20
 # With more columns than this, a symmetric factor repays being written out in full.
 READ_MIRRORED = 256
 # Up to this order, 16-bit products go in small tiles.
-SMALL_HALVES = 224
+SMALL_F16 = 224
 # The order above which a solve with many columns is halved to spend more time in products.
 SOLVED_WHOLE = {dtypes.F32: 1024, dtypes.C64: 1024, dtypes.F64: 4608, dtypes.C128: 4608}
 
@@ -50,7 +50,7 @@ class CublasEngine(TiledEngine):
     misspelt = False
 
     def __init__(self, device: CudaDevice) -> None:
-        self.device, self.alarm = device, PinnedAlarm(device)
+        self.device, self.alarm = device, PinnedStatus(device)
 
     def went_wrong(self, result: View) -> bool:
         if self.misspelt and not self.unchecked:
@@ -88,6 +88,7 @@ class CublasEngine(TiledEngine):
         found = column_major.rank_update(self.device, product) if suits else None
         if found:
             name, a, out = found
+            self.note("cuBLAS", product)
             cublas_of(self.device).rank_update(name, (order, depth), product.alpha, a, product.beta, out)
         return found is not None
 
@@ -96,6 +97,7 @@ class CublasEngine(TiledEngine):
         found = column_major.symmetric_product(self.device, product) if suits else None
         if found:
             name, a, b, out = found
+            self.note("cuBLAS", product)
             cublas_of(self.device).symmetric_product(name, product.alpha, a, b, product.beta, out)
             self.unchecked = True
         return found is not None
@@ -109,6 +111,7 @@ class CublasEngine(TiledEngine):
         rows, columns, depth = product.extents
         extents = (rows, columns, depth) if out.trans == "N" else (columns, rows, depth)
         self.misspelt |= product.upper == "product"
+        self.note("cuBLAS", product)
         return cublas_of(self.device).gemm(extents, product.alpha, a, b, product.beta, out)
 
     def multiply_leaf(self, product: Product) -> None:
@@ -128,47 +131,39 @@ class CublasEngine(TiledEngine):
         return chained or super().take_solve(problem)
 
 
-def _repays_halving(problem: Solve) -> bool:
-    """Whether residues for the block beside the diagonal make up for the slower, smaller solves."""
-    half = slice(0, problem.x.shape[1] // 2)
-    a, x = problem.a.view[half, half], problem.x[half, ALL]
-    return repays_residues(Product(Factor(a), Factor(x), x, problem.working), 150)
-
-
 class HopperEngine(CublasEngine):
-    """Kernels of our own on the tensor cores."""
+    """Kernels of our own on the tensor cores. Where f64 is slow, `CublasEngine` takes what would run on its cores."""
 
     # Whether residues gave way on some product. The routine's others would most likely fare the same.
     _gave_way = False
+    # Whether the routine is a recursion with many products, between which the device should not wait for the host.
+    _recurses = False
 
-    def _suits_residues(self, problem: Product | Solve) -> bool:
+    def _suits_residues(self, product: Product, extra: float = 0) -> bool:
         """They need more room than `--memory` allows for, and work on files would not repay compiling them."""
-        if not (self.at_home and problem.working.is_wide) or self._gave_way:
-            return False
-        if isinstance(problem, Solve):
-            return _repays_halving(problem)
-        adds_to_exempt_rows = problem.a.form == "triangular" and problem.beta != 0
-        return not adds_to_exempt_rows and repays_residues(problem)
+        device = self.device
+        allowed = product.working.is_wide and self.at_home and device.target.dialect.clusters and not self._gave_way
+        return allowed and repays_residues(product, device.has_fast_f64, extra)
 
     def _multiply_residues(self, product: Product) -> None:
-        product, first = product.as_lower(), slice(0, residues.exempt_rows(product))
+        product = product.as_lower()
         for index in range(product.out.shape[0]):
             single = product.over(*(view[slice(index, index + 1), ALL, ALL] for view in product.views))
-            self._gave_way = self._gave_way or not residues.multiply(self.device, single)
+            self._gave_way = self._gave_way or not ozaki.multiply(self.device, self, single)
             if self._gave_way:
                 blocks.multiply(self, single)
-            elif first.stop:
-                blocks.multiply(self, single.part(first, ALL, first))
 
     def take_product(self, product: Product) -> bool:
+        (rows, columns, depth), form, device = product.extents, product.a.form, self.device
         if self._suits_residues(product):
-            if product.a.form in ("symmetric", "hermitian"):
+            if form in ("symmetric", "hermitian"):
                 return False
             self._multiply_residues(product)
             return True
-        (rows, columns, depth), form, processors = product.extents, product.a.form, self.device.processors
         narrow = narrow_type(product)
-        splits = not (self.careful or product.working.is_wide) and repays_split(product, processors)
+        splits = not (self.careful or product.working.is_wide) and repays_split(product, device.processors)
+        if not (narrow or splits or device.has_fast_f64):
+            return super().take_product(product)
         by_cublas = self.at_home and suits_cublas(product)
         if by_cublas and form != "general":
             return self._symmetric_product(product)
@@ -181,20 +176,32 @@ class HopperEngine(CublasEngine):
         if self.is_small(product) and (not narrow or max(rows, depth) < 16):
             return TiledEngine.take_product(self, product)
         if narrow:
-            multiply = halves.multiply_small if max(rows, depth) <= SMALL_HALVES else halves.multiply_narrow
-            multiply(self, product, narrow)
+            self.note(f"{narrow.name} tensor cores", product)
+            if max(rows, depth) <= SMALL_F16:
+                gemm_f16.multiply_small(device, self, product, narrow)
+            else:
+                gemm_f16.multiply(device, product, narrow)
         elif splits:
-            halves.multiply_split(self, product)
+            split_f32.multiply(device, self, product, waits=not (self._recurses and self.at_home))
         else:
-            doubles.multiply(self, product, doubles.product_tile(product, processors))
+            self.note("f64 tensor cores", product)
+            gemm_f64.multiply(self, product, gemm_f64.product_tile(product, device.processors))
         return True
+
+    def _repays_halving(self, problem: Solve) -> bool:
+        """Whether residues for the block beside the diagonal make up for the slower, smaller solves."""
+        half = slice(0, problem.x.shape[1] // 2)
+        a, x = problem.a.view[half, half], problem.x[half, ALL]
+        return self._suits_residues(Product(Factor(a), Factor(x), x, problem.working), 150)
 
     def take_solve(self, problem: Solve) -> bool:
         batch, order, columns = problem.x.shape
-        if self.is_small(problem):
+        self._recurses = True
+        if self.is_small(problem) or not self.device.has_fast_f64:
             return super().take_solve(problem)
-        if (order > SOLVED_WHOLE[problem.working] and batch * columns > 256) or self._suits_residues(problem):
+        if (order > SOLVED_WHOLE[problem.working] and batch * columns > 256) or self._repays_halving(problem):
             return False
-        doubles.solve(self, problem, doubles.solve_tile(problem))
+        self.note("f64 tensor cores", problem)
+        gemm_f64.solve(self, problem, gemm_f64.solve_tile(problem))
         self.unchecked = self.misspelt = False
         return True

@@ -1,6 +1,6 @@
 """How a matrix lies in memory, as far as a kernel's tiles and copies depend on that."""
 
-from tilecli.matrix.problems import runs_by_rows
+from tilecli.matrix.problems import Factor, runs_by_rows
 from tilecli.views import Shape, View
 from tilecli_kernels.gpu.unit import VECTOR_BYTES
 from tilecli_kernels.matrix.template import Layout
@@ -10,6 +10,16 @@ def has_aligned_rows(view: View) -> bool:
     """Whether its rows are runs that start on 16 bytes."""
     (between, down, across), size = view.strides, view.dtype.size
     return across == 1 and (view.memory.address + size * view.offset | size * between | size * down) % VECTOR_BYTES == 0
+
+
+def has_runs(view: View) -> bool:
+    """Whether its rows or its columns can be written 16 bytes at a time."""
+    return has_aligned_rows(view) or has_aligned_rows(view.transposed)
+
+
+def side_of(factor: Factor) -> int:
+    """The kernels' code for a factor's triangle: 1 if lower, -1 if upper, and 0 for a general matrix."""
+    return 0 if factor.form == "general" else 1 if factor.lower else -1
 
 
 def groups_of(size: tuple[int, int], shape: Shape) -> int:

@@ -62,7 +62,7 @@ enum { PRODUCT, UNUSED, ZEROS, ADDEND, MIRRORED };
 typedef struct {
     i32 upper, hermitian, adds, unused;
     Real alpha[2], beta[2];
-} Finish;
+} Epilogue;
 
 DEVICE Matrix in_batch(Matrix m, i64 index) {
     m.start += index * m.batch;
@@ -75,7 +75,7 @@ DEVICE bool runs_by_rows(Matrix m) {
     return m.columns > 1 && (m.column < 0 ? -m.column : m.column) <= (m.row < 0 ? -m.row : m.row);
 }
 
-DEVICE Number finished(Finish f, Number sum, Number c, bool on_diagonal) {
+DEVICE Number finished(Epilogue f, Number sum, Number c, bool on_diagonal) {
     Number value = scaled(number(f.alpha[0], f.alpha[1]), sum);
     if (f.adds) value = plus(value, scaled(number(f.beta[0], f.beta[1]), c));
     return f.hermitian && on_diagonal ? real_number(real_part(value)) : value;

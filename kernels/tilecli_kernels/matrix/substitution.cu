@@ -13,7 +13,7 @@ DEVICE Number reciprocal(Number pivot) {
 // A quotient is a product with the reciprocal, corrected once (Markstein, 1990). Anything not finite spreads to the
 // last row, and sends the column to the loop that divides.
 DIVERGENT void substitute(
-    LOCAL const Number* a, LOCAL const Number* reciprocals, LOCAL Number* column, GLOBAL u8* alarm
+    LOCAL const Number* a, LOCAL const Number* reciprocals, LOCAL Number* column, GLOBAL u8* status
 ) {
     Number x[UNKNOWNS];
     UNROLL for (int i = 0; i < UNKNOWNS; i++) x[i] = column[i * X_DOWN];
@@ -36,7 +36,7 @@ DIVERGENT void substitute(
         ROLLED for (int k = 0; k < i; k++) {
             rest = fused(negated(a[i * A_DOWN + k * A_ACROSS]), column[k * X_DOWN], rest);
         }
-        if (magnitude(a[i * (A_DOWN + A_ACROSS)]) == 0) *alarm = 1;
+        if (magnitude(a[i * (A_DOWN + A_ACROSS)]) == 0) *status = 1;
         column[i * X_DOWN] = quotient(rest, a[i * (A_DOWN + A_ACROSS)]);
     }
 }

@@ -13,9 +13,9 @@ from tilecli_kernels.gpu.dialects import Dialect
 from tilecli_kernels.gpu.unit import Source, Unit, unrolled, value_type
 from tilecli_kernels.kernel import Port, stored_parts
 
-# `Matrix` and, by whether the working type is wide, `Finish` of numbers.cu.
+# `Matrix` and, by whether the working type is wide, `Epilogue` of numbers.cu.
 MATRIX = struct.Struct("4q5i4x")
-FINISH = {False: struct.Struct("3i4x4f"), True: struct.Struct("3i4x4d")}
+EPILOGUE = {False: struct.Struct("3i4x4f"), True: struct.Struct("3i4x4d")}
 UPPERS = {name: code for code, name in enumerate(["product", "unused", "zeros", "addend", "mirrored"])}
 # The `reach` of a general matrix.
 EVERYWHERE = 1 << 30

@@ -1,0 +1,129 @@
+"""Launches an f64 or c128 product as exact products of bytes, with as many moduli as its data need."""
+
+import struct
+from functools import partial
+from typing import NamedTuple
+
+from tilecli.backend import tape
+from tilecli.errors import DeviceMemoryError
+from tilecli.matrix.problems import Factor, Product
+from tilecli.matrix.tiled import TiledEngine, factor_arguments
+from tilecli.views import View
+from tilecli_cuda.device import CudaBuffer, CudaDevice
+from tilecli_cuda.matrix import costs, gemm_f64, tma_pipeline
+from tilecli_cuda.matrix.layouts import groups_of
+from tilecli_cuda.matrix.schedule import Tiling
+from tilecli_cuda.matrix.tma_pipeline import Operand
+from tilecli_cuda.matrix.workspace import Workspace
+from tilecli_kernels import dtypes
+from tilecli_kernels.geometry import rounded_up
+from tilecli_kernels.gpu.unit import Source
+from tilecli_kernels.matrix.hopper import ozaki
+from tilecli_kernels.matrix.hopper.ozaki import BLOCK, CONTROL, COUNTS, JOINED_TILE, PIPELINE, SPLIT_TILE
+from tilecli_kernels.matrix.hopper.tma_pipeline import LARGEST_TILE
+
+
+class _Measured(NamedTuple):
+    """A factor as rows, its `Line` for each up to a whole number of tiles, and its bands' place in the workspace."""
+
+    factor: Factor
+    lines: View
+    bands: int
+
+
+def multiply(device: CudaDevice, engine: TiledEngine, product: Product) -> bool:
+    """Multiplies one matrix, whose `a` is general or lower triangular.
+
+    It returns False, with nothing written, if the data need so many moduli that f64 is faster, or they do not fit.
+    """
+    try:
+        multiplication = _Multiplication(device, product)
+        choice = multiplication.choose_moduli()
+        if choice is None:
+            return False
+        sums = multiplication.multiply_residues(choice.moduli)
+    except DeviceMemoryError:
+        return False
+    multiplication.join(sums, choice.moduli)
+    if choice.left_to_f64:
+        tile = gemm_f64.fitted((BLOCK, BLOCK), product.working, product.extents[2])
+        gemm_f64.multiply(engine, product, tile, multiplication.blocks(choice.moduli))
+    engine.note(f"Ozaki, {choice.moduli} moduli", product, choice.left_to_f64)
+    return True
+
+
+class _Multiplication:
+    """The launches of one product. Making it measures the factors."""
+
+    def __init__(self, device: CudaDevice, product: Product) -> None:
+        self._device, self._product, self._dialect = device, product, device.target.dialect
+        a, b, workspace = product.a, product.b.transposed, Workspace(CONTROL.size)
+        self._rows, self._columns = (rounded_up(extent, LARGEST_TILE) for extent in product.extents[:2])
+        self._needs = workspace.reserve(4 * self._rows * self._columns // BLOCK**2)
+        a_bands, b_bands = workspace.reserve_bands(self._rows), workspace.reserve_bands(self._columns)
+        self._workspace = workspace.zeros(device)
+        self._a = self._measure(a, self._rows, a_bands)
+        self._b = self._a._replace(factor=b) if product.is_rank_update else self._measure(b, self._columns, b_bands)
+
+    def _measure(self, factor: Factor, count: int, bands: int) -> _Measured:
+        lines = self._device.empty(dtypes.U8, (count, ozaki.LINE_BYTES))
+        source = ozaki.measure_source(self._dialect, self._product.working, factor.view.port)
+        buffers = [view.memory for view in (factor.view, lines, self._workspace)]
+        arguments = factor_arguments(factor) + struct.pack("q", bands)
+        self._device.launch(source, count // ozaki.MEASURED_ROWS, buffers, arguments)
+        return _Measured(factor, lines, bands)
+
+    def _split(self, measured: _Measured, count: int) -> Operand:
+        """The planes of residues, or with no moduli of magnitudes, as the pairs of bytes that TMA moves."""
+        view, working = measured.factor.view, self._product.working
+        line, strips = rounded_up(view.shape[2], SPLIT_TILE[1]), 1 if count else ozaki.MAGNITUDE_STRIPS
+        planes = self._device.empty(dtypes.F16, (ozaki.plane_count(working, count) or 1, view.shape[1], line // 2))
+        source = ozaki.split_source(self._dialect, working, view.port, count)
+        buffers = [each.memory for each in (view, measured.lines, planes, self._workspace)]
+        arguments = factor_arguments(measured.factor) + struct.pack("2q", line, view.shape[1] * line)
+        groups = groups_of((SPLIT_TILE[0], SPLIT_TILE[1] * strips), view.shape)
+        self._device.launch(source, groups, buffers, arguments)
+        return Operand(planes, batched=True)
+
+    def _split_both(self, count: int) -> tuple[Operand, Operand]:
+        a = self._split(self._a, count)
+        alike = self._product.is_rank_update and (not count or self._a.factor.conjugated == self._b.factor.conjugated)
+        return a, a if alike else self._split(self._b, count)
+
+    def _multiply_planes(self, source: Source, planes: tuple[Operand, Operand], views: list[View]) -> None:
+        product, (count, _, pairs) = self._product, planes[0].view.shape
+        side, lower_only = int(product.a.form == "triangular"), product.upper != "product"
+        tiling = Tiling(*product.extents[:2], 2 * pairs, PIPELINE.rows, PIPELINE.columns, 1, side, lower_only, 2)
+        places = self._a.bands, self._b.bands, self._needs, self._columns, self._rows * self._columns
+        arguments = struct.pack("5q5i4x", *places, *product.extents, side, lower_only)
+        tma_pipeline.launching(self._device, source, tiling, count, planes, [*views, self._workspace], arguments)()
+
+    def choose_moduli(self) -> costs.Choice | None:
+        """Waits for the estimate of what each block needs, whose kernels return at once if all lines are even."""
+        device, product = self._device, self._product
+        source = ozaki.estimate_source(self._dialect, product.working)
+        self._multiply_planes(source, self._split_both(0), [self._a.lines, self._b.lines])
+        return tape.perform(partial(_choose, device, costs.Work.of(product)), self._workspace.memory)
+
+    def multiply_residues(self, count: int) -> View:
+        working, planes = self._product.working, self._split_both(count)
+        sums = self._device.empty(dtypes.U8, (ozaki.plane_count(working, count), self._rows, self._columns))
+        self._multiply_planes(ozaki.multiply_source(self._dialect, working), planes, [sums])
+        return sums
+
+    def blocks(self, count: int) -> gemm_f64.Blocks:
+        return gemm_f64.Blocks(self._workspace, self._needs, self._columns, count - COUNTS[0])
+
+    def join(self, sums: View, count: int) -> None:
+        product = self._product
+        a, b, out, c = product.a.view, product.b.view, product.out, product.c or product.out
+        ports = a.port, b.port, c.port
+        source = ozaki.join_source(self._dialect, product.working, count, ports, out.dtype, product.saturate)
+        buffers = [view.memory for view in (sums, self._a.lines, self._b.lines, a, b, c, out, self._workspace)]
+        arguments = gemm_f64.gemm_arguments(product, self.blocks(count)) + struct.pack("q", sums.strides[0])
+        self._device.launch(source, groups_of(JOINED_TILE, (1, out.shape[1], self._columns)), buffers, arguments)
+
+
+def _choose(device: CudaDevice, work: costs.Work, workspace: CudaBuffer) -> costs.Choice | None:
+    demand = CONTROL.unpack(device.read_flags(View.dense(workspace, dtypes.U8, (CONTROL.size,))))
+    return costs.best_moduli(work, device.has_fast_f64, demand)

@@ -1,0 +1,1 @@
+"""Matrix kernels for the tensor cores of NVIDIA's Hopper GPUs."""

@@ -1,0 +1,137 @@
+"""The f64 and c128 product on Hopper's 8-bit tensor cores, and the constants of its modular arithmetic."""
+
+import math
+import struct
+from collections.abc import Iterable
+from functools import cache
+
+from tilecli_kernels.dtypes import DType
+from tilecli_kernels.gpu.dialects import Dialect
+from tilecli_kernels.gpu.unit import Source
+from tilecli_kernels.kernel import Port
+from tilecli_kernels.matrix.hopper.tma_pipeline import LARGEST_TILE, Pipeline
+from tilecli_kernels.matrix.template import Template
+
+# Coprime. Fourteen give a smaller error than summing in f64 does, and over twenty are slower than that.
+MODULI = 256, 255, 253, 251, 247, 241, 239, 233, 229, 227, 223, 217, 211, 199, 197, 193, 191, 181, 179, 173
+COUNTS = range(14, len(MODULI) + 1)
+# A longer sum of products of bytes could overflow 32 bits.
+LONGEST_SUM = 1 << 16
+# Rounding to units costs no more than this, times sqrt(K) eps |a| |b|. The promised bound has 2 in its place.
+WORST_ERROR = 1.5
+
+PIPELINE = Pipeline("u8", slices=1, columns=LARGEST_TILE, cluster=2)
+# The side of the blocks of the result that may be left to f64.
+BLOCK = 64
+# What a thread block takes: rows to measure, and rows and columns to split or join.
+MEASURED_ROWS, SPLIT_TILE, JOINED_TILE = 16, (32, 128), (8, 128)
+# Writing magnitudes is often skipped, which takes less time with fewer, longer blocks.
+MAGNITUDE_STRIPS = 4
+# ozaki.cu's `Control`, and the size of its `Line`.
+CONTROL, LINE_BYTES = struct.Struct(f"8x{len(COUNTS)}Q"), 32
+
+# Added to the two words of an integer, they leave no sign.
+_LOW_BIAS, _HIGH_BIAS = 1 << 63, 1 << 24
+_MOST_DIGIT_BITS = 40
+
+
+def longest_line(count: int) -> float:
+    """The 2-norm, in units, up to which so many moduli tell any two lines' sum of products from all others."""
+    return 0.999 * math.sqrt(math.prod(MODULI[:count]) / 2)
+
+
+def plane_count(working: DType, count: int) -> int:
+    return count * (3 if working.is_complex else 1)
+
+
+def _least_ratio(working: DType) -> float:
+    """The least sqrt(K) |a| |b| over the sum of two lines' 1-norms, in units. Each part moves by up to half a unit."""
+    return math.sqrt(working.parts) / 2 / (WORST_ERROR * math.ulp(1))
+
+
+def sure_evenness(working: DType) -> float:
+    """The least cosine t between a line's magnitudes and a line of ones that needs no extra moduli.
+
+    Two such lines have |a| |b| >= (2 t**2 - 1) times their 2-norms. A 1-norm is t sqrt(K) times a 2-norm, and that is
+    over half the longest.
+    """
+    slope = 2 * _least_ratio(working) / (longest_line(COUNTS[0]) / 2)
+    return (slope + math.sqrt(slope**2 + 8)) / 4
+
+
+def _braced(items: Iterable[object]) -> str:
+    return f"{{{', '.join(map(str, items))}}}"
+
+
+def _modulus(value: int) -> str:
+    powers = [sum(pow(2, shift + 8 * n, value) << 8 * n for n in range(4)) for shift in (0, 32, 62)]
+    reciprocal = -(-(1 << 31) // value) / (1 << 31)  # rounded up, to 24 bits
+    bias = -(_LOW_BIAS + (_HIGH_BIAS << 62)) % value
+    return _braced([_braced(f"{word}u" for word in powers), bias, value, f"{reciprocal.hex()}f"])
+
+
+def _digits(number: int, bits: int) -> list[int]:
+    """Cuts a number of up to so many bits into even shares of them, each left in its place."""
+    count = -(-bits // _MOST_DIGIT_BITS)
+    width = -(-bits // count)
+    return [number & ((1 << width) - 1) << width * place for place in range(count)]
+
+
+def _template(dialect: Dialect, working: DType, **constants: object) -> Template:
+    table = _braced(map(_modulus, MODULI))
+    return Template(dialect, working, LEAST_MODULI=COUNTS[0], MOST_MODULI=COUNTS[-1], MODULUS_TABLE=table, **constants)
+
+
+@cache
+def measure_source(dialect: Dialect, working: DType, port: Port) -> Source:
+    """Takes the matrix, its rows' `Line` and the workspace, then ozaki_measure.cu's `Arguments`."""
+    template = _template(dialect, working, THREADS=512, SURE_EVENNESS=sure_evenness(working))
+    template.reads({"A": port})
+    files = "tiles.cu", "hopper/bands.cu", "hopper/ozaki.cu", "hopper/ozaki_measure.cu"
+    return template.completed("ozaki_measure", 512, *files)
+
+
+@cache
+def split_source(dialect: Dialect, working: DType, port: Port, count: int) -> Source:
+    """Takes the matrix, its rows' `Line`, the planes and the workspace. With no moduli, it writes magnitudes."""
+    template = _template(dialect, working, THREADS=256, TILE_ROWS=PIPELINE.rows, MODULI=count)
+    template.macros(LONGEST_LINE=longest_line(count), STRIPS=1 if count else MAGNITUDE_STRIPS)
+    template.macros(LOW_BIAS=f"{_LOW_BIAS:#x}ull", HIGH_BIAS=f"{_HIGH_BIAS:#x}u")
+    template.reads({"A": port})
+    return template.completed("ozaki_split", 256, "tiles.cu", "hopper/ozaki.cu", "hopper/ozaki_split.cu")
+
+
+_PRODUCT_FILES = "hopper/bands.cu", "hopper/ozaki.cu", "hopper/ozaki_multiply.cu"
+
+
+@cache
+def estimate_source(dialect: Dialect, working: DType) -> Source:
+    """Takes both factors' `Line`, the workspace and the tiles, then ozaki_multiply.cu's `Arguments`."""
+    template = _template(dialect, working, ESTIMATING=True, BLOCK=BLOCK, LEAST_RATIO=f"{2 * _least_ratio(working):e}f")
+    template.macros(LONGEST_TABLE=_braced(f"{longest_line(count):e}f" for count in COUNTS))
+    return PIPELINE._replace(factors="e5m2").completed(template, "ozaki_estimate", *_PRODUCT_FILES)
+
+
+@cache
+def multiply_source(dialect: Dialect, working: DType) -> Source:
+    """Takes the planes of sums, the workspace and the tiles, then ozaki_multiply.cu's `Arguments`."""
+    return PIPELINE.completed(_template(dialect, working, ESTIMATING=False), "ozaki_multiply", *_PRODUCT_FILES)
+
+
+@cache
+def join_source(
+    dialect: Dialect, working: DType, count: int, ports: tuple[Port, Port, Port], out: DType, saturate: bool
+) -> Source:
+    """Takes the planes of sums, both factors' `Line`, a, b, c, out and the workspace, then a `Joining`."""
+    product = math.prod(MODULI[:count])
+
+    def long(number: int) -> str:
+        return _braced([_braced(float(digit).hex() for digit in _digits(number, product.bit_length()))])
+
+    weights = _braced(long(product // value * pow(product // value, -1, value)) for value in MODULI[:count])
+    template = _template(dialect, working, THREADS=256, WIDE=2, MODULI=count, LONGEST_LINE=longest_line(count))
+    template.macros(DIGITS=len(_digits(0, product.bit_length())), WEIGHT_TABLE=weights, PRODUCT_OF_MODULI=long(product))
+    template.reads(dict(zip("ABC", ports, strict=True)))
+    template.writes(out, saturate=saturate, run=2)
+    files = "tiles.cu", "hopper/epilogue_f64.cu", "hopper/ozaki.cu", "hopper/ozaki_join.cu"
+    return template.completed("ozaki_join", 256, *files)

@@ -1,0 +1,45 @@
+"""The f32 and c64 product on Hopper's 16-bit tensor cores, through two f16 slices or three bf16 ones."""
+
+import struct
+from functools import cache
+
+from tilecli_kernels import codecs, dtypes, ir
+from tilecli_kernels.dtypes import DType
+from tilecli_kernels.gpu.dialects import Dialect
+from tilecli_kernels.gpu.unit import Source
+from tilecli_kernels.kernel import Port
+from tilecli_kernels.matrix.hopper.gemm_f16 import EPILOGUE_BYTES, epilogue_template
+from tilecli_kernels.matrix.hopper.tma_pipeline import Pipeline
+from tilecli_kernels.matrix.template import Template
+
+# How many slices of each type hold an f32.
+SLICES = {dtypes.F16: 2, dtypes.BF16: 3}
+# The counts in split_f32.cu's `Control`, and the size of its `Line`.
+CONTROL, LINE_BYTES = struct.Struct("16x2Q"), 32
+# A line's norm is kept in 32 bits, and two are added.
+LONGEST_SUM = 1 << 24
+
+_COMMON_FILES = "tiles.cu", "hopper/bands.cu", "hopper/split_f32.cu"
+
+
+@cache
+def split_source(dialect: Dialect, working: DType, port: Port, slice_type: DType) -> Source:
+    """Takes the matrix, the slices, the workspace and the status flag, then split_f32_passes.cu's `Arguments`."""
+    template = Template(dialect, working, THREADS=256, SLICES=SLICES[slice_type])
+    template.reads({"A": port})
+    given = ir.node("parameter", ir.F32, (), 0)
+    lines, (rounded,) = template.statements([codecs.round_to(given, slice_type)], {given: "x"})
+    template.function("f32", "nearest_slice", ["f32 x"], [*lines, f"return {rounded};"])
+    template.define("store_slice", f"#define store_slice {template.store(slice_type, 8)}")
+    return template.completed("split_f32", 256, *_COMMON_FILES, "hopper/split_f32_passes.cu")
+
+
+@cache
+def product_source(
+    dialect: Dialect, working: DType, pipeline: Pipeline, ports: tuple[Port, Port, Port], out: DType, saturate: bool
+) -> Source:
+    """Takes the buffers of a, b, c, out, the workspace, two flags and the tiles, then an `Arguments`."""
+    template = epilogue_template(dialect, working, pipeline.columns, ports, out, saturate)
+    template.macros(SLICES=pipeline.slices, THREADS=384)
+    files = *_COMMON_FILES, "hopper/epilogue_f32.cu", "hopper/split_f32_review.cu", "hopper/split_f32_gemm.cu"
+    return pipeline.completed(template, "gemm_split_f32", *files, own_bytes=EPILOGUE_BYTES)

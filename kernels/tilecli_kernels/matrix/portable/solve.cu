@@ -1,0 +1,106 @@
+// a x = alpha b for a lower triangular a.
+//
+// A group takes a strip of columns through all the rows. CHAINED, it takes one block of rows, and waits for the groups
+// above it as it needs their results. It draws its block from a counter, so those groups have already started.
+
+typedef struct { Matrix a, b, x; Epilogue epilogue; i64 chains; } Arguments;
+
+DEVICE void write_solved(LOCAL const Number* solved, GLOBAL u8* base, Matrix x, int top, int left) {
+    const Walk w = tile_walk(x, DEPTH, COLUMNS);
+    const i64 step = w.down * x.row + w.across * x.column;
+    i64 at = place(x, top + w.row, left + w.column);
+    UNROLL for (int n = 0; n < B_HELD; n++, at += step) {
+        const int i = w.row + n * w.down, j = w.column + n * w.across;
+        if (top + i < x.rows && left + j < x.columns) put(base, at, solved[i * B_LINE + j]);
+    }
+}
+
+DEVICE int await(volatile GLOBAL i32* finished_rows, int row) {
+    int known;
+    do known = *finished_rows; while (known <= row);
+    FENCE();
+    return known;
+}
+
+// `counters` starts as zeros: the groups that have started, then each chain's finished rows.
+KERNEL(BOUNDS) void solve_tiles(
+    GLOBAL const u8* a_base, GLOBAL const u8* b_base, GLOBAL u8* x_base, GLOBAL u8* status, GLOBAL u8* counters,
+    const Arguments p
+) {
+    SHARED Number a_tile[A_SIZE] __attribute__((aligned(16)));
+    SHARED Number x_tile[B_SIZE] __attribute__((aligned(16)));
+    SHARED Number reciprocals[DEPTH] __attribute__((aligned(16)));
+    const int order = p.x.rows;
+#if CHAINED
+    SHARED u32 ticket;
+    if (THREAD == 0) ticket = atomic_inc((GLOBAL u32*)counters);
+    BARRIER();
+    const u32 chain = ticket % (u32)p.chains;
+    const int begin = ticket / (u32)p.chains * ROWS, end = begin + 1;
+    volatile GLOBAL i32* const finished_rows = (volatile GLOBAL i32*)counters + 1 + chain;
+    int known_rows = 0;
+#define AWAIT_ROW(row) if (THREAD == 0 && (row) >= known_rows) known_rows = await(finished_rows, row)
+#else
+#define AWAIT_ROW(row)
+    const u32 chain = GROUP;
+    const int begin = 0, end = order;
+#endif
+    const u32 strips = (p.x.columns + COLUMNS - 1) / COLUMNS;
+    const int left = chain % strips * COLUMNS;
+    const u32 index = chain / strips;
+    const Matrix a = in_batch(p.a, index), b = in_batch(p.b, index), x = in_batch(p.x, index);
+    const Number alpha = number(p.epilogue.alpha[0], p.epilogue.alpha[1]);
+
+    for (int top = begin; top < end; top += ROWS) {
+        const int bottom = min(top + ROWS, order);
+        Number sums[TALL * WIDE], a_held[A_HELD], x_held[B_HELD];
+        EACH_SUM sums[i * WIDE + j] = real_number(0);
+        fetch(a_held, ROWS, DEPTH, PORT_A, a_base, a, top, 0);
+        if (top > 0) AWAIT_ROW(0);
+        BARRIER();
+        if (top > 0) fetch(x_held, DEPTH, COLUMNS, PORT_SOLVED, x_base, x, 0, left);
+        else fetch(x_held, DEPTH, COLUMNS, PORT_B, b_base, b, 0, left);
+
+        for (int k = 0; k < top; k += DEPTH) {
+            const int next = k + DEPTH;
+            stash(a_held, ROWS, DEPTH, a, a_tile, A_LINE);
+            stash(x_held, DEPTH, COLUMNS, x, x_tile, B_LINE);
+            fetch(a_held, ROWS, DEPTH, PORT_A, a_base, a, top, next);
+            if (next < top) AWAIT_ROW(next);
+            BARRIER();
+            if (next < top) fetch(x_held, DEPTH, COLUMNS, PORT_SOLVED, x_base, x, next, left);
+            else fetch(x_held, DEPTH, COLUMNS, PORT_B, b_base, b, next, left);
+            add_terms(sums, a_tile, x_tile);
+            BARRIER();
+        }
+
+        for (int k = top; k < bottom; k += DEPTH) {
+            const int own = top - k + OWN_ROW;
+            LOCAL const Number* const triangle = a_tile + (k - top) * A_LINE;
+            stash(a_held, ROWS, DEPTH, a, a_tile, A_LINE);
+            stash(x_held, DEPTH, COLUMNS, b, x_tile, B_LINE);
+            BARRIER();
+            if (k + DEPTH < bottom) {
+                fetch(a_held, ROWS, DEPTH, PORT_A, a_base, a, top, k + DEPTH);
+                fetch(x_held, DEPTH, COLUMNS, PORT_B, b_base, b, k + DEPTH, left);
+            }
+            if (own >= 0 && own < DEPTH) EACH_SUM {
+                LOCAL Number* const rest = x_tile + (own + i) * B_LINE + OWN_COLUMN + j;
+                *rest = plus(scaled(alpha, *rest), negated(sums[i * WIDE + j]));
+            }
+            if (THREAD < DEPTH) reciprocals[THREAD] = reciprocal(triangle[THREAD * A_LINE + THREAD]);
+            BARRIER();
+            if (THREAD < COLUMNS) substitute(triangle, reciprocals, x_tile + THREAD, status);
+            BARRIER();
+            write_solved(x_tile, x_base, x, k, left);
+            if (own >= DEPTH) add_terms(sums, a_tile, x_tile);
+            GLOBAL_BARRIER();
+        }
+    }
+#if CHAINED
+    if (THREAD == 0) {
+        FENCE();
+        *finished_rows = begin + ROWS;
+    }
+#endif
+}

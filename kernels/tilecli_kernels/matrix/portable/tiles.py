@@ -1,0 +1,109 @@
+"""The portable product and solve: register tiles over any strides and types, with the triangle skipped exactly."""
+
+import math
+from functools import cache
+from typing import NamedTuple
+
+from tilecli_kernels.dtypes import DType
+from tilecli_kernels.gpu.dialects import Dialect
+from tilecli_kernels.gpu.unit import VECTOR_BYTES, Source
+from tilecli_kernels.kernel import Port
+from tilecli_kernels.matrix.template import Template
+
+_TALL = 4
+# A thread works on a column of this size, whole, in its registers.
+COLUMN_BYTES = 128
+_STEP = 8
+
+
+class Tile(NamedTuple):
+    """A group's results, the terms that it adds at a time, and the columns of one thread's four rows."""
+
+    rows: int
+    columns: int
+    depth: int
+    wide: int
+    # The threads that a multiprocessor should hold at once.
+    resident: int = 512
+
+    @property
+    def threads(self) -> int:
+        return self.rows // _TALL * self.columns // self.wide
+
+    def template(self, dialect: Dialect, working: DType, **constants: object) -> Template:
+        sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": self.depth, "TALL": _TALL, "WIDE": self.wide}
+        return Template(dialect, working, THREADS=self.threads, RESIDENT_THREADS=self.resident, **sizes, **constants)
+
+
+def choose_tile(working: DType, rows: int, columns: int, max_threads: int, few: bool = False) -> Tile:
+    """The largest that the matrix fills, unless they would be too `few` for the device.
+
+    Each fits in the 32 KiB of shared memory that OpenCL promises.
+    """
+    if rows <= 16 or max_threads < 128:
+        return Tile(16, 16, 16, 2)
+    if rows <= 32 or max_threads < 256 or working.size == 16:
+        return Tile(32, 32, 16, 2)
+    if columns <= 16:
+        return Tile(64, 16, 32, 1)
+    if few:
+        return Tile(32, 32, 32, 2)
+    return Tile(64, 32, 32, 2) if columns <= 32 or working.size == 8 else Tile(64, 64, 32, 4)
+
+
+@cache
+def multiply_source(
+    dialect: Dialect, working: DType, tile: Tile, ports: tuple[Port, Port, Port], out: DType, saturate: bool
+) -> Source:
+    """Takes the buffers of a, b, c and out, then their four `MATRIX` and a `EPILOGUE`."""
+    template = tile.template(dialect, working)
+    template.reads(dict(zip("ABC", ports, strict=True)))
+    template.writes(out, saturate=saturate)
+    return template.completed("multiply_tiles", tile.threads, "tiles.cu", "portable/sums.cu", "portable/multiply.cu")
+
+
+@cache
+def solve_source(dialect: Dialect, working: DType, tile: Tile, a: Port, b: Port, chained: bool) -> Source:
+    """Takes the buffers of a, b, x, the status and the counters, then three `MATRIX`, a `EPILOGUE` and the chains."""
+    template = tile.template(dialect, working, CHAINED=chained, A_DOWN="A_LINE", A_ACROSS=1, X_DOWN="B_LINE")
+    template.reads({"A": a, "B": b, "SOLVED": None})
+    template.writes(working)
+    return template.completed(
+        "solve_tiles", tile.threads, "tiles.cu", "portable/sums.cu", "substitution.cu", "portable/solve.cu"
+    )
+
+
+class Teams(NamedTuple):
+    """A group's teams, each with `order` threads and as many columns; that is a multiple of 4."""
+
+    order: int
+    number: int
+    # Whether they all have the same a.
+    one_a: bool
+
+    def shared_bytes(self, working: DType) -> int:
+        """At most, with `one_a`."""
+        line = self.order + 1 + VECTOR_BYTES // working.size
+        return (self.number + 1) * self.order * (line + 1) * working.size
+
+
+@cache
+def small_source(
+    dialect: Dialect,
+    working: DType,
+    teams: Teams,
+    ports: tuple[Port, Port, Port],
+    out: DType,
+    saturate: bool,
+    solving: bool,
+) -> Source:
+    """Takes the buffers of a, b, c, out and the status, then four `MATRIX`, a `EPILOGUE` and the count of teams."""
+    order, threads = teams.order, teams.order * teams.number
+    template = Template(dialect, working, THREADS=threads, TEAM=order, DEPTH=order, ONE_A=teams.one_a, SOLVING=solving)
+    template.macros(A_DOWN=order + VECTOR_BYTES // working.size * (order > 4), A_ACROSS=1, X_DOWN=order + 1)
+    template.macros(UNKNOWNS=order if order * working.size <= COLUMN_BYTES else math.gcd(order, _STEP))
+    template.reads(dict(zip("ABC", ports, strict=True)))
+    template.writes(out, saturate=saturate)
+    return template.completed(
+        "small_matrices", threads, "tiles.cu", *["substitution.cu"] * solving, "portable/small.cu"
+    )
