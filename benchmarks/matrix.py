@@ -5,7 +5,7 @@ import statistics
 import sys
 import tempfile
 import time
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -69,20 +69,14 @@ def error(xp, routine, a, b, result):
     return distance(xp, meant, sample, got)
 
 
-@cache
-def default_cublas():
-    """A handle in cuBLAS's default mode, as a user's program has."""
-    from tilecli.backend import registry
-    from tilecli_cuda.matrix.cublas import Cublas
-
-    return Cublas(registry.choose("cuda").device, mode=0)
-
-
 def with_cublas(routine, name, a, b):
     """cuBLAS's own routine on the same arrays; it sees those in C order transposed. Its solve works in place."""
     import cupy
 
-    call = default_cublas().call
+    from tilecli.backend import registry
+    from tilecli_cuda.matrix.cublas import cublas_of
+
+    call = cublas_of(registry.choose("cuda").device).call
     order, columns = b.shape[-2:]
     out = cupy.zeros_like(b, shape=(order, order)) if routine == "syrk" else b.copy("K")
     scalars = np.array([1, 0], b.dtype)
@@ -121,8 +115,8 @@ def with_cublas(routine, name, a, b):
 def rested(work, products):
     """Long products run at the clock that the power limit leaves, so each side starts from an idle GPU."""
     if products >= 1 << 36:
-        time.sleep(0.05)
-    return cuda_seconds(work, 3 if products >= 1 << 38 else 15)
+        time.sleep(0.1)
+    return cuda_seconds(work, 5 if products >= 1 << 38 else 15)
 
 
 def routes_of(work):

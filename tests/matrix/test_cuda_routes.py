@@ -57,7 +57,7 @@ def run(nvrtc, monkeypatch, routes):
             return start
 
         def read_flags(self, flags):
-            return CONTROL.pack(*self.demand) if self.demand else bytes(flags.nbytes)
+            return CONTROL.pack(1, *self.demand) if self.demand else bytes(flags.nbytes)
 
         def upload(self, *_):
             pass

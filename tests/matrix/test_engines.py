@@ -141,9 +141,9 @@ def test_the_slices_of_f32(rng, needs, name, doubled):
     lines = host.as_numpy(executor.to_host(flags[0]))[survey.lines :][: 70 * 32].view("u4").reshape(70, 8)
     reals = given[0].view("f4")
     peaks = abs(reals).max(1)
-    want = wide(reals) * 2.0 ** (15 - np.frexp(wide(peaks))[1][:, None])
+    want = wide(reals) * 2.0 ** (16 - np.frexp(wide(peaks))[1][:, None])
     assert (lines[:, 0].view("f4") == peaks).all()
-    assert (abs(1024 * lines[:, 1] - 1024 * 5 - abs(want).sum(1)) <= 1024 * 5).all()
+    assert (abs(1024.0 * lines[:, 1] - 1024 * 5 - abs(want).sum(1)) <= 1024 * 5).all()
     assert [*np.flatnonzero(lines[:, 2]), *np.flatnonzero(lines[:, 3])] == [3, 5]
     assert (2**31 - 1 - lines[0, 6], lines[0, 7]) == (66 * parts, 300 * parts)
     if doubled:
@@ -154,7 +154,7 @@ def test_the_slices_of_f32(rng, needs, name, doubled):
     assert not joined[:, want.shape[1] :].any()
 
     device.upload(host.from_numpy(np.ones(1, "u4")).memory, flags[0].memory, 8, 4)  # as if a tile were marked
-    assert (slices(dtypes.BF16).sum(0)[:, : want.shape[1]] == want * 2.0**36).all()
+    assert (slices(dtypes.BF16).sum(0)[:, : want.shape[1]] == want * 2.0**35).all()
 
 
 def test_the_cpu_s_blas_loads_alone_and_leaves_scipy_whole():

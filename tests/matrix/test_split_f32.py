@@ -39,7 +39,7 @@ def test_it_is_as_accurate_as_sgemm(rng, routes, kind):
         results = tilecli.gemm(a, b, **CUDA), (cupy.asarray(a) @ cupy.asarray(b)).get()
         ours, theirs = (np.linalg.norm(result - wide(a) @ wide(b)) for result in results)
         assert ours < 2 * theirs
-    assert routes() == {SPLIT: pytest.approx(kind == "spread", abs=1e-3)}
+    assert routes() == {SPLIT: pytest.approx(int(kind == "spread"), abs=1e-3)}
 
 
 @pytest.mark.parametrize(("a_scale", "b_scale"), [(1e-30, 1e30), (1e-38, 1e36), (1e18, 1e18), (1e-15, 1e-15)])
@@ -56,6 +56,10 @@ def test_a_few_doubtful_results_become_dot_products(rng, routes, name):
     b[1::2, [5, 130, 399]] *= 2.0**-40
     assert_product(tilecli.gemm(a, b, **CUDA), a, b, name)
     assert 6 <= round(routes()[SPLIT] * 300 * 400) < 20
+    p, c = np.concatenate([a, flipped(b)]), np.full((700, 700), 2.0**-38, a.dtype)
+    got, size = tilecli.herk(p, c, **CUDA), abs(wide(p)) @ abs(wide(p)).T + abs(c)
+    assert_close(got, wide(p) @ flipped(wide(p), True) + c, size, 1100, name)
+    assert 0 < routes()[SPLIT] < 1e-3
 
 
 @BOTH
@@ -66,7 +70,7 @@ def test_many_doubtful_results_are_done_again_in_bf16(rng, routes, name, rows, w
     got = on_the_device(tilecli.gemm)(a, b, c)
     assert_close(got, wide(a) @ wide(b) + c, abs(wide(a)) @ abs(wide(b)) + abs(c), 333, name)
     share = len(range(rows[-1])[where]) / rows[-1]
-    assert routes() == {SPLIT: pytest.approx(1.25 * share, abs=0.3 * share)}
+    assert share <= routes()[SPLIT] <= share + 0.3
 
 
 @BOTH

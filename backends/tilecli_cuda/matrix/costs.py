@@ -61,20 +61,31 @@ class Work(NamedTuple):
     def by_planes(self, planes: int) -> float:
         """The time to write so many planes of the factors, multiply them, and make results of them."""
         moved = (self.factors + self.results) * (planes + self.working.size)
-        return 30 + moved / 2.6e6 + planes * self.results * (self.depth + 150) / 8.7e8
+        return 30 + moved / 2.3e6 + planes * self.results * (self.depth + 150) / 8.2e8
+
+    def to_measure(self) -> float:
+        return 50 + self.factors * self.working.size / 2.3e6
 
     def to_estimate(self) -> float:
-        """The time to measure the factors and find what each block needs."""
-        return 50 + self.factors * 2 * self.working.size / 2.6e6 + self.results * (self.depth + 150) / 8.7e8
+        """The time to find what each block needs, where some lines are uneven."""
+        return 30 + self.factors * self.working.size / 2.3e6 + self.results * (self.depth + 150) / 8.2e8
+
+    def by_moduli(self, count: int) -> float:
+        return self.by_planes(ozaki.plane_count(self.working, count))
 
 
 def repays_residues(product: Product, fast_f64: bool, extra: float = 0) -> bool:
-    """Whether it does on data that need one modulus over the least, with `extra` microseconds to make up for."""
+    """Whether they do on even data, with `extra` microseconds to make up for. A triangle's rows are never even."""
     if not LEAST_RESIDUE_DEPTH <= product.extents[2] <= ozaki.LONGEST_SUM:
         return False
     work = Work.of(product)
-    usual = work.to_estimate() + work.by_planes(ozaki.plane_count(work.working, ozaki.COUNTS[1]))
-    return usual + extra < work.in_f64(fast_f64)
+    least = work.to_measure() + work.by_moduli(ozaki.COUNTS[0]) + extra
+    return least < 0.95 * work.in_f64(fast_f64) and (product.a.form != "triangular" or repays_estimate(work, fast_f64))
+
+
+def repays_estimate(work: Work, fast_f64: bool) -> bool:
+    """Whether uneven data, which mostly need two more moduli, would gain enough to risk an estimate in vain."""
+    return work.to_estimate() + work.by_moduli(ozaki.COUNTS[2]) < work.in_f64(fast_f64)
 
 
 class Choice(NamedTuple):
@@ -90,7 +101,7 @@ def best_moduli(work: Work, fast_f64: bool, demand: Sequence[int]) -> Choice | N
     def time(choice: Choice) -> float:
         # Even one block takes a multiprocessor its whole sum, and many go in smaller tiles than f64 would choose.
         redoing = max(work.depth / 40, 1.15 * choice.left_to_f64 * work.in_f64(fast_f64)) if choice.left_to_f64 else 0
-        return work.by_planes(ozaki.plane_count(work.working, choice.moduli)) + redoing
+        return work.by_moduli(choice.moduli) + redoing
 
     shares = (min(terms * ozaki.BLOCK**2 / work.multiplications, 1.0) for terms in demand)
     best = min(map(Choice, ozaki.COUNTS, shares), key=time)

@@ -1,6 +1,7 @@
 """cuBLAS through a handle of our own: CuPy binds too little of it, and its handle's modes are the user's."""
 
 import ctypes
+import os
 import threading
 from functools import cache, partial
 
@@ -17,19 +18,24 @@ from tilecli_kernels import dtypes
 
 _DATA_TYPES = {dtypes.F32: 0, dtypes.F64: 1, dtypes.F16: 2, dtypes.C64: 4, dtypes.C128: 5, dtypes.BF16: 14}
 _OPERATIONS = {"N": 0, "T": 1, "C": 2}
-_COMPUTE_32F, _COMPUTE_64F, _DEFAULT_ALGORITHM, _ALLOC_FAILED = 68, 70, -1, 3
-_PEDANTIC_MATH = 2
+_DEFAULT_ALGORITHM, _ALLOC_FAILED, _PEDANTIC_MATH = -1, 3, 2
+# By whether the sums are in f64. The next number is each one's pedantic twin.
+_COMPUTE_TYPES = {False: 68, True: 70}
+# These make cuBLAS use TF32, or emulate with fewer bits, in every mode but the pedantic one.
+_LOWERING_VARIABLES = "NVIDIA_TF32_OVERRIDE", "CUBLAS_EMULAT", "CUBLAS_FIXEDPOINT"
 
 
 class Cublas:
-    """Its handle is pedantic, so that no variable in the environment can turn on TF32 or emulation."""
+    """It is pedantic only where the environment would lower the precision, as that slows f64 by a quarter."""
 
-    def __init__(self, device: CudaDevice, mode: int = _PEDANTIC_MATH) -> None:
+    def __init__(self, device: CudaDevice) -> None:
         self._library = libraries.toolkit("cublas")
         self._device, self._handle, self._stream, self._lock = device, ctypes.c_void_p(), 0, threading.Lock()
+        self._pedantic = any(name.startswith(_LOWERING_VARIABLES) for name in os.environ)
         with device.selected:
             self._checked("Create_v2", ctypes.byref(self._handle))
-            self._checked("SetMathMode", self._handle, mode)
+            if self._pedantic:
+                self._checked("SetMathMode", self._handle, _PEDANTIC_MATH)
 
     def _checked(self, name: str, *arguments: object) -> None:
         if status := getattr(self._library, f"cublas{name}")(*arguments):
@@ -61,7 +67,8 @@ class Cublas:
             *(_OPERATIONS[a.trans], _OPERATIONS[b.trans], *extents),
             *(scalar(alpha, working), *matrix(a), *matrix(b), scalar(beta, working), *matrix(out)),
             *([batch] if batch > 1 else []),
-            *(_COMPUTE_64F if working.is_wide else _COMPUTE_32F, _DEFAULT_ALGORITHM),
+            # Narrow factors are exact on the tensor cores, which a pedantic type would forbid.
+            *(_COMPUTE_TYPES[working.is_wide] + (self._pedantic and not a.view.dtype.is_narrow), _DEFAULT_ALGORITHM),
         )
 
     def rank_update(

@@ -101,9 +101,11 @@ class _Multiplication:
     def choose_moduli(self) -> costs.Choice | None:
         """Waits for the estimate of what each block needs, whose kernels return at once if all lines are even."""
         device, product = self._device, self._product
-        source = ozaki.estimate_source(self._dialect, product.working)
-        self._multiply_planes(source, self._split_both(0), [self._a.lines, self._b.lines])
-        return tape.perform(partial(_choose, device, costs.Work.of(product)), self._workspace.memory)
+        work = costs.Work.of(product)
+        if estimates := costs.repays_estimate(work, device.has_fast_f64):
+            source = ozaki.estimate_source(self._dialect, product.working)
+            self._multiply_planes(source, self._split_both(0), [self._a.lines, self._b.lines])
+        return tape.perform(partial(_choose, device, work, estimates), self._workspace.memory)
 
     def multiply_residues(self, count: int) -> View:
         working, planes = self._product.working, self._split_both(count)
@@ -124,6 +126,6 @@ class _Multiplication:
         self._device.launch(source, groups_of(JOINED_TILE, (1, out.shape[1], self._columns)), buffers, arguments)
 
 
-def _choose(device: CudaDevice, work: costs.Work, workspace: CudaBuffer) -> costs.Choice | None:
-    demand = CONTROL.unpack(device.read_flags(View.dense(workspace, dtypes.U8, (CONTROL.size,))))
-    return costs.best_moduli(work, device.has_fast_f64, demand)
+def _choose(device: CudaDevice, work: costs.Work, estimated: bool, workspace: CudaBuffer) -> costs.Choice | None:
+    uneven, *demand = CONTROL.unpack(device.read_flags(View.dense(workspace, dtypes.U8, (CONTROL.size,))))
+    return None if uneven and not estimated else costs.best_moduli(work, device.has_fast_f64, demand)

@@ -18,7 +18,16 @@ from tilecli_cuda.matrix.workspace import Workspace
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.geometry import rounded_up
-from tilecli_kernels.matrix.hopper.split_f32 import CONTROL, LINE_BYTES, SLICES, product_source, split_source
+from tilecli_kernels.matrix.hopper.split_f32 import (
+    CONTROL,
+    DOUBT_BYTES,
+    LINE_BYTES,
+    MOST_DOUBTS,
+    SLICES,
+    dots_source,
+    product_source,
+    split_source,
+)
 from tilecli_kernels.matrix.hopper.tma_pipeline import BOX, LARGEST_TILE
 
 # A thread block splits up to this many tiles, as long as each multiprocessor still gets the second number of blocks.
@@ -75,10 +84,13 @@ def multiply(device: CudaDevice, engine: Engine, product: Product, *, waits: boo
 
     workspace = Workspace(CONTROL.size)
     surveys = [Survey.within(workspace, factor) for factor in factors]
-    marks = workspace.reserve(8 * out.shape[0] * -(-rows // shape.rows) * -(-tiling.columns // shape.columns))
+    tiles = out.shape[0] * -(-rows // shape.rows) * -(-tiling.columns // shape.columns)
+    places = *surveys[0], *surveys[-1], workspace.reserve(8 * tiles), workspace.reserve(4 * tiles)
+    batched = [_distinct(factor.view) > 1 for factor in (product.a, product.b)]
+    arguments = product_arguments(product) + struct.pack("8q3i4x", *places, has_runs(out), *batched)
     flags, marked = [workspace.zeros(device), engine.alarm.arm()], PinnedStatus(device, "marked")
-    views = product.a.view, product.b.view, c, out, *flags, marked.arm()
-    arguments = product_arguments(product) + struct.pack("8q", *surveys[0], *surveys[-1], marks, has_runs(out))
+    doubts = device.empty(dtypes.U8, (2 * tiles * shape.rows // 16, MOST_DOUBTS, DOUBT_BYTES))
+    views = product.a.view, product.b.view, c, out, *flags, marked.arm(), doubts
     ports = product.a.view.port, product.b.view.port, c.port
 
     def multiply_in(slices: DType) -> None:
@@ -90,9 +102,17 @@ def multiply(device: CudaDevice, engine: Engine, product: Product, *, waits: boo
         source = product_source(device.target.dialect, working, pipeline, ports, out.dtype, product.saturate)
         tma_pipeline.launching(device, source, tiling, out.shape[0], (operands[0], operands[-1]), views, arguments)()
 
+    def redo_dot_products() -> None:
+        source = dots_source(device.target.dialect, working, *ports[:2], out.dtype, product.saturate)
+        buffers = [view.memory for view in (product.a.view, product.b.view, out, flags[0], doubts)]
+        device.launch(source, 4 * device.processors, buffers, arguments)
+
     multiply_in(dtypes.F16)
+    if waits:
+        redo_dot_products()
     if not waits or marked.is_set():
         multiply_in(dtypes.BF16)
+        redo_dot_products()
     results = out.size if product.upper == "product" else out.size // 2
     engine.note("f16 split", product, partial(_share_redone, results), flags[0].laid_out((CONTROL.size,), (1,)))
 

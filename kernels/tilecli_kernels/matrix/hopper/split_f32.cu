@@ -2,8 +2,9 @@
 // power of two and split into SLICES 16-bit matrices that add up to it.
 //
 // Two f16 slices hold 23 bits, and take three products (Ootomo and Yokota, 2022), but they lose bits of any element
-// that is 2**27 times under its line's peak. Three bf16 slices hold all 24 bits over 2**150, and take six products.
-// The f16 product runs first, and marks for the bf16 one the results that such losses might put outside the bound.
+// that is 2**28 times under its line's peak. Three bf16 slices hold all 24 bits over 2**150, and take six products.
+// The f16 product runs first, and finds the results that such losses might put outside the bound. A few are formed
+// again as dot products; where there are many, the bf16 product does their tiles again.
 
 // What the passes find out about a line. All starts as zeros.
 typedef struct __attribute__((aligned(16))) {
@@ -29,7 +30,9 @@ typedef struct { i64 lines, bands, count; } Survey;
 
 #define NORM_UNIT 1024.0f
 
-// A line is divided by 2**exponent, which brings its peak to just under 2**15 for f16 or 2**51 for bf16.
-DEVICE int exponent_of(u32 peak, int slices) { return max((int)(peak >> 23) - 127 - (slices == 2 ? 14 : 50), -126); }
+// A line is divided by 2**exponent, which brings its peak as high as f16 holds it, or to just under 2**51 for bf16.
+DEVICE int exponent_of(u32 peak, int slices) {
+    return max(slices == 2 ? (int)((peak + 0x1000) >> 23) - 127 - 15 : (int)(peak >> 23) - 127 - 50, -126);
+}
 
 DEVICE f32 power_of_two(int exponent) { return as_float((u32)(exponent + 127) << 23); }

@@ -19,6 +19,9 @@ CONTROL, LINE_BYTES = struct.Struct("16x2Q"), 32
 # A line's norm is kept in 32 bits, and two are added.
 LONGEST_SUM = 1 << 24
 
+# A warp lists up to so many doubtful results for each tile, in each of the two products, and an entry has this size.
+MOST_DOUBTS, DOUBT_BYTES = 24, 32
+
 _COMMON_FILES = "tiles.cu", "hopper/bands.cu", "hopper/split_f32.cu"
 
 
@@ -38,8 +41,19 @@ def split_source(dialect: Dialect, working: DType, port: Port, slice_type: DType
 def product_source(
     dialect: Dialect, working: DType, pipeline: Pipeline, ports: tuple[Port, Port, Port], out: DType, saturate: bool
 ) -> Source:
-    """Takes the buffers of a, b, c, out, the workspace, two flags and the tiles, then an `Arguments`."""
+    """Takes the buffers of a, b, c, out, the workspace, two flags, the doubts and the tiles, then an `Arguments`."""
     template = epilogue_template(dialect, working, pipeline.columns, ports, out, saturate)
-    template.macros(SLICES=pipeline.slices, THREADS=384)
-    files = *_COMMON_FILES, "hopper/epilogue_f32.cu", "hopper/split_f32_review.cu", "hopper/split_f32_gemm.cu"
-    return pipeline.completed(template, "gemm_split_f32", *files, own_bytes=EPILOGUE_BYTES)
+    template.macros(SLICES=pipeline.slices, THREADS=384, MOST_DOUBTS=MOST_DOUBTS, C_BYTES=ports[2].dtype.size)
+    files = "epilogue_f32.cu", "split_f32_factors.cu", "split_f32_review.cu", "split_f32_gemm.cu"
+    paths = *_COMMON_FILES, *(f"hopper/{name}" for name in files)
+    return pipeline.completed(template, "gemm_split_f32", *paths, own_bytes=EPILOGUE_BYTES)
+
+
+@cache
+def dots_source(dialect: Dialect, working: DType, a: Port, b: Port, out: DType, saturate: bool) -> Source:
+    """Takes the buffers of a, b, out, the workspace and the doubts, then split_f32_factors.cu's `Product`."""
+    template = Template(dialect, working, THREADS=256)
+    template.reads({"A": a, "B": b})
+    template.writes(out, saturate=saturate)
+    files = "hopper/split_f32_factors.cu", "hopper/split_f32_dots.cu"
+    return template.completed("redo_dot_products", 256, *_COMMON_FILES, *files)

@@ -3,33 +3,36 @@
 // Each tile of the list has a word of marks, with a bit for each piece of each warp. The f16 product leaves a marked
 // piece unwritten, as c may be out, and the bf16 product writes only those.
 
-// `marks` is their place in the workspace.
-typedef struct {
-    Feed feed;
-    Matrix a, b, c, out;
-    Epilogue epilogue;
-    Survey a_survey, b_survey;
-    i64 marks, aligned;
-} Arguments;
+typedef struct { Feed feed; Product product; } Arguments;
+
+// With more dot products than this to a thread block, the bf16 product would have been quicker.
+#define MANY_DOT_PRODUCTS 24
 
 struct Scheduler {
-    const Arguments& p;
-    u8* workspace;
+    const Product& p;
+    u8 *workspace, *marked_flag;
     // The bf16 product has searched the marks up to this place, and found so many tiles before it.
     u32 searched, found;
 
     __device__ Control& control() const { return *(Control*)workspace; }
     __device__ u64* marks() const { return (u64*)(workspace + p.marks); }
+    __device__ void report_marks() const { if (!atomicExch(&control().marked, 1)) *marked_flag = 1; }
     __device__ bool is_marked(u32 turn) const { return __ldcg(marks() + turn) != 0; }
+    __device__ u32* dots() const { return (u32*)(workspace + p.dots); }
 
 #if SLICES == 2
-    // A cluster that has marked most of its tiles so far marks the rest, rather than do each one twice.
+    __device__ bool went_badly(u32 turn) const {
+        return is_marked(turn) || __ldcg(dots() + turn) > CLUSTER * MANY_DOT_PRODUCTS;
+    }
+
+    // A cluster most of whose tiles so far went badly marks the rest, rather than do each one twice.
     __device__ u32 next(u32 round, u32 count) {
         if (__popc(round) != 1 || dealt(round) >= count || !control().lossy) return dealt(round);
         cluster_barrier();
         const u32 back = 1 + THREAD % 32;
-        const u32 marked = __popc(__ballot_sync(~0u, back <= round && is_marked(dealt(round - back))));
-        if (2 * marked <= min(round, 32)) return dealt(round);
+        const u32 bad = __popc(__ballot_sync(~0u, back <= round && went_badly(dealt(round - back))));
+        if (2 * bad <= min(round, 32)) return dealt(round);
+        if (THREAD == 0) report_marks();
         for (round += THREAD; dealt(round) < count; round += blockDim.x) marks()[dealt(round)] = ~0ull;
         return count;
     }
@@ -45,29 +48,32 @@ struct Scheduler {
     }
 #endif
 
-    __device__ i64 first_line(const Survey& survey, int batched, u32 index) const {
-        return (i64)index * batched * survey.count;
-    }
-
     __device__ void narrow(Tile& tile) const {
-        const i64 row = first_line(p.a_survey, p.feed.a_batched, tile.index) + tile.top;
-        const i64 column = first_line(p.b_survey, p.feed.b_batched, tile.index) + tile.left / PARTS;
+        const i64 row = tile.index * p.a_batched * p.a_survey.count + tile.top;
+        const i64 column = tile.index * p.b_batched * p.b_survey.count + tile.left / PARTS;
         const Band *a = (Band*)(workspace + p.a_survey.bands), *b = (Band*)(workspace + p.b_survey.bands);
-        narrow_to_bands(&tile.begin, &tile.end, a[row / BAND_LINES], b[column / BAND_LINES]);
-    }
-
-    __device__ Factors factors(const u8* a_base, const u8* b_base, u32 index) const {
-        return {
-            a_base, b_base, in_batch(p.a, index), in_batch(p.b, index),
-            (Line*)(workspace + p.a_survey.lines) + first_line(p.a_survey, p.feed.a_batched, index),
-            (Line*)(workspace + p.b_survey.lines) + first_line(p.b_survey, p.feed.b_batched, index),
-        };
+        narrow_to_bands(&tile.begin, &tile.end, a[(u64)row / BAND_LINES], b[(u64)column / BAND_LINES]);
     }
 };
 
+// Asks for what a warp's epilogue will read, which would otherwise leave the tensor cores waiting.
+DEVICE void prefetch(const Factors& f, const u8* c_base, const Product& p, int index, int top, int left) {
+    const int lane = THREAD % 32;
+    asm volatile("prefetch.global.L1 [%0];" :: "l"(f.columns + left + lane * 4 % (COLUMNS / PARTS)));
+    asm volatile("prefetch.global.L1 [%0];" :: "l"(f.rows + top + lane % 4 * 4));
+    if (!p.epilogue.adds) return;
+    const Matrix c = in_batch(p.c, index);
+    const bool by_rows = runs_by_rows(c);
+    UNROLL for (int n = lane; n < 128; n += 32) {
+        const int row = top + (by_rows ? n % 16 : 0), column = left + (by_rows ? n / 16 * 16 / PARTS : n);
+        if (row >= c.rows || column >= min(c.columns, left + COLUMNS / PARTS)) continue;
+        asm volatile("prefetch.global.L2 [%0];" :: "l"(c_base + place(c, row, column) * C_BYTES));
+    }
+}
+
 // The sums of the tile's upper or lower `half`. Tensor cores truncate as they add, so the product of the leading
 // slices leaves them after every 64 terms.
-DEVICE void sum_tile(f32 (&sums)[SUMS], Pipeline& pipeline, const Arguments& p, Tile tile, int half) {
+DEVICE void sum_tile(f32 (&sums)[SUMS], Pipeline& pipeline, const Product& p, Tile tile, int half) {
     const int past_diagonal = p.a.reach <= 0 ? (tile.top + half * 64 + 64) * PARTS : FAR;
     const int end = max(min(past_diagonal, tile.end), tile.begin);
     f32 leading[SUMS], trailing[SUMS] = {};
@@ -96,39 +102,41 @@ DEVICE void sum_tile(f32 (&sums)[SUMS], Pipeline& pipeline, const Arguments& p, 
 // It sets `status` if the work must be done another way, and `marked` if the bf16 product has any to do.
 PIPELINE_KERNEL void gemm_split_f32(
     const u8* a_base, const u8* b_base, const u8* c_base, u8* out_base, u8* workspace, u8* status, u8* marked,
-    const Tile* tiles, const __grid_constant__ Arguments p
+    Doubt* doubts, const Tile* tiles, const __grid_constant__ Arguments arguments
 ) {
-    const Scheduler scheduler = {p, workspace};
+    const Product& p = arguments.product;
+    const Scheduler scheduler = {p, workspace, marked};
     Control& control = scheduler.control();
     if (SLICES == 2 ? control.not_finite : !control.marked) return;
-    run_pipeline(p.feed, tiles, scheduler, [&](Pipeline& pipeline, Tile tile, u32 turn, int warp) {
+    run_pipeline(arguments.feed, tiles, scheduler, [&](Pipeline& pipeline, Tile tile, u32 turn, int warp) {
+        const int top = tile.top + warp * 16, first = tile.left / PARTS;
+        prefetch(Factors(a_base, b_base, workspace, p, tile.index), c_base, p, tile.index, top, first);
         f32 sums[SUMS] = {};
         sum_tile(sums, pipeline, p, tile, warp / 4);
-        const Factors factors = scheduler.factors(a_base, b_base, tile.index);
-        const int top = tile.top + warp * 16, first_mark = (GROUP % CLUSTER * 8 + warp) * PIECES;
+        const Factors factors(a_base, b_base, workspace, p, tile.index);
+        const int first_mark = (GROUP % CLUSTER * 8 + warp) * PIECES;
         const u32 wanted = SLICES == 2 ? ~0u : scheduler.marks()[turn] >> first_mark;
-        u32 unwritten = 0, written = 0;
-        int spare = MOST_DOT_PRODUCTS;
+        u32 unwritten = 0, reviewed = 0, listed = 0;
         const auto review = [&](Number* piece, int number, int left) {
             if (!(wanted >> number & 1)) return false;
-            const bool done = review_piece(piece, factors, top, left, p.epilogue.upper != PRODUCT, spare, status);
-            unwritten |= (u32)!done << number;
-            written += min(p.out.rows - top, 16) * min(p.out.columns - left, PIECE);
-            return done;
-        };
-        u8* const room = OWN_MEMORY + warp * PIECE_BYTES;
-        write_sums<false>(sums, room, c_base, out_base, p, tile.index, top, tile.left / PARTS, review);
-        if (THREAD % 32 == 0) {
-            if (SLICES == 3) {
-                atomicAdd(&control.by_bf16, (u64)written);
-                if (unwritten) *status = 1;
-            } else {
-                if (spare < MOST_DOT_PRODUCTS) atomicAdd(&control.by_dot_products, (u64)(MOST_DOT_PRODUCTS - spare));
-                if (unwritten) {
-                    atomicOr(scheduler.marks() + turn, (u64)unwritten << first_mark);
-                    if (!atomicExch(&control.marked, 1)) *marked = 1;
-                }
+            const u32 doubtful = review_piece(piece, factors, top, left, p.epilogue.upper != PRODUCT, status);
+            const u32 count = __reduce_add_sync(~0u, __popc(doubtful));
+            reviewed += min(p.out.rows - top, 16) * min(p.out.columns - left, PIECE);
+            if (listed + count > MOST_DOUBTS) {
+                unwritten |= 1 << number;
+                return false;
             }
+            listed += count;
+            list_doubts(doubtful, doubts, control, c_base, p, tile.index, top, left);
+            return true;
+        };
+        write_sums<false>(sums, OWN_MEMORY + warp * PIECE_BYTES, c_base, out_base, p, tile.index, top, first, review);
+        if (THREAD % 32 == 0 && SLICES == 3) {
+            atomicAdd(&control.by_bf16, (u64)reviewed);
+            if (unwritten) *status = 1;
+        } else if (THREAD % 32 == 0) {
+            if (listed) atomicAdd(scheduler.dots() + turn, listed);
+            if (unwritten) atomicOr(scheduler.marks() + turn, (u64)unwritten << first_mark), scheduler.report_marks();
         }
         __syncwarp();
     });

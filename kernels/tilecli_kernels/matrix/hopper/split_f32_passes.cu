@@ -101,7 +101,7 @@ KERNEL(THREADS) void split_f32(
                 const f32 scale = power_of_two(-exponent_of(lines[THREAD].peak, 2));
                 f32 norm = 0;
                 UNROLL for (int n = 0; n < SIDE; n++) norm = fma(fabs(reals[n]), scale, norm);
-                found.norm += (u32)(fmin(norm, 0x1p21f) / NORM_UNIT) + (norm > 0);
+                found.norm += (u32)(fmin(norm, 0x1p22f) / NORM_UNIT) + (norm > 0);
             }
         }
     }
