@@ -22,6 +22,7 @@ class _Settings(TypedDict, total=False):
     in_place: bool
     dtype: DTypeLike | None
     saturate: bool
+    allow_overflow: bool
     backend: str | None
     device: int | str | None
     check: bool

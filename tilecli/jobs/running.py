@@ -98,6 +98,8 @@ def run_job(job: Job, session: Session) -> Outcome:
             each.name = job.name
             each.seconds = {str(name): spent for name, spent in stages.seconds.items()} | {"total": seconds}
             each.overlapped = [name for name in clock.STAGES if name in stages.overlapped]
+            if command.is_operation and (shares := stages.route_shares()):
+                each.details["routes"] = shares
     if interruption:
         raise interruption
     return outcome

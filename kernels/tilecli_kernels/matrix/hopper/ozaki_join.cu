@@ -27,7 +27,7 @@ DEVICE f64 least_congruent(Long x) {
     return (high + (lost + x.digits[0])) * DIGIT_UNIT;
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, 4 / PARTS) void ozaki_join(
+KERNEL(THREADS) void ozaki_join(
     const u8* planes, const Line* a_lines, const Line* b_lines, const u8* a_base, const u8* b_base,
     const u8* c_base, u8* out_base, const u8* workspace, const __grid_constant__ Joining joining
 ) {
