@@ -44,6 +44,18 @@ EXAMPLES: dict[str, dict[str, str]] = {
     "herk": {"Compute the lower triangle of A A^H": "herk a.npy --uplo lower -o z.npy"},
     "syr2k": {"Add A B' + B A' to C's lower triangle": "syr2k a.npy b.npy c.npy --uplo lower --in-place"},
     "her2k": {"Compute i A B^H - i B A^H": "her2k a.npy b.npy --alpha 1j -o z.npy"},
+    "cholesky": {
+        "Factor a positive definite matrix": "cholesky spd.npy -o z.npy",
+        "Factor A + 0.01 I from A's upper triangle": "cholesky spd.npy --uplo upper --jitter 0.01 -o z.npy",
+    },
+    "solve": {
+        "Solve A X = B": "solve spd.npy b.npy -o z.npy",
+        "Solve L L' X = B, from a Cholesky factor": "solve l.npy b.npy --factor -o z.npy",
+    },
+    "inverse": {
+        "Invert a triangle": "inverse l.npy -o z.npy",
+        "Invert L L', from a Cholesky factor": "inverse l.npy --factor -o z.npy",
+    },
     "bench": {"Time an operation in two types": "bench axpby --shape 512x512 --dtype f32,bf16"},
     "run": {
         "List a batch's jobs without running them": "run jobs.yaml --dry-run",

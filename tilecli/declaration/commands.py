@@ -22,7 +22,7 @@ _WHOLE_ARRAY = {
 _MATRIX = {
     name: f"operations.matrix:{name}"
     for name in ("trmm", "trsm", "symm", "hemm", "gemm", "syrk", "herk", "syr2k", "her2k")
-}
+} | {name: f"operations.factoring:{name}" for name in ("cholesky", "solve", "inverse")}
 _TOOLS = {
     "bench": "tools.bench.command:bench",
     "run": "tools.run:run",

@@ -2,7 +2,7 @@
 
 from tilecli.matrix import elements
 from tilecli.matrix.engine import Engine
-from tilecli.matrix.problems import ALL, Factor, Product, Solve, is_same, with_factors
+from tilecli.matrix.problems import ALL, AnyProblem, Factor, Product, Solve, is_same, with_factors
 from tilecli.views import View
 from tilecli_kernels.dtypes import DType
 
@@ -63,10 +63,14 @@ def _multiply_into_triangle(engine: Engine, product: Product) -> None:
 
 
 def _multiply_both(engine: Engine, first: Product, second: Product) -> None:
-    """Equal halves go as one batch, so a whole level of the recursion is one call that fills the device."""
-    stacked = [view for pair in zip(first.views, second.views, strict=True) if (view := _stacked(*pair))]
-    for product in [first.over(*stacked)] if len(stacked) == len(first.views) else [first, second]:
+    for product in batched(first, second):
         multiply(engine, product)
+
+
+def batched(first: AnyProblem, second: AnyProblem) -> list[AnyProblem]:
+    """Joins equal halves into one batch, so that a whole level of a recursion is one call that fills the device."""
+    stacked = [view for pair in zip(first.views, second.views, strict=True) if (view := _stacked(*pair))]
+    return [first.over(*stacked)] if len(stacked) == len(first.views) else [first, second]
 
 
 def _stacked(first: View, second: View) -> View | None:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from tilecli.backend.protocol import Device
 from tilecli.matrix import elements, routes, sweeps
-from tilecli.matrix.problems import Product, Solve, diagonal_of
+from tilecli.matrix.problems import Cholesky, Inverse, Product, Solve, diagonal_of
 from tilecli.views import View
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
@@ -49,6 +49,11 @@ class Engine:
 
     # The order at which the recursion over a triangle stops.
     leaf = 16
+    # Likewise for a Cholesky factor and for an inverse. Diagonal blocks are these orders times a power of two.
+    cholesky_leaf = 16
+    inverse_leaf = 16
+    # Up to this order, X' X for a triangle X is one rank update that multiplies X's zeros too, or skips them itself.
+    gram_leaf = 128
     careful = False
     # Whether the operands were on the device to begin with. If not, a library that is slow to load does not repay it.
     at_home = False
@@ -65,7 +70,11 @@ class Engine:
         return []
 
     def note(
-        self, route: str, problem: Product | Solve, redone: routes.Redone = 0.0, counters: View | None = None
+        self,
+        route: str,
+        problem: Product | Solve | Cholesky | Inverse,
+        redone: routes.Redone = 0.0,
+        counters: View | None = None,
     ) -> None:
         """Tells the job's record which route took a problem."""
         self.notes.append(routes.Note(route, problem.multiplications, redone, counters))
@@ -80,6 +89,18 @@ class Engine:
 
     def take_solve(self, problem: Solve) -> bool:
         """Likewise; x has the working type. Whoever solves must leave a NaN or set `alarm` at a zero pivot."""
+        return False
+
+    def take_cholesky(self, problem: Cholesky) -> bool:
+        """Factors the matrices and returns True, or leaves them. The whole is offered, then each diagonal block.
+
+        out has the working type. A pivot that is not positive, or is NaN, must set `alarm`, and leave a NaN or a
+        number that is not positive at its place on the diagonal. What follows it in that matrix may be anything.
+        """
+        return False
+
+    def take_inverse(self, problem: Inverse) -> bool:
+        """Likewise for a triangle's inverse. out has the working type, and a zero pivot must set `alarm`."""
         return False
 
     def factor_type(self, product: Product) -> DType | None:

@@ -1,4 +1,4 @@
-"""The two problems that every routine becomes: a product, and a solve from the left."""
+"""The problems that every routine becomes: a product, a solve from the left, a Cholesky factor and an inverse."""
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple, Protocol, Self, TypeVar
@@ -188,8 +188,62 @@ class Solve(NamedTuple):
         return self._replace(a=a, b=reversed_along(self.b, -2), x=reversed_along(self.x, -2))
 
 
-class _Problem(Protocol):
-    """What the two have in common. The views are the factors, the result, and any c."""
+class Cholesky(NamedTuple):
+    """out = L, where L L' = a + jitter I, with zeros above the diagonal. a may be out itself.
+
+    Only a's lower triangle counts, and only the real part of its diagonal.
+    """
+
+    a: View
+    out: View
+    working: DType
+    jitter: float = 0.0
+
+    @property
+    def multiplications(self) -> float:
+        return self.out.size * self.out.shape[-1] / 6
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        return self.a, self.out
+
+    def over(self, a: View, out: View) -> Self:
+        return type(self)(a, out, self.working, self.jitter)
+
+
+class Inverse(NamedTuple):
+    """out = the inverse of a, with zeros above the diagonal.
+
+    a is lower triangular with a stored diagonal, is not conjugated, and shares no element with out.
+    """
+
+    a: Factor
+    out: View
+    working: DType
+
+    @property
+    def multiplications(self) -> float:
+        return self.out.size * self.out.shape[-1] / 6
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        return self.a.view, self.out
+
+    def over(self, a: View, out: View) -> Self:
+        return type(self)(self.a.over(a), out, self.working)
+
+
+class _HasViews(Protocol):
+    """Every problem lists its views, and can be posed again over others."""
+
+    @property
+    def views(self) -> tuple[View, ...]: ...
+    @property
+    def over(self) -> Callable[..., Self]: ...
+
+
+class _Problem(_HasViews, Protocol):
+    """A product or a solve. Its views are the two factors, the result, and any c."""
 
     @property
     def a(self) -> Factor: ...
@@ -197,13 +251,10 @@ class _Problem(Protocol):
     def working(self) -> DType: ...
     @property
     def extents(self) -> tuple[int, int, int]: ...
-    @property
-    def views(self) -> tuple[View, ...]: ...
-    @property
-    def over(self) -> Callable[..., Self]: ...
 
 
 Problem = TypeVar("Problem", bound=_Problem)
+AnyProblem = TypeVar("AnyProblem", bound=_HasViews)
 
 
 def with_factors(product: Product, change: Callable[[Factor], Factor]) -> Product:

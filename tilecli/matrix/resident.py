@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from tilecli.matrix import blocks, elements, routes
 from tilecli.matrix.engine import Engine
-from tilecli.matrix.problems import LONGEST, Factor, Problem, Product, Solve, diagonal_of
+from tilecli.matrix.problems import LONGEST, AnyProblem, Factor, Problem, Product, Solve, diagonal_of
 from tilecli.views import View
 from tilecli_kernels.geometry import Geometry
 
@@ -23,15 +23,15 @@ def guarded(engine: Engine, work: Callable[[], None], result: View, pivots: Fact
             if engine.alarm.is_set():
                 raise ZeroPivotError
         if not engine.careful:
-            _record_routes(engine, result, abandoned=True)
+            record_routes(engine, result, abandoned=True)
             engine.careful = True
             work()
             engine.alarm.is_set()
         elements.copy(engine.device, result, result)  # spells each NaN as every other operation does
-    _record_routes(engine, result)
+    record_routes(engine, result)
 
 
-def _record_routes(engine: Engine, result: View, *, abandoned: bool = False) -> None:
+def record_routes(engine: Engine, result: View, *, abandoned: bool = False) -> None:
     """An engine that names no routes has only one, so any weight gives it the whole share."""
     notes = engine.notes or [routes.Note(engine.route, result.size)]
     routes.record(engine.device, [routes.Note(*note[:2], 1.0) for note in notes] if abandoned else notes)
@@ -73,10 +73,14 @@ def solve(engine: Engine, problem: Solve) -> None:
 
 
 def _flattened(problem: Problem) -> Iterator[Problem]:
+    return map(_unbatched, with_one_batch_axis(problem))
+
+
+def with_one_batch_axis(problem: AnyProblem) -> Iterator[AnyProblem]:
     """The same work with one batch axis: the longest that the strides allow, with a loop over the rest."""
     views = problem.views
     if len(views[0].shape) == 3:
-        yield _unbatched(problem)
+        yield problem
         return
     merged = Geometry(views[0].shape[:-2], tuple([view.strides[:-2] for view in views])).merged()
     *outer, (count, steps) = sorted(zip(merged.shape, zip(*merged.strides, strict=True), strict=True))
@@ -84,7 +88,7 @@ def _flattened(problem: Problem) -> Iterator[Problem]:
     for index in itertools.product(*(range(extent) for extent, _ in outer)):
         shifts = (sum(i * each[n] for i, (_, each) in zip(index, outer, strict=True)) for n in range(len(views)))
         batched = [_batched(view, count, step, shift) for view, step, shift in zip(views, steps, shifts, strict=True)]
-        yield _unbatched(problem.over(*batched))
+        yield problem.over(*batched)
 
 
 def _batched(view: View, count: int, step: int, shift: int) -> View:

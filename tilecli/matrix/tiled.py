@@ -62,6 +62,8 @@ class TiledEngine(Engine):
 
     device: GpuDevice
     leaf = 256
+    cholesky_leaf = inverse_leaf = 64
+    gram_leaf = 1024
 
     def is_small(self, problem: Product | Solve) -> bool:
         """Whether a thread to each column beats a tile. The column must fit in its registers."""

@@ -15,7 +15,7 @@ from tilecli.views import Shape
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 
-_UPLO = choice("lower", "upper", l="lower", u="upper")
+UPLO = choice("lower", "upper", l="lower", u="upper")
 _TRANS = choice("n", "t", "c")
 _DIAG = choice("non-unit", "unit", "zero", n="non-unit", u="unit", z="zero", nonunit="non-unit")
 
@@ -23,8 +23,8 @@ Square = Annotated[Node, Takes(OPERAND, "A square matrix, or a batch of them.")]
 Matrix = Annotated[Node, Takes(OPERAND, "A matrix, a batch of them, or a vector.")]
 Addend = Annotated[Node | None, Takes(OPERAND, "An array that broadcasts to the result.")]
 Side = Annotated[routines.Side, Takes(choice("left", "right", l="left", r="right"), "The side of B on which A stands.")]
-Uplo = Annotated[routines.Uplo, Takes(_UPLO, "The triangle of A that counts; without it, A's structure is checked.")]
-ResultUplo = Annotated[routines.Uplo, Takes(_UPLO, "The triangle to compute; the other is C's, or zero. Else both.")]
+Uplo = Annotated[routines.Uplo, Takes(UPLO, "The triangle of A that counts; without it, A's structure is checked.")]
+ResultUplo = Annotated[routines.Uplo, Takes(UPLO, "The triangle to compute; the other is C's, or zero. Else both.")]
 Trans = Annotated[routines.Trans, Takes(_TRANS, "op: as stored, transposed, or transposed and conjugated.")]
 Diag = Annotated[Diagonal, Takes(_DIAG, "A's diagonal: as stored, all ones, or all zeros.")]
 Alpha = Annotated[complex, Takes(SCALAR, "The factor of the product.")]
@@ -38,7 +38,7 @@ def _require_axes(x: Node, name: str, least: int) -> None:
         raise InputError(f"{name} {given}, and must be a matrix{' or a vector' * (least == 1)}", hint)
 
 
-def _order(a: Node) -> int:
+def order_of(a: Node) -> int:
     """Returns the number of rows of A, which must be square."""
     _require_axes(a, "A", 2)
     if a.shape[-2] != a.shape[-1]:
@@ -60,13 +60,13 @@ def _batch(a: Node, b: Node) -> Shape:
         raise _mismatch(a, b, f"their batches' {error.message}", "the axes before the last two are the batch") from None
 
 
-def _shape_beside(a: Node, b: Node, side: str, meaning: str, for_rows: str | None) -> Shape:
+def shape_beside(a: Node, b: Node, side: str, meaning: str | None, for_rows: str | None) -> Shape:
     """Returns the shape of B once a square A has multiplied or divided it.
 
-    The last two arguments serve the hint. `meaning` says what the other side computes, and `for_rows` gives the options
-    that apply A from the left to each row of B, if any do.
+    The last two arguments serve the hint. `meaning` says what the other side computes, if the command has one, and
+    `for_rows` gives the options that apply A from the left to each row of B, if any do.
     """
-    order = _order(a)
+    order = order_of(a)
     _require_axes(b, "B", 1)
     axis, lines = (-1, "elements") if len(b.shape) == 1 else (-2, "rows") if side == "left" else (-1, "columns")
     if b.shape[axis] == order:
@@ -75,7 +75,7 @@ def _shape_beside(a: Node, b: Node, side: str, meaning: str, for_rows: str | Non
         hint = f"B needs {order} {lines}"
     elif side == "right":
         hint = f"if {meaning} is what you want, use --side left"
-    elif _is_vector_for_each(a, b):
+    elif meaning is None or _is_vector_for_each(a, b):
         hint = _as_columns(b)
     elif for_rows == "--side right" and len(a.shape) == 2:
         hint = f"use --side right for {meaning}, which also applies A to each row of B as a vector"
@@ -117,7 +117,7 @@ def _result_type(operands: list[Node], *scalars: complex) -> DType:
     return dtypes.F32 if only_fp8 and dtype.is_narrow else dtype
 
 
-def _node(
+def routine_node(
     make: Callable[[float], graph.Routine], given: list[Node | None], shape: Shape, real_flops: float, *scalars: complex
 ) -> Node:
     """Returns a routine's node, with integer and scalar operands cast to floats. `make` takes its count of flops."""
@@ -148,7 +148,7 @@ def _triangular(kind: type[routines.TriangularProduct | routines.TriangularSolve
         meaning = f"the X of {sides.replace('B', 'X')} = B" if kind is routines.TriangularSolve else sides
         # Transposed, op(A)@x is x@op(A).T. BLAS has no option for the conjugate alone, which "c" would become.
         flipped = None if trans == "c" and a.dtype.is_complex else "t" if trans == "n" else "n"
-        shape = _shape_beside(a, b, side, meaning, flipped and f"--side right --trans {flipped}")
+        shape = shape_beside(a, b, side, meaning, flipped and f"--side right --trans {flipped}")
         if kind is routines.TriangularSolve and diag == "zero":
             hint = "leave --diag out for A's own diagonal, or use --diag unit for ones"
             raise InputError("A is singular: --diag zero makes its diagonal zero from index 0", hint)
@@ -156,7 +156,7 @@ def _triangular(kind: type[routines.TriangularProduct | routines.TriangularSolve
         def make(flops: float) -> graph.Routine:
             return kind(flops=flops, side=side, uplo=uplo, trans=trans, diag=diag, alpha=alpha)
 
-        return _node(make, [a, b], shape, math.prod(shape) * a.shape[-1], alpha)
+        return routine_node(make, [a, b], shape, math.prod(shape) * a.shape[-1], alpha)
 
     triangular.__doc__ = (
         f"{summary}\n\nOnly the triangle that --uplo names counts. Without it, A must be triangular in fact."
@@ -179,7 +179,7 @@ def _symmetric(hermitian: bool) -> Callable[..., Node]:
         beta: Beta = None,
     ) -> Node:
         for_rows = None if hermitian and a.dtype.is_complex else "--side right"
-        product = _shape_beside(a, b, side, "B@A" if side == "left" else "A@B", for_rows)
+        product = shape_beside(a, b, side, "B@A" if side == "left" else "A@B", for_rows)
         shape, factor = _with_addend(product, c, beta, min(len(b.shape), 2))
 
         def make(flops: float) -> graph.Routine:
@@ -187,7 +187,7 @@ def _symmetric(hermitian: bool) -> Callable[..., Node]:
                 flops=flops, hermitian=hermitian, side=side, uplo=uplo, alpha=alpha, beta=factor
             )
 
-        return _node(make, [a, b, c], shape, 2 * math.prod(shape) * a.shape[-1], alpha, factor)
+        return routine_node(make, [a, b, c], shape, 2 * math.prod(shape) * a.shape[-1], alpha, factor)
 
     kind = "Hermitian" if hermitian else "symmetric"
     symmetric.__doc__ = (
@@ -234,7 +234,9 @@ def _rank_update(
             flops=flops, hermitian=hermitian, paired=b is not None, uplo=uplo, trans=trans, alpha=alpha, beta=factor
         )
 
-    return _node(make, [a, b, c], shape, math.prod(shape[:-1]) * (order + 1) * k * (2 if b else 1), alpha, factor)
+    return routine_node(
+        make, [a, b, c], shape, math.prod(shape[:-1]) * (order + 1) * k * (2 if b else 1), alpha, factor
+    )
 
 
 def _rank_k(hermitian: bool, summary: str) -> Callable[..., Node]:
@@ -309,4 +311,4 @@ def gemm(
     def make(flops: float) -> graph.Routine:
         return routines.GeneralProduct(flops=flops, trans_a=trans_a, trans_b=trans_b, alpha=alpha, beta=factor)
 
-    return _node(make, [a, b, c], shape, 2 * math.prod(shape) * k, alpha, factor)
+    return routine_node(make, [a, b, c], shape, 2 * math.prod(shape) * k, alpha, factor)
