@@ -68,6 +68,7 @@ def test_an_example_runs(cli, rng, words):
     for name in ("x", "y", "a", "b", "c", "got", "want"):
         np.save(name, x)
     np.save("l", np.tril(x))
+    np.save("spd", x @ x.T + np.eye(8))
     np.save("bias", x[0])
     Path("jobs.yaml").write_text("jobs: [{op: add, inputs: [x.npy, 1], output: z.npy}]")
     assert cli.run(*shlex.split(words)).out
