@@ -1,8 +1,10 @@
 """From stored bits to the values that kernels compute with, and back."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
-from tilecli_kernels import dtypes
+from tilecli_kernels import dtypes, integers
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.ir import BOOL, F32, F64, I16, I32, I64, Type, Value, at_least, at_most, call, routine, select
 
@@ -45,30 +47,42 @@ def encode(value: Value, dtype: DType) -> Value:
 
 
 def to_carrier(value: Value, dtype: DType, *, saturate: bool = False) -> Value:
-    """A value as the type's carrier, such that encoding it rounds the original once."""
+    """Returns a value as the type's carrier, such that encoding it rounds the original once."""
+    if dtype.is_integer and value.type.is_float:
+        return integers.from_float(value, dtype).to(carrier(dtype))
     if dtype.is_wide:
         value = value.to(carrier(dtype))
     if saturate and dtype.is_inexact:
         value = clamp(value, value.lift(dtype.largest))
+        value = at_least(value, dtype.lowest) if dtype == dtypes.E8M0 else value
     return narrow_to_odd(value) if dtype.is_narrow and value.type == F64 else value.to(carrier(dtype))
 
 
 def round_to(value: Value, dtype: DType, *, saturate: bool = False) -> Value:
-    """The nearest value of the type, as its carrier."""
+    """Returns the nearest value of the type, as its carrier."""
     value = to_carrier(value, dtype, saturate=saturate)
     return decode(encode(value, dtype), dtype) if dtype.is_narrow else value
 
 
 def has_less_range(dtype: DType, precision: Type) -> bool:
-    """Tells whether a finite value in this precision can be too large for a floating-point type."""
-    return dtype.is_narrow or (precision == F64 and not dtype.is_wide)
+    """Tells whether a value in this precision can overflow the type."""
+    return dtype.is_narrow or dtype.is_integer or (precision == F64 and not dtype.is_wide)
 
 
 def overflows(value: Value, dtype: DType) -> Value:
-    """True where a finite value rounds past the largest of a type that `has_less_range`."""
-    half_place = 2.0 ** (math.frexp(dtype.largest)[1] - dtype.fraction_bits - 2)
+    """Is true where a finite value rounds past the ends of a type that `has_less_range`.
+
+    Where the type has no NaN to show them by, NaN and infinities count too.
+    """
+    if dtype.is_integer:
+        return integers.overflows(value, dtype)
+    midpoint = dtype.largest + 2.0 ** (math.frexp(dtype.largest)[1] - dtype.fraction_bits - 2)
+    if not dtype.has_nan:
+        return ~(abs(value) < midpoint)
+    if dtype == dtypes.E8M0:
+        return ((value <= 0.0) | (value >= midpoint)) & (abs(value) < math.inf)
     # The midpoint goes to the even neighbour, which in e4m3 is the largest value.
-    least = value.lift(dtype.largest + half_place).attribute + (not dtype.has_infinity)
+    least = value.lift(midpoint).attribute + (dtype == dtypes.E4M3)
     # Adding this makes the bits of infinities and NaN negative, so one comparison tests both ends of the range.
     shift = (1 << (value.type.bits - 1)) - value.lift(math.inf).attribute
     above: Value = abs(value).bits + shift > least + shift - 1
@@ -76,8 +90,10 @@ def overflows(value: Value, dtype: DType) -> Value:
 
 
 def quiet_nan(dtype: DType) -> int:
-    set_bits = dtype.exponent_bits + 1 if dtype.has_infinity else dtype.part_bits - 1
-    return ((1 << set_bits) - 1) << (dtype.part_bits - 1 - set_bits)
+    """Returns the bits that NaN is stored as. A type that has no NaN takes -0 for it, as in ml_dtypes."""
+    if dtype.encoding in ("fnuz", "finite"):
+        return 1 << (dtype.code_bits - 1)
+    return dtype.largest_code + 1 + (1 << (dtype.fraction_bits - 1) if dtype.has_infinity else 0)
 
 
 @routine
@@ -164,16 +180,58 @@ def _encode_e4m3(x: Value) -> Value:
     return select(code >= quiet_nan(dtypes.E4M3), quiet_nan(dtypes.E4M3), code | ((half >> 8) & 0x80))
 
 
-# The fp8 codecs go through f16's, which most targets replace with an instruction.
-_NARROW_DECODERS = {
+def _decode_minifloat(dtype: DType, raw: Value) -> Value:
+    """Decodes a signed type without infinities. As in ml_dtypes, any bit above the magnitude is a sign."""
+    bits, sign = raw.to_unsigned(I32), 1 << (dtype.code_bits - 1)
+    code = bits & (sign - 1)
+    normal = ((code << (23 - dtype.fraction_bits)) + ((127 - dtype.bias) << 23)).as_float
+    subnormal = code.to(F32) * (2.0 ** (1 - dtype.bias) * dtype.eps)
+    magnitude = select(code < 1 << dtype.fraction_bits, subnormal, normal)
+    value = select(bits >= sign, -magnitude, magnitude)
+    return select(bits.equals(sign), math.nan, value) if dtype.has_nan else value
+
+
+def _encode_minifloat(dtype: DType, x: Value) -> Value:
+    """Rounds as `_encode_f16` does. What is too large becomes NaN, or the largest value if the type has no NaN."""
+    dropped, sign = 23 - dtype.fraction_bits, 1 << (dtype.code_bits - 1)
+    least_normal = x.lift(2.0 ** (1 - dtype.bias)).attribute
+    magnitude = at_most(abs(x), dtype.largest * (1 + dtype.has_nan))
+    exponent = at_least(magnitude.bits & 0x7F800000, least_normal)
+    rounder = exponent + (dropped << 23)
+    code = (magnitude + rounder.as_float).bits - rounder + ((exponent - least_normal) >> dropped)
+    signed = code | ((x.bits >> (32 - dtype.code_bits)) & sign)
+    if dtype.has_nan:
+        signed = select(code >= sign, sign, select(code.equals(0), 0, signed))
+    return select(x.is_nan, quiet_nan(dtype), signed).to(I16)
+
+
+def _decode_e8m0(raw: Value) -> Value:
+    """The least value, 2**-127, is subnormal in f32."""
+    bits = raw.to_unsigned(I32)
+    return select(bits.equals(0xFF), math.nan, at_least(bits << 23, 1 << 22).as_float)
+
+
+def _encode_e8m0(x: Value) -> Value:
+    """Ties go up, and zero and negative numbers become NaN."""
+    code = select(x < 1.5 * 2.0**-127, 0, (x.bits + (1 << 22)) >> 23)
+    return select(x > 0.0, code, quiet_nan(dtypes.E8M0)).to(I16)
+
+
+_MINIFLOATS = [dtype for dtype in dtypes.STORAGE_ONLY if dtype != dtypes.E8M0]
+# The codecs of e4m3 and e5m2 go through f16's, which most targets replace with an instruction.
+_NARROW_DECODERS: dict[DType, Callable[[Value], Value]] = {
     dtypes.BF16: _decode_bf16,
     dtypes.F16: _decode_f16,
     dtypes.E5M2: _decode_e5m2,
     dtypes.E4M3: _decode_e4m3,
+    dtypes.E8M0: _decode_e8m0,
+    **{dtype: partial(_decode_minifloat, dtype) for dtype in _MINIFLOATS},
 }
-_NARROW_ENCODERS = {
+_NARROW_ENCODERS: dict[DType, Callable[[Value], Value]] = {
     dtypes.BF16: _encode_bf16,
     dtypes.F16: _encode_f16,
     dtypes.E5M2: _encode_e5m2,
     dtypes.E4M3: _encode_e4m3,
+    dtypes.E8M0: _encode_e8m0,
+    **{dtype: partial(_encode_minifloat, dtype) for dtype in _MINIFLOATS},
 }

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from tilecli_kernels import codecs, ir
+from tilecli_kernels import codecs, dtypes, ir
 from tilecli_kernels.arithmetic import Number, float_format, from_parts
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.ir import F32, F64, I32, I64, Type, Value, at_least, at_most, select
@@ -94,7 +94,9 @@ def _unit_interval(draw: Draw) -> Value:
 
 def uniform(draw: Draw) -> Value:
     """In [0, 1), after rounding to a narrow type too."""
-    return at_most(_unit_interval(draw), 1 - draw.dtype.eps / 2)
+    dtype = draw.dtype
+    below_one = 1 - max(dtype.eps / 2, 2.0 ** (1 - dtype.bias) * dtype.eps)
+    return at_most(_unit_interval(draw), below_one)
 
 
 def grid(draw: Draw, shift: Value | None = None) -> Value:
@@ -110,11 +112,13 @@ def grid(draw: Draw, shift: Value | None = None) -> Value:
 def edge(draw: Draw) -> Value:
     """Builds the type's own bits. Half are ordinary numbers from 1/16 to 16; `kind` says what the rest are."""
     dtype, bits = draw.dtype.real, draw.bits
+    if dtype.is_storage_only:  # it has so few codes that drawing any of them finds each special one
+        return codecs.decode((bits & ((1 << dtype.code_bits) - 1)).to(ir.I16), dtype)
     choices = draw.words(1)[0]
     kind, pick, negative = choices & 15, (choices >> 4) & 7, (choices & 128).differs(0)
     place = ((((choices >> 8) & 0xFFFF) * dtype.fraction_bits) >> 16).to(bits.type)
     least_normal, nan = 1 << dtype.fraction_bits, codecs.quiet_nan(dtype)
-    largest = (nan & -least_normal if dtype.has_infinity else nan) - 1
+    largest = dtype.largest_code
     fraction = bits & (least_normal - 1)
     ordinary = ((pick + (dtype.bias - 4)).to(bits.type) << dtype.fraction_bits) | fraction
     landmarks = (0, 0, 1, least_normal - 1, least_normal, dtype.bias * least_normal, largest - 1, largest)
@@ -158,7 +162,10 @@ def _on_diagonal(draw: Draw, dist: str) -> Value:
 @cache
 def dense_element(dtype: DType, dist: str) -> Callable[..., list[Number]]:
     def element(index: Value, seed: Value) -> list[Number]:
-        return [from_parts(*(_DISTRIBUTIONS[dist](Draw(seed, index, part, dtype)) for part in range(dtype.parts)))]
+        values = [_DISTRIBUTIONS[dist](Draw(seed, index, part, dtype)) for part in range(dtype.parts)]
+        if dtype == dtypes.E8M0 and dist != "edge":  # it has neither sign nor zero
+            return [at_least(abs(values[0]), dtype.lowest)]
+        return [from_parts(*values)]
 
     return element
 

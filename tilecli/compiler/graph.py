@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from tilecli.backend import slots
 from tilecli.errors import InputError
@@ -11,9 +11,6 @@ from tilecli.views import Axes, Shape, View
 from tilecli_kernels import dtypes, ir
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.operators import OPERATORS
-
-if TYPE_CHECKING:
-    from tilecli.runtime.executor import Executor
 
 _KEEP_WHOLE = ("add", "sub", "mul", "neg", "abs", "min", "max", "where")
 
@@ -95,8 +92,8 @@ class Routine(Protocol):
     def validate(self, operands: tuple[DType, ...], result: DType) -> None:
         """Raises what can be said against these types before any data is read."""
 
-    def run(self, executor: "Executor", operands: list[View], result: View, *, saturate: bool) -> None:
-        """Fills `result`, rounding to its type. The views may lie anywhere, files included."""
+    def run(self, executor: Any, operands: list[View], result: View, *, saturate: bool) -> None:
+        """Fills `result` through the runtime's executor, rounding to its type. The views may lie in files too."""
 
 
 def array(index: int, dtype: DType, shape: Shape) -> Node:
@@ -176,12 +173,17 @@ def cast(x: Node, dtype: DType, *, asked: bool = False) -> Node:
             f"a complex result cannot be stored as {dtype.name}",
             "choose c64 or c128, or drop the imaginary part with `tilecli eval 'real(x)' x=FILE`",
         )
+    if x.op == "routine" and x.args and dtype not in dtypes.FLOATS:
+        # A matrix routine cannot write this type, so it writes its working type, and a kernel rounds that.
+        x = typed(replace(x, dtype=dtypes.promote([x.dtype, dtypes.F32, dtype])))
     if x.op == "fma" and dtype.is_narrow:
         x = replace(x, op="fma_for_narrowing")
     return Node("cast", (x,), dtype, x.shape, reduced=x.reduced and x.reduced._replace(dtype=dtype), asked=asked)
 
 
 def routine(work: Routine, operands: tuple[Node, ...], dtype: DType, shape: Shape) -> Node:
+    """Matrix routines read the arithmetic types alone, so a storage-only operand is first widened to f32."""
+    operands = tuple(cast(x, dtypes.F32) if x.dtype.is_storage_only else x for x in operands)
     return Node("routine", operands, dtype, shape, work)
 
 
@@ -274,7 +276,8 @@ def finished(x: Node, dtype: DType | None = None) -> Node:
     while source.op in ("view", "spread"):
         (source,) = source.args
     is_mask = x.dtype == dtypes.BOOL and source.op != "input"
-    dtype = dtype or (x.dtype if is_mask else common_type(x))
+    is_chosen = source.op in ("cast", "routine") or (source.op == "input" and x.dtype.is_storage_only)
+    dtype = dtype or (x.dtype if is_mask or is_chosen else common_type(x))
     return x if x.op == "cast" and x.dtype == dtype else cast(x, dtype)
 
 
@@ -293,8 +296,13 @@ def values_under(root: Node) -> list[Node]:
 
 
 def works_in_f64(root: Node) -> bool:
-    """Whether the result or an operand has 64-bit parts. An array that serves only in a condition does not count."""
-    return root.dtype.is_wide or any(node.op == "input" and node.dtype.is_wide for node in values_under(root))
+    """Tells whether the result or an operand has 64-bit parts, or all of them are integers.
+
+    An array that serves only in a condition does not count.
+    """
+    inputs = [node.dtype for node in values_under(root) if node.op == "input"]
+    is_integer_job = root.dtype.is_integer and not any(dtype.is_inexact for dtype in inputs)
+    return root.dtype.is_wide or is_integer_job or any(dtype.is_wide for dtype in inputs)
 
 
 def precision(node: Node, wide_job: bool) -> ir.Type:

@@ -13,7 +13,7 @@ from tilecli.views import MOST_AXES, Shape
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 
-_PYTHON_TYPES: dict[type, DType] = {float: dtypes.F64, complex: dtypes.C128}
+_PYTHON_TYPES: dict[type, DType] = {int: dtypes.I64, float: dtypes.F64, complex: dtypes.C128}
 _FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
@@ -158,8 +158,8 @@ def parse_dtype(given: Any) -> DType:
         return _PYTHON_TYPES[given]
     name = str(getattr(given, "name", getattr(given, "__name__", given))).lower()
     dtype = dtypes.BY_NAME.get(name)
-    if dtype not in dtypes.FLOATS:
-        raise InputError(f"`{name}` is not a result type", f"choose from {', '.join(t.name for t in dtypes.FLOATS)}")
+    if dtype not in dtypes.RESULTS:
+        raise InputError(f"`{name}` is not a result type", f"choose from {', '.join(t.name for t in dtypes.RESULTS)}")
     return dtype
 
 
@@ -219,7 +219,7 @@ REAL = ParameterType("NUMBER", parse_real, _NUMERIC)
 INTEGER = ParameterType("N", parse_integer, {"type": ["integer", "string"]})
 SHAPE = ParameterType("SHAPE", parse_shape, {"type": ["integer", "string", "array"]})
 SIZE = ParameterType("SIZE", parse_size, {"type": ["integer", "string"]})
-DTYPE = ParameterType("TYPE", parse_dtype, {"type": "string", "examples": [dtype.name for dtype in dtypes.FLOATS]})
+DTYPE = ParameterType("TYPE", parse_dtype, {"type": "string", "examples": [dtype.name for dtype in dtypes.RESULTS]})
 FLAG = ParameterType("", parse_flag, {"type": "boolean"})
 TEXT = ParameterType("TEXT", parse_text, {"type": ["string", "integer"]})
 PATH = ParameterType("PATH", parse_text, {"type": "string"})

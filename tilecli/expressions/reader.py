@@ -56,7 +56,13 @@ _OTHER_NAMES = {"minimum": "min", "maximum": "max", "clamp": "clip", "matmul": "
 
 def read(text: str, given: Mapping[str, Node]) -> tuple[Node, set[str]]:
     """Returns the graph of the last statement's value, and the names of the operands that it uses."""
-    return _Reader(Source(text), given).result()
+    (root,), used = read_several(text, given, ())
+    return root, used
+
+
+def read_several(text: str, given: Mapping[str, Node], saved: Sequence[str]) -> tuple[list[Node], set[str]]:
+    """Returns the last statement's value, then each saved name's last value, and the operands that they use."""
+    return _Reader(Source(text), given).results(saved)
 
 
 def names_in(text: str) -> set[str]:
@@ -78,16 +84,45 @@ class _Reader:
         # The operands that each name's value uses, and those that the current statement has used so far.
         self._sources = {name: {name} for name in given}
         self._used: set[str] = set()
+        # The operands that give the counts of loops.
+        self._counts: set[str] = set()
 
-    def result(self) -> tuple[Node, set[str]]:
-        for statement in self._source.statements():
-            self._used = set()
-            with self._source.at(statement):
-                last = self._statement(statement)
-        root = self._terms.settled(last)
+    def results(self, saved: Sequence[str]) -> tuple[list[Node], set[str]]:
+        last = self._block(self._source.statements())
+        if last is None:
+            raise InputError("the expression ends in a loop that never runs", "name the result on a line after it")
+        for name in saved:
+            if name not in self._names:
+                raise InputError(f"the expression gives no value to `{name}`", suggestion(name, self._names), "--save")
+        roots = [self._terms.settled(term) for term in (last, *(self._names[name] for name in saved))]
+        used = self._used.union(self._counts, *(self._sources[name] for name in saved))
         # An operand whose rows and columns are counted is used for its shape.
         counted = [name for name, x in self._given.items() if x.shape == self._terms.counted]
-        return root, self._used if self._used.intersection(counted) else self._used.union(counted[:1])
+        return roots, used if used.intersection(counted) else used.union(counted[:1])
+
+    def _block(self, statements: Sequence[ast.stmt]) -> Term | None:
+        """Reads the statements in order, and returns the last one's value."""
+        last = None
+        for statement in statements:
+            self._used = set()
+            with self._source.at(statement):
+                last = self._loop(statement) if isinstance(statement, ast.For) else self._statement(statement)
+        return last
+
+    def _loop(self, loop: ast.For) -> Term | None:
+        """Unrolls a loop by reading its body once for each turn."""
+        match loop:
+            case ast.For(ast.Name(name), ast.Call(ast.Name("range"), [given], []), body, []):
+                count = vocabulary.whole(self._terms.settled(self._evaluate(given)), "a loop's count")
+            case _:
+                raise InputError("this loop is not part of expressions", "write it as `for _ in range(N):`")
+        self._counts |= self._used
+        self._source.charge_loop(body, count)
+        last = None
+        for turn in range(count):
+            self._names[name], self._sources[name] = self._terms.number(turn), set()
+            last = self._block(body)
+        return last
 
     def _statement(self, statement: ast.stmt) -> Term:
         targets: Sequence[ast.expr]
@@ -99,7 +134,9 @@ class _Reader:
             case ast.AugAssign(ast.Name() as target, op, value):
                 targets, term = [target], self._operate(op, [self._evaluate(target), self._evaluate(value)], statement)
             case _:
-                raise InputError("this statement is not part of expressions", "write NAME = VALUE, or a value")
+                raise InputError(
+                    "this statement is not part of expressions", "write NAME = VALUE, a value or a `for` loop"
+                )
         for each in targets:
             if not isinstance(each, ast.Name):
                 with self._source.at(each):

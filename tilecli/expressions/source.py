@@ -3,11 +3,12 @@
 import ast
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from tilecli.errors import InputError
 from tilecli.reports.text import printable, width
+from tilecli_kernels import ir
 
 MOST_BYTES, MOST_LEVELS, MOST_NODES = 64 << 10, 200, 2000
 # The characters of a long line that an excerpt shows on each side of a place.
@@ -16,12 +17,31 @@ _TOO_DEEP = f"the expression has more than {MOST_LEVELS} levels or {MOST_NODES:,
 _SPLIT_IT = "compute it in several jobs"
 
 
+def _indented_by_loops(lines: Sequence[str]) -> Iterator[str]:
+    """Keeps the indentation of loops' bodies alone. The rest comes with text from YAML or a triple-quoted string."""
+    header: int | None = None  # the indentation of the outermost open loop
+    brackets = 0
+    for line in lines:
+        text, code = line.strip(), line.partition("#")[0].strip()
+        indentation = len(line[: len(line) - len(line.lstrip())].expandtabs())
+        if code and not brackets and (header is None or indentation <= header):
+            header = indentation if re.match(r"for\b", code) else None
+        brackets += sum(map(code.count, "([{")) - sum(map(code.count, ")]}"))
+        yield text if header is None else " " * (indentation - header) + text
+
+
+def _counted_children(node: ast.AST) -> list[ast.AST]:
+    """Returns a node's children, without the name of a function that it calls."""
+    called = getattr(node, "func", None)
+    return [child for child in ast.iter_child_nodes(node) if not (isinstance(child, ast.Name) and child is called)]
+
+
 class Source:
     def __init__(self, text: str) -> None:
         if len(text.encode(errors="replace")) > MOST_BYTES:
             raise InputError(f"the expression is longer than {MOST_BYTES >> 10} KiB", _SPLIT_IT)
-        # Indentation means nothing here, and comes with text from YAML or a triple-quoted string.
-        self._lines = [line.strip() for line in re.split(r"\r\n?|\n", text.removeprefix("\ufeff"))]
+        self._lines = list(_indented_by_loops(re.split(r"\r\n?|\n", text.removeprefix("\ufeff"))))
+        self._node_count = 0
 
     def statements(self) -> list[ast.stmt]:
         for number, line in enumerate(self._lines, 1):
@@ -54,13 +74,21 @@ class Source:
                 limit = f"{MOST_LEVELS} levels" if level > MOST_LEVELS else f"{MOST_NODES:,} nodes"
                 with self.at(node):
                     raise InputError(f"the expression has more than {limit}", _SPLIT_IT)
-            for child in ast.iter_child_nodes(node):
+            for child in _counted_children(node):
                 in_run = isinstance(node, ast.BinOp) and isinstance(child, ast.BinOp) and child is node.left
-                if not (isinstance(child, ast.Name) and child is getattr(node, "func", None)):
-                    pending.append((child, level + (isinstance(child, ast.expr) and not in_run)))
+                pending.append((child, level + (isinstance(child, ast.expr) and not in_run)))
+        self._node_count = count
+
+    def charge_loop(self, body: Sequence[ast.stmt], turns: int) -> None:
+        """Counts the nodes that unrolling a loop adds, and refuses it before any turn if they pass the limit."""
+        nodes: list[ast.AST] = ir.postorder(body, _counted_children)
+        size = max(sum(isinstance(node, ast.expr) for node in nodes), 1)
+        self._node_count += size * max(turns - 1, 0)
+        if self._node_count > MOST_NODES:
+            raise InputError(f"unrolled, this loop gives the expression more than {MOST_NODES:,} nodes", _SPLIT_IT)
 
     def text_of(self, node: ast.expr) -> str:
-        """Of a node on one line."""
+        """Returns the text of a node that lies on one line."""
         return self._lines[node.lineno - 1].encode()[node.col_offset : node.end_col_offset].decode()
 
     @contextmanager

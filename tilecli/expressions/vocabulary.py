@@ -10,8 +10,8 @@ from tilecli.backend import slots
 from tilecli.compiler import graph
 from tilecli.compiler.graph import Node, Position
 from tilecli.errors import InputError
-from tilecli.operations import broadcasts, layout
-from tilecli.operations.reduce import KINDS, of_blocks, of_lines
+from tilecli.expressions import broadcasts, layout
+from tilecli.expressions.reductions import KINDS, of_blocks, of_lines
 from tilecli.views import Shape
 from tilecli_kernels import dtypes, ir
 from tilecli_kernels.dtypes import DType
@@ -51,14 +51,14 @@ def _integer(x: Node) -> int | None:
     return int(number) if isinstance(number, float) and number.is_integer() and abs(number) <= 2**53 else None
 
 
-def _whole(x: Node, name: str) -> int:
+def whole(x: Node, name: str) -> int:
     if (number := _integer(x)) is None:
         raise InputError(f"{name} must be a whole number")
     return number
 
 
 def _block(r: Node, c: Node) -> tuple[int, int]:
-    return broadcasts.block_of((_whole(r, "a block's side"), _whole(c, "a block's side")))
+    return broadcasts.block_of((whole(r, "a block's side"), whole(c, "a block's side")))
 
 
 def _offset(a: Node, b: Node, sign: int) -> Node | None:
@@ -169,7 +169,7 @@ def _per_block(frame: Shape, s: Node, r: Node, c: Node) -> Node:
 
 
 def _triangle(keep: Callable[..., Node]) -> Function:
-    return Function(lambda x, k=_ZERO, fill=_ZERO: keep(x, k=_whole(k, "k"), fill=fill), "arrays")
+    return Function(lambda x, k=_ZERO, fill=_ZERO: keep(x, k=whole(k, "k"), fill=fill), "arrays")
 
 
 def _cast(dtype: DType) -> Function:
@@ -210,5 +210,5 @@ FUNCTIONS: dict[str, Function] = {
     "triu": _triangle(layout.triu),
     "transpose": Function(layout.transpose, "arrays"),
     **{name: function for kind in KINDS for name, function in _reductions(kind).items()},
-    **{dtype.name: _cast(dtype) for dtype in dtypes.FLOATS},
+    **{dtype.name: _cast(dtype) for dtype in dtypes.RESULTS},
 }

@@ -8,7 +8,7 @@ from tilecli.compiler.graph import Node
 from tilecli.declaration.command import Takes, operation
 from tilecli.declaration.parameter_types import OPERAND, SCALAR, SHAPE
 from tilecli.errors import InputError
-from tilecli.operations.broadcasts import along_blocks, along_columns, along_rows, block_of
+from tilecli.expressions.broadcasts import along_blocks, along_columns, along_rows, block_of
 from tilecli.views import Shape
 from tilecli_kernels.dtypes import DType
 
@@ -57,6 +57,8 @@ def _chain(op: str, summary: str) -> Callable[..., Node]:
             result = graph.apply(op, result, operand)
             if op in ("min", "max") and dtype.has_infinity:
                 continue  # rounding keeps the order, so a value that is not chosen need not fit
+            if dtype.is_integer or dtype.is_storage_only:
+                continue  # nothing computes in these types, so only the last step is rounded to one
             result = graph.cast(result, dtype if result.dtype.is_complex else dtype.real)
         return graph.cast(graph.apply(op, result, rest[-1]), dtype)
 

@@ -77,5 +77,12 @@ def gen(
     if structure and (len(shape) < 2 or (structure == "spd" and shape[-2] != shape[-1])):
         needed = "a square matrix" if structure == "spd" else "a matrix"
         raise InputError(f"`{structure}` needs {needed}, not shape {shape}", "give one like 512x512", "--structure")
+    if dtype.is_integer:
+        raise InputError(
+            "`gen` draws floating-point values", "scale and cast them: eval 'int8(20 * x)' x=FILE", "--dtype"
+        )
+    if structure and (not dtype.has_nan or dtype == dtypes.E8M0):
+        message = f"{dtype.name} has too few values for a well-conditioned matrix"
+        raise InputError(message, "choose a wider type, or leave --structure out", "--dtype")
     shift = _shift(max(*shape[-2:], 1), dist) if structure else 0
     return graph.routine(Generator(dist, structure, seed, shift), (), dtype, shape)

@@ -1,56 +1,13 @@
 """Reductions of rows, columns, blocks and whole arrays."""
 
-import math
-from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated
 
-from tilecli.compiler import graph
-from tilecli.compiler.graph import Node, Reduction
+from tilecli.compiler.graph import Node
 from tilecli.declaration.command import Takes, operation
 from tilecli.declaration.parameter_types import OPERAND, choice
-from tilecli.operations.broadcasts import require_axes
-from tilecli_kernels import dtypes
+from tilecli.expressions.reductions import KINDS, of_lines
 
-KINDS = ("sum", "prod", "mean", "min", "max", "absmax")
 _BY = choice("row", "col", rows="row", cols="col", column="col", columns="col")
-
-
-def _reduced(kind: str, x: Node, box: tuple[int | None, ...]) -> Node:
-    """A mean is still to be divided."""
-    folded: Any = {"mean": "sum", "absmax": "max"}.get(kind, kind)
-    return graph.reduce(graph.apply("abs", x) if kind == "absmax" else x, Reduction(folded, box))
-
-
-def of_lines(kind: str, x: Node, by: str | None) -> Node:
-    """(..., M, 1) by row, (..., 1, N) by column, and otherwise 0-d. A vector is one row."""
-    rank = len(x.shape)
-    axes = range(rank) if by is None else [rank - 1 if by == "row" else rank - 2]
-    if by:
-        require_axes(x.shape, rank - axes[0], "rows" if by == "row" else "columns to reduce")
-    result = _reduced(kind, x, tuple(None if axis in axes else 1 for axis in range(rank)))
-    if by is None:
-        result = graph.rearranged(result, ())
-    count = math.prod(x.shape[axis] for axis in axes)
-    return graph.apply("div", result, graph.scalar(count)) if kind == "mean" else result
-
-
-def of_blocks(kind: str, x: Node, block: tuple[int, int]) -> Node:
-    """One value for each block. Those at the edges may be short."""
-    require_axes(x.shape, 2, "blocks")
-    result = _reduced(kind, x, (*(1,) * (len(x.shape) - 2), *block))
-    result = replace(result, reduced=result.reduced and result.reduced._replace(block=block))
-    if kind != "mean":
-        return result
-
-    def side(axis: int) -> Node:
-        extent, full = x.shape[axis - 2], graph.scalar(block[axis])
-        if extent % block[axis] == 0:
-            return full
-        shape = tuple(count if n == axis else 1 for n, count in enumerate(result.shape[-2:]))
-        left = graph.position(shape, tuple(-block[axis] * (n == axis) for n in range(2)), extent)
-        return graph.apply("min", replace(left, dtype=dtypes.F32), full)
-
-    return graph.apply("div", result, side(0) * side(1))
 
 
 @operation()

@@ -13,7 +13,7 @@ Array: TypeAlias = Any
 
 
 def least_normal(dtype: DType) -> float:
-    return 2.0 ** (1 - dtype.bias)
+    return dtype.lowest if dtype == dtypes.E8M0 else 2.0 ** (1 - dtype.bias)
 
 
 def least_subnormal(dtype: DType) -> float:
@@ -41,14 +41,19 @@ def stored_as(dtype: DType) -> DType:
 
 @cache
 def _byte_values(dtype: DType) -> Array:
-    """The table has each fp8 code's value. NaNs keep their sign and payload, so only one decodes to NumPy's."""
-    codes = np.arange(128)
+    """The table has each byte's value. NaNs keep their sign and payload, so only one decodes to NumPy's."""
+    if dtype == dtypes.E8M0:
+        return np.append(np.ldexp(1.0, np.arange(-127, 128)), np.nan).astype(np.float32)
+    codes = np.arange(1 << (dtype.code_bits - 1))
     field, fraction = codes >> dtype.fraction_bits, codes % (1 << dtype.fraction_bits)
     values = np.ldexp(fraction * dtype.eps + (field > 0), np.maximum(field, 1) - dtype.bias).astype(np.float32)
     beyond = values > dtype.largest
     payload = fraction[beyond] << (23 - dtype.fraction_bits) if dtype.has_infinity else 1 << 22
     values.view(np.uint32)[beyond] = 0x7F800000 | payload
-    return np.concatenate([values, -values])
+    table = np.concatenate([values, np.resize(-values, 256 - len(values))])
+    if dtype.encoding == "fnuz":
+        table[128] = np.nan
+    return table
 
 
 def decoded(stored: Array, dtype: DType) -> Array:
@@ -71,8 +76,9 @@ def encoded(values: Array, dtype: DType) -> Array:
         return (values.view(np.uint32) >> 16).astype(np.uint16)
     if dtype == dtypes.F16:
         return values.astype(np.float16).view(np.uint16)
-    ascending = _byte_values(dtype)[:128].view(np.uint32)
-    return (ascending.searchsorted(abs(values).view(np.uint32)) + 128 * np.signbit(values)).astype(np.uint8)
+    sign = 256 if dtype == dtypes.E8M0 else 1 << (dtype.code_bits - 1)
+    ascending = _byte_values(dtype)[:sign].view(np.uint32)
+    return (ascending.searchsorted(abs(values).view(np.uint32)) + sign * np.signbit(values)).astype(np.uint8)
 
 
 def bits_of(values: Array) -> Array:
@@ -88,18 +94,40 @@ def quiet(values: Array) -> Array:
 def spacing(values: Array, dtype: DType) -> Array:
     """Each f32 or f64 value gets the size of the type's ULP there, or at the end of the range if it lies beyond."""
     binade = (bits_of(values) & bits_of(values.dtype.type(np.inf))).view(values.dtype)
-    return np.clip(binade, least_normal(dtype), 2.0 ** (dtype.bias + (not dtype.has_infinity))) * dtype.eps
+    return (
+        np.clip(binade, least_normal(dtype), 2.0 ** ((dtype.largest_code >> dtype.fraction_bits) - dtype.bias))
+        * dtype.eps
+    )
+
+
+def _nearest_integers(values: Array, dtype: DType) -> Array:
+    """The values are rounded and clamped to an integer type, in which NaN is 0."""
+    if values.dtype.kind in "iu":
+        own = np.iinfo(values.dtype)
+        return np.clip(values, max(dtype.lowest, own.min), min(dtype.largest, own.max)).astype(dtype.numpy_name)
+    whole = np.rint(np.where(np.isnan(values), 0, values).astype(np.result_type(values, np.float64)))
+    beyond = whole >= float(dtype.largest + 1)
+    inside = np.where(beyond, 0, np.maximum(whole, float(dtype.lowest))).astype(dtype.numpy_name)
+    return np.where(beyond, np.array(dtype.largest, dtype.numpy_name), inside)
 
 
 def rounded(values: Array, dtype: DType, *, saturate: bool = False) -> Array:
     """Real values are rounded once, to nearest even, to the type or its parts."""
+    if dtype.is_integer:
+        return _nearest_integers(values, dtype)
     if values.dtype.kind != "f":
         values = values.astype(np.float64)
-    if saturate:
-        values = np.clip(values.astype(np.result_type(values, float_type(dtype))), -dtype.largest, dtype.largest)
+    if saturate or not dtype.has_nan:
+        values = np.clip(values.astype(np.result_type(values, float_type(dtype))), dtype.lowest, dtype.largest)
+    if not dtype.has_nan:
+        values = np.where(np.isnan(values), -0.0, values)
+    if dtype == dtypes.E8M0:
+        values = np.where(values > 0, np.maximum(values, dtype.lowest), np.nan)
     if dtype.is_narrow:
         step = spacing(values, dtype)
         values = np.rint(values / step) * step
+        if dtype.encoding == "fnuz":
+            values = values + 0.0  # it has no -0
         beyond = abs(values) > dtype.largest
         if beyond.any():
             values = np.where(beyond, values * np.inf if dtype.has_infinity else np.nan, values)

@@ -9,6 +9,7 @@ from tilecli.reference.spans import Number, Span, exact
 from tilecli.reference.workspace import indices
 from tilecli.runtime.chunks import Box
 from tilecli.views import Shape, c_strides
+from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 
 _NORMAL_EPS = 8
@@ -54,7 +55,7 @@ class Draws:
         return (bits >> (8 * bits.itemsize - digits)).astype(self._type) / 2.0**digits
 
     def uniform(self) -> Span:
-        return exact(np.minimum(self.share(), 1 - self._dtype.eps / 2))
+        return exact(np.minimum(self.share(), 1 - max(self._dtype.eps / 2, formats.least_subnormal(self._dtype))))
 
     def grid(self, shift: int = 0) -> Span:
         bits, places = self._bits(), 30 if self._dtype.is_wide else 5
@@ -64,6 +65,8 @@ class Draws:
 
     def edge(self) -> Span:
         dtype, bits = self._dtype, self._bits().astype(np.uint64)
+        if dtype.is_storage_only:
+            return exact(formats.decoded((bits % 2**dtype.code_bits).astype(np.uint8), dtype))
         choices = threefry(self._seed, self._counter + (1 << 62))[0].astype(np.uint64)
         kind, pick, place = choices % 16, choices // 16 % 8, choices // 256 % 2**16 * dtype.fraction_bits >> 16
         unit, sign = 2**dtype.fraction_bits, 2 ** (dtype.part_bits - 1)
@@ -100,6 +103,8 @@ def _part(generator: Generator, dtype: DType, shape: Shape, box: Box, part: int)
     index = indices(box, strides)
     if generator.structure is None:
         drawn: Span = getattr(Draws(generator.seed, index, part, dtype), generator.dist)()
+        if dtype == dtypes.E8M0 and generator.dist != "edge":
+            return spans.magnitude(drawn).each_end(lambda end: np.maximum(end, dtype.lowest))
         return drawn
     below = indices(box, (*(0 for _ in shape[:-2]), 1, -1))
     mirrored = generator.structure == "spd"
