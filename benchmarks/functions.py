@@ -30,6 +30,7 @@ EXACT = {
     "tanh": mp.tanh,
     "sigmoid": lambda x: 1 / (1 + mp.exp(-x)),
     "rsqrt": lambda x: 1 / mp.sqrt(x),
+    **{name: getattr(mp, name) for name in ("expm1", "log1p", "erf", "sin", "cos")},
 }
 LIMIT = 2
 
@@ -57,7 +58,12 @@ def worst_over_a_sample_of_f64(backend, name, count=10_000):
     rng = np.random.default_rng(0)
     x = np.concatenate([rng.uniform(-reach, reach, count) for reach in (1, 4, 40, 1100)])
     x = np.concatenate([x, np.ldexp(x[:count], rng.integers(-1070, 1024, count)), 1 + x[:count] / 1024])
-    x = abs(x) if name in ("log", "log2", "rsqrt") else x[abs(x) < 1e4]
+    if name in ("log", "log2", "rsqrt"):
+        x = abs(x)
+    elif name == "log1p":
+        x = x[x > -1]
+    elif name not in ("sin", "cos"):
+        x = x[abs(x) < 1e4]
     got = tilecli.evaluate(f"{name}(x)", x=x, backend=backend)
     with mp.workprec(120):
         pairs = [(mp.mpf(y), EXACT[name](mp.mpf(value))) for value, y in zip(x, got, strict=True) if value]

@@ -6,7 +6,7 @@ from tilecli_kernels.ir import F32, F64, I32, I64, Value, at_least, at_most, rou
 
 
 @routine
-def nearest(x: Value) -> Value:
+def nearest_whole(x: Value) -> Value:
     """Rounds to the nearest whole number, ties to even, by adding a power of two whose last place is 1."""
     size, rounder = abs(x), 2.0 ** (23 if x.type == F32 else 52)
     rounded = select(size < rounder, (size + rounder) - rounder, size)
@@ -15,7 +15,7 @@ def nearest(x: Value) -> Value:
 
 @routine
 def floor(x: Value) -> Value:
-    rounded = nearest(x)
+    rounded = nearest_whole(x)
     return select(rounded > x, rounded - 1.0, rounded)
 
 
@@ -24,12 +24,17 @@ def ceil(x: Value) -> Value:
 
 
 def trunc(x: Value) -> Value:
-    return select(x < 0.0, -floor(abs(x)), select(x > 0.0, floor(abs(x)), x))
+    return (floor(abs(x)).bits | (x.bits & (1 << (x.type.bits - 1)))).as_float
+
+
+def sign(x: Value) -> Value:
+    """Is +0 for either zero, and NaN for NaN."""
+    return select(x > 0.0, 1.0, select(x < 0.0, -1.0, abs(x)))
 
 
 def overflows(x: Value, dtype: DType) -> Value:
     """Is true where a float is NaN, or rounds to a whole number outside the type."""
-    rounded = nearest(x)
+    rounded = nearest_whole(x)
     return ~((rounded >= float(dtype.lowest)) & (rounded < float(dtype.largest + 1)))
 
 
@@ -37,9 +42,9 @@ def from_float(x: Value, dtype: DType) -> Value:
     """Returns the type's nearest value. Those of uint64 from 2**63 on have the bits of negative numbers."""
     x = select(x.is_nan, 0.0, x.to(F64) if dtype.is_wide else x)
     if dtype.size < 8:
-        return nearest(at_most(at_least(x, dtype.lowest), dtype.largest)).to(I64 if dtype == dtypes.U32 else I32)
+        return nearest_whole(at_most(at_least(x, dtype.lowest), dtype.largest)).to(I64 if dtype == dtypes.U32 else I32)
     is_beyond = x >= float(dtype.largest + 1)
-    inside = select(is_beyond, 0.0, nearest(at_least(x, float(dtype.lowest))))
+    inside = select(is_beyond, 0.0, nearest_whole(at_least(x, float(dtype.lowest))))
     return select(is_beyond, dtype.largest, select(inside >= 2.0**63, inside - 2.0**64, inside).to(I64))
 
 

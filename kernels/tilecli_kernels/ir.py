@@ -146,6 +146,11 @@ class Routine(NamedTuple):
     parameters: tuple[Value, ...]
     result: Value
 
+    @property
+    def is_rare(self) -> bool:
+        """Whether it returns its second parameter unless its first is true, which seldom happens."""
+        return self.name.startswith("rarely_")
+
 
 @cache
 def _traced(name: str, function: Callable[..., Value], types: tuple[Type, ...]) -> Routine:
@@ -166,6 +171,19 @@ def routine(function: Callable[..., Value]) -> Callable[..., Value]:
         return call(f"{function.__name__}_{args[0].type.name}", function, *args)
 
     return traced
+
+
+@cache
+def _choosing(function: Callable[..., Value]) -> Callable[..., Value]:
+    return lambda condition, usual, *args: select(condition, function(*args), usual)
+
+
+def rarely(condition: Value, function: Callable[..., Value], args: Sequence[Value], usual: Value) -> Value:
+    """Is `function(*args)` where the condition holds, and `usual` elsewhere.
+
+    It is a call like any other, but a target may branch round the function, as the routine `is_rare`.
+    """
+    return call(f"rarely_{function.__name__}_{usual.type.name}", _choosing(function), condition, usual, *args)
 
 
 class _HasArgs(Protocol):

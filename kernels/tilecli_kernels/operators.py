@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from tilecli_kernels import arithmetic, functions, ir
+from tilecli_kernels import arithmetic, functions, integers, ir, packing, remainders, trigonometry
 from tilecli_kernels.arithmetic import Number
 
 
@@ -33,12 +33,30 @@ OPERATORS: dict[str, Operator] = {
     "imag": Operator(lambda x: arithmetic.as_complex(x).imag, "real", takes_complex=True),
     "sqrt": Operator(ir.sqrt),
     "rsqrt": Operator(functions.rsqrt),
-    "exp": Operator(functions.exp),
+    "exp": Operator(trigonometry.exp, takes_complex=True),
     "exp2": Operator(functions.exp2),
     "log": Operator(functions.log),
     "log2": Operator(functions.log2),
     "tanh": Operator(functions.tanh),
     "sigmoid": Operator(functions.sigmoid),
+    "expm1": Operator(functions.expm1),
+    "log1p": Operator(functions.log1p),
+    "erf": Operator(functions.erf),
+    "sin": Operator(trigonometry.sine),
+    "cos": Operator(trigonometry.cosine),
+    "round": Operator(integers.nearest_whole),
+    "floor": Operator(integers.floor),
+    "ceil": Operator(integers.ceil),
+    "trunc": Operator(integers.trunc),
+    "sign": Operator(integers.sign),
+    "mod": Operator(remainders.floored_remainder),
+    "pack_e2m1": Operator(packing.pack_e2m1),
+    "unpack_e2m1_even": Operator(lambda byte: packing.unpack_e2m1(byte, odd=False)),
+    "unpack_e2m1_odd": Operator(lambda byte: packing.unpack_e2m1(byte, odd=True)),
+    "pack_e8m0": Operator(packing.pack_e8m0),
+    "unpack_e8m0": Operator(packing.unpack_e8m0),
+    "power_below": Operator(packing.power_below),
+    "power_above": Operator(packing.power_above),
     "lt": Operator(lambda a, b: a < b, "bool"),
     "le": Operator(lambda a, b: a <= b, "bool"),
     "eq": Operator(arithmetic.equal, "bool", takes_complex=True),

@@ -12,7 +12,7 @@ from tilecli_kernels import dtypes, ir
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.operators import OPERATORS
 
-_KEEP_WHOLE = ("add", "sub", "mul", "neg", "abs", "min", "max", "where")
+_KEEP_WHOLE = ("add", "sub", "mul", "neg", "abs", "min", "max", "where", "mod")
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -25,6 +25,7 @@ _OPERATORS: dict[type[ast.AST], Function] = {
     ast.Sub: Function(vocabulary.subtract),
     ast.Mult: Function(partial(graph.apply, "mul")),
     ast.Div: Function(partial(graph.apply, "div")),
+    ast.Mod: Function(partial(graph.apply, "mod")),
     ast.Pow: Function(vocabulary.power),
     ast.USub: Function(vocabulary.negate),
     ast.UAdd: Function(lambda x: x),
@@ -44,14 +45,23 @@ _BRACKETS = "use & | and ~, with comparisons in brackets: (x > 0) & (y < 1)"
 # What to write instead of Python that expressions lack.
 _INSTEAD: dict[type[ast.AST], str] = {
     ast.BitXor: "a power is written **",
-    **dict.fromkeys((ast.FloorDiv, ast.Mod, ast.LShift, ast.RShift), "the operators are + - * / ** @ & | ~"),
+    ast.FloorDiv: "write floor(a / b)",
+    **dict.fromkeys((ast.LShift, ast.RShift), "the operators are + - * / % ** @ & | ~"),
     ast.BoolOp: _BRACKETS,
     ast.Not: _BRACKETS,
     ast.IfExp: "use where(condition, a, b)",
     ast.Attribute: "call functions by their bare names, as in exp(x) or transpose(x)",
     ast.Subscript: "choose elements with where, row and col: where(row < 2, x, 0)",
 }
-_OTHER_NAMES = {"minimum": "min", "maximum": "max", "clamp": "clip", "matmul": "gemm", "ln": "log"}
+_OTHER_NAMES = {
+    "minimum": "min",
+    "maximum": "max",
+    "clamp": "clip",
+    "matmul": "gemm",
+    "ln": "log",
+    "rint": "round",
+    "swish": "silu",
+}
 
 
 def read(text: str, given: Mapping[str, Node]) -> tuple[Node, set[str]]:

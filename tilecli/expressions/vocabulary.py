@@ -18,8 +18,9 @@ from tilecli_kernels.dtypes import DType
 
 MOST_EXPONENT = 64
 _ZERO, _ONE = graph.scalar(0), graph.scalar(1)
+_HALF, _ROOT_OF_HALF = graph.scalar(0.5), graph.scalar(math.sqrt(0.5))
 _ON_NUMBERS: dict[str, Callable[..., complex]] = {
-    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg")},
+    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "mod")},
     "div": operator.truediv,
     "sqrt": math.sqrt,
 }
@@ -181,6 +182,22 @@ def _unary(op: str) -> Function:
     return Function(lambda x: graph.apply(op, x))
 
 
+def _real(x: Node, function: str) -> Node:
+    if x.dtype.is_complex:
+        raise InputError(f"`{function}` does not take complex operands", "take abs(...) or real(...)")
+    return x
+
+
+def _gelu(x: Node) -> Node:
+    """Builds PyTorch's default form, with erf."""
+    return _real(x, "gelu") * _HALF * (_ONE + graph.apply("erf", x * _ROOT_OF_HALF))
+
+
+def _softmax(x: Node) -> Node:
+    powers = graph.apply("exp", graph.apply("sub", _real(x, "softmax"), of_lines("max", x, "row")))
+    return graph.apply("div", powers, of_lines("sum", powers, "row"))
+
+
 def _extreme(op: str) -> Function:
     return Function(lambda a, b, *more: reduce(partial(graph.apply, op), [a, b, *more]))
 
@@ -197,6 +214,10 @@ def _reductions(kind: str) -> dict[str, Function]:
 FUNCTIONS: dict[str, Function] = {
     **{op: _unary(op) for op in ("abs", "sqrt", "rsqrt", "exp", "exp2", "log", "log2", "tanh", "sigmoid")},
     **{op: _unary(op) for op in ("conj", "real", "imag", "isnan", "isfinite")},
+    **{op: _unary(op) for op in ("expm1", "log1p", "erf", "sin", "cos", "round", "floor", "ceil", "trunc", "sign")},
+    "gelu": Function(_gelu),
+    "silu": Function(lambda x: _real(x, "silu") * graph.apply("sigmoid", x)),
+    "softmax": Function(_softmax, "arrays"),
     "fma": Function(lambda a, b, c: graph.apply("fma", a, b, c)),
     "min": _extreme("min"),
     "max": _extreme("max"),

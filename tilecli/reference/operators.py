@@ -5,11 +5,11 @@ from functools import partial
 
 import numpy as np
 
-from tilecli.reference import formats, fused, spans
+from tilecli.reference import formats, functions, fused, spans
 from tilecli.reference.formats import Array
 from tilecli.reference.spans import Number, Span, corners, exact
+from tilecli_kernels import dtypes
 
-FUNCTION_ULPS = 2
 MODULUS_EPS = 4
 
 
@@ -96,23 +96,34 @@ def _abs(x: Number) -> Number:
     return (span.opened(nan & (sizes[0].reaches_infinity | sizes[1].reaches_infinity) & np.isnan(span.low)),)
 
 
-def _function(true_value: Callable[[Array], Array], x: Number, least: float = -np.inf) -> Number:
-    (given,) = x
-    form, like = formats.format_of(given.low), given.low.dtype
-    span = corners(true_value, given.each_end(formats.widened))
-    # The wider type's own error, which matters only where long double is f64.
-    ulps = (FUNCTION_ULPS + 4 * float(np.finfo(span.low.dtype).eps) / form.eps) * ~(
-        np.isinf(given.low) & (given.low == given.high)
-    )
-    ends = [
-        spans.around(end, ulps * formats.spacing(end.astype(like), form).astype(end.dtype), like) for end in span.ends
-    ]
-    return (Span(np.where(ends[0].low == -np.inf, -np.inf, np.maximum(ends[0].low, least)), ends[-1].high, span.nan),)
+def _codes(x: Span, dtype: dtypes.DType) -> Array:
+    return formats.encoded(formats.rounded(x.low, dtype, saturate=True), dtype).astype(x.low.dtype)
 
 
-def _rsqrt(x: Number) -> Number:
-    (span,) = _function(lambda value: 1 / np.sqrt(value), x, 0)
-    return (span if x[0].is_exact else span.opened(x[0].reaches_zero),)
+def _byte(codes: Array, *operands: Span) -> Number:
+    """Codes are not in their values' order, so nothing is said of a byte whose operands are uncertain."""
+    span = exact(codes)
+    for operand in operands:
+        span = span.opened(np.broadcast_to(operand.low < operand.high, codes.shape))
+    return (span,)
+
+
+def _unpacked(dtype: dtypes.DType, shift: int, x: Number) -> Number:
+    codes = (x[0].low.astype(np.uint8) >> shift) & ((1 << dtype.code_bits) - 1)
+    return _byte(formats.decoded(codes, dtype).astype(x[0].low.dtype), *x)
+
+
+def _power_of_two(x: Number, *, above: bool) -> Number:
+    def power(size: Array) -> Array:
+        fraction, exponent = np.frexp(size)
+        rounded = np.ldexp(np.ones_like(size), exponent - 1 + (above & (fraction > 0.5)))
+        return np.where(np.isfinite(size) & (size > 0), rounded, size)
+
+    return (spans.magnitude(x[0]).each_end(power),)
+
+
+def _stepwise(function: Callable[[Array], Array], x: Number) -> Number:
+    return (x[0].each_end(function),)
 
 
 def _least(a: Array, b: Array) -> Array:
@@ -183,13 +194,27 @@ OPERATORS: dict[str, Callable[..., Number]] = {
     "real": lambda x: x[:1],
     "imag": lambda x: as_complex(x)[1:],
     "sqrt": lambda x: (corners(np.sqrt, *x),),
-    "rsqrt": _rsqrt,
-    "exp": partial(_function, np.exp, least=0),
-    "exp2": partial(_function, np.exp2, least=0),
-    "log": partial(_function, np.log),
-    "log2": partial(_function, np.log2),
-    "tanh": partial(_function, np.tanh),
-    "sigmoid": partial(_function, lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-abs(x))), least=0),
+    "rsqrt": functions.rsqrt,
+    "exp": functions.exp,
+    "exp2": partial(functions.monotonic, np.exp2, least=0),
+    "log": partial(functions.monotonic, np.log),
+    "log2": partial(functions.monotonic, np.log2),
+    "tanh": partial(functions.monotonic, np.tanh),
+    "sigmoid": partial(functions.monotonic, lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-abs(x))), least=0),
+    "expm1": partial(functions.monotonic, np.expm1, least=-1),
+    "log1p": partial(functions.monotonic, np.log1p),
+    "erf": partial(functions.monotonic, functions.erf, least=-1),
+    "sin": functions.sin,
+    "cos": functions.cos,
+    **{name: partial(_stepwise, getattr(np, name)) for name in ("round", "floor", "ceil", "trunc", "sign")},
+    "mod": functions.remainder,
+    "pack_e2m1": lambda a, b: _byte(_codes(a[0], dtypes.E2M1) + 16 * _codes(b[0], dtypes.E2M1), *a, *b),
+    "unpack_e2m1_even": partial(_unpacked, dtypes.E2M1, 0),
+    "unpack_e2m1_odd": partial(_unpacked, dtypes.E2M1, 4),
+    "pack_e8m0": lambda x: _byte(_codes(x[0], dtypes.E8M0), *x),
+    "unpack_e8m0": partial(_unpacked, dtypes.E8M0, 0),
+    "power_below": partial(_power_of_two, above=False),
+    "power_above": partial(_power_of_two, above=True),
     "lt": partial(_ordered, np.less),
     "le": partial(_ordered, np.less_equal),
     "eq": lambda a, b: _all(*(_equal(x, y) for x, y in _paired(a, b))),

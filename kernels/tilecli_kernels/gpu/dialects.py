@@ -17,9 +17,12 @@ class Dialect:
     word_codecs: Mapping[DType, tuple[str, str]] = field(default_factory=dict)
     # Whether it has what `clusters` spells.
     clusters: bool = False
+    # The qualifiers of a function that is seldom called, and so is best kept out of its callers' code.
+    out_of_line: str = "DEVICE"
 
 
-CUDA = Dialect("""\
+CUDA = Dialect(
+    """\
 #define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads)
 #define ROOMY_KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, 1)
 #define DEVICE static __device__ __forceinline__
@@ -38,7 +41,9 @@ CUDA = Dialect("""\
 typedef long long i64;
 typedef unsigned long long u64;
 typedef double f64;
-""")
+""",
+    out_of_line="static __device__ __noinline__",
+)
 
 OPENCL = Dialect(
     """\

@@ -133,12 +133,21 @@ class Unit:
         if routine.name in self._definitions:
             return routine.name
         names = {parameter: f"a{index}" for index, parameter in enumerate(routine.parameters)}
-        body = self._replacement(routine.name)
+        body = self._branching(routine, names) if routine.is_rare else self._replacement(routine.name)
         if body is None:
             lines, (result,) = self.statements([routine.result], names)
             body = [*lines, f"return {result};"]
         parameters = (f"{c_type(parameter.type)} {name}" for parameter, name in names.items())
         return self.function(c_type(routine.result.type), routine.name, parameters, body)
+
+    def _branching(self, routine: Routine, names: Mapping[Value, str]) -> list[str]:
+        """Returns the body of a rare routine, whose long path becomes a function of its own."""
+        name, given = f"{routine.name}_path", routine.parameters[2:]
+        lines, (result,) = self.statements([routine.result.args[1]], names)
+        parameters = ", ".join(f"{c_type(each.type)} {names[each]}" for each in given)
+        head = f"{self.dialect.out_of_line} {c_type(routine.result.type)} {name}({parameters})"
+        self.define(name, block(head, [*lines, f"return {result};"]))
+        return [f"if (a0) return {name}({', '.join(names[each] for each in given)});", "return a1;"]
 
     def _replacement(self, name: str) -> list[str] | None:
         direction, _, type_name = name.partition("_")

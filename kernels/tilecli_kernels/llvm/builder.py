@@ -197,10 +197,24 @@ class Builder:
                 names[value] = self._primitive(value, [names[arg] for arg in value.args], width)
         return [names[root] for root in roots]
 
+    def _branching(self, routine: ir.Routine, args: list[str], width: int) -> str:
+        """Evaluates a rare routine only if some lane needs it."""
+        condition, usual, *_ = args
+        needed = self.intrinsic("i1", f"vector.reduce.or.v{width}i1", (vector_type(ir.BOOL, width), condition))
+        skipping = self._block
+        with self.when(needed):
+            (rare,) = self.evaluate([routine.result], dict(zip(routine.parameters, args, strict=True)), width)
+            computing = self._block
+        return self.emit(
+            f"phi {vector_type(routine.result.type, width)} [{usual}, %{skipping}], [{rare}, %{computing}]"
+        )
+
     def _primitive(self, value: Value, args: list[str], width: int) -> str:
         op, result = value.op, vector_type(value.type, width)
         if op == "constant":
             return _literal(value)
+        if op == "call" and value.attribute.is_rare:
+            return self._branching(value.attribute, args, width)
         if op == "call":
             name, parameters, body = value.attribute
             body = self._replacements[name](*parameters) if name in self._replacements else body
