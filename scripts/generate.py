@@ -54,7 +54,7 @@ _PYTHON_TYPES = {
 
 
 def _python_type(parameter):
-    kind = parameter.kind
+    kind = parameter.type
     if kind.is_operand or kind is PATH:
         named = "_Operand" if kind.is_operand else "_Path"
     elif kind.metavar.split("|") == kind.schema.get("examples"):

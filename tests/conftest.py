@@ -8,7 +8,7 @@ import pytest
 import pocl
 from support import Cli
 from tilecli.backend import registry
-from tilecli.compiler import replays
+from tilecli.compiler.program import programs
 from tilecli.errors import DeviceError
 from tilecli.system import clock
 
@@ -95,9 +95,9 @@ def _quiet_numpy():
 
 
 @pytest.fixture(autouse=True)
-def _no_tapes():
-    """A tape from another test would go round whatever this one patches."""
-    replays.forget()
+def _no_programs():
+    """A program from another test would go round whatever this one patches."""
+    programs.clear()
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import pytest
 import tilecli
 from support import TYPES, assert_same, normal
 from tilecli.api import functions
-from tilecli.compiler import replays
+from tilecli.compiler.program import programs
 from tilecli.errors import DeviceError, InputError
 
 # The first call plans, the second is taped, and the third is replayed.
@@ -63,10 +63,10 @@ def test_a_replay_gives_the_bytes_of_a_first_call(call, rng, monkeypatch, name):
     pairs, wanted = normal(rng, (TIMES + 1, 2, 35, 35), "f32"), []
     for pair in pairs:
         wanted.append(result(*pair))
-        replays.forget()
+        programs.clear()
     got = [result(*pair) for pair in pairs[:-1]]
     if call.backend == "cpu" or (call.backend == "cuda" and name != "matrix"):
-        monkeypatch.setattr(functions, "make_request", None)
+        monkeypatch.setattr(functions, "run_operation", None)
     for each, want in zip([*got, result(*pairs[-1])], wanted, strict=True):
         assert_same(each, want)
 
@@ -127,7 +127,7 @@ def test_a_new_scalar_needs_no_new_request(monkeypatch):
         assert tilecli.axpby(x, y, alpha=turn, in_place=True) is y
         assert_same(y, x * (want := want + turn))
         if turn == 3:
-            monkeypatch.setattr(functions, "make_request", None)
+            monkeypatch.setattr(functions, "run_operation", None)
 
 
 def test_a_product_notices_an_array_that_blas_cannot_read(rng):

@@ -9,7 +9,7 @@ import tilecli
 from expression_support import used_by
 from support import assert_same, normal
 from tilecli.backend import slots
-from tilecli.compiler import replays
+from tilecli.compiler.program import programs
 from tilecli.errors import InputError
 from tilecli.jobs import requests
 
@@ -71,8 +71,7 @@ def test_each_value_gives_what_a_plan_made_for_it_would(name, rng, monkeypatch):
     assert shared == [outcome(CALLS[name], x, y, value) for value in VALUES[::-1]][::-1]
     monkeypatch.setattr(slots, "Slot", type("Value", (), {"__new__": lambda _, index, given, pinned: given[index]}))
     for value, got in zip(VALUES, shared, strict=True):
-        monkeypatch.setattr(requests, "_plans", {})
-        replays.forget()
+        programs.clear()
         assert got == outcome(CALLS[name], x, y, value), value
 
 

@@ -194,7 +194,21 @@ class CudaDevice(GpuDevice):
             ended.synchronize()
             return float(cupy.cuda.get_elapsed_time(began, ended)) / 1e3
 
-    def adopt(self, array: Any) -> View:
+    def arrays_like(self, array: Any) -> "CupyArrays | None":
+        return CupyArrays(self.selected) if isinstance(array, cupy.ndarray) else None
+
+
+class CupyArrays:
+    """The `DeviceArrays` of CuPy on one GPU."""
+
+    def __init__(self, selected: Selected) -> None:
+        self._selected = selected
+
+    def locate(self, array: Any) -> tuple[int, int]:
+        data = array.data
+        return data.device_id, data.ptr
+
+    def view_of(self, array: Any) -> View:
         dtype, strides = host.element_layout(array.dtype, array.strides)
         if strides is None or array.data.ptr % dtype.size:
             raise InputError("a CuPy array's elements are not aligned", "pass a copy of it")
@@ -203,7 +217,10 @@ class CudaDevice(GpuDevice):
     def memory_of(self, array: Any) -> CudaBuffer:
         return CudaBuffer(array.data, array.nbytes)
 
-    def new_array(self, shape: Shape, numpy_type: Any) -> Any:
+    def empty(self, shape: Shape, numpy_type: Any) -> Any:
         """CuPy holds fp8 only in memory that it is given."""
-        with self.selected:
+        with self._selected:
             return cupy.ndarray(shape, numpy_type, cupy.cuda.alloc(math.prod(shape) * numpy_type.itemsize or 1))
+
+    def to_numpy(self, array: Any) -> Any:
+        return array.get()

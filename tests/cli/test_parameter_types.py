@@ -33,7 +33,7 @@ def test_a_repeatable_option_keeps_every_value_in_order():
     assert parsed("--keep b,c --fast --keep=a --fast") == {"keep": ("b,c", "a"), "fast": True}
     for given, want in (("a", ("a",)), (["b", "a"], ("b", "a"))):
         assert COMMAND.bind([], {"keep": given}) == {"keep": want}
-        jsonschema.validate(given, COMMAND.parameters["keep"].kind.schema)
+        jsonschema.validate(given, COMMAND.parameters["keep"].type.schema)
 
 
 @pytest.mark.parametrize(("line", "hint"), [("-o a --output=b", "`a` or `b`"), ("--sizes 1 --sizes 2", "--sizes 1,2")])

@@ -50,7 +50,7 @@ def test_help_has_every_option_choice_and_example_whole(cli, name):
     page, command = cli.run(name, "-h").out, commands.find(name)
     assert f"Usage: {command.usage}" in page and "…" not in page
     for parameter in command.parameters.values():
-        assert {parameter.spelling, *parameter.kind.choices} <= words_in(page)
+        assert {parameter.spelling, *parameter.type.choices} <= words_in(page)
     assert EXAMPLES[name] and all(f"tilecli {words}" in page for words in EXAMPLES[name].values())
 
 
@@ -140,10 +140,10 @@ def random_line(chance):
     command = commands.find(chance.choice(commands.NAMES))
     operands, pieces = [], [["-q"], ["--json"], ["--report", "r.md"], ["--report=r.xml"], ["-h"], ["--version"]]
     for parameter in command.parameters.values():
-        value = chance.choice(parameter.kind.choices or odd)
+        value = chance.choice(parameter.type.choices or odd)
         if parameter.positional:
             operands += [[value]] * (chance.randrange(3) if parameter.variadic else 1)
-        elif parameter.kind is FLAG:
+        elif parameter.type is FLAG:
             pieces.append([parameter.spelling + chance.choice(["", "=no"])])
         else:
             pieces += [[parameter.short or parameter.spelling, value], [f"{parameter.spelling}={value}"]]

@@ -1,6 +1,6 @@
-"""A Python call that repeats an earlier one, but for its arrays' contents, goes straight to that one's tape.
+"""A quick way from a Python call's arguments to its program's capture, for a call that repeats an earlier one.
 
-Where the tape allows it, so does one with new scalars.
+The arrays' contents may differ, and so may the scalars that the program has not pinned.
 """
 
 import os
@@ -12,8 +12,7 @@ import numpy as np
 from tilecli import host
 from tilecli.api import interop
 from tilecli.backend import slots
-from tilecli.backend.protocol import Device
-from tilecli.compiler import replays
+from tilecli.compiler.program import ALIGNMENT, Capture
 from tilecli.declaration.command import Command
 from tilecli.declaration.parameter_types import OPERAND, SCALAR
 from tilecli.jobs.requests import Request
@@ -23,11 +22,14 @@ from tilecli.views import Shape
 _LIMITS = dict.fromkeys((float, np.float64, np.float32), 1e38) | dict.fromkeys((int, np.int64, np.int32), 2.0**53)
 # What stands for a real number of each type in a fingerprint.
 _BLANKS = {kind: object() for kind in _LIMITS}
+_MOST_CALLS = 1024
 _NAMES = (str, bool, type(None), type, np.dtype)
 
 
-class _Shortcut(NamedTuple):
-    recording: replays.Recording
+class _FastCall(NamedTuple):
+    """How to turn one kind of call's values into the arguments of a capture."""
+
+    capture: Capture
     new_array: Callable[..., Any]
     memory_of: Callable[[Any], Any]
     # Which of the call's values are its arrays.
@@ -43,7 +45,7 @@ class _Shortcut(NamedTuple):
 
     def take(self, values: Sequence[Any]) -> Any:
         """The call's result, or None if it must go the long way."""
-        recording, new_array, memory_of, picks, scalars, fresh, shape, numpy_type, replaced, clashes = self
+        capture, new_array, memory_of, picks, scalars, fresh, shape, numpy_type, replaced, clashes = self
         if fresh:
             scalars = list(scalars)
             for index, place in fresh:
@@ -59,15 +61,18 @@ class _Shortcut(NamedTuple):
             buffers.append(own)
         else:
             buffers.append(memory_of(array := new_array(shape, numpy_type)))
-        return array if recording.replay(buffers) else None
+        return array if capture.replay(buffers) else None
+
+
+_calls: dict[Hashable, _FastCall] = {}
 
 
 def result(command: Command, operands: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
-    """None if there is no short cut."""
+    """Returns the call's result, or None if it must go the long way."""
     values = (*operands, *options.values())
     marks, reals = key = _fingerprint(command, options, values)
-    shortcut = replays.known.get(key) or (reals and replays.known.get(_for_any(marks, reals)))
-    return shortcut.take(values) if shortcut else None
+    call = _calls.get(key) or (_calls.get(_for_any(marks, reals)) if reals else None)
+    return call.take(values) if call else None
 
 
 def _fingerprint(
@@ -87,9 +92,9 @@ def _fingerprint(
             reals += (value,)
         elif isinstance(value, _NAMES):
             marks.append(value)
-        elif kind.__module__ == "cupy":
-            on_host, data = False, value.data
-            place = data.device_id, data.ptr % replays.ALIGNMENT
+        elif kind in interop.libraries:
+            on_host, (number, address) = False, interop.libraries[kind].locate(value)
+            place = kind, number, address % ALIGNMENT
             marks += value.dtype, value.shape, value.strides, place, seen.setdefault(id(value), len(seen))
         elif isinstance(value, (float, complex, np.number)) or (kind is int and not value):
             marks.append((value, repr(value)))  # the text tells -0.0 from 0.0
@@ -101,7 +106,7 @@ def _fingerprint(
 
 
 def _for_any(marks: Hashable, reals: Sequence[Any]) -> Hashable:
-    """The key of all calls that share this one's plan, if that pins none of their numbers."""
+    """The key of all calls that share this one's program, if that pins none of their numbers."""
     return marks, None, *map(slots.traits, map(float, reals))
 
 
@@ -109,12 +114,11 @@ def offer(
     command: Command,
     operands: tuple[Any, ...],
     options: Mapping[str, Any],
-    request: Request,
     given: Sequence[Any],
-    device: Device,
-    recording: replays.Recording,
+    request: Request,
+    capture: Capture,
 ) -> None:
-    """After a call that left a tape. `given` has its arrays in the request's order."""
+    """Remembers a call whose launches have been captured. `given` has its arrays in the request's order."""
     values, arrays, replaced = (*operands, *options.values()), request.arrays, request.replaced
     marks, reals = key = _fingerprint(command, options, values)
     places = {id(value): place for place, value in enumerate(values) if interop.is_array(value)}
@@ -123,9 +127,9 @@ def offer(
         return
     if not all(array.ndim and host.element_layout(array.dtype, array.strides)[1] for array in given):
         return
-    new_array, memory_of = interop.arrays_of(device if any(map(interop.on_gpu, given)) else None)
-    shortcut = _Shortcut(
-        recording,
+    new_array, memory_of = interop.makers(given)
+    call = _FastCall(
+        capture,
         new_array,
         memory_of,
         picks=[places[id(array)] for array in given],
@@ -140,9 +144,11 @@ def offer(
             if replaced is not None and other != replaced
         ],
     )
-    replays.remember(key, shortcut)
-    if request.plan.tapes_any_scalars and (fresh := _fresh(command, options, values, request)):
-        replays.remember(_for_any(marks, reals), shortcut._replace(fresh=fresh))
+    if len(_calls) >= _MOST_CALLS:
+        _calls.clear()
+    _calls[key] = call
+    if request.plan.replays_any_scalars and (fresh := _fresh(command, options, values, request)):
+        _calls[_for_any(marks, reals)] = call._replace(fresh=fresh)
 
 
 def _fresh(
@@ -154,9 +160,9 @@ def _fresh(
     for place, (name, value) in enumerate(zip(names, values, strict=True)):
         if not _fingerprint(command, {}, [value])[1] or abs(value) == 1:  # 1 and -1 have keys of their own
             continue
-        kind = command.parameters[name].kind if name in command.parameters else OPERAND
+        kind = command.parameters[name].type if name in command.parameters else OPERAND
         indices = [index for index, scalar in enumerate(scalars) if scalar == float(value)]
-        if not (kind.is_operand or kind is SCALAR) or len(indices) != 1 or indices[0] in request.pinned:
+        if not (kind.is_operand or kind is SCALAR) or len(indices) != 1 or indices[0] in request.program.pinned:
             return None
         found.append((indices[0], place))
     return found

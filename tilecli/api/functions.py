@@ -1,28 +1,23 @@
-"""The Python door: each operation as a function on NumPy or CuPy arrays."""
+"""The Python door: each operation as a function on arrays, on the host or on a device."""
 
-import inspect
 import os
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping
+from inspect import Parameter, Signature
 from typing import Any
 
 import numpy as np
 
 from tilecli import files, host
 from tilecli.api import fast_path, interop
+from tilecli.api.session import ArraySession
 from tilecli.backend import registry
-from tilecli.backend.protocol import Device
-from tilecli.compiler import replays
-from tilecli.compiler.fusion import whole
-from tilecli.compiler.steps import MapStep
 from tilecli.declaration import commands
 from tilecli.declaration.command import Command
 from tilecli.declaration.parameter_types import Named
 from tilecli.errors import InputError
-from tilecli.jobs.requests import Request, make_request
-from tilecli.jobs.running import execute
+from tilecli.jobs.running import Job, run_operation
+from tilecli.reports.records import Record
 from tilecli.runtime.executor import Executor
-from tilecli.views import View
 
 # `eval` would hide Python's own.
 RENAMED = {"evaluate": "eval"}
@@ -51,15 +46,16 @@ def public(name: str) -> object:
     return function
 
 
-def signature(command: Command) -> inspect.Signature:
-    kinds = inspect.Parameter
+def signature(command: Command) -> Signature:
     listed = [
-        kinds(p.name, kinds.VAR_POSITIONAL)
+        Parameter(p.name, Parameter.VAR_POSITIONAL)
         if p.variadic
-        else kinds(p.name, kinds.POSITIONAL_OR_KEYWORD if p.positional else kinds.KEYWORD_ONLY, default=p.default)
+        else Parameter(
+            p.name, Parameter.POSITIONAL_OR_KEYWORD if p.positional else Parameter.KEYWORD_ONLY, default=p.default
+        )
         for p in command.parameters.values()
     ]
-    return inspect.Signature(listed)
+    return Signature(listed)
 
 
 def documentation(command: Command) -> str:
@@ -75,7 +71,7 @@ def load(spelling: str | os.PathLike[str]) -> Any:
 
 
 def save(path: str | os.PathLike[str], array: Any) -> None:
-    """Writes a NumPy or CuPy array, bit for bit, as the command writes a result: whole or not at all."""
+    """Writes an array, bit for bit, as the command writes a result: whole or not at all."""
     view = _on_host().to_host(interop.view_of(interop.to_numpy(array) if interop.on_gpu(array) else array))
     view = host.from_numpy(np.asarray(host.as_numpy(view), order="C"))
     with files.Destination.parse(os.fspath(path)).create(view.dtype, view.shape, []) as target:
@@ -84,19 +80,6 @@ def save(path: str | os.PathLike[str], array: Any) -> None:
 
 def _on_host() -> Executor:
     return Executor(registry.host_device())
-
-
-def _request(command: Command, arguments: Mapping[str, Any], given: list[Any]) -> Request:
-    """Returns the call's request, and leaves in `given` the arrays that it reads, as they were given."""
-    given.clear()
-
-    def opener(operand: Any) -> View:
-        given.append(operand)
-        return interop.view_of(operand)
-
-    # A new array that is only returned loses nothing by overflowing, so that call waits for no status flag.
-    watches = bool(arguments.get("output") or arguments.get("in_place")) and not arguments.get("allow_overflow")
-    return make_request(command, arguments, opener, watches=watches)
 
 
 def _by_parameter(
@@ -115,81 +98,12 @@ def _by_parameter(
 
 
 def _call(command: Command, operands: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
-    arguments, given = command.bind(*_by_parameter(command, operands, options)), list[Any]()
-    with files.in_turn(partial(_request, command, arguments, given)) as request:
-        array, device, recording = _run(request, given, explains=arguments.get("explain", False))
-    if recording and recording.tape and not arguments.get("explain"):
-        fast_path.offer(command, operands, options, request, given, device, recording)
-    return array
-
-
-def _run(request: Request, given: Sequence[Any], *, explains: bool) -> tuple[Any, Device, replays.Recording | None]:
-    """Returns the call's result, the device that computed it, and the recording of its launches if there is one."""
-    root, settings = request.root, request.settings
-    resident = next(filter(interop.on_gpu, given), None)
-    device = _device(request, resident)
-    executor = Executor(device, settings.memory)
-    if explains:
+    job, session = Job(command.name, command.bind(*_by_parameter(command, operands, options))), ArraySession()
+    outcome = run_operation(command, job, session, Record(command.name))
+    if outcome.display:
         import rich
 
-        from tilecli.compiler import explain
-
-        rich.print(explain.display(explain.describe(request.plan, executor, request.arrays)))
-    if request.destination:
-        with request.destination.create(root.dtype, root.shape, request.arrays) as result:
-            execute(request, executor, result)
-        return None, device, None
-    if request.replaced is None:
-        array, recording = _new_array(request, executor, resident)
-    else:
-        array, view = given[request.replaced], request.arrays[request.replaced]
-        if not interop.is_array(array) or not getattr(array.flags, "writeable", True):
-            raise InputError("the operand to replace is read-only, or no array", place="in_place")
-        if not _updates_safely(request, view, given):
-            interop.assign(array, _new_array(request, executor, resident)[0])
-            return array, device, None
-        recording = request.plan.run(executor, request.arrays, view, None, request.overflows())
-    return array, device, recording
-
-
-def _new_array(request: Request, executor: Executor, resident: Any) -> tuple[Any, replays.Recording | None]:
-    dtype, shape = request.root.dtype, request.root.shape
-    new_array, memory_of = interop.arrays_of(None if resident is None else executor.device)
-    array = new_array(shape, host.numpy_dtype(dtype))
-    result = View.dense(memory_of(array), dtype, shape)
-    recording = None
-    if request.settings.check or not all(map(executor.holds, [*request.arrays, result])):
-        execute(request, executor, result)  # by the command's route, as another might sum in another order
-    else:
-        recording = request.plan.run(executor, request.arrays, result, None, request.overflows())
-    files.verify_unchanged(request.arrays)
-    return array, recording
-
-
-def _updates_safely(request: Request, target: View, given: Sequence[Any]) -> bool:
-    """Whether it is one pass, which reads each element of the target only to replace that same element."""
-    step, *others = request.plan.steps
-    if others or not isinstance(step, MapStep) or request.settings.check:
-        return False
-    own = (read for read in step.reads if read.node.op == "input" and read.node.attribute == request.replaced)
-    if any(read.axes != whole(request.root).axes for read in own) or not all(map(interop.is_array, given)):
-        return False
-    if isinstance(target.memory, host.HostBuffer) and not any(target.memory.owner is array for array in given):
-        return False  # the view is of a copy
-    plain = target.is_packed and all(target.strides) and not target.swapped
-    return plain and not any(interop.overlap(target, view) for view in request.arrays if view is not target)
-
-
-def _device(request: Request, resident: Any) -> Device:
-    settings = request.settings
-    if resident is None:
-        return registry.choose(settings.backend, settings.device, request.plan.flops).device
-    device = interop.owner(resident)
-    asked = settings.backend not in (None, registry.AUTO) or settings.device is not None
-    if (asked and registry.choose(settings.backend, settings.device).device is not device) or not all(
-        device.holds(view.memory) or hasattr(view.memory, "read") for view in request.arrays
-    ):
-        raise InputError(
-            "CuPy arrays are computed on the GPU that holds them", "move them all to one GPU, or to NumPy with .get()"
-        )
-    return device
+        rich.print(outcome.display())
+    elif repeatable := session.repeatable():
+        fast_path.offer(command, operands, options, session.given, *repeatable)
+    return session.returned()

@@ -1,30 +1,29 @@
-"""The arrays that Python callers pass: NumPy's, CuPy's, or whatever NumPy can convert."""
+"""The arrays that Python callers pass: NumPy's, device arrays that a backend takes, or what NumPy can convert."""
 
 import os
-from collections.abc import Callable
-from typing import Any, Protocol, cast
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilecli import files, host
 from tilecli.backend import registry
-from tilecli.backend.protocol import Device
+from tilecli.backend.protocol import Device, DeviceArrays
 from tilecli.declaration.parameter_types import is_array_type
-from tilecli.errors import InputError
-from tilecli.views import Shape, View
+from tilecli.errors import DeviceError, InputError, TileError
+from tilecli.views import View
+
+# DLPack's device types for plain and pinned host memory.
+_DLPACK_HOST = (1, 3, 11)
 
 
-class _CupyDevice(Protocol):
-    """What the cuda backend's devices add to `Device`."""
+class _Library(NamedTuple):
+    backend: str
+    locate: Callable[[Any], tuple[int, int]]
 
-    def adopt(self, array: Any) -> View:
-        """An array as a view, without a copy."""
 
-    def memory_of(self, array: Any) -> Any:
-        """The memory of that view."""
-
-    def new_array(self, shape: Shape, numpy_type: "np.dtype[Any]") -> Any:
-        """In C order, and uninitialised."""
+# The types of device array that have been seen, each with the backend that takes it.
+libraries: dict[type, _Library] = {}
 
 
 def is_array(value: object) -> bool:
@@ -32,28 +31,52 @@ def is_array(value: object) -> bool:
     return is_array_type(kind)
 
 
-def on_gpu(value: object) -> bool:
-    return type(value).__module__ == "cupy"
+def on_gpu(value: Any) -> bool:
+    if type(value) is np.ndarray or not hasattr(value, "__dlpack_device__"):
+        return False
+    return type(value) in libraries or value.__dlpack_device__()[0] not in _DLPACK_HOST
 
 
 def owner(array: Any) -> Device:
-    """The device that holds a CuPy array."""
-    return registry.open_device(registry.devices("cuda")[array.data.device_id])
+    """Returns the device that holds a device array."""
+    backend, locate = libraries.get(type(array)) or _find_library(array)
+    return registry.open_device(registry.devices(backend)[locate(array)[0]])
 
 
-def arrays_of(gpu: Device | None) -> tuple[Callable[..., Any], Callable[[Any], Any]]:
-    """For a GPU or else the host: how to make an array from a shape and a NumPy type, and how to get its memory."""
-    if gpu is None:
-        return np.empty, host.memory_of
-    maker = cast(_CupyDevice, gpu)
-    return maker.new_array, maker.memory_of
+def _find_library(array: Any) -> _Library:
+    """Asks each backend's device with the array's DLPack device number whether it takes such arrays."""
+    number, failures = array.__dlpack_device__()[1], []
+    for name in registry.plugins():
+        try:
+            for info in registry.devices(name)[number : number + 1]:
+                if info.is_gpu and (arrays := registry.open_device(info).arrays_like(array)):
+                    return libraries.setdefault(type(array), _Library(name, arrays.locate))
+        except TileError as failure:
+            failures.append(failure)
+    reasons = "".join(f"; {failure}" for failure in failures)
+    message = f"no backend takes a `{type(array).__module__}.{type(array).__name__}` on a device{reasons}"
+    raise DeviceError(message, failures[0].hint) if failures else InputError(message, "copy it to a NumPy array")
+
+
+def _arrays_like(array: Any) -> DeviceArrays:
+    arrays = owner(array).arrays_like(array)
+    assert arrays
+    return arrays
+
+
+def makers(operands: Sequence[Any]) -> tuple[Callable[..., Any], Callable[[Any], Any]]:
+    """Returns the functions that make a result beside these operands, and that give an array's memory."""
+    for array in filter(on_gpu, operands):
+        arrays = _arrays_like(array)
+        return arrays.empty, arrays.memory_of
+    return np.empty, host.memory_of
 
 
 def view_of(operand: Any) -> View:
     if type(operand) is np.ndarray:
         return host.from_numpy(operand)
     if on_gpu(operand):
-        return cast(_CupyDevice, owner(operand)).adopt(operand)
+        return _arrays_like(operand).view_of(operand)
     if isinstance(operand, str | os.PathLike):
         return files.open_array(os.fspath(operand))
     if isinstance(operand, np.ma.MaskedArray):
@@ -61,18 +84,18 @@ def view_of(operand: Any) -> View:
     try:
         array = np.asarray(operand)
     except (TypeError, ValueError) as error:
-        raise InputError(f"an operand is not an array: {error}", "pass a NumPy or CuPy array") from error
+        raise InputError(f"an operand is not an array: {error}", "pass an array, or a file's path") from error
     return host.from_numpy(array)
 
 
 def _as_bits(array: Any) -> Any:
-    """Narrow types as integers: CuPy cannot copy fp8, nor NumPy convert to the types that `np.load` gives."""
+    """Views a narrow type as integers, as array libraries cannot all copy or convert such types."""
     return array.view(f"u{array.itemsize}") if array.itemsize <= 2 else array
 
 
 def to_numpy(array: Any) -> Any:
-    """A CuPy array's copy on the host."""
-    return _as_bits(array).get().view(array.dtype)
+    """Returns a device array's copy on the host."""
+    return _arrays_like(array).to_numpy(_as_bits(array)).view(array.dtype)
 
 
 def assign(target: Any, values: Any) -> None:

@@ -1,10 +1,10 @@
-"""What the CUDA and OpenCL devices share: everything above compiling and launching C source."""
+"""What devices that run generated C share: everything above compiling and launching C source."""
 
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tilecli.backend import slots, tape
 from tilecli.backend.protocol import Device
@@ -16,9 +16,6 @@ from tilecli_kernels.gpu.launches import plan_launch
 from tilecli_kernels.gpu.unit import VECTOR_BYTES, Source
 from tilecli_kernels.kernel import Kernel
 
-if TYPE_CHECKING:
-    from tilecli.matrix.engine import Engine
-
 
 class GpuDevice(Device):
     """Its buffers have an `address`; where that is hidden, any multiple of 16 will do."""
@@ -26,6 +23,7 @@ class GpuDevice(Device):
     target: Target
     # How many groups it can run with none sharing a processor.
     processors: int = 1
+    engine_class = "tilecli.matrix.tiled:TiledEngine"
 
     def __init__(self) -> None:
         self._kernels: dict[Source, Any] = {}
@@ -53,11 +51,6 @@ class GpuDevice(Device):
 
     def launch(self, source: Source, groups: int, buffers: Sequence[Any], words: bytes) -> None:
         self.launching(source, groups, buffers, words)()
-
-    def matrix_engine(self) -> "Engine":
-        from tilecli.matrix.tiled import TiledEngine
-
-        return TiledEngine(self)
 
     def _plan(self, kernel: Kernel, views: Sequence[View]) -> tuple[Launch, list[int]]:
         starts = [view.offset * (1 if view.memory is None else view.dtype.size) for view in views]

@@ -5,7 +5,8 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from importlib import import_module
+from typing import Any, NamedTuple, Protocol
 
 from tilecli.backend import tape
 from tilecli.host import HostBuffer
@@ -13,9 +14,6 @@ from tilecli.system import limits
 from tilecli.views import Shape, View
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.kernel import Kernel
-
-if TYPE_CHECKING:
-    from tilecli.matrix.engine import Engine
 
 PROTOCOL_VERSION = 1
 
@@ -30,6 +28,28 @@ class DeviceInfo(NamedTuple):
     problem: str | None = None
 
 
+class DeviceArrays(Protocol):
+    """How one device shares memory with another library's arrays, without a copy.
+
+    Work on them must be in order with that library's current stream.
+    """
+
+    def locate(self, array: Any) -> tuple[int, int]:
+        """Returns the number of whichever device holds an array, and its address. Every Python call pays for this."""
+
+    def view_of(self, array: Any) -> View:
+        """Returns an array as a view, or raises `InputError`."""
+
+    def memory_of(self, array: Any) -> Any:
+        """Returns the memory of that view, quickly."""
+
+    def empty(self, shape: Shape, numpy_type: Any) -> Any:
+        """Returns a new array of that library, uninitialised and in C order."""
+
+    def to_numpy(self, array: Any) -> Any:
+        """Returns an array's copy on the host."""
+
+
 class Device(ABC):
     """One device. Calls come from several threads at once; those of one thread take effect in order.
 
@@ -37,12 +57,14 @@ class Device(ABC):
     """
 
     info: DeviceInfo
-    # How files stream through it: the threads that each carry one chunk, and the bytes of a chunk's operands together.
+    # How files stream through it: the threads that each move one chunk, and the bytes of a chunk's operands together.
     workers: int = 1
     chunk_bytes: int = 1 << 22
     # Whether it tells `tape` of each launch, allocation and transfer, so that a repeated job can be replayed.
     # Its launches must then take their scalars through `slots.unfilled`, as one tape serves any values.
     replays: bool = False
+    # The class of its matrix engines, spelt as an entry point is. Only a matrix routine imports it.
+    engine_class: str = "tilecli.matrix.engine:Engine"
 
     @abstractmethod
     def run(self, kernel: Kernel, views: Sequence[View], scalars: Sequence[float] = ()) -> None:
@@ -52,11 +74,14 @@ class Device(ABC):
         """The text that `run` would compile."""
         return ""
 
-    def matrix_engine(self) -> "Engine":
-        """A new engine for one matrix routine. The default works through `run`, slowly."""
-        from tilecli.matrix.engine import Engine
+    def matrix_engine(self) -> Any:
+        """Returns a new `Engine` for one matrix routine. The default one works through `run`, slowly."""
+        module, _, name = self.engine_class.partition(":")
+        return getattr(import_module(module), name)(self)
 
-        return Engine(self)
+    def arrays_like(self, array: Any) -> DeviceArrays | None:
+        """Returns how it takes and returns arrays of this one's library, if it can. The array has DLPack's methods."""
+        return None
 
     def holds(self, memory: object) -> bool:
         """Whether kernels reach this memory directly."""

@@ -10,6 +10,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from tilecli.errors import InputError
+from tilecli_kernels import ir
+
 # The magnitudes that f32 rounds to zero, and to infinity.
 _F32_UNDERFLOW, _F32_OVERFLOW = 2.0**-150, 2.0**128 - 2.0**103
 # Each of these has plans of its own.
@@ -88,6 +91,15 @@ def pinned(scalar: Scalar) -> Any:
     if isinstance(scalar, Slot):
         scalar.pinned.add(scalar.index)
     return example(scalar)
+
+
+def held_in(precision: ir.Type, scalar: Scalar) -> Scalar:
+    """Returns a real scalar, or refuses one that the working precision would turn into an infinity or zero."""
+    if precision == ir.F32 and not fits_f32(value := example(scalar)):
+        held = math.copysign(math.inf if abs(value) > 1 else 0, value)
+        message = f"the scalar {value!r} would become {held!r} in f32, the working precision"
+        raise InputError(message, "use --dtype f64, which works in f64; in a condition, write f64(x) for x")
+    return scalar
 
 
 def filled(thing: Any, scalars: Sequence[complex]) -> Any:

@@ -24,15 +24,15 @@ class _Entry(NamedTuple):
 
 
 class Tape(NamedTuple):
-    """Slots count the given buffers and then the produced ones; negative ones are those in `kept`."""
+    """Slots count the given buffers and then the produced ones; negative ones are those in `persistent`."""
 
     entries: list[_Entry]
     # Buffers that outlive the job, such as tables.
-    kept: list[Any]
+    persistent: list[Any]
 
     def replay(self, given: Sequence[Any]) -> bool:
         """On buffers laid out and aligned as those recorded. If it returns False, the job must run as usual."""
-        buffers, count = [*given, *self.kept], len(given)
+        buffers, count = [*given, *self.persistent], len(given)
         try:
             for action, slots, outcome in self.entries:
                 result = action(*[buffers[slot] for slot in slots])
@@ -56,8 +56,8 @@ class _Recorder:
     def note(self, action: Callable[..., object], buffers: Sequence[Any], outcome: object) -> None:
         for buffer in buffers:
             if id(buffer) not in self._slots:
-                self.tape.kept.insert(0, buffer)
-                self._slots[id(buffer)] = -len(self.tape.kept)
+                self.tape.persistent.insert(0, buffer)
+                self._slots[id(buffer)] = -len(self.tape.persistent)
         self.tape.entries.append(_Entry(action, [self._slots[id(buffer)] for buffer in buffers], outcome))
 
     def note_new(self, action: Callable[[], object], buffer: Any) -> None:

@@ -161,7 +161,7 @@ class _Checker:
             command.validate(task.job.arguments)
             tool_arguments(command, task.job.arguments, opener, self._folder)
             for self._culprit, spelling in path_options(command, task.job.arguments).items():
-                self._use_path(task, spelling, is_read=command.parameters[self._culprit].kind == READ_PATH)
+                self._use_path(task, spelling, is_read=command.parameters[self._culprit].type == READ_PATH)
         self._name(task)
         self._tasks.append(task)
         return task

@@ -48,7 +48,7 @@ class WorkItem(NamedTuple):
                 return Outcome([Record(self.job.command, self.job.name, message="an earlier attempt had applied it")])
         except TileError as error:
             return Outcome([Record(self.job.command, self.job.name).fail(error)])
-        hook = journal.before_commit if journal and journal.needs_checksum else None
+        hook = (lambda files: journal.before_commit(files[0])) if journal and journal.needs_checksum else None
         stand_ins = {**self.spellings, **views}
         wanted = _BatchSession(
             keeps_results=self.keeps_result, previews=self.shows, before_commit=hook, stand_ins=stand_ins, **session
@@ -149,7 +149,7 @@ def run_here(log: RunLog) -> None:
         views = {name: live[link.producer] for name, link in links if link.producer in live and not link.needs_file}
         item = log.work_item(task, keeps_result=uses[task] > 0)
         try:
-            outcome = item.perform(views | task.streams, progress=log.progress, kept=live_bytes)
+            outcome = item.perform(views | task.streams, progress=log.progress, live_bytes=live_bytes)
         except Interrupted as interruption:
             log.note(task, interruption.outcome)
             raise

@@ -17,9 +17,9 @@ _JOB_KEYS: dict[str, Any] = {
 
 def _option(parameter: Parameter) -> dict[str, Any]:
     """The schema of one option. Any value may also be a template, or null to undo a default."""
-    own = parameter.kind.schema.get("type", [])
+    own = parameter.type.schema.get("type", [])
     types = [*([own] if isinstance(own, str) else own), *(["array"] if parameter.variadic else []), "string", "null"]
-    return {"description": parameter.help, **parameter.kind.schema, "type": list(dict.fromkeys(types))}
+    return {"description": parameter.help, **parameter.type.schema, "type": list(dict.fromkeys(types))}
 
 
 def _in_any_case(name: str) -> str:

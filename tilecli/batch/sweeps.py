@@ -165,8 +165,8 @@ class _Expander(NamedTuple):
         for key, given in (_reaching(common, command, own) | own).items():
             parameter = command.parameters.get(key)
             if parameter or key == "inputs":
-                is_path = parameter is None or parameter.kind.is_operand or parameter.kind in (PATH, READ_PATH)
-                if parameter and parameter.kind == PATH and "${" in str(given.value):
+                is_path = parameter is None or parameter.type.is_operand or parameter.type in (PATH, READ_PATH)
+                if parameter and parameter.type == PATH and "${" in str(given.value):
                     hint = 'a template has no `$` and single braces, as in "out/{stem}.npy"'
                     raise self.batch.error(given.line, f"`{key}` has a variable in another tool's spelling", hint)
                 named[key], lines[key] = self._value(key, given, is_path=is_path), given.line
@@ -184,7 +184,7 @@ class _Expander(NamedTuple):
 
 
 def _takes_one(parameter: Parameter) -> bool:
-    return not parameter.variadic and "array" not in parameter.kind.schema.get("type", ())
+    return not parameter.variadic and "array" not in parameter.type.schema.get("type", ())
 
 
 def _reaching(common: Mapping[str, Located], command: Command, own: Mapping[str, Located]) -> dict[str, Located]:
@@ -211,25 +211,25 @@ def _bound(command: Command, named: dict[str, Any]) -> dict[str, Any]:
     if isinstance(inputs, dict) and set(map(option_name, inputs)) <= _operand_names(command) - named.keys():
         named, inputs = named | {option_name(key): operand for key, operand in inputs.items()}, []
     positional = list(inputs.values()) if isinstance(inputs, dict) else inputs if isinstance(inputs, list) else [inputs]
-    operands = list(positional) if any(p.kind.is_operand for p in command.parameters.values()) else []
+    operands = list(positional) if any(p.type.is_operand for p in command.parameters.values()) else []
     for key, value in named.items():
         parameter = command.parameters[key]
-        if parameter.kind.metavar in _NUMERIC and isinstance(value, str) and _OTHER_BASE.fullmatch(value):
+        if parameter.type.metavar in _NUMERIC and isinstance(value, str) and _OTHER_BASE.fullmatch(value):
             named[key] = str(int(value, 0))
         if parameter.variadic and value is not None and not isinstance(value, list):
             named[key] = [value]
-        if parameter.kind.is_operand and value is not None:
+        if parameter.type.is_operand and value is not None:
             operands += named[key] if parameter.variadic else [value]
     for operand in operands:
         if not (operand and isinstance(operand, str)):
             hint = 'list files, numbers and results, with quotes round braces: [x.npy, 2, $a, "{file}"]'
             raise InputError("an operand must be one piece of text", hint)
     if isinstance(inputs, dict):
-        if not any(p.variadic and p.kind.is_operand and p.kind is not OPERAND for p in command.parameters.values()):
+        if not any(p.variadic and p.type.is_operand and p.type is not OPERAND for p in command.parameters.values()):
             raise InputError(f"`{command.name}` takes its `inputs` as a list", f"usage: {command.usage}")
         positional = [Named(*pair) for pair in inputs.items()]
     return command.bind(positional, named)
 
 
 def _operand_names(command: Command) -> set[str]:
-    return {name for name, p in command.parameters.items() if p.kind.is_operand and not p.variadic}
+    return {name for name, p in command.parameters.items() if p.type.is_operand and not p.variadic}

@@ -11,10 +11,10 @@ def completer(parameter: Parameter) -> Callable[[str], list[str]]:
     """Returns the function that Typer calls with the unfinished word, and whose offers it filters by that word."""
 
     def complete(incomplete: str) -> list[str]:
-        if parameter.kind.metavar.startswith("NAME=FILE"):
+        if parameter.type.metavar.startswith("NAME=FILE"):
             return _named_files(incomplete)
-        listed = incomplete[: incomplete.rfind(",") + 1] if parameter.kind.metavar.endswith(",...") else ""
-        return [listed + choice for choice in parameter.kind.choices]
+        listed = incomplete[: incomplete.rfind(",") + 1] if parameter.type.metavar.endswith(",...") else ""
+        return [listed + choice for choice in parameter.type.choices]
 
     return complete
 

@@ -31,20 +31,20 @@ def panel(command: Command, parameter: Parameter) -> str | None:
 
 def metavar(parameter: Parameter) -> str:
     """Returns the word that stands for a parameter's value."""
-    is_choice = parameter.kind.choices and "|" in parameter.kind.metavar
-    if is_choice and (parameter.positional or len(parameter.kind.metavar) > _WIDEST_METAVAR):
+    is_choice = parameter.type.choices and "|" in parameter.type.metavar
+    if is_choice and (parameter.positional or len(parameter.type.metavar) > _WIDEST_METAVAR):
         return "CHOICE"
-    return parameter.kind.metavar
+    return parameter.type.metavar
 
 
 def meaning(parameter: Parameter) -> str:
     """Returns a parameter's help, with its choices unless they are shown already, and its default."""
-    sentences, choices = [parameter.help], parameter.kind.choices
+    sentences, choices = [parameter.help], parameter.type.choices
     if not set(choices) <= set(re.findall(r"[\w-]+", f"{parameter.help} {metavar(parameter)}")):
         sentences.append(f"Choices: {', '.join(choices)}.")
-    if parameter.default not in (None, REQUIRED, ()) and parameter.kind is not FLAG:
+    if parameter.default not in (None, REQUIRED, ()) and parameter.type is not FLAG:
         sentences.append(f"Default: {parameter.default}.")
-    if parameter.kind.is_repeatable:
+    if parameter.type.is_repeatable:
         sentences.append("May be repeated.")
     return " ".join(sentences)
 

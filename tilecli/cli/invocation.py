@@ -39,7 +39,7 @@ def parse(command: Command, words: Sequence[str]) -> Invocation:
     """Reads the words after a command's name. It raises if they cannot be split into operands and options."""
     common = parameters_of(Presentation)
     positional, named = split(command.name, words, [*command.parameters.values(), *common])
-    presentation = Presentation(**{p.name: p.kind.parse(named.pop(p.name)) for p in common if p.name in named})
+    presentation = Presentation(**{p.name: p.type.parse(named.pop(p.name)) for p in common if p.name in named})
     values = [*positional]
     for value in named.values():
         values += value if isinstance(value, list) else [value]

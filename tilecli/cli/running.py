@@ -29,7 +29,7 @@ def run(invocation: Invocation) -> int:
     undelivered = _deliver(invocation, outcome, reports)
     failures = [record for record in outcome.records if record.exit_code]
     # Whoever sees a failure may run the job again, and so apply an update twice.
-    if any(record.output and record.status == "ok" for record in outcome.records):
+    if any(_has_written(record) and record.status == "ok" for record in outcome.records):
         for lost in undelivered:
             terminal.say(f"warning: {lost} (the result is in place)")
     else:
@@ -39,6 +39,10 @@ def run(invocation: Invocation) -> int:
     if code == InterruptionError.exit_code:
         raise KeyboardInterrupt
     return code
+
+
+def _has_written(record: Record) -> bool:
+    return bool(record.output or record.details.get("saved"))
 
 
 def _reports(invocation: Invocation) -> "Reports | None":
@@ -83,11 +87,12 @@ def _deliver(invocation: Invocation, outcome: Outcome, reports: "Reports | None"
     arguments = invocation.job.arguments if isinstance(invocation.job, Job) else {}
     with _noting_failure(errors):
         try:
-            _print(outcome, invocation.presentation, inherited_descriptor(arguments.get("output") or "") == 1)
+            paths = [arguments.get("output"), *(path for _, path in arguments.get("save", ()))]
+            _print(outcome, invocation.presentation, any(inherited_descriptor(path or "") == 1 for path in paths))
         except terminal.ClosedPipeError:
             # The reader has seen all that it wants. That matters only if a preview was all that the job had to give.
             only_previews = invocation.command.is_operation and not arguments.get("check")
-            if only_previews and not any(record.output or record.exit_code for record in outcome.records):
+            if only_previews and not any(_has_written(record) or record.exit_code for record in outcome.records):
                 raise
     return errors
 

@@ -122,7 +122,7 @@ def _typer_parameter(command: Command, parameter: Parameter) -> inspect.Paramete
         "show_default": False,
         "autocompletion": completer(parameter),
     }
-    annotation: Any = bool if parameter.kind is FLAG else str
+    annotation: Any = bool if parameter.type is FLAG else str
     if parameter.positional:
         annotation = _text_type(help.metavar(parameter).lower().removesuffix(",..."))
         default = ... if parameter.default is REQUIRED else None
@@ -130,7 +130,7 @@ def _typer_parameter(command: Command, parameter: Parameter) -> inspect.Paramete
     else:
         spellings = filter(None, (parameter.spelling, parameter.short))
         info = typer.Option(None, *spellings, metavar=help.metavar(parameter), **shared)
-    if parameter.variadic or parameter.kind.is_repeatable:
+    if parameter.variadic or parameter.type.is_repeatable:
         annotation = list[annotation]
     return inspect.Parameter(parameter.name, inspect.Parameter.KEYWORD_ONLY, default=info, annotation=annotation)
 

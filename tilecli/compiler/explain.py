@@ -34,7 +34,7 @@ class _Rehearsal(Executor):
         self.byte = executor.device.allocate(1)
         self.sources: list[str] = []
 
-    def temporary(self, dtype: DType, shape: Shape) -> View:
+    def temporary(self, dtype: DType, shape: Shape, beside: Sequence[View] = ()) -> View:
         return View.dense(self.byte, dtype, shape)
 
     def run(
@@ -54,14 +54,15 @@ class _Rehearsal(Executor):
         return []
 
 
-def describe(plan: Plan, executor: Executor, arrays: Sequence[View]) -> list[dict[str, Any]]:
-    """One JSON object for each step."""
+def describe(plan: Plan, executor: Executor, arrays: Sequence[View], saved: Sequence[str] = ()) -> list[dict[str, Any]]:
+    """Returns one JSON object for each step. `saved` names the outputs after the result."""
     plan, rehearsal = plan.suited(executor, arrays), _Rehearsal(executor)
     stored = {node: rehearsal.temporary(port.dtype, node.shape) for node, port in plan.ports.items()}
     stored |= {node: arrays[node.attribute].packed(rehearsal.byte) for node in plan.inputs}
     names = {node: getattr(arrays[node.attribute].memory, "path", f"array{node.attribute}") for node in plan.inputs}
     numbered = enumerate(node for step in plan.steps for node in step.nodes)
-    names |= {node: "result" if node is plan.outlet else f"stored{number}" for number, node in numbered}
+    names |= {node: f"stored{number}" for number, node in numbered}
+    names |= zip(plan.outlets, ("result", *saved), strict=True)
     described = []
     for step in plan.steps:
         rehearsal.sources = []

@@ -1,4 +1,4 @@
-"""Lowers a stretch of elementwise nodes to one kernel."""
+"""Lowers one partition of a graph to one kernel."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,6 @@ from tilecli.backend import slots
 from tilecli.compiler import graph
 from tilecli.compiler.graph import Node, Position
 from tilecli.compiler.overflow import Rounding, may_overflow
-from tilecli.errors import InputError
 from tilecli.runtime.executor import ALARM
 from tilecli.views import Axes, Shape, View, broadcast_axes
 from tilecli_kernels import codecs, dtypes, ir, products
@@ -75,9 +74,9 @@ class Fused(NamedTuple):
     # What each input reads: a stored node or a position.
     reads: tuple[Placed, ...]
     scalars: tuple[slots.Scalar, ...]
-    # For each alarm, the array of 64-bit integers that it watches.
+    # For each status flag, the array of 64-bit integers that it watches.
     watched: tuple[Node, ...]
-    # The roundings that might overflow. If there are any, they share one more alarm.
+    # The roundings that might overflow. If there are any, they share one more status flag.
     roundings: tuple[Rounding, ...]
 
 
@@ -94,9 +93,15 @@ class Fusion:
     """
 
     def __init__(
-        self, stored: Mapping[Node, Port], own: Sequence[Node], guarded: set[Node] | None, *, wide: bool, saturate: bool
+        self,
+        stored: Mapping[Node, Port],
+        writes: Sequence[Placed],
+        guarded: set[Node] | None,
+        *,
+        wide: bool,
+        saturate: bool,
     ) -> None:
-        self._guarded = guarded
+        self._writes, self._guarded, own = writes, guarded, [placed.node for placed in writes]
         self._roundings: dict[object, Rounding] = {}
         # A product that the kernel stores is left as a significand, and the exponent is one more output.
         self._exponents: dict[Node, Value] = {}
@@ -108,7 +113,7 @@ class Fusion:
         self._numbers: dict[Placed, Number] = {}
 
     def fuse(self) -> Fused:
-        results = [self._result(whole(node)) for node in self._own]
+        results = [self._result(placed) for placed in self._writes]
         exponents = [self._exponents[node] for node in self._own if node in self._exponents]
         roundings = tuple(self._roundings.values())
         overflows = [codecs.overflows(value, each.dtype) for each in roundings for value in each.values]
@@ -191,7 +196,7 @@ class Fusion:
         if self._guarded is None or node in self._guarded or not may_overflow(node, values[0].type):
             return
         self._guarded.add(node)
-        key = node if node.asked else (cast.axes, node.shape, node.dtype.real, values[0].type)
+        key = node if node.asked or node in self._own[1:] else (cast.axes, node.shape, node.dtype.real, values[0].type)
         earlier = self._roundings.get(key, Rounding(node, cast.axes, node.dtype, ()))
         self._roundings[key] = earlier._replace(values=earlier.values + values)
 
@@ -225,16 +230,7 @@ class Fusion:
         if (node, precision) not in self._arguments:
             given = (node.attribute.real, node.attribute.imag)[: node.dtype.parts]
             first = len(self._scalars)
-            self._scalars += [(precision, held_in(precision, part)) for part in given]
+            self._scalars += [(precision, slots.held_in(precision, part)) for part in given]
             arguments = (scalar_argument(first + part, precision) for part in range(len(given)))
             self._arguments[node, precision] = from_parts(*arguments)
         return self._arguments[node, precision]
-
-
-def held_in(precision: ir.Type, scalar: slots.Scalar) -> slots.Scalar:
-    """A real scalar, which the working precision must not turn into an infinity or zero. A launch rounds it."""
-    if precision == ir.F32 and not slots.fits_f32(value := slots.example(scalar)):
-        held = math.copysign(math.inf if abs(value) > 1 else 0, value)
-        message = f"the scalar {value!r} would become {held!r} in f32, the working precision"
-        raise InputError(message, "use --dtype f64, which works in f64; in a condition, write f64(x) for x")
-    return scalar

@@ -148,8 +148,8 @@ class Overflows:
     """One job's rules for overflow, and what it has found."""
 
     is_allowed: bool
-    # Whether overflow is an error in every rounding, and not only in the casts that an expression spells out.
-    is_strict: Callable[[], bool]
+    # Whether overflow is an error in a node's rounding. It always is in a cast that an expression spells out.
+    is_strict: Callable[[Node], bool]
     _counts: dict[Node, int] = field(default_factory=dict)
 
     @property
@@ -160,8 +160,8 @@ class Overflows:
         """Counts what one step found, or raises it as an error."""
         surveys = [survey for survey in surveys if survey.count]
         self._counts |= {survey.rounding.node: survey.count for survey in surveys}
-        refused = [each for each in surveys if not self.is_allowed and (each.rounding.node.asked or self.is_strict())]
-        if refused:
+        refused = [each for each in surveys if (node := each.rounding.node).asked or self.is_strict(node)]
+        if refused and not self.is_allowed:
             dtype = refused[0].rounding.dtype
             raise _error([survey for survey in refused if survey.rounding.dtype == dtype], dtype)
 

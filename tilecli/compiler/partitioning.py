@@ -1,8 +1,8 @@
-"""Decides which nodes are stored. What lies between stored nodes is a stretch, and becomes one kernel."""
+"""Decides which nodes are stored. What lies between stored nodes is a partition, and becomes one kernel."""
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tilecli.compiler.fusion import Placed, whole
@@ -12,7 +12,7 @@ from tilecli_kernels import ir, products
 
 # Longer rows are reduced in pieces, apart from the maps around them.
 LONGEST_FUSED_ROW = 1 << 18
-_MOST_REDUCTIONS = 8
+_MOST_REDUCTIONS = _MOST_OUTPUTS = 8
 # A node that more kernels than this would each compute is stored instead.
 _MOST_REPEATS = 4
 # These keep a kernel's arguments under the 4 KiB that GPUs allow, and its compile time in seconds.
@@ -24,13 +24,23 @@ _WORTH_A_LAUNCH = 1 << 20
 
 
 @dataclass(eq=False)
-class Stretch:
-    # What it stores: one elementwise node, or reductions that share a pass.
+class Partition:
+    # What it stores: one elementwise node, several of the job's outputs, or reductions that share a pass.
     nodes: list[Node]
     # Its index space, and the side of the blocks along each axis that has them.
     shape: Shape
     blocks: dict[int, int] = field(default_factory=dict)
     fused_reductions: int = 0
+
+    @property
+    def writes(self) -> list[Placed]:
+        """Its nodes in its index space. An output with an axis fewer has one value for each row."""
+        return [Placed(node, whole(node).axes + (None,) * (len(self.shape) - len(node.shape))) for node in self.nodes]
+
+    @property
+    def can_write(self) -> bool:
+        """Whether one kernel can write all its nodes: only one that reduces rows writes a value for each."""
+        return bool(self.fused_reductions) or all(node.shape == self.nodes[0].shape for node in self.nodes)
 
     def takes_row(self, placed: Placed) -> bool:
         """Whether a reduction runs along its rows, one to a row."""
@@ -55,22 +65,57 @@ def is_row_reduction(node: Node) -> bool:
     return last is None and set(outer) <= {1} and 1 < node.args[0].shape[-1] <= longest
 
 
-def cut(root: Node, operands: Mapping[Node, tuple[Placed, ...]], *, fuse: bool, rows: bool) -> dict[Node, Stretch]:
-    """The stretch that computes each stored node. `operands` holds what each routine reads."""
-    nodes = ir.postorder([root], lambda node: [p.node for p in operands[node]] if node in operands else node.args)
-    if (
-        fuse
-        and len(nodes) * max(_WEIGHTS.values()) <= _MOST_WEIGHT
-        and not any(node.op in _NOT_ELEMENTWISE for node in nodes)
-    ):
-        return {root: Stretch([root], root.shape)}
+def cut(
+    roots: Sequence[Node], operands: Mapping[Node, tuple[Placed, ...]], *, fuse: bool, rows: bool
+) -> dict[Node, Partition]:
+    """Returns the partition that computes each stored node. `operands` holds what each routine reads.
+
+    No node may use a root, so roots can share a kernel without making a cycle.
+    """
+    nodes = ir.postorder(roots, lambda node: [p.node for p in operands[node]] if node in operands else node.args)
+    is_light = len(nodes) * max(_WEIGHTS.values()) <= _MOST_WEIGHT
+    if fuse and is_light and len(roots) == 1 and not any(node.op in _NOT_ELEMENTWISE for node in nodes):
+        return {roots[0]: Partition([*roots], roots[0].shape)}
+    # A routine rounds to its output's type itself.
+    fusible = [root for root in roots if fuse and root.args[0].op != "routine"]
+    partitions = _cut(nodes, roots, _sharing(fusible, with_rows=rows), operands, fuse, rows)
+    if all(partitions[root].can_write for root in roots):
+        return partitions
+    return _cut(nodes, roots, _sharing(fusible, with_rows=False), operands, fuse, rows)
+
+
+def _sharing(roots: Sequence[Node], *, with_rows: bool) -> dict[Node, Partition]:
+    """Groups outputs of one shape into one pass, and `with_rows` also those with one value for each of its rows."""
+    partitions: dict[Node, Partition] = {}
+
+    def takes(partition: Partition, root: Node) -> bool:
+        outer = partition.shape[:-1]
+        shapes = (partition.shape, *(((*outer, 1), outer) if with_rows and partition.shape else ()))
+        nodes = [*partition.nodes, root]
+        weight = sum(_WEIGHTS.get(node.op, 1) for node in ir.in_order(nodes)) + len(nodes) * _WEIGHTS["input"]
+        return root.shape in shapes and len(nodes) <= _MOST_OUTPUTS and weight <= _MOST_WEIGHT
+
+    for root in sorted(roots, key=lambda root: -math.prod(root.shape)):
+        partitions[root] = next((each for each in partitions.values() if takes(each, root)), Partition([], root.shape))
+        partitions[root].nodes.append(root)
+    return partitions
+
+
+def _cut(
+    nodes: list[Node],
+    roots: Collection[Node],
+    of_roots: Mapping[Node, Partition],
+    operands: Mapping[Node, tuple[Placed, ...]],
+    fuse: bool,
+    rows: bool,
+) -> dict[Node, Partition]:
     rows = rows and fuse and not any(node.op == "spread" for node in nodes)
     depths, summaries = _depths(nodes), _summaries(nodes)
-    wanted = {root, *_too_heavy(nodes), *(placed.node for reads in operands.values() for placed in reads)}
+    wanted = {*roots, *_too_heavy(nodes), *(placed.node for reads in operands.values() for placed in reads)}
     wanted |= {whole(node.args[0]).source.node for node in nodes if node.op == "spread"}
-    stretches: dict[Node, Stretch] = {}
-    shared: dict[object, Stretch] = {}
-    users: dict[Node, dict[tuple[Stretch, Placed], None]] = defaultdict(dict)
+    partitions: dict[Node, Partition] = {}
+    shared: dict[object, Partition] = {}
+    users: dict[Node, dict[tuple[Partition, Placed], None]] = defaultdict(dict)
 
     def fits(node: Node) -> bool:
         """Whether every kernel that needs it can compute it on the way."""
@@ -84,14 +129,14 @@ def cut(root: Node, operands: Mapping[Node, tuple[Placed, ...]], *, fuse: bool, 
         largest = max(math.prod(each.shape) for each, _ in users[node])
         return node not in summaries or largest < max(16 * math.prod(node.shape), _WORTH_A_LAUNCH)
 
-    def own_stretch(node: Node) -> Stretch:
+    def own_partition(node: Node) -> Partition:
         if node.op != "reduce":
-            return Stretch([node], node.shape)
+            return of_roots.get(node) or Partition([node], node.shape)
         shape, box = node.args[0].shape, node.attribute.box
         # Products are cut into shorter segments, which would change the order of a sum beside them.
         key = (shape, box, depths[node], node.attribute.kind == "prod") if fuse else node
         if key not in shared or len(shared[key].nodes) == _MOST_REDUCTIONS:
-            shared[key] = Stretch([], shape, {axis: side for axis, side in enumerate(box) if side and side > 1})
+            shared[key] = Partition([], shape, {axis: side for axis, side in enumerate(box) if side and side > 1})
         shared[key].nodes.append(node)
         return shared[key]
 
@@ -99,18 +144,18 @@ def cut(root: Node, operands: Mapping[Node, tuple[Placed, ...]], *, fuse: bool, 
         if node.op in ("view", "routine", "input", "scalar", "position"):
             continue
         if not fits(node):
-            stretches[node] = own_stretch(node)
-            users[node] = {(stretches[node], whole(node)): None}
-        for stretch, placed in users[node]:
+            own = partitions[node] = own_partition(node)
+            users[node] = {(own, own.writes[own.nodes.index(node)]): None}
+        for partition, placed in users[node]:
             if node.op == "spread":
-                stretch.blocks.update(placed.compact.blocks)
+                partition.blocks.update(placed.compact.blocks)
                 continue
-            if node.op == "reduce" and node not in stretches:
-                stretch.shape = (*stretch.shape[:-1], node.args[0].shape[-1])
-                stretch.fused_reductions += 1
-            for operand in [whole(node.args[0])] if stretch.nodes[0].op == "reduce" == node.op else placed.operands:
-                users[operand.source.node][stretch, operand.source] = None
-    return stretches
+            if node.op == "reduce" and node not in partitions:
+                partition.shape = (*partition.shape[:-1], node.args[0].shape[-1])
+                partition.fused_reductions += 1
+            for operand in [whole(node.args[0])] if partition.nodes[0].op == "reduce" == node.op else placed.operands:
+                users[operand.source.node][partition, operand.source] = None
+    return partitions
 
 
 def _depths(nodes: list[Node]) -> dict[Node, int]:

@@ -1,14 +1,16 @@
 """A graph as a list of steps. A plan holds no data, so it serves any arrays of the same types and shapes."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
-from tilecli.compiler import graph, partitioning, reducing, replays
+from tilecli.compiler import graph, partitioning
 from tilecli.compiler.fusion import Fused, Fusion, Placed, whole
 from tilecli.compiler.graph import Node
 from tilecli.compiler.overflow import Overflows
-from tilecli.compiler.partitioning import Stretch
+from tilecli.compiler.partitioning import Partition
 from tilecli.compiler.steps import BlockStep, MapStep, ReduceStep, RoutineStep, RowStep, Step
 from tilecli.runtime.executor import Executor
 from tilecli.views import View
@@ -20,16 +22,16 @@ from tilecli_kernels.kernel import Port
 class Plan(NamedTuple):
     inputs: tuple[Node, ...]
     steps: tuple[Step, ...]
-    # How each stored node is stored, and the one that goes straight into the job's result.
+    # How each stored node is stored, and those that go straight into the job's outputs.
     ports: Mapping[Node, Port]
-    outlet: Node
+    outlets: tuple[Node, ...]
     # For each step, the nodes that no later one reads.
     spent: tuple[tuple[Node, ...], ...]
     flops: float
     # The plan with rows reduced apart from the maps around them, if this one fuses any.
     apart: "Callable[[], Plan] | None"
-    # Routines work with their scalars on the host, so their tapes serve only those values.
-    tapes_any_scalars: bool
+    # Routines work with their scalars on the host, so their captures serve only those values.
+    replays_any_scalars: bool
     # One job's values for the slots.
     scalars: Sequence[complex] = ()
 
@@ -54,65 +56,69 @@ class Plan(NamedTuple):
         executor: Executor,
         arrays: Sequence[View],
         result: View,
-        kept: dict[Node, View] | None = None,
+        intermediates: dict[Node, View] | None = None,
         overflows: Overflows | None = None,
-    ) -> replays.Recording | None:
-        """`kept` receives each routine's result, and the arrays under its operands. `overflows` is told of overflow.
-
-        Returns a recording, if the same work on other buffers can be replayed. It takes the scalars, then the buffers.
-        """
-        device, views = executor.device, [*arrays, result]
-        buffers = [view.memory for view in views]
-        if not device.replays or executor.memory or kept is not None or not all(map(device.holds, buffers)):
-            self._run_steps(executor, arrays, result, kept, overflows)
-            return None
-        # The text tells -0.0 from 0.0.
-        values = None if self.tapes_any_scalars else repr(self.scalars)
-        recording = replays.recording_of((self.outlet, device, values), views)
-        recording.run([self.scalars, *buffers], partial(self._run_steps, executor, arrays, result, None, overflows))
-        return recording
-
-    def _run_steps(
-        self,
-        executor: Executor,
-        arrays: Sequence[View],
-        result: View,
-        kept: dict[Node, View] | None,
-        overflows: Overflows | None,
+        saved: Sequence[View] = (),
     ) -> None:
+        """Fills the result, and the further outputs in `saved`.
+
+        `intermediates` receives each routine's result and operands, for a check. `overflows` is told of overflow.
+        """
         plan = self.suited(executor, arrays)
         stored = {node: arrays[node.attribute] for node in plan.inputs}
-        stored[plan.outlet] = result if result.shape else result.broadcast(plan.outlet.shape)
+        for node, view in zip(plan.outlets, (result, *saved), strict=True):
+            stored[node] = view if view.shape else view.broadcast(node.shape)
+        # Matrix routines pass over their operands many times, so those stay in memory where they fit.
+        beside = () if plan.flops else arrays
         for step, spent in zip(plan.steps, plan.spent, strict=True):
             for node in step.nodes:
                 if node not in stored:
-                    # Matrix routines pass over their operands many times, so those stay in memory where they fit.
-                    sources = () if plan.flops else arrays
-                    stored[node] = reducing.room_beside(executor, sources, plan.ports[node].dtype, node.shape)
+                    stored[node] = executor.temporary(plan.ports[node].dtype, node.shape, beside)
             step.run(executor, stored, self.scalars, overflows)
-            if kept is not None and isinstance(step, RoutineStep):
+            if intermediates is not None and isinstance(step, RoutineStep):
                 (node,) = step.nodes
-                kept[node] = stored[node]
-                kept |= {whole(x).source.node: stored[read.node] for x, read in zip(node.args, step.reads, strict=True)}
+                intermediates[node] = stored[node]
+                for operand, read in zip(node.args, step.reads, strict=True):
+                    intermediates[whole(operand).source.node] = stored[read.node]
             for node in spent:
                 del stored[node]
+
+
+def separated(roots: Sequence[Node]) -> list[Node]:
+    """Returns a job's roots such that each is a node of its own, which no other node uses.
+
+    A routine rounds straight to its output's type, so an output of another type shares it with no other.
+    """
+    if len(roots) == 1:
+        return [*roots]
+    used = Counter([*roots, *(arg for node in ir.in_order(roots) for arg in node.args)])
+
+    def own(root: Node) -> Node:
+        (below,) = root.args
+        if below.op == "routine" and below.dtype != root.dtype and max(used[below], used[root]) > 1:
+            return replace(root, args=(replace(below),))
+        return graph.cast(root, root.dtype) if used[root] > 1 else root
+
+    return [own(root) for root in roots]
 
 
 def make_plan(
     root: Node,
     ports: Sequence[Port],
+    saved: Sequence[Node] = (),
     *,
     saturate: bool = False,
     watches: bool = False,
     fuse: bool = True,
     rows: bool = True,
 ) -> Plan:
-    """`root` comes from `graph.finished`, and `ports` describe the job's arrays.
+    """Plans the result `root` and any `saved` outputs, which come from `graph.finished` and `separated`.
 
-    With `watches`, its steps notice overflow. Without `fuse`, each node is a kernel of its own. Without `rows`, no
-    reduction joins the map above it.
+    `ports` describe the job's arrays. With `watches`, the steps notice overflow. Without `fuse`, each node is a kernel
+    of its own. Without `rows`, no reduction joins the map above it.
     """
-    nodes, wide = ir.in_order([root]), graph.works_in_f64(root)
+    roots = [root, *saved]
+    nodes, wide = ir.in_order(roots), graph.works_in_f64(root)
     inputs = tuple(node for node in nodes if node.op == "input")
     rounded = cache(lambda node: node if node.op in ("input", "routine") else graph.finished(node))
     operands = {
@@ -120,36 +126,37 @@ def make_plan(
         for node in nodes
         if node.op == "routine"
     }
-    cuts = partitioning.cut(root, operands, fuse=fuse, rows=rows)
+    cuts = partitioning.cut(roots, operands, fuse=fuse, rows=rows)
     stored = {node: ports[node.attribute] for node in inputs}
     stored |= {node: Port(_stored_type(node, wide)) for node in (*operands, *cuts)}
     watches = watches and not saturate
     fusion = partial(Fusion, stored, guarded=set() if watches else None, wide=wide, saturate=saturate)
-    made = {stretch: _step(stretch, fusion(stretch.nodes).fuse()) for stretch in dict.fromkeys(cuts.values())}
-    writers: dict[Node, Step] = {node: made[stretch] for node, stretch in cuts.items()}
+    made = {partition: _step(partition, fusion(partition.writes).fuse()) for partition in dict.fromkeys(cuts.values())}
+    writers: dict[Node, Step] = {node: made[partition] for node, partition in cuts.items()}
     writers |= {node: RoutineStep((node,), reads, saturate, watches) for node, reads in operands.items()}
-    outlet = _outlet(root, writers, stored, saturate)
+    owners = Counter(node for each in roots for node in ir.in_order([each]))
+    outlets = {_outlet(each, writers, stored, owners, saturate): each for each in roots}
     for node in operands:
-        node.attribute.validate(tuple(arg.dtype for arg in node.args), (root if node is outlet else node).dtype)
+        node.attribute.validate(tuple(arg.dtype for arg in node.args), outlets.get(node, node).dtype)
 
     def needs(first: Node) -> list[Node]:
         return [writers[placed.node].nodes[0] for placed in writers[first].reads if placed.node in writers]
 
-    steps = tuple(writers[first] for first in ir.postorder([writers[outlet].nodes[0]], needs))
+    steps = tuple(writers[first] for first in ir.postorder([writers[outlet].nodes[0] for outlet in outlets], needs))
     last_read = {
         placed.node: index for index, step in enumerate(steps) for placed in step.reads if placed.node in writers
     }
     spent = tuple(tuple(node for node, last in last_read.items() if last == index) for index in range(len(steps)))
-    apart = cache(partial(make_plan, root, ports, saturate=saturate, watches=watches, rows=False))
+    apart = cache(partial(make_plan, root, ports, saved, saturate=saturate, watches=watches, rows=False))
     return Plan(
         inputs,
         steps,
         stored,
-        outlet,
+        tuple(outlets),
         spent,
         flops=sum(node.attribute.flops for node in operands),
         apart=apart if any(isinstance(step, RowStep) for step in steps) else None,
-        tapes_any_scalars=not operands,
+        replays_any_scalars=not operands,
     )
 
 
@@ -161,23 +168,25 @@ def _stored_type(node: Node, wide: bool) -> DType:
     return real.complex if node.dtype.is_complex else real
 
 
-def _step(stretch: Stretch, fused: Fused) -> Step:
-    nodes = tuple(stretch.nodes)
-    common = nodes, fused.reads, fused, stretch.shape, stretch.blocks
+def _step(partition: Partition, fused: Fused) -> Step:
+    nodes = tuple(partition.nodes)
+    common = nodes, tuple(partition.writes), fused.reads, fused, partition.shape, partition.blocks
     if nodes[0].op == "reduce":
         return ReduceStep(*common)
-    if stretch.blocks:
+    if partition.blocks:
         return BlockStep(*common)
-    return RowStep(*common) if stretch.fused_reductions else MapStep(*common)
+    return RowStep(*common) if partition.fused_reductions else MapStep(*common)
 
 
-def _outlet(root: Node, writers: Mapping[Node, Step], stored: Mapping[Node, Port], saturate: bool) -> Node:
-    """The root, or what it would only copy. A routine rounds to the result's type itself."""
+def _outlet(
+    root: Node, writers: Mapping[Node, Step], stored: Mapping[Node, Port], owners: Mapping[Node, int], saturate: bool
+) -> Node:
+    """Returns the root, or the node that it would only copy, if no other output needs that. A routine rounds itself."""
     (below,) = root.args
     if below.op == "routine":
-        return below
+        return below if owners[below] == 1 else root
     if below.op == "view" and not below.shape:
         below = below.args[0]
     step = writers.get(below)
-    written_whole = isinstance(step, ReduceStep) and not step.sides
+    written_whole = isinstance(step, ReduceStep) and not step.sides and owners[below] == len(writers[root].nodes) == 1
     return below if written_whole and stored[below] == stored[root] and not saturate else root

@@ -1,9 +1,10 @@
 """The working precision of each node: the job's, except that a condition has its own."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
-from tilecli.compiler.graph import Node, is_condition, values_under
+from tilecli.compiler.graph import Node, is_condition, values_under, works_in_f64
 from tilecli_kernels import ir
 from tilecli_kernels.operators import OPERATORS
 
@@ -26,11 +27,16 @@ def _condition_works_in_f64(condition: Node) -> bool:
     return bool(operands) and not (is_plain and inputs)
 
 
-def isolate_conditions(root: Node, wide_job: bool) -> Node:
+def assign_precisions(roots: Sequence[Node]) -> list[Node]:
     """Returns the graph with each condition in its own precision, so that it has one value wherever it stands.
 
-    A node that serves two precisions is computed in both.
+    The first root sets the job's precision, and another that needs f64 gets it without changing the first. A node that
+    serves two precisions is computed in both.
     """
+    wide_job = works_in_f64(roots[0])
+    outputs = [(root, wide_job or works_in_f64(root)) for root in roots]
+    # The reference takes each root for a job of its own, so the nodes must then say what they compute in.
+    marks_all = any(works_in_f64(root) != wide_job for root in roots)
     own_precision = cache(_condition_works_in_f64)
 
     @cache
@@ -43,12 +49,12 @@ def isolate_conditions(root: Node, wide_job: bool) -> Node:
         ]
 
     made: dict[_Use, Node] = {}
-    for use in ir.postorder([(root, wide_job)], operands):
+    for use in ir.postorder(outputs, operands):
         (node, wide), args = use, tuple(made[operand] for operand in operands(use))
         # Stored values are the same in either precision, but a cast holds a scalar in the working one first.
         computes = node.op not in (*_LEAVES, "view", "routine", "cast") or (node.op == "cast" and args[0].weak)
-        if computes and wide != wide_job:
+        if computes and (marks_all or wide != wide_job):
             made[use] = replace(node, args=args, works_wide=wide)
         else:
             made[use] = node if args == node.args else replace(node, args=args)
-    return made[root, wide_job]
+    return [made[use] for use in outputs]

@@ -8,12 +8,10 @@ from collections.abc import Collection, Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from tilecli import files
 from tilecli.runtime.executor import Executor
 from tilecli.views import Shape, View, c_strides
 from tilecli_kernels import folds, products
 from tilecli_kernels.arithmetic import parts
-from tilecli_kernels.dtypes import DType
 from tilecli_kernels.folds import Fold
 from tilecli_kernels.geometry import Geometry, floor_power_of_two, leading_input
 from tilecli_kernels.kernel import Kernel, Port, input_element
@@ -26,8 +24,6 @@ _MANY_ROWS, _LONGEST_UNCUT = 1 << 10, 1 << 18
 _WIDE_ROW = 1 << 10
 _VECTOR = 16
 _MOST_BYTES_IN_A_ROW = 4 << 20
-# With files for operands, larger intermediate results go to a file too.
-_MOST_BYTES_BESIDE_FILES = 32 << 20
 
 
 class Piece(NamedTuple):
@@ -40,7 +36,7 @@ class Piece(NamedTuple):
 
 class Stage(NamedTuple):
     pieces: tuple[Piece, ...]
-    # The partial results: the kept axes and then those still to reduce. There are none after the last stage.
+    # The partial results: the axes that remain and then those still to reduce. There are none after the last stage.
     shape: Shape
     strides: Shape
 
@@ -55,29 +51,29 @@ def reduce_axes(
     *,
     shape: Shape | None = None,
 ) -> list[bool]:
-    """Each output of the kernel is one fold, of a type that does not round it. Returns the alarms, as `Executor.run`.
+    """Each output of the kernel is one fold, of a type that does not round it. Returns which flags were set.
 
     The inputs share one shape, and the outputs have it on the other axes.
     """
     shape = inputs[0].shape if shape is None else shape
-    kept = tuple([axis for axis in range(len(shape)) if axis not in axes])
-    outputs = [view.rearranged(kept) for view in outputs]
+    remaining = tuple([axis for axis in range(len(shape)) if axis not in axes])
+    outputs = [view.rearranged(remaining) for view in outputs]
     if 0 in shape:
         return executor.run(_of_nothing(kernel), [], outputs)
     given = Geometry(shape, tuple([view.strides for view in inputs]) or (c_strides(shape),))
     longest = longest_row(executor, inputs)
-    stage = first_stage(kernel, given, kept, min(longest, products.LONGEST) if multiplies(kernel) else longest)
+    stage = first_stage(kernel, given, remaining, min(longest, products.LONGEST) if multiplies(kernel) else longest)
     if not stage.shape:
         (piece,) = stage.pieces
         targets = [view.laid_out(piece.shape, (*view.strides, 0, 0, 0)) for view in outputs]
         return executor.run(kernel, _parts(inputs, piece), targets, scalars, whole_axes=1)
-    partials = [room_beside(executor, inputs, view.dtype, stage.shape) for view in outputs]
+    partials = [executor.temporary(view.dtype, stage.shape, inputs) for view in outputs]
     partials = [view.laid_out(stage.shape, stage.strides) for view in partials]
     raised = []
     for piece in stage.pieces:
         targets = [view.laid_out(piece.shape, *piece.output) for view in partials]
         raised.append(executor.run(kernel, _parts(inputs, piece), targets, scalars, whole_axes=1))
-    reduce_axes(executor, refolding(kernel), partials, outputs, range(len(kept), len(stage.shape)))
+    reduce_axes(executor, refolding(kernel), partials, outputs, range(len(remaining), len(stage.shape)))
     return [any(flags) for flags in zip(*raised, strict=True)]
 
 
@@ -91,19 +87,11 @@ def longest_row(executor: Executor, views: Sequence[View]) -> int:
     return min(executor.room // 2, _MOST_BYTES_IN_A_ROW) // size
 
 
-def room_beside(executor: Executor, sources: Sequence[View], dtype: DType, shape: Shape) -> View:
-    """An intermediate result, whose memory does not grow with sources that stream."""
-    large = math.prod(shape) * dtype.size > _MOST_BYTES_BESIDE_FILES
-    if large and not executor.device.info.is_gpu and not all(map(executor.holds, sources)):
-        return files.scratch(dtype, shape)
-    return executor.temporary(dtype, shape)
-
-
 @lru_cache(maxsize=1024)
-def first_stage(kernel: Kernel, given: Geometry, kept: tuple[int, ...], longest: int) -> Stage:
+def first_stage(kernel: Kernel, given: Geometry, remaining: tuple[int, ...], longest: int) -> Stage:
     lead = leading_input(kernel, given)
-    reduced = sorted(set(range(len(given.shape))) - set(kept), key=lambda axis: -abs(given.strides[lead][axis]))
-    rows, inner = given.reordered(kept), given.reordered(reduced).merged()
+    reduced = sorted(set(range(len(given.shape))) - set(remaining), key=lambda axis: -abs(given.strides[lead][axis]))
+    rows, inner = given.reordered(remaining), given.reordered(reduced).merged()
     *others, chosen = sorted(range(len(inner.shape)), key=inner.shape.__getitem__)
     waiting = inner.reordered(others)
     outer = Geometry(rows.shape + waiting.shape, tuple(map(tuple.__add__, rows.strides, waiting.strides)))

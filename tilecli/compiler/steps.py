@@ -32,6 +32,7 @@ def view_of(placed: Placed, stored: Stored, shape: Shape) -> View:
 
 class _KernelStep(NamedTuple):
     nodes: tuple[Node, ...]
+    writes: tuple[Placed, ...]
     reads: tuple[Placed, ...]
     fused: Fused
     shape: Shape
@@ -41,6 +42,10 @@ class _KernelStep(NamedTuple):
     def _inputs(self, stored: Stored) -> list[View]:
         return [view_of(placed, stored, self.shape) for placed in self.reads]
 
+    def _outputs(self, stored: Stored) -> list[View]:
+        """Returns its nodes' views over its index space. One with a value for each row repeats along the row."""
+        return [view_of(placed, stored, self.shape) for placed in self.writes]
+
     def _arguments(self, scalars: Scalars) -> list[float]:
         return slots.Arguments(self.fused.scalars, scalars)
 
@@ -48,7 +53,7 @@ class _KernelStep(NamedTuple):
         return [{axis for axis, _ in placed.blocks} for placed in self.reads]
 
     def _has_overflowed(self, raised: Sequence[bool], stored: Stored) -> bool:
-        """Reads a launch's alarms. Those of 64-bit integers are errors."""
+        """Reads a launch's status flags. Those of 64-bit integers are errors."""
         if not any(raised):
             return False
         tape.spoil()  # a replay would take the same flags for a sign that all is well
@@ -74,18 +79,19 @@ class _KernelStep(NamedTuple):
     ) -> None:
         """Runs the kernel in one pass over the step's index space."""
         kernel, inputs, arguments = self.fused.kernel, self._inputs(stored), self._arguments(scalars)
-        output = stored[self.nodes[0]]
-        output = output.broadcast(self.shape) if whole_axes else output
+        outputs = self._outputs(stored)
         if self.fused.roundings and overflows and any(map(_is_read_once, inputs)):
-            overflows.note(self._map_and_survey(executor, stored, [*inputs, output], arguments, whole_axes))
+            overflows.note(self._map_and_survey(executor, stored, [*inputs, *outputs], arguments, whole_axes))
             return
-        is_in_place = len(kernel.outputs) > 1 and any(view.memory is output.memory for view in inputs)
-        # In place, the alarms get a pass of their own first, so that an error leaves the array as it was.
-        first, outputs = (_with_outputs(kernel, slice(1, None)), []) if is_in_place else (kernel, [output])
-        if self._has_overflowed(executor.run(first, inputs, outputs, arguments, whole_axes=whole_axes), stored):
+        is_in_place = len(kernel.outputs) > len(outputs) == 1 and any(
+            view.memory is outputs[0].memory for view in inputs
+        )
+        # In place, the status flags get a pass of their own first, so that an error leaves the array as it was.
+        first, written = (_with_outputs(kernel, slice(1, None)), []) if is_in_place else (kernel, outputs)
+        if self._has_overflowed(executor.run(first, inputs, written, arguments, whole_axes=whole_axes), stored):
             self._survey(executor, stored, scalars, overflows)
         if is_in_place:
-            executor.run(_with_outputs(kernel, slice(1)), inputs, [output], arguments, whole_axes=whole_axes)
+            executor.run(_with_outputs(kernel, slice(1)), inputs, outputs, arguments, whole_axes=whole_axes)
 
     def _map_and_survey(
         self, executor: Executor, stored: Stored, views: Sequence[View], arguments: Sequence[float], whole_axes: int
@@ -95,8 +101,8 @@ class _KernelStep(NamedTuple):
         surveys = [Survey(rounding) for rounding in self.fused.roundings]
 
         def work(chunk: list[View]) -> None:
-            inputs, (*places, output) = chunk[:count], chunk[count:]
-            if self._has_overflowed(executor.run(kernel, inputs, [output], arguments, whole_axes=whole_axes), stored):
+            inputs, places, outputs = chunk[:count], chunk[count : -len(self.nodes)], chunk[-len(self.nodes) :]
+            if self._has_overflowed(executor.run(kernel, inputs, outputs, arguments, whole_axes=whole_axes), stored):
                 for survey, box in zip(surveys, places, strict=True):
                     survey.scan(executor, kernel, inputs, box, arguments)
 
@@ -125,22 +131,23 @@ class BlockStep(_KernelStep):
     """A map that reads one value for each block."""
 
     def run(self, executor: Executor, stored: Stored, scalars: Scalars, overflows: Overflows | None) -> None:
-        views = [*self._inputs(stored), stored[self.nodes[0]]]
-        coarse, sides = [*self._coarse_axes(), set()], self.sides.copy()
+        views, count = [*self._inputs(stored), *self._outputs(stored)], len(self.reads)
+        coarse, sides = [*self._coarse_axes(), *(set[int]() for _ in self.nodes)], self.sides.copy()
         last, length = len(self.shape) - 1, self.shape[-1]
         # A file is read and written in whole rows, so their short last blocks are split off only on the device.
         late = length % sides.get(last, 1) != 0 and length <= reducing.longest_row(executor, views)
         side = sides.pop(last) if late else 1
-        flags = [last in axes for axes in coarse] + [False] * (len(self.fused.kernel.outputs) - 1)
+        flags = [last in axes for axes in coarse] + [False] * (len(self.fused.kernel.outputs) - len(self.nodes))
 
         def pieces(rows: list[View]) -> list[list[View]]:
             return blocks.split(rows, flags, len(rows[0].shape) - 1, length, side) if late else [rows]
 
         views = [view[(slice(-(-length // side)),)] if flag else view for view, flag in zip(views, flags, strict=False)]
         overflowed = False
-        for *inputs, output in blocks.regions(views, coarse, self.shape, sides):
+        for region in blocks.regions(views, coarse, self.shape, sides):
+            inputs, outputs = region[:count], region[count:]
             raised = executor.run(
-                self.fused.kernel, inputs, [output], self._arguments(scalars), whole_axes=int(late), pieces=pieces
+                self.fused.kernel, inputs, outputs, self._arguments(scalars), whole_axes=int(late), pieces=pieces
             )
             overflowed |= self._has_overflowed(raised, stored)
         if overflowed:
@@ -148,17 +155,19 @@ class BlockStep(_KernelStep):
 
 
 class RowStep(_KernelStep):
-    """A map with reductions along its rows. Its result has a value for each element, or one for each row."""
+    """A map with reductions along its rows. Each output has a value for each element, or one for each row."""
 
     def suits(self, executor: Executor, stored: Stored) -> bool:
         """Whether its rows fit in a chunk, and run along the arrays rather than across them."""
         views = [view_of(placed, stored, self.shape) for placed in self.reads if placed.node in stored]
-        length, widest = self.shape[-1], View.dense(None, self.fused.kernel.outputs[0].dtype, ())
+        length, outputs = self.shape[-1], self.fused.kernel.outputs[: len(self.nodes)]
         if length > _LONGEST_STRIDED_ROW and math.prod(self.shape) > _LARGEST_CACHED:
             lead = max(views, key=lambda view: view.nbytes, default=None)
             if lead and abs(lead.strides[-1]) > 1 and 1 in lead.strides:
                 return False
-        return length <= reducing.longest_row(executor, [*views, widest])
+        return length <= reducing.longest_row(
+            executor, [*views, *(View.dense(None, port.dtype, ()) for port in outputs)]
+        )
 
     def run(self, executor: Executor, stored: Stored, scalars: Scalars, overflows: Overflows | None) -> None:
         self._map(executor, stored, scalars, overflows, whole_axes=1)
@@ -174,9 +183,7 @@ class ReduceStep(_KernelStep):
         outputs, count = results, len(results)
         if reducing.multiplies(kernel):
             sources, shape = self._inputs(stored), results[0].shape
-            outputs = [
-                reducing.room_beside(executor, sources, port.dtype, shape) for port in kernel.outputs[: 2 * count]
-            ]
+            outputs = [executor.temporary(port.dtype, shape, sources) for port in kernel.outputs[: 2 * count]]
         if self._reduce(executor, stored, scalars, outputs):
             self._survey(executor, stored, scalars, overflows)
         for significand, exponent, result in zip(outputs, outputs[count:], results, strict=False):
@@ -197,7 +204,7 @@ class ReduceStep(_KernelStep):
         # A whole axis along which an operand has blocks is reduced within each block first.
         twice = [axis for axis in self.sides if box[axis] is None]
         shape = tuple(-(-self.shape[a] // self.sides[a]) if a in twice else n for a, n in enumerate(outputs[0].shape))
-        firsts = [reducing.room_beside(executor, inputs, view.dtype, shape) for view in outputs] if twice else outputs
+        firsts = [executor.temporary(view.dtype, shape, inputs) for view in outputs] if twice else outputs
         coarse, count = [*self._coarse_axes(), *[set(axes)] * len(outputs)], len(inputs)
         within = [blocks.within_block(axis, self.sides) for axis in axes]
         for *views, space in blocks.regions(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from typing import Annotated, Any, NamedTuple, TypeVar, get_origin
 
-from tilecli.declaration.parameter_types import DTYPE, FLAG, PATH, SIZE, TEXT, ParameterType
+from tilecli.declaration.parameter_types import DTYPE, FLAG, PATH, SIZE, TEXT, ParameterType, repeatable
 from tilecli.errors import InputError, TileError, suggestion
 from tilecli_kernels.dtypes import DType
 
@@ -18,19 +18,23 @@ REQUIRED = inspect.Parameter.empty
 class Takes(NamedTuple):
     """Annotates a parameter."""
 
-    kind: ParameterType
+    type: ParameterType
     help: str
     short: str | None = None
 
 
 class Parameter(NamedTuple):
     name: str
-    kind: ParameterType
+    type: ParameterType
     help: str
     short: str | None
     default: Any
     positional: bool
     variadic: bool
+
+    @property
+    def kind(self) -> ParameterType:
+        return self.type
 
     @property
     def spelling(self) -> str:
@@ -65,6 +69,14 @@ BACKEND = ParameterType("NAME", _backend_name, {"type": "string", "examples": ["
 Backend = Annotated[str | None, Takes(BACKEND, "auto, cuda, opencl, cpu or a plugin; else TILECLI_BACKEND, else auto.")]
 DeviceName = Annotated[str | None, Takes(TEXT._replace(metavar="N|NAME"), "Its device; else TILECLI_DEVICE.")]
 Memory = Annotated[int | None, Takes(SIZE, "The most that buffers may take, on the host and on the device.")]
+_GLOBS = repeatable(TEXT._replace(metavar="GLOB"))
+
+
+class Saved(NamedTuple):
+    """One value of an operation's `save` option: a named output, and its file. Python returns one without a file."""
+
+    name: str
+    path: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,19 +85,23 @@ class Settings:
 
     output: Annotated[str | None, Takes(PATH, "Where the result goes; without it, a preview.", "-o")] = None
     in_place: Annotated[bool, Takes(FLAG, "Replace an operand, keeping its type and shape.")] = False
-    dtype: Annotated[DType | None, Takes(DTYPE, "The result's type: e4m3 e5m2 f16 bf16 f32 f64 c64 c128.")] = None
+    dtype: Annotated[DType | None, Takes(DTYPE, "The result's type, such as bf16, f32, e4m3, c64 or uint16.")] = None
     saturate: Annotated[bool, Takes(FLAG, "Clamp to the largest finite value instead of overflowing.")] = False
     allow_overflow: Annotated[bool, Takes(FLAG, "Give IEEE's infinity or NaN where a narrowing overflows.")] = False
     backend: Backend = None
     device: DeviceName = None
     check: Annotated[bool, Takes(FLAG, "Verify the result against an independent reference.")] = False
     memory: Memory = None
+    include: Annotated[tuple[str, ...], Takes(_GLOBS, "Of a checkpoint, take only the members that match.")] = ()
+    exclude: Annotated[tuple[str, ...], Takes(_GLOBS, "Of a checkpoint, leave matching members as they are.")] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class Command:
     """An operation's function builds a graph: its operands arrive as nodes, and a bare `dtype` parameter gets the
-    result's type if the user chose one. A tool's function takes a `Session`, then its parameters with operands as
+    result's type if the user chose one. It returns a node, or a dictionary of the result and further named outputs.
+
+    A tool's function takes a `Session`, then its parameters with operands as
     views, and returns an `Outcome`.
     """
 
@@ -114,7 +130,7 @@ class Command:
         values, bound = (*named.values(), *positional), {}
         names = tuple([None if value is None else name for name, value in named.items()])
         for parameter, place in _places(self, names, len(positional)):
-            value, parse = values[place], parameter.kind.parse
+            value, parse = values[place], parameter.type.parse
             if value is None and parameter.default is REQUIRED:
                 raise self.missing(parameter)
             try:

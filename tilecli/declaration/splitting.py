@@ -24,12 +24,12 @@ def split(command: str, words: Sequence[str], parameters: Iterable[Parameter]) -
         elif spelling in options:
             option = options[spelling]
             if not has_value:
-                value = "true" if option.kind is FLAG else next(rest, "--")
+                value = "true" if option.type is FLAG else next(rest, "--")
             if not has_value and (value.startswith("--") or value in options):
-                raise InputError(f"{spelling} needs a value", f"write {spelling} {option.kind.metavar}")
-            if option.kind.is_repeatable:
+                raise InputError(f"{spelling} needs a value", f"write {spelling} {option.type.metavar}")
+            if option.type.is_repeatable:
                 named.setdefault(option.name, []).append(value)
-            elif option.name in named and option.kind is not FLAG:
+            elif option.name in named and option.type is not FLAG:
                 raise InputError(f"{spelling} is given twice", _instead_of_repeating(option, named[option.name], value))
             else:
                 named[option.name] = value
@@ -41,8 +41,8 @@ def split(command: str, words: Sequence[str], parameters: Iterable[Parameter]) -
 
 
 def _instead_of_repeating(option: Parameter, first: str, second: str) -> str:
-    if option.kind.is_operand:
+    if option.type.is_operand:
         return "give one, or combine them with `tilecli eval`"
-    if option.kind.metavar.endswith(",..."):
+    if option.type.metavar.endswith(",..."):
         return f"list the values in one word: {option.spelling} {first},{second}"
     return "give it once" if first == second else f"it takes one value: keep `{first}` or `{second}`"

@@ -1,20 +1,23 @@
-"""From an operation's arguments to its graph and plan. Only headers are read."""
+"""From an operation's arguments to its program. Only headers are read."""
 
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from tilecli.backend import slots
 from tilecli.compiler import graph
 from tilecli.compiler.graph import Node
 from tilecli.compiler.overflow import Overflows, is_narrowing
-from tilecli.compiler.plan import Plan, make_plan
-from tilecli.compiler.precision import isolate_conditions
+from tilecli.compiler.plan import Plan, make_plan, separated
+from tilecli.compiler.precision import assign_precisions
+from tilecli.compiler.program import Program, programs
 from tilecli.declaration import parameter_types
-from tilecli.declaration.command import Command, Settings, parameters_of
+from tilecli.declaration.command import Command, Saved, Settings, parameters_of
 from tilecli.errors import InputError
-from tilecli.files import Destination, FileStorage, member_spellings, operand_path
+from tilecli.files import Destination, FileStorage, Output, member_spellings, operand_path, validate_outputs
+from tilecli.files.spelling import split_output
+from tilecli.runtime.executor import Executor
 from tilecli.views import Shape, View
 from tilecli_kernels.dtypes import DType
 
@@ -22,32 +25,77 @@ from tilecli_kernels.dtypes import DType
 Opener = Callable[[Any], View]
 # A tool's option that names a file to read. One of `parameter_types.PATH` names a file to write.
 READ_PATH = parameter_types.PATH._replace(metavar="FILE")
-_MOST_PLANS = 4096
+# These options do not change what is compiled, so they are no part of a program's signature.
+_NOT_COMPILED = frozenset(
+    {"output", "backend", "device", "check", "memory", "allow_overflow", "explain", "include", "exclude"}
+)
+_SETTINGS = frozenset(parameter.name for parameter in parameters_of(Settings))
 _NUMBERS = (float, complex)
 
 
 class Request(NamedTuple):
+    """A program with one job's arrays, scalars, settings and destinations."""
+
+    # The result, which is the program's first output.
     root: Node
     arrays: list[View]
+    program: Program
+    # The program's plan, with this job's scalars.
     plan: Plan
-    # All but `output`, which is the destination.
     settings: Settings
-    destination: Destination | None
-    # Under --in-place, the index of the array to replace.
-    replaced: int | None
-    # The indices of the scalars whose very values the plan depends on.
-    pinned: list[int]
+    # The file of each output that has one.
+    destinations: list[Destination | None]
+
+    @property
+    def outputs(self) -> tuple[Node, ...]:
+        return self.program.outputs
+
+    @property
+    def destination(self) -> Destination | None:
+        return self.destinations[0]
+
+    @property
+    def replaced(self) -> int | None:
+        return self.program.replaced
+
+    @property
+    def files(self) -> list[Output]:
+        """The outputs that go to files."""
+        pairs = zip(self.destinations, self.outputs, strict=True)
+        return [Output(destination, node.dtype, node.shape) for destination, node in pairs if destination]
+
+    def run(
+        self,
+        executor: Executor,
+        results: Sequence[View],
+        intermediates: dict[Node, View] | None = None,
+        overflows: Overflows | None = None,
+    ) -> None:
+        """Fills a view for each output, replaying the program's captured launches where it can."""
+
+        def work(arrays: Sequence[View], results: Sequence[View]) -> None:
+            scalars, views = self.plan.scalars, [*arrays, *results]
+            steps = partial(self.plan.run, executor, arrays, results[0], intermediates, overflows, results[1:])
+            if intermediates is None and (capture := self.program.capture(executor, scalars, views)):
+                capture.run([scalars, *[view.memory for view in views]], steps)
+            else:
+                steps()
+
+        executor.stage(self.arrays, results, work)
 
     def overflows(self) -> Overflows:
-        """Returns one run's rules: overflow is an error in a narrowing, and in a result that replaces an input."""
-        return Overflows(self.settings.allow_overflow, lambda: is_narrowing(self.root) or self._replaces_an_input())
+        """Returns one run's rules: overflow is an error in a narrowing, and in a job that replaces an input."""
 
-    def _replaces_an_input(self) -> bool:
-        return self.replaced is not None or bool(self.destination and self.destination.replaces_any(self.arrays))
+        def is_strict(node: Node) -> bool:
+            output = next((root for root in self.outputs if node in (root, *root.args)), self.root)
+            replaces = any(each and each.replaces_any(self.arrays) for each in self.destinations)
+            return is_narrowing(output) or self.replaced is not None or replaces
+
+        return Overflows(self.settings.allow_overflow, is_strict)
 
 
 class _Array(NamedTuple):
-    """All of an array that a plan depends on."""
+    """All of an array that a program depends on."""
 
     number: int
     dtype: DType
@@ -60,17 +108,8 @@ class _Scalar(NamedTuple):
     traits: Hashable
 
 
-class _Planned(NamedTuple):
-    root: Node
-    plan: Plan
-    settings: Settings
-    replaced: int | None
-    pinned: list[int]
-
-
 # Arguments by name, with an `_Array` or a `_Scalar` in place of each of those.
 _Problem = tuple[tuple[str, Any], ...]
-_plans: dict[Hashable, _Planned] = {}
 
 
 def map_operands(command: Command, arguments: Mapping[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
@@ -83,7 +122,7 @@ def map_operands(command: Command, arguments: Mapping[str, Any], convert: Callab
     mapped = dict(arguments)
     for name, value in arguments.items():
         parameter = command.parameters[name]
-        if parameter.kind.is_operand:
+        if parameter.type.is_operand:
             mapped[name] = tuple(map(converted, value)) if parameter.variadic else converted(value)
     return mapped
 
@@ -109,7 +148,7 @@ def tool_arguments(command: Command, arguments: Mapping[str, Any], opener: Opene
         spellings = member_spellings(operand, folder) if isinstance(operand, str) else [operand]
         return [opened(spellings[0])] if len(spellings) == 1 else [*map(member, spellings)]
 
-    lists = [p.name for p in command.parameters.values() if p.variadic and p.kind.is_operand and p.name in arguments]
+    lists = [p.name for p in command.parameters.values() if p.variadic and p.type.is_operand and p.name in arguments]
     others = map_operands(command, {name: value for name, value in arguments.items() if name not in lists}, opened)
     return others | {name: tuple(each for operand in arguments[name] for each in members(operand)) for name in lists}
 
@@ -124,7 +163,7 @@ def path_options(command: Command, arguments: Mapping[str, Any]) -> dict[str, st
     return {
         name: path
         for name, path in arguments.items()
-        if command.parameters[name].kind in (parameter_types.PATH, READ_PATH)
+        if command.parameters[name].type in (parameter_types.PATH, READ_PATH)
     }
 
 
@@ -136,10 +175,12 @@ def make_request(
     *,
     validates: bool = True,
     watches: bool = True,
+    returns_arrays: bool = False,
 ) -> Request:
     """Checks all that can be checked without reading or writing data. Paths are relative to `folder`.
 
-    Without `watches`, the plan does not look for overflow, and so waits for no status flag.
+    Without `watches`, the plan does not look for overflow, and so waits for no status flag. With
+    `returns_arrays`, a saved value needs no file.
     """
     output = arguments.get("output")
     if output and arguments.get("in_place"):
@@ -162,46 +203,48 @@ def make_request(
             opened[key] = _Array(len(arrays) - 1, view.dtype, view.swapped, view.shape)
         return opened[key]
 
-    problem = [
-        (name, described(value) if command.parameters[name].kind is parameter_types.SCALAR else value)
-        for name, value in map_operands(command, arguments, described).items()
-        if name != "output"
-    ]
-    root, plan, settings, replaced, pinned = _planned(command, tuple(problem), arrays, scalars, watches)
-    destination = Destination.parse(output, folder) if output else None
-    if replaced is not None and isinstance(arrays[replaced].memory, FileStorage):
-        destination = Destination.replacing(arrays[replaced])
-    if destination and validates:
-        destination.validate(root.dtype, root.shape)
-    return Request(root, arrays, plan.given(scalars), settings, destination, replaced, pinned)
+    saved: Sequence[Saved] = arguments.get("save", ())
+    for name, path in saved:
+        if path is None and not returns_arrays:
+            raise InputError(f"`{name}` has no file to go to", f"write it like {name}={name}.npy", "--save")
+    compiled = {name: value for name, value in arguments.items() if name not in _NOT_COMPILED}
+    compiled |= {"save": tuple([each._replace(path=None) for each in saved])} if saved else {}
+    problem = tuple(
+        [
+            (name, described(value) if command.parameters[name].type is parameter_types.SCALAR else value)
+            for name, value in map_operands(command, compiled, described).items()
+        ]
+    )
+    settings = Settings(**{name: value for name, value in arguments.items() if name in _SETTINGS})
+    compiling = partial(_compile, command, problem, arrays, scalars, settings, watches)
+    program = programs.get((command, problem, watches), scalars, compiling)
+    destination, paths = Destination.parse(output, folder) if output else None, dict(saved)
+    if program.replaced is not None and isinstance(arrays[program.replaced].memory, FileStorage):
+        destination = Destination.replacing(arrays[program.replaced])
+    destinations = [destination, *(_saved_to(name, paths.get(name), folder) for name in program.names[1:])]
+    request = Request(program.outputs[0], arrays, program, program.plan.given(scalars), settings, destinations)
+    if validates and any(destinations):
+        validate_outputs(request.files)
+    return request
 
 
-def _planned(
-    command: Command, problem: _Problem, arrays: Sequence[View], scalars: Sequence[complex], watches: bool
-) -> _Planned:
-    """The one cache of plans. A plan that pins scalars is kept under their values too."""
-
-    key = command, problem, watches
-
-    def exactly(pinned: Sequence[int]) -> Hashable:
-        return key, repr([(index, scalars[index]) for index in pinned])  # the text tells -0.0 from 0.0
-
-    found = _plans.get(key)
-    if found and found.pinned:
-        found = _plans.get(exactly(found.pinned))
-    if not found:
-        found = _plan(command, problem, arrays, scalars, watches)
-        if len(_plans) >= _MOST_PLANS:
-            _plans.clear()
-        _plans[key] = _plans[exactly(found.pinned)] = found
-    return found
+def _saved_to(name: str, spelling: str | None, folder: str) -> Destination | None:
+    """In an archive, a saved value is the member of its own name unless the spelling gives another."""
+    if spelling is None:
+        return None
+    destination = Destination.parse(spelling, folder)
+    return destination if split_output(spelling, folder)[1] else destination._replace(member=name)
 
 
-def _plan(
-    command: Command, problem: _Problem, arrays: Sequence[View], scalars: Sequence[complex], watches: bool
-) -> _Planned:
+def _compile(
+    command: Command,
+    problem: _Problem,
+    arrays: Sequence[View],
+    scalars: Sequence[complex],
+    settings: Settings,
+    watches: bool,
+) -> Program:
     arguments, pinned = dict(problem), set[int]()
-    settings = Settings(**{p.name: arguments[p.name] for p in parameters_of(Settings) if p.name in arguments})
     inputs = [graph.array(index, view.dtype, view.shape) for index, view in enumerate(arrays)]
     numbers = [slots.Slot(index, scalars, pinned) for index in range(len(scalars))]
     nodes = map_operands(
@@ -210,13 +253,15 @@ def _plan(
     nodes |= {name: numbers[value.number] for name, value in nodes.items() if isinstance(value, _Scalar)}
     replaced = _replaced(command, nodes, settings) if settings.in_place else None
     dtype = replaced.dtype if replaced else settings.dtype
-    root = graph.finished(command.call(nodes, **({"dtype": dtype} if _takes_dtype(command.function) else {})), dtype)
+    built = command.call(nodes, **({"dtype": dtype} if _takes_dtype(command.function) else {}))
+    (_, result), *named = built.items() if isinstance(built, dict) else [("", built)]
+    root, *saved = separated(assign_precisions([graph.finished(result, dtype), *(graph.finished(x) for _, x in named)]))
     if replaced and root.shape != replaced.shape:
         message = f"the result has shape {root.shape}, but the operand to replace has {replaced.shape}"
         raise InputError(message, "write it with -o instead", "--in-place")
-    root = isolate_conditions(root, graph.works_in_f64(root))
-    plan = make_plan(root, [view.port for view in arrays], saturate=settings.saturate, watches=watches)
-    return _Planned(root, plan, settings, replaced.attribute if replaced else None, sorted(pinned))
+    plan = make_plan(root, [view.port for view in arrays], saved, saturate=settings.saturate, watches=watches)
+    names = ("", *(name for name, _ in named))
+    return Program((root, *saved), names, plan, tuple(sorted(pinned)), replaced.attribute if replaced else None)
 
 
 def _not_in_place(message: str) -> InputError:

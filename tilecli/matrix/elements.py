@@ -1,20 +1,19 @@
 """The elementwise steps of matrix work, as fused kernels over views that lie on the device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 
 from tilecli.backend.protocol import Device
 from tilecli.matrix.problems import Diagonal, Factor, Product, runs_by_rows
-from tilecli.runtime.executor import ALARM
+from tilecli.runtime.executor import Elementwise, kernel_of
 from tilecli.views import Shape, View
 from tilecli_kernels import arithmetic, dtypes, ir
 from tilecli_kernels.arithmetic import Complex, Number, from_parts, parts, where
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.geometry import rounded_up
 from tilecli_kernels.ir import Type, Value
-from tilecli_kernels.kernel import trace
 
-Function = Callable[..., Sequence[Number]]
+Function = Elementwise
 
 
 def precision_of(dtype: DType) -> Type:
@@ -53,15 +52,14 @@ def apply(
     *,
     saturate: bool = False,
 ) -> None:
-    """An axis along which `out` repeats is computed once."""
+    """Launches a function on resident views, without waiting. An axis along which `out` repeats is computed once."""
     if not out.size:
         return
     views = [*inputs, out]
     if 0 in out.strides:
         shape = tuple(extent if stride else 1 for extent, stride in zip(out.shape, out.strides, strict=True))
         views = [view.laid_out(shape, view.strides) for view in views]
-    ports = tuple([view.port for view in inputs])
-    device.run(trace(function, ports, (out.port,), (precision,) * len(scalars), saturate), views, scalars)
+    device.run(kernel_of(function, inputs, [out], [precision] * len(scalars), saturate=saturate), views, scalars)
 
 
 def detect(
@@ -74,7 +72,7 @@ def detect(
 ) -> None:
     """Sets a flag if the test holds anywhere."""
     if inputs[0].size:
-        kernel = trace(test, tuple([view.port for view in inputs]), (ALARM,), (precision,) * len(scalars))
+        kernel = kernel_of(test, inputs, [], [precision] * len(scalars), alarms=1)
         device.run(kernel, [*inputs, flag.broadcast(inputs[0].shape)], scalars)
 
 

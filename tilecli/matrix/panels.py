@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from tilecli.errors import DeviceMemoryError
 from tilecli.matrix import blocks, elements, resident, structure
 from tilecli.matrix.engine import Engine
 from tilecli.matrix.problems import ALL, LONGEST, Factor, Problem, Product, Solve, is_same, runs_by_rows, with_factors
@@ -19,8 +18,6 @@ ByPanels = Callable[[Executor, Problem, int], None]
 
 # Of each matrix, at most: the operand itself, and two more as it is converted, filled out, split or summed.
 _COPIES = 3
-# Smaller pieces would spend all their time in Python.
-_LEAST_BUDGET = 1 << 16
 # Products times their bytes: a few seconds' worth, which leaves panels large enough for BLAS's full speed.
 _WORK_FOR_A_CORE = 1 << 38
 
@@ -38,28 +35,24 @@ def solve(executor: Executor, problem: Solve) -> None:
 
 
 def _fit(executor: Executor, problem: Problem, whole: Whole[Problem], by_panels: ByPanels[Problem]) -> None:
-    """A device that turns out to have less room than it said gets smaller pieces."""
+    """Offers the executor the problem whole, and in pieces for any budget."""
     views, whole = problem.views, partial(_whole_and_shown, executor, whole) if executor.on_result else whole
     matrices = math.prod(views[0].shape[:-2])
     brief = matrices <= _how_many_in_time(executor, problem, problem.extents)
-    if brief and executor.memory is None and all(map(executor.holds, views)):
+
+    def where_it_lies() -> None:
         engine = executor.device.matrix_engine()
         engine.at_home = True
-        try:
-            return whole(engine, problem)
-        except DeviceMemoryError:
-            pass
-    budget = max(executor.budget, _LEAST_BUDGET)
-    if not brief and sum(view.nbytes for view in views) <= min(budget // 4, executor.device.largest_buffer()):
-        # There is room to read the operands once, rather than for each panel.
-        problem, budget = _fetched(executor, problem, views[2]), budget * 3 // 4
-    while True:
-        try:
-            return _in_pieces(executor, problem, budget, whole, by_panels)
-        except DeviceMemoryError:
-            budget = min(budget, _footprint(problem, problem.extents) * matrices) // 2
-            if budget < _LEAST_BUDGET:
-                raise
+        whole(engine, problem)
+
+    def in_pieces(budget: int) -> None:
+        if not brief and executor.is_small(sum(view.nbytes for view in views), budget):
+            # There is room to read the operands once, rather than for each panel.
+            _in_pieces(executor, _fetched(executor, problem, views[2]), budget * 3 // 4, whole, by_panels)
+        else:
+            _in_pieces(executor, problem, budget, whole, by_panels)
+
+    executor.fit(views, where_it_lies if brief else None, in_pieces, _footprint(problem, problem.extents) * matrices)
 
 
 def _whole_and_shown(executor: Executor, whole: Whole[Problem], engine: Engine, problem: Problem) -> None:
@@ -177,18 +170,9 @@ def _fetched(executor: Executor, problem: Problem, out: View) -> Problem:
 
 def _whole(executor: Executor, problem: Problem, whole: Whole[Problem]) -> None:
     target = problem.views[2]
-    local = _room_for(executor, target)
+    local = executor.room_for(target)
     whole(executor.device.matrix_engine(), _fetched(executor, problem, local))
-    _deliver(executor, local, target)
-
-
-def _room_for(executor: Executor, target: View) -> View:
-    return target if executor.holds(target) else target.packed(executor.device.allocate(target.nbytes))
-
-
-def _deliver(executor: Executor, local: View, target: View) -> None:
-    if local is not target:
-        executor.store(local, target)
+    executor.deliver(local, target)
 
 
 def _panel_extents(executor: Executor, problem: Problem, budget: int, tied: tuple[int, ...]) -> list[int]:
@@ -232,17 +216,17 @@ def _multiply_by_panels(executor: Executor, product: Product, budget: int, paire
     def compute(rows: slice, columns: slice) -> None:
         far = product._replace(a=Factor(product.a.view)).part(rows, columns, ALL)
         addend = far.c if far.beta != 0 or far.upper == "kept" else None
-        tile = far._replace(out=_room_for(executor, far.out), c=addend and executor.fetch(addend))
+        tile = far._replace(out=executor.room_for(far.out), c=addend and executor.fetch(addend))
         resident.guarded(engine, lambda: resident.sum_terms(engine, tile, terms(rows, columns)), tile.out)
         _show(executor, tile.out)
-        _deliver(executor, tile.out, far.out)
+        executor.deliver(tile.out, far.out)
         if product.upper != far.upper:
             target = product.out[columns, rows]
-            above = _room_for(executor, target)
-            kept = executor.fetch(c[columns, rows]) if c and product.upper == "kept" else None
-            blocks.fill_above(engine, product, above, tile.out, kept)
+            above = executor.room_for(target)
+            c_above = executor.fetch(c[columns, rows]) if c and product.upper == "kept" else None
+            blocks.fill_above(engine, product, above, tile.out, c_above)
             _show(executor, above)
-            _deliver(executor, above, target)
+            executor.deliver(above, target)
 
     tiles = [(r, s) for r in row_spans for s in column_spans if product.upper == "product" or s.start <= r.start]
     for rows, columns in _counted(executor, tiles):
@@ -272,8 +256,8 @@ def _solve_by_panels(executor: Executor, problem: Solve, budget: int) -> None:
         resident.guarded(engine, partial(solve_tile, tile, rows, columns), tile)
         for target, is_result in ((x[rows, columns], True), (solved[rows, slice(tile.shape[-1])], False)):
             if target.size:
-                local = _room_for(executor, target)
+                local = executor.room_for(target)
                 elements.copy(executor.device, tile, local, saturate=saturate and is_result)
                 if is_result:
                     _show(executor, local)
-                _deliver(executor, local, target)
+                executor.deliver(local, target)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
-from tilecli.compiler.fusion import held_in
+from tilecli.backend.slots import held_in
 from tilecli.matrix import elements, panels, resident, structure
 from tilecli.matrix.problems import ALL, Diagonal, Factor, Problem, Product, Solve
 from tilecli.runtime.executor import Executor
@@ -46,7 +46,7 @@ class _Triangular(_Routine):
     def _from_the_left(self, executor: Executor, a: View, b: View, result: View) -> tuple[Factor, View, View]:
         lower = self.uplo == "lower"
         if self.uplo is None:
-            place, a = structure.path_of(a), _read_once(executor, a)
+            place, a = structure.path_of(a), executor.fetch_if_room(a)
             lower = structure.is_lower(executor, a, place)
         return _left(self.side, _op(Factor(a, False, "triangular", lower, self.diag), self.trans), b, result)
 
@@ -98,7 +98,7 @@ class SymmetricProduct(_Routine):
         a, b, *c = operands
         hermitian = self.hermitian and a.dtype.is_complex
         if self.uplo is None:
-            a = _read_once(executor, a)
+            a = executor.fetch_if_room(a)
             structure.require_symmetric(executor, a, hermitian, "A", structure.path_of(operands[0]))
         form: Literal["general", "symmetric"] = "symmetric" if self.uplo else "general"
         given = Factor(a, False, "hermitian" if hermitian else form, self.uplo != "upper")
@@ -131,7 +131,7 @@ class RankUpdate(_Routine):
         a, b = given[0], _op(given[-1], "c" if hermitian else "t")
         c = operands[count].broadcast(result.shape) if len(operands) > count else None
         if self.uplo is None and c and self.beta != 0:
-            c = _read_once(executor, c)
+            c = executor.fetch_if_room(c)
             structure.require_symmetric(executor, c, hermitian, "C", structure.path_of(operands[count]))
         if self.uplo == "upper":
             a, b, result, c = b.transposed, a.transposed, result.transposed, c and c.transposed
@@ -169,13 +169,6 @@ def _type_holding(result: DType, operands: tuple[DType, ...], scalars: tuple[com
             held_in(elements.precision_of(real), part)
     is_complex = any(dtype.is_complex for dtype in operands) or any(scalar.imag for scalar in scalars)
     return real.complex if is_complex else real
-
-
-def _read_once(executor: Executor, view: View) -> View:
-    """An operand that is checked before it is used stays on the device, where there is plenty of room."""
-    if executor.holds(view) or executor.memory:
-        return view
-    return executor.fetch(view) if view.nbytes <= min(executor.budget // 4, executor.device.largest_buffer()) else view
 
 
 def _op(factor: Factor, trans: Trans) -> Factor:

@@ -1,12 +1,13 @@
 """Free expressions."""
 
 import keyword
+import os
 import unicodedata
 from collections.abc import Mapping
 from typing import Annotated, Any
 
 from tilecli.compiler.graph import Node
-from tilecli.declaration.command import Settings, Takes, operation, parameters_of
+from tilecli.declaration.command import Saved, Settings, Takes, operation, parameters_of
 from tilecli.declaration.parameter_types import FLAG, OPERAND, TEXT, Named, ParameterType, parse_operand
 from tilecli.errors import InputError, nearest
 
@@ -32,8 +33,30 @@ def _parse_named(given: Any) -> Named:
 _NAMED = ParameterType("NAME=FILE", _parse_named, OPERAND.schema, is_operand=True)
 
 
+def _parse_saved(given: Any) -> Saved:
+    """Reads NAME=FILE, or a pair from a mapping."""
+    name, path = given if isinstance(given, tuple) else (*str(given).split("=", 1), None)[:2]
+    name = unicodedata.normalize("NFKC", str(name))
+    if not name.isidentifier() or not (path is None or (path and isinstance(path, str | os.PathLike))):
+        shown = f"{name}={path}" if isinstance(given, tuple) else given
+        raise InputError(f"`{shown}` is not a value's name and a file", "write it like s=s.npy")
+    return Saved(name, os.fspath(path) if path else None)
+
+
+def _parse_save(given: Any) -> tuple[Saved, ...]:
+    items = given.items() if isinstance(given, Mapping) else given if isinstance(given, list | tuple) else [given]
+    saved: dict[str, Saved] = {}
+    for each in map(_parse_saved, items):
+        if saved.setdefault(each.name, each) is not each:
+            raise InputError(f"`{each.name}` is saved twice", "for a second copy, give the value another name too")
+    return tuple(saved.values())
+
+
+SAVE = ParameterType("NAME=FILE", _parse_save, {"type": ["string", "array", "object"]}, is_repeatable=True)
+
+
 def _option_like(name: str) -> str | None:
-    return nearest(name, [*(parameter.name for parameter in parameters_of(Settings)), "explain"])
+    return nearest(name, [*(parameter.name for parameter in parameters_of(Settings)), "explain", "save"])
 
 
 def _unused(name: str) -> InputError:
@@ -57,10 +80,11 @@ def _refuse_misspelt_options(arguments: Mapping[str, Any]) -> None:
 def evaluate(
     expr: Annotated[str, Takes(TEXT, "Statements in Python's syntax; the last one is the result.")],
     *inputs: Annotated[tuple[str, Node], Takes(_NAMED, "NAME=FILE or NAME=NUMBER, for each name that it uses.")],
+    save: Annotated[tuple[Saved, ...], Takes(SAVE, "Write this named value too, in the same passes.")] = (),
     explain: Annotated[bool, Takes(FLAG, "Also show the plan and the generated source.")] = False,
-) -> Node:
+) -> dict[str, Node]:
     """Compute an expression in as few passes over the data as it allows."""
-    from tilecli.expressions.reader import read
+    from tilecli.expressions.reader import read_several
 
     given: dict[str, Node] = {}
     for name, operand in inputs:
@@ -69,7 +93,8 @@ def evaluate(
         given[name] = operand
     if sum(operand.op == "input" for operand in given.values()) > MOST_ARRAYS:
         raise InputError(f"an expression takes at most {MOST_ARRAYS} arrays", "compute it in several jobs")
-    root, used = read(expr, given)
+    names = [each.name for each in save]
+    outputs, used = read_several(expr, given, names)
     if unused := [name for name in given if name not in used]:
         raise _unused(unused[0])
-    return root
+    return dict(zip(("", *names), outputs, strict=True))

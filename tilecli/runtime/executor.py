@@ -1,27 +1,37 @@
-"""Carries arrays between files, the host and a device in chunks, with the stages of different chunks overlapped."""
+"""Decides where a job's data lives, moves it there whole or in chunks, and retries in less memory."""
 
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 from tilecli import files
 from tilecli.backend import tape
 from tilecli.backend.protocol import Device
-from tilecli.errors import DeviceMemoryError
+from tilecli.errors import DeviceMemoryError, InputError
 from tilecli.host import HostBuffer
-from tilecli.runtime.pipeline import Carrier, Pass, Step, Transfer
+from tilecli.runtime.pipeline import Lane, Move, Pass, Transfer
 from tilecli.runtime.pipeline import Progress as Progress
 from tilecli.system import clock
-from tilecli.views import Shape, View
+from tilecli.views import Shape, View, c_strides
 from tilecli_kernels import dtypes, ir
 from tilecli_kernels.arithmetic import Number
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.kernel import Kernel, Port, trace
 
+Result = TypeVar("Result")
+Elementwise = Callable[..., Sequence[Number]]
+
+# The port of a status flag, which a kernel sets if a condition holds for any element.
 ALARM = Port(dtypes.BOOL, role="alarm")
+# Smaller pieces would spend all their time in Python.
 _LEAST_ROOM = 1 << 16
+# Up to these sizes, planning a job's chunks takes longer than overlapping them saves.
+_SMALL_INPUTS, _SMALL_OUTPUTS = 8 << 20, 4 << 20
+# With files for inputs, a larger intermediate result goes to a file too.
+_MOST_BYTES_BESIDE_FILES = 32 << 20
 # Up to this size, cutting a transfer into chunks for threads takes longer than it saves.
 _MOVED_AT_ONCE = 4 << 20
 
@@ -33,15 +43,15 @@ class Executor:
     device: Device
     memory: int | None = None
     progress: Progress | None = None
-    # The bytes of `memory` that temporaries have taken.
-    kept: int = 0
+    # The bytes of `memory` that temporaries and earlier jobs' results have taken.
+    reserved: int = 0
     # Sees each finished piece of a matrix routine's result, on the device and from any thread.
     on_result: Callable[[View], None] | None = None
 
     @property
     def room(self) -> int:
         """What is left of `memory`."""
-        return max(self.memory - self.kept, self.memory // 2, 1) if self.memory else 1 << 62
+        return max(self.memory - self.reserved, self.memory // 2, 1) if self.memory else 1 << 62
 
     @property
     def budget(self) -> int:
@@ -51,16 +61,68 @@ class Executor:
     def holds(self, view: View) -> bool:
         return view.memory is None or self.device.holds(view.memory)
 
-    def temporary(self, dtype: DType, shape: Shape) -> View:
-        """Room for an intermediate result: on the device if it is a small part of the budget, else on disk."""
+    def can_replay(self, views: Sequence[View]) -> bool:
+        """Tells whether work on these views is made of launches alone, which the device can capture."""
+        return self.device.replays and not self.memory and all([self.device.holds(view.memory) for view in views])  # noqa: C419
+
+    def temporary(self, dtype: DType, shape: Shape, beside: Sequence[View] = ()) -> View:
+        """Returns room for an intermediate result: on the device if it is a small part of the budget, else on disk.
+
+        The host's memory does not grow with the inputs `beside` it that stream from files.
+        """
         nbytes = math.prod(shape) * dtype.size
-        fits = not self.memory or self.kept + nbytes <= self.memory // 2
-        if nbytes <= _LEAST_ROOM or (fits and nbytes <= min(self.budget // 4, self.device.largest_buffer())):
+        if nbytes > _MOST_BYTES_BESIDE_FILES and not self.device.info.is_gpu and not all(map(self.holds, beside)):
+            return files.scratch(dtype, shape)
+        fits = not self.memory or self.reserved + nbytes <= self.memory // 2
+        if nbytes <= _LEAST_ROOM or (fits and self.is_small(nbytes)):
             with contextlib.suppress(DeviceMemoryError):
                 view = self.device.empty(dtype, shape)
-                self.kept += nbytes
+                self.reserved += nbytes
                 return view
         return files.scratch(dtype, shape)
+
+    def lasting(self, dtype: DType, shape: Shape, file: View | None) -> View:
+        """Returns room for a result that later jobs take: on the device while half of it stays free, else in a file."""
+        if math.prod(shape) * dtype.size + self.reserved > (self.memory or self.device.info.memory // 2) // 2:
+            return file or files.scratch(dtype, shape)
+        room = self.temporary(dtype, shape)
+        return file if file and not self.holds(room) else room
+
+    def stage(
+        self, inputs: Sequence[View], outputs: Sequence[View], work: Callable[[Sequence[View], Sequence[View]], None]
+    ) -> None:
+        """Calls `work` on a job's inputs and outputs. A small job gets copies on the device, so it can be replayed."""
+        if (
+            not (self.memory or all(map(self.holds, [*inputs, *outputs])))
+            and sum([view.nbytes for view in inputs]) <= _SMALL_INPUTS
+            and sum([view.nbytes for view in outputs]) <= _SMALL_OUTPUTS
+        ):
+            try:
+                local = [self.room_for(view) for view in outputs]
+                work([self.fetch(view) for view in inputs], local)
+            except (InputError, DeviceMemoryError):
+                pass  # on the files themselves, the job names the one at fault, or takes less room
+            else:
+                for room, target in zip(local, outputs, strict=True):
+                    self.deliver(room, target)
+                return
+        work(inputs, outputs)
+
+    def fit(
+        self,
+        views: Sequence[View],
+        resident: Callable[[], None] | None,
+        in_pieces: Callable[[int], None],
+        footprint: int,
+    ) -> None:
+        """Runs a matrix routine: `resident` if its views are on the device and it fits, else `in_pieces` on a budget.
+
+        `footprint` is the most bytes that the routine could use.
+        """
+        if resident and self.memory is None and all(map(self.holds, views)):
+            with contextlib.suppress(DeviceMemoryError):
+                return resident()
+        return _retrying(in_pieces, max(self.budget, _LEAST_ROOM), lambda budget: footprint)
 
     def stream(
         self, inputs: Sequence[View], outputs: Sequence[View], work: Callable[[list[View]], None], whole_axes: int = 0
@@ -78,21 +140,10 @@ class Executor:
         else:
             tape.spoil()
             self.device.wait()  # other threads' work is not queued behind this one's
-            self._prepare(views, len(inputs), shape).run(partial(self._timed, work), self.progress)
-
-    def _prepare(self, views: Sequence[View], inputs: int, shape: Shape) -> Pass:
-        """A device that has less room than it said gets smaller chunks."""
-        room = self.room
-        while True:
-            attempt = Pass(self.device, views, inputs, shape, room)
-            try:
-                attempt.allocate()
-            except DeviceMemoryError:
-                room = min(room // 2, attempt.nbytes)
-                if room < _LEAST_ROOM:
-                    raise
-            else:
-                return attempt
+            planned = partial(Pass, self.device, views, len(inputs), shape)
+            # A pass takes half of its room.
+            ready = _retrying(lambda room: planned(room).allocated(), self.room, lambda room: 2 * planned(room).nbytes)
+            ready.run(partial(self._timed, work), self.progress)
 
     def _timed(self, work: Callable[[list[View]], None], views: list[View]) -> None:
         if clock.current() is None:
@@ -112,7 +163,7 @@ class Executor:
         whole_axes: int = 0,
         pieces: Callable[[list[View]], Iterable[list[View]]] = lambda views: [views],
     ) -> list[bool]:
-        """Runs a kernel over views, wherever they lie. Its alarms come last; returns which were raised.
+        """Runs a kernel over views, wherever they lie. Its status flags come last; returns which were set.
 
         Each box that `stream` brings is cut by `pieces` into the views of one launch or more.
         """
@@ -133,7 +184,7 @@ class Executor:
 
     def map(
         self,
-        function: Callable[..., Sequence[Number]],
+        function: Elementwise,
         inputs: Sequence[View],
         outputs: Sequence[View],
         scalars: Sequence[tuple[ir.Type, float]] = (),
@@ -141,14 +192,8 @@ class Executor:
         alarms: int = 0,
         saturate: bool = False,
     ) -> list[bool]:
-        """Runs a function as `kernel.trace` takes it; after the outputs' elements it returns each alarm's condition.
-
-        The function is traced once for each set of types, so it should be a lasting object.
-        """
-        ports = tuple([view.port for view in outputs]) + (ALARM,) * alarms
-        kernel = trace(
-            function, tuple([view.port for view in inputs]), ports, tuple([type for type, _ in scalars]), saturate
-        )
+        """Runs a function, as `kernel_of` takes it, over views wherever they lie. Returns which flags were set."""
+        kernel = kernel_of(function, inputs, outputs, [type for type, _ in scalars], alarms=alarms, saturate=saturate)
         return self.run(kernel, inputs, outputs, [value for _, value in scalars])
 
     def copy(self, source: View, target: View, *, saturate: bool = False) -> None:
@@ -160,12 +205,32 @@ class Executor:
         if self.holds(view):
             return view
         local = view.packed(self.device.allocate(view.nbytes))
-        self._move(view, local, Carrier.fetch)
+        self._move(view, local, Lane.fetch)
         return local
+
+    def fetch_if_room(self, view: View) -> View:
+        """Fetches a view that will be read several times, if the device has plenty of room for it."""
+        return self.fetch(view) if not (self.holds(view) or self.memory) and self.is_small(view.nbytes) else view
+
+    def is_small(self, nbytes: int, budget: int | None = None) -> bool:
+        """Tells whether so many bytes may stay on the device, leaving most of the budget for the work."""
+        return nbytes <= min((budget or self.budget) // 4, self.device.largest_buffer())
+
+    def room_for(self, target: View) -> View:
+        """Returns the view if it is on the device, or else room there from which to `deliver` it."""
+        if self.holds(target):
+            return target
+        memory = self.device.allocate(target.nbytes)
+        is_dense = target.strides == c_strides(target.shape)
+        return View.dense(memory, target.dtype, target.shape) if is_dense else target.packed(memory)
+
+    def deliver(self, local: View, target: View) -> None:
+        if local is not target:
+            self.store(local, target)
 
     def store(self, local: View, target: View) -> None:
         """The inverse of `fetch`: `local` is on the device, laid out as `target.packed`."""
-        self._move(target, local, Carrier.store)
+        self._move(target, local, Lane.store)
 
     def to_host(self, view: View) -> View:
         """The view, or a copy of its bytes in host memory."""
@@ -183,14 +248,43 @@ class Executor:
             self.copy(view, copy)
         return copy
 
-    def _move(self, far: View, local: View, step: Step) -> None:
+    def _move(self, far: View, local: View, move: Move) -> None:
         tape.spoil()
         if 0 < far.nbytes <= min(_MOVED_AT_ONCE, self.room // 2):
-            carrier = Carrier(self.device, 0 if isinstance(local.memory, HostBuffer) else far.nbytes, on_device=False)
+            lane = Lane(self.device, 0 if isinstance(local.memory, HostBuffer) else far.nbytes, on_device=False)
             self.device.wait()
-            step(carrier, far, local, carrier.window(local))
+            move(lane, far, local, lane.window(local))
         elif far.size:
-            Transfer(self.device, far, self.room // 2).run(far, local, step)
+            Transfer(self.device, far, self.room // 2).run(far, local, move)
+
+
+def kernel_of(
+    function: Elementwise,
+    inputs: Sequence[View],
+    outputs: Sequence[View],
+    scalars: Sequence[ir.Type] = (),
+    *,
+    alarms: int = 0,
+    saturate: bool = False,
+) -> Kernel:
+    """Traces a function, once for each set of types, so it should be a lasting object.
+
+    The function takes an element of each input and then the scalars. It returns an element of each output, and then
+    the condition of each status flag.
+    """
+    ports = tuple([view.port for view in outputs]) + (ALARM,) * alarms
+    return trace(function, tuple([view.port for view in inputs]), ports, tuple(scalars), saturate)
+
+
+def _retrying(attempt: Callable[[int], Result], budget: int, footprint: Callable[[int], int]) -> Result:
+    """Halves the budget until an attempt fits, as a device may have less room than it said."""
+    while True:
+        try:
+            return attempt(budget)
+        except DeviceMemoryError:
+            budget = min(budget, footprint(budget)) // 2
+            if budget < _LEAST_ROOM:
+                raise
 
 
 def _unchanged(x: Number) -> list[Number]:

@@ -1,4 +1,4 @@
-"""One pass over arrays that a device does not hold: its buffers, and the threads that carry chunks through them."""
+"""The transfer pipeline: threads that each read, upload, compute, download and write one chunk after another."""
 
 import itertools
 import math
@@ -28,8 +28,8 @@ _LEAST_CROSSING, _MOST_CROSSING = 4224 << 10, 13 << 20
 _BAND_COST = 3
 
 
-class Carrier:
-    """One thread's buffers for one view's boxes."""
+class Lane:
+    """A lane is the staging buffer and the device buffer through which one thread moves one view's chunks."""
 
     def __init__(self, device: Device, nbytes: int, *, on_device: bool = True) -> None:
         self._device = device
@@ -40,7 +40,7 @@ class Carrier:
         self._rooms: dict[Shape, tuple[View, memoryview]] = {}
 
     def _room(self, part: View) -> tuple[View, memoryview]:
-        """Kept for each shape: threads queue for the GIL, so what Python does for a chunk limits their number."""
+        """The views are cached by shape, as the time that a chunk holds the GIL limits the number of threads."""
         if part.shape not in self._rooms:
             self._rooms[part.shape] = part.packed(self._buffer), self._staging.window(0, part.nbytes)
         return self._rooms[part.shape]
@@ -78,7 +78,8 @@ class Carrier:
             far.memory.write(far, window)
 
 
-Step = Callable[[Carrier, View, View, memoryview], None]
+# `Lane.fetch` or `Lane.store`.
+Move = Callable[[Lane, View, View, memoryview], None]
 
 
 def _crossing_chunk(shape: Shape, traffic: Sequence[Traffic], *budgets: int) -> Shape:
@@ -114,23 +115,23 @@ class Transfer:
         # As if it had no gaps, so that each chunk is one run on the device.
         self._extents, count = _cut(device, ordered.shape, [Traffic(ordered.packed(None), chunks.READ)], room)
         nbytes = math.prod(self._extents) * largest.dtype.size
-        self._carriers = [Carrier(device, nbytes, on_device=False) for _ in range(count)]
+        self._lanes = [Lane(device, nbytes, on_device=False) for _ in range(count)]
 
-    def run(self, far: View, local: View, step: Step) -> None:
-        far, local, idle = far.rearranged(self._order), local.rearranged(self._order), self._carriers.copy()
+    def run(self, far: View, local: View, move: Move) -> None:
+        far, local, idle = far.rearranged(self._order), local.rearranged(self._order), self._lanes.copy()
 
         def worker(boxes: Iterator[Box]) -> None:
-            carrier = idle.pop()
+            lane = idle.pop()
             for box in boxes:
                 far_part, local_part = chunks.parts((far, local), box)
-                step(carrier, far_part, local_part, carrier.window(local_part))
+                move(lane, far_part, local_part, lane.window(local_part))
 
         self._device.wait()
         threads.share(chunks.boxes(far.shape, self._extents), worker, len(idle))
 
 
 class Pass:
-    """Making one plans it; `allocate` takes all its buffers, so a device that lacks room fails before any work is done.
+    """Making a pass plans it; `allocated` takes all its buffers, so a device that lacks room fails early.
 
     An input that lies across the output, such as one in Fortran order, would give a chunk only short runs. It is
     fetched to the device a large band at a time instead, and the other views stream past that.
@@ -147,7 +148,7 @@ class Pass:
         self._chunk, self._workers = self._cut_band(shape, [])
         if self._chunk != shape and len(self._traffic) > 1:
             self._plan_crossing()
-        self._carried = [index for index in self._traffic if index not in self._banded]
+        self._chunked = [index for index in self._traffic if index not in self._banded]
 
     def _cut_band(self, band: Shape, banded: Sequence[int], *, crossing: bool = False) -> tuple[Shape, int]:
         traffic = [each for index, each in self._traffic.items() if index not in banded]
@@ -184,18 +185,19 @@ class Pass:
 
     @property
     def nbytes(self) -> int:
-        in_chunks = chunks.box_bytes([self._traffic[index] for index in self._carried], self._chunk)
+        in_chunks = chunks.box_bytes([self._traffic[index] for index in self._chunked], self._chunk)
         return self._workers * in_chunks + chunks.box_bytes([self._traffic[i] for i in self._banded], self._band)
 
-    def allocate(self) -> None:
+    def allocated(self) -> "Pass":
         device = self._device
         bands = {index: self._traffic[index].part(self._band) for index in self._banded}
         self._bands = {
             index: (device.allocate(band.nbytes), Transfer(device, band, self._room // 4 // len(bands)))
             for index, band in bands.items()
         }
-        sizes = {index: self._traffic[index].part(self._chunk).nbytes for index in self._carried}
-        self._crew = [{index: Carrier(device, size) for index, size in sizes.items()} for _ in range(self._workers)]
+        sizes = {index: self._traffic[index].part(self._chunk).nbytes for index in self._chunked}
+        self._lanes = [{index: Lane(device, size) for index, size in sizes.items()} for _ in range(self._workers)]
+        return self
 
     def run(self, work: Callable[[list[View]], None], progress: Progress | None) -> None:
         bands = chunks.box_count(self._shape, self._band)
@@ -204,7 +206,7 @@ class Pass:
             views = chunks.parts(whole, band)
             for index, (memory, transfer) in self._bands.items():
                 far, views[index] = views[index], views[index].packed(memory)
-                transfer.run(far, views[index], Carrier.fetch)
+                transfer.run(far, views[index], Lane.fetch)
             self._run_band(views, work, progress and _within(progress, number, bands))
 
     def _flowing(self, view: View) -> View:
@@ -220,20 +222,20 @@ class Pass:
         return view
 
     def _run_band(self, views: Sequence[View], work: Callable[[list[View]], None], progress: Progress | None) -> None:
-        shape, idle = views[0].shape[: len(self._shape)], self._crew.copy()
+        shape, idle = views[0].shape[: len(self._shape)], self._lanes.copy()
         count, done = chunks.box_count(shape, self._chunk), itertools.count(1)
 
         def worker(boxes: Iterator[Box]) -> None:
-            carriers = idle.pop()
+            lanes = idle.pop()
             for box in boxes:
                 parts = chunks.parts(views, box)
                 local = parts.copy()
-                for index, carrier in carriers.items():
-                    local[index] = (carrier.bring if index < self._inputs else carrier.room_for)(parts[index])
+                for index, lane in lanes.items():
+                    local[index] = (lane.bring if index < self._inputs else lane.room_for)(parts[index])
                 work(local)
-                for index, carrier in carriers.items():
+                for index, lane in lanes.items():
                     if index >= self._inputs:
-                        carrier.deliver(parts[index])
+                        lane.deliver(parts[index])
                 if progress:
                     progress(next(done) / count)
             self._device.wait()

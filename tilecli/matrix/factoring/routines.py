@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from tilecli.compiler.fusion import held_in
+from tilecli.backend.slots import held_in
 from tilecli.errors import InputError
 from tilecli.matrix import elements
 from tilecli.matrix import panels as products
