@@ -95,7 +95,7 @@ def test_members_that_cannot_be_read_are_listed_and_stop_no_others():
     np.savez("x.npz", label=np.array(["run"]), pickled=np.array([{}]), table=np.zeros(2, "f4,i4"), x=X)
     with zipfile.ZipFile("x.npz", "a") as archive:
         archive.writestr("notes.pkl", b"?")
-    text = f'{{"scales": {member("F8_E8M0", (2,), (0, 2))}, "packed": {member("F4", (4,), (2, 4))}, '
+    text = f'{{"scales": {member("F8_E3M4", (2,), (0, 2))}, "packed": {member("I4", (4,), (2, 4))}, '
     text += f'"x": {member(shape=(2, 3), offsets=(4, 28))}}}'
     Path("x.safetensors").write_bytes(len(text).to_bytes(8, "little") + text.encode() + bytes(4) + X.tobytes())
     listed = {each.spelling: each for path in ("x.npz", "x.safetensors") for each in open_members(path)}
@@ -105,7 +105,7 @@ def test_members_that_cannot_be_read_are_listed_and_stop_no_others():
     causes = ["text", "objects", "records", "not a .npy", "does not support", "not whole bytes"]
     for each, cause in zip(listed.values(), causes, strict=True):
         assert each.view is None and cause in each.error.message
-    assert listed["x.safetensors:packed"][-2:] == ("F4", (4,))
+    assert listed["x.safetensors:packed"][-2:] == ("I4", (4,))
 
 
 @pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
@@ -185,8 +185,8 @@ def member(dtype="F32", shape=(6,), offsets=(0, 24)):
         (f'{{"a": {member()}, "a": {member()}}}', "each name once"),
         (f'{{"a": {member(shape=(7,))}}}', "28 bytes"),
         (f'{{"a": {member(shape=None)}}}', "shape"),
-        (f'{{"a": {member("F4", (48,))}}}', "`F4`"),
-        (f'{{"a": {member("F8_E8M0", (24,))}}}', "@uint8"),
+        (f'{{"a": {member("I4", (48,))}}}', "`I4`"),
+        (f'{{"a": {member("F8_E3M4", (24,))}}}', "@uint8"),
         ('{"a": ' + "[" * 50000, "JSON"),
     ],
     ids=range(10),
@@ -203,7 +203,9 @@ def test_the_limit_of_a_safetensors_header():
     assert "100 MB" in refusal(load, "x.safetensors")
 
 
-@pytest.mark.parametrize("dtype", [dtype for dtype in dtypes.ALL if dtype != dtypes.C128], ids=repr)
+@pytest.mark.parametrize(
+    "dtype", [dtype for dtype in dtypes.ALL if dtype != dtypes.C128 and dtype.code_bits >= 8], ids=repr
+)
 def test_safetensors_agree_with_the_library(dtype):
     x = abs(X / 4).astype(numpy_dtype(dtype))
     save("ours.safetensors:w", x)

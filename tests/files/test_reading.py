@@ -168,7 +168,7 @@ BROKEN = [
     (b"\x93NUMPY\4\0" + npy_bytes(X)[8:], "version is 4.0"),
     (b"\x93NUMPY\2\0\xff\xff\xff\xff", "1 MiB"),
     (header(descr="'<f12'", shape="(2,)"), "long doubles"),
-    (header(descr="'float8_e4m3fnuz'"), "float8_e4m3fnuz"),
+    (header(descr="'float8_e3m4'"), "float8_e3m4"),
     (header(descr="None"), "descr"),
     (header(order="'False'"), "fortran_order"),
     (header(shape="(-2, -3)"), "shape"),

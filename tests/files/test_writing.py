@@ -30,7 +30,7 @@ def test_numpy_opens_every_result(dtype):
         x = values.astype(numpy_dtype(dtype))
         save("result", x)
         got = np.load("result", mmap_mode="r" if x.size else None)
-        assert got.dtype == ([(dtype.numpy_name, "V1")] if dtype in dtypes.REALS[:2] else x.dtype.str)
+        assert got.dtype == ([(dtype.numpy_name, "V1")] if dtype.is_inexact and dtype.size == 1 else x.dtype.str)
         assert_same(np.asarray(got).view(x.dtype), x)
         assert_same(load("result"), x)
         assert (os.path.getsize("result") - x.nbytes) % 64 == 0

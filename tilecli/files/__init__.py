@@ -3,9 +3,10 @@
 from tilecli.files.atomic import same_file, write_file
 from tilecli.files.destination import Destination, Output, create_outputs, in_turn, validate_outputs
 from tilecli.files.operands import Member, member_spellings, open_array, open_members, operand_path
-from tilecli.files.storage import FileStorage, allow_flow, scratch, verify_unchanged
+from tilecli.files.storage import CheckpointError, FileStorage, allow_flow, scratch, verify_unchanged
 
 __all__ = [
+    "CheckpointError",
     "Destination",
     "FileStorage",
     "Member",

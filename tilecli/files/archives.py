@@ -11,7 +11,7 @@ from tilecli.files.formats import Format
 from tilecli.files.layout import Layout, listing
 from tilecli.files.sources import ByteSource, DiskFile, Stamp
 from tilecli.files.spelling import plausible_slips
-from tilecli.files.storage import FileStorage
+from tilecli.files.storage import CheckpointError, FileStorage
 
 
 class Index(Protocol):
@@ -48,14 +48,14 @@ _CLOCK_TICK, _COARSE_CLOCK_TICK = 20_000_000, 2_020_000_000
 def read_index(source: ByteSource, form: Format) -> Index:
     """Returns an archive's index, from the cache if the file has not been touched since that was read."""
     if not isinstance(source, DiskFile):
-        return _parse_index(source, form)
+        return parse_index(source, form)
     change_time = source.status.st_ctime_ns
     inode, version = (source.stamp.device, source.stamp.inode), (source.stamp, change_time)
     if (cached := _cache.get(inode)) and cached.version == version:
         return cached.members
     # A second write within one tick of the disk's clock would leave the same version, with another index.
     is_settled = abs(time.time_ns() - change_time) > (_CLOCK_TICK if change_time % 10**9 else _COARSE_CLOCK_TICK)
-    index = _parse_index(source, form)
+    index = parse_index(source, form)
     _cache.pop(inode, None)
     if is_settled and len(index.names) >= _LEAST_CACHED_MEMBERS:
         _make_room(index.nbytes)
@@ -63,7 +63,8 @@ def read_index(source: ByteSource, form: Format) -> Index:
     return index
 
 
-def _parse_index(source: ByteSource, form: Format) -> Index:
+def parse_index(source: ByteSource, form: Format) -> Index:
+    """Reads an archive's index, past the cache."""
     if form == "npz":
         from tilecli.files import npz
 
@@ -97,10 +98,14 @@ def choose(index: Index, name: str | None, source: ByteSource, spelling: str) ->
     if not names:
         raise InputError("it holds no arrays", "check the program that wrote it")
     if name is not None:
-        meant = nearest(name[:200], islice(plausible_slips(name, names), 5000))
-        hint = f"did you mean `{meant}`?" if meant else f"it holds {listing(names)}"
-        raise InputError(f"it has no member `{name}`", hint)
+        raise no_such_member(name, names)
     first = next(iter(names))
     if len(names) > 1:
-        raise InputError(f"it holds {len(names):,} members: {listing(names)}", f"name one, as in `{spelling}:{first}`")
+        raise CheckpointError.listing(names, spelling, source.path, source)
     return first
+
+
+def no_such_member(name: str, names: Collection[str]) -> InputError:
+    meant = nearest(name[:200], islice(plausible_slips(name, names), 5000))
+    hint = f"did you mean `{meant}`?" if meant else f"it holds {listing(names)}"
+    return InputError(f"it has no member `{name}`", hint)

@@ -13,7 +13,7 @@ from tilecli.files.failures import absolute, changed
 from tilecli.files.layout import NamedArray
 from tilecli.files.outputs import OutputFile
 from tilecli.files.sources import DiskFile
-from tilecli.files.spelling import split_output
+from tilecli.files.spelling import split_indexes, split_output
 from tilecli.files.storage import FileStorage, verify_unchanged
 from tilecli.views import Shape, View
 from tilecli_kernels.dtypes import DType
@@ -36,6 +36,8 @@ class Destination(NamedTuple):
         path, member = split_output(spelling, folder)
         if member is not None and not (member and member.isprintable()):
             raise InputError(f"{member!r} cannot be the name of a member", "end it with a name, as in `:weights`", path)
+        if "]" in spelling and not os.path.lexists(path if member is None else f"{path}:{member}"):
+            _refuse_a_part(spelling, member)
         name = path.lower()
         form: formats.Format = "npz" if name.endswith(".npz") else "npy"
         return cls(path, "safetensors" if name.endswith(".safetensors") else form, member or _DEFAULT_MEMBER)
@@ -144,6 +146,13 @@ def _output_files(outputs: Sequence[Output]) -> tuple[list[OutputFile], list[Out
         raise InputError(message, "write one of them to a file", streams[1])
     files = {key: OutputFile(target, first.form, [*arrays.values()]) for key, (target, first, arrays) in groups.items()}
     return list(files.values()), [files[key] for key in keys]
+
+
+def _refuse_a_part(spelling: str, member: str | None) -> None:
+    """Refuses `-o 'x.npy[0:10]'`, which would make a file of that very name. A member may be called `w[0]`."""
+    whole, indexes = split_indexes(spelling)
+    if indexes and (whole.lower().endswith((".npy", ".npz", ".safetensors")) or (member and ":" in indexes[-1])):
+        raise InputError("a result is a whole array, and cannot go to a part of one", "write a new file", spelling)
 
 
 def _written_twice(first: Destination, second: Destination, is_same_archive: bool) -> InputError:

@@ -126,7 +126,11 @@ def folder_refusal(path: str) -> InputError:
     """Returns the error for a folder that was given as an operand."""
     if any(os.path.exists(os.path.join(path, name)) for name in (".zarray", "zarr.json")):
         return InputError("it is a Zarr store", _filled(_saving("zarr.open({path!r}, mode='r')[...]"), path), path)
-    return InputError("it is a folder, not an array", "name a file in it; a batch's `each` takes many", path)
+    if os.path.isfile(pickled := os.path.join(path, "pytorch_model.bin")) or os.path.isfile(f"{pickled}.index.json"):
+        hint = "download its .safetensors files, or load it with transformers and call `save_pretrained`"
+        return InputError("its weights are PyTorch pickles, which tilecli never loads", hint, path)
+    message = "it is a folder, and holds no model's .safetensors files"
+    return InputError(message, "name a file or a folder in it; a batch's `each` takes many", path)
 
 
 def free_name(path: str, suffix: str) -> str:

@@ -27,10 +27,12 @@ class Layout(NamedTuple):
     stored_type: str = ""
     # A message and a hint, for elements that not even `@` can read, such as text.
     refusal: tuple[str, str] | None = None
+    # The bits of one element in the file, if several share a byte there. In memory each has a byte of its own.
+    packed_bits: int = 0
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.width
+        return math.prod(self.shape) * (self.packed_bits or 8 * self.width) // 8
 
     @property
     def is_untyped(self) -> bool:

@@ -116,7 +116,7 @@ def _plain_element(descr: str) -> Layout:
 
 def header(dtype: DType, shape: Shape) -> bytes:
     """Returns the header of a little-endian array in C order."""
-    if dtype in (dtypes.E4M3, dtypes.E5M2):
+    if dtype.is_inexact and dtype.size == 1:
         descr = f"[('{dtype.numpy_name}', '|V1')]"
     else:
         code = "V" if dtype == dtypes.BF16 else _KIND_CODES[dtype.kind]

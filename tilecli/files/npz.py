@@ -13,6 +13,7 @@ from tilecli.files.sources import ByteSource, Cursor
 from tilecli.files.storage import FileStorage
 from tilecli.files.zip_records import CENTRAL, LOCAL, Checksum
 from tilecli.views import View
+from tilecli_kernels import dtypes
 
 _ENCRYPTED = 0x1
 _HEADER_PIECE = 4096
@@ -41,6 +42,21 @@ class Index:
         return self._files.keys()
 
     def open(self, source: ByteSource, name: str) -> tuple[Layout, FileStorage]:
+        size, storage, read = self._member(source, name)
+        layout, header_size = npy.read_header(read)
+        layout = layout.fitted_to(size - header_size)
+        if not layout.refusal:
+            require_size(layout.nbytes, size - header_size)
+        storage.start += header_size
+        return layout, storage
+
+    def open_bytes(self, source: ByteSource, name: str) -> View:
+        """Returns all of a member, its header included, as an array of bytes."""
+        size, storage, _ = self._member(source, name)
+        return View.dense(storage, dtypes.U8, (size,))
+
+    def _member(self, source: ByteSource, name: str) -> tuple[int, FileStorage, Callable[[int], bytes]]:
+        """Returns a member's size, its storage, and a function that reads its header."""
         file = self._files[name]
         if self._counts[name] > 1:
             raise InputError("the archive has several members of this name", "write it again with distinct names")
@@ -59,11 +75,7 @@ class Index:
             checksum.add(checksum.reached, memoryview(data := read(count)))
             return data
 
-        layout, header_size = npy.read_header(read_and_add)
-        layout = layout.fitted_to(file.file_size - header_size)
-        if not layout.refusal:
-            require_size(layout.nbytes, file.file_size - header_size)
-        return layout, _MemberStorage(source, start + header_size, checksum, file.CRC)
+        return file.file_size, _MemberStorage(source, start, checksum, file.CRC), read_and_add
 
 
 def _reader(pieces: Iterator[bytes]) -> Callable[[int], bytes]:

@@ -6,8 +6,6 @@ import zipfile
 from collections.abc import Sequence
 
 from tilecli.errors import InputError
-from tilecli.files import npy
-from tilecli.files.layout import NamedArray
 from tilecli.files.sources import ByteSource, write_at
 from tilecli.files.storage import FileStorage
 from tilecli.files.zip_records import CENTRAL, END, LOCAL, ZIP64_END, ZIP64_LOCATOR, Checksum
@@ -20,15 +18,15 @@ _FIRST_DAY = 0x21  # 1980-01-01: the same result is always the same bytes
 _MAX_NAME = _MAX_COUNT = 0xFFFF
 
 
-def member_header(array: NamedArray) -> bytes:
-    """Returns the bytes before a member's data, with blanks for the size and the CRC, which `ArchiveWriter` fills."""
-    if len(array.name.encode()) + len(".npy") > _MAX_NAME:
+def blank_record(name: str) -> bytes:
+    """Returns the bytes before a member, with blanks for the size and the CRC, which `ArchiveWriter` fills."""
+    if len(name.encode()) + len(".npy") > _MAX_NAME:
         raise InputError("the member's name is too long for an archive", "choose a shorter name")
-    return _local_record(array.name, 0, 0) + npy.header(array.dtype, array.shape)
+    return _local_record(name, 0, 0)
 
 
 class ArchiveWriter:
-    """Completes an archive whose members lie end to end, each behind its `member_header`."""
+    """Completes an archive whose members lie end to end, each behind its `blank_record`."""
 
     def __init__(self, source: ByteSource, names: Sequence[str]) -> None:
         self._source, self._names = source, names

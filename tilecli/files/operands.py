@@ -1,8 +1,9 @@
 """Opens an operand, given its spelling, as a view of its elements. Only headers are read."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from tilecli.errors import InputError
@@ -12,8 +13,8 @@ from tilecli.files.inputs import open_source
 from tilecli.files.layout import Layout, brief
 from tilecli.files.readahead import ReadAhead
 from tilecli.files.sources import ByteSource, Cursor, DiskFile
-from tilecli.files.spelling import Retyping, split_operand, split_type
-from tilecli.files.storage import FileStorage
+from tilecli.files.spelling import INDEX_SUFFIX, Retyping, split_indexes, split_operand, split_type
+from tilecli.files.storage import CheckpointError, FileStorage
 from tilecli.views import Shape, View, c_strides
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
@@ -39,10 +40,47 @@ def operand_path(spelling: str, folder: str = "") -> str:
 
 
 def open_array(spelling: str, folder: str = "") -> View:
-    """Returns a view of the array that `PATH[:MEMBER][@TYPE[:SHAPE]]` names. A relative path starts at `folder`."""
+    """Returns a view of the array that an operand names. A relative path starts at `folder`.
+
+    Raises `CheckpointError` for a model, or an archive of several members, unless one of them is named.
+    """
     path, rest = split_operand(spelling, folder)
+    path_spelling = spelling.removesuffix(rest)
+    if path.endswith(INDEX_SUFFIX) or os.path.isdir(path):
+        return _open_in_model(path, path_spelling, rest)
     with _reading(open_source(path, folder)) as source:
-        return _open(source, spelling.removesuffix(rest), rest)
+        return _open(source, path_spelling, rest)
+
+
+def _open_in_model(path: str, path_spelling: str, rest: str) -> View:
+    from tilecli.files import archives, foreign, models
+
+    if not rest:
+        if not models.find_shards(path):
+            raise foreign.folder_refusal(path)
+        hint = f"name a member, as in `{path_spelling}:NAME`; `tilecli info {path_spelling}` lists them"
+        raise CheckpointError("it is a whole model, not one array", hint, path)
+    with placed(path):
+        plain = split_type(split_indexes(rest)[0])[0]
+        if plain is None:
+            raise InputError(f"`{brief(rest)}` needs one array", f"name a member, as in `{path_spelling}:NAME{rest}`")
+    names: list[str] = []
+    for shard in models.shard_paths(path, plain):
+        with _reading(open_source(shard)) as source:
+            index = _index_of(source)
+            if index is None:
+                raise foreign.refusal(source, shard)
+            if _names_a_member(split_indexes(rest, partial(_names_a_member, index=index))[0], index):
+                return _open(source, path_spelling, rest)
+            names += index.names
+    if not names:
+        raise foreign.folder_refusal(path)
+    with placed(path):
+        raise archives.no_such_member(plain, names)
+
+
+def _names_a_member(rest: str, index: "Index") -> bool:
+    return rest.startswith(":") and (rest[1:] in index.names or rest[1:].rpartition("@")[0] in index.names)
 
 
 def member_spellings(spelling: str, folder: str = "") -> list[str]:
@@ -74,7 +112,7 @@ def open_members(spelling: str, folder: str = "") -> Iterator[Member]:
             with _reading(source), placed(f"{source.path}:{name}"):
                 layout, storage = _open_member(index, source, name)
                 member = member._replace(stored_type=layout.stored_type, shape=layout.shape)
-                member = member._replace(view=_view(layout, storage, None, member.spelling))
+                member = member._replace(view=view_of(layout, storage, None, member.spelling))
         except InputError as error:
             member = member._replace(error=error)
         yield member
@@ -103,11 +141,36 @@ def _index_of(source: ByteSource) -> "Index | None":
 
 def _open(source: ByteSource, path_spelling: str, rest: str) -> View:
     """`path_spelling` is the path as the user wrote it, and `rest` is what follows it."""
+    if "]" not in rest:
+        return _open_whole(source, path_spelling, rest)
+    index = _index_of(source) if rest.startswith(":") else None
+    rest, indexes = split_indexes(rest, lambda text: index is not None and _names_a_member(text, index))
+    try:
+        view = _open_whole(source, path_spelling, rest)
+    except CheckpointError as error:  # an index is for one array
+        raise InputError(error.message, error.hint) from None
+    if indexes:
+        storage: FileStorage = view.memory
+        storage.is_part, storage.is_whole_archive, storage.read_ahead = True, False, None
+        storage.irreplaceable = "a part of an array"
+    return part_of(view, indexes)
+
+
+def part_of(view: View, indexes: Sequence[str]) -> View:
+    """Returns the view after each of the indexes that `split_indexes` gave."""
+    from tilecli import indexing
+
+    for text in indexes:
+        view = indexing.indexed(view, indexing.parse_index(text))
+    return view
+
+
+def _open_whole(source: ByteSource, path_spelling: str, rest: str) -> View:
     member, retyping = split_type(rest)
     if retyping and retyping.shape is not None and member is None:
         layout = Layout(retyping.dtype, retyping.dtype.size, retyping.shape)
         _require_dump(source, layout)
-        return _view(layout, FileStorage(source, 0, "a raw dump"), None, path_spelling)
+        return view_of(layout, FileStorage(source, 0, "a raw dump"), None, path_spelling)
     form = formats.sniff(source)
     if form is None:
         from tilecli.files import foreign
@@ -121,7 +184,7 @@ def _open(source: ByteSource, path_spelling: str, rest: str) -> View:
             layout = layout.fitted_to(source.size() - start)
         if not layout.refusal:
             source.expect(start, layout.nbytes)
-        return _view(layout, FileStorage(source, start), retyping, path_spelling)
+        return view_of(layout, FileStorage(source, start), retyping, path_spelling)
     from tilecli.files import archives
 
     index = archives.read_index(source, form)
@@ -129,9 +192,14 @@ def _open(source: ByteSource, path_spelling: str, rest: str) -> View:
         member, retyping = rest[1:], None
     if retyping and retyping.shape is not None:
         raise InputError("a member has a shape of its own", f"give only the type: `@{retyping.dtype.name}`")
-    name = archives.choose(index, member, source, path_spelling)
+    try:
+        name = archives.choose(index, member, source, path_spelling)
+    except CheckpointError as error:
+        raise InputError(error.message, error.hint) if rest else error from None
     with placed(f"{source.path}:{name}"):
-        return _view(*_open_member(index, source, name), retyping, f"{path_spelling}:{name}")
+        layout, storage = _open_member(index, source, name)
+        storage.is_whole_archive = not rest
+        return view_of(layout, storage, retyping, f"{path_spelling}:{name}")
 
 
 def _open_member(index: "Index", source: ByteSource, name: str) -> tuple[Layout, FileStorage]:
@@ -140,8 +208,8 @@ def _open_member(index: "Index", source: ByteSource, name: str) -> tuple[Layout,
     return layout, storage
 
 
-def _view(layout: Layout, storage: FileStorage, retyping: Retyping | None, spelling: str) -> View:
-    """`spelling` names the array without any `@`, for hints."""
+def view_of(layout: Layout, storage: FileStorage, retyping: Retyping | None, spelling: str) -> View:
+    """Returns an array's view, or refuses its type. `spelling` names the array without any `@`, for hints."""
     if layout.refusal:
         raise InputError(*layout.refusal)
     dtype = _retyped(layout, retyping.dtype, spelling) if retyping else layout.dtype
@@ -150,7 +218,7 @@ def _view(layout: Layout, storage: FileStorage, retyping: Retyping | None, spell
         what = {"M8": "are dates, not numbers", "m8": "are time spans, not numbers"}.get(layout.stored_type[:2], what)
         raise InputError(f"its elements {what} (`{brief(layout.stored_type)}`)", _typing_hint(layout, spelling))
     storage.irreplaceable = storage.irreplaceable or _why_irreplaceable(storage.source, layout, dtype)
-    if isinstance(storage.source, DiskFile):
+    if isinstance(storage.source, DiskFile) and not layout.packed_bits:
         storage.read_ahead = ReadAhead(storage.start, storage.start + layout.nbytes)
     strides = c_strides(layout.shape[::-1])[::-1] if layout.fortran else c_strides(layout.shape)
     return View(storage, dtype, layout.shape, strides, 0, layout.swapped and dtype.size > 1)
@@ -168,6 +236,8 @@ def _typing_hint(layout: Layout, spelling: str) -> str:
     """Says how to read elements whose type is not one of tilecli's. It never offers a type that would misread them."""
     stored, bits = layout.stored_type, 8 * layout.width
     fitting = " or ".join(f"`{spelling}@{dtype.name}`" for dtype in dtypes.FLOATS if dtype.size == layout.width)
+    if layout.width == 1:
+        fitting += f", or likewise {', '.join(f'`@{dtype.name}`' for dtype in dtypes.STORAGE_ONLY)}"
     if stored.startswith(("M8", "m8")):
         return f"`{spelling}@int64` reads them as counts of their unit"
     if stored in ("f12", "f16", "c24", "c32"):

@@ -3,7 +3,7 @@
 import ctypes
 import math
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import product
 from typing import NamedTuple
 
@@ -15,6 +15,9 @@ from tilecli_kernels.geometry import Geometry
 # Runs go one by one through Python until there have been enough of them to repay the compiling of a loop.
 _COMPILED_AFTER = 2048
 _runs_so_far = 0
+# Reading past a gap of this many bytes is quicker than another call, and brings little more from the disk.
+WIDEST_GAP = 2048
+_SHORT_RUN, _LEAST_SIEVED = 256, 32
 
 
 class Runs(NamedTuple):
@@ -46,7 +49,24 @@ def _pattern(dtype: DType, shape: Shape, strides: Shape) -> tuple[int, tuple[tup
 
 def gather(descriptor: int, runs: Runs, into: memoryview) -> None:
     """Reads the runs into packed memory. Raises EOFError if the file ends first."""
-    _move(descriptor, runs, into, "pread", _read_all)
+    if _suits_a_sieve(runs):
+        from tilecli.files import sieving
+
+        sieving.gather(partial(read_all, descriptor), runs, into)
+    else:
+        _move(descriptor, runs, into, "pread", read_all)
+
+
+def _suits_a_sieve(runs: Runs) -> bool:
+    """Tells whether the runs are short and close, and so many that they repay the import of NumPy."""
+    if not runs.loops or runs.length > _SHORT_RUN:
+        return False
+    span, close = runs.length, 1
+    for count, step in reversed(runs.loops):
+        if abs(step) - span > WIDEST_GAP:
+            break
+        span, close = span + (count - 1) * abs(step), close * count
+    return close >= _LEAST_SIEVED and math.prod(count for count, _ in runs.loops) > _COMPILED_AFTER
 
 
 def scatter(descriptor: int, runs: Runs, data: memoryview) -> None:
@@ -54,7 +74,7 @@ def scatter(descriptor: int, runs: Runs, data: memoryview) -> None:
     _move(descriptor, runs, data, "pwrite", write_at)
 
 
-def _read_all(descriptor: int, into: memoryview, position: int) -> None:
+def read_all(descriptor: int, into: memoryview, position: int) -> None:
     if read_at(descriptor, into, position) < len(into):
         raise EOFError
 

@@ -5,27 +5,41 @@ The library's own NumPy loader fails on fp8, and its writer needs the whole arra
 
 import json
 import math
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from tilecli.errors import InputError
 from tilecli.files.layout import DAMAGED, Layout, NamedArray, brief, checked_shape, require_size
 from tilecli.files.sources import ByteSource, Cursor
 from tilecli.files.storage import FileStorage
+from tilecli.views import Shape
 from tilecli_kernels import dtypes
 
 MAX_HEADER = 100_000_000
 METADATA = "__metadata__"
 _CODES = {
-    dtypes.E4M3: "F8_E4M3",
-    dtypes.E5M2: "F8_E5M2",
+    dtypes.E2M1: "F4",
+    dtypes.E2M3: "F6_E2M3",
+    dtypes.E3M2: "F6_E3M2",
+    **{dtype: f"F8_{dtype.name.upper()}" for dtype in dtypes.ALL if dtype.is_inexact and dtype.code_bits == 8},
     dtypes.BF16: "BF16",
-    dtypes.BOOL: "BOOL",
     **{dtype: f"F{8 * dtype.size}" for dtype in (dtypes.F16, dtypes.F32, dtypes.F64)},
     **{dtype: f"{dtype.kind[0].upper()}{8 * dtype.size}" for dtype in dtypes.ALL if dtype.kind in ("int", "uint")},
+    dtypes.BOOL: "BOOL",
     dtypes.C64: "C64",
 }
 _BY_CODE = {code: dtype for dtype, code in _CODES.items()}
+_PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
+
+
+class Entry(NamedTuple):
+    """What the header says of one member that is about to be written."""
+
+    name: str
+    code: str
+    shape: Shape
+    nbytes: int
 
 
 class Index:
@@ -57,15 +71,37 @@ class Index:
     def names(self) -> Collection[str]:
         return self._entries.keys()
 
-    def open(self, source: ByteSource, name: str) -> tuple[Layout, FileStorage]:
+    def locate(self, name: str) -> tuple[Layout, int, int]:
+        """Returns a member's layout, and the position and the size of its data."""
         entry = self._entries[name]
-        code, (begin, end) = entry["dtype"], entry["data_offsets"]
-        dtype = _BY_CODE.get(code)
-        width = dtype.size if dtype else 0
-        layout = Layout(dtype, width, checked_shape(entry.get("shape"), width), stored_type=code).fitted_to(end - begin)
-        if layout.nbytes != end - begin and not layout.refusal:
-            raise InputError(f"its shape and type take {layout.nbytes:,} bytes, and it has {end - begin:,}", DAMAGED)
-        return layout, FileStorage(source, self._start + begin)
+        shape, (begin, end) = checked_shape(entry.get("shape"), 0), entry["data_offsets"]
+        return _layout(entry["dtype"], shape, end - begin), self._start + begin, end - begin
+
+    def open(self, source: ByteSource, name: str) -> tuple[Layout, FileStorage]:
+        layout, start, _ = self.locate(name)
+        return layout, storage_at(source, start, layout.stored_type)
+
+
+@lru_cache(1024)
+def _layout(code: str, shape: Shape, nbytes: int) -> Layout:
+    """The cache also makes the many members of one type and shape share one object."""
+    dtype = _BY_CODE.get(code)
+    width, bits = (dtype.size, _PACKED_BITS.get(code, 0)) if dtype else (0, 0)
+    layout = Layout(dtype, width, checked_shape(shape, width), stored_type=code, packed_bits=bits).fitted_to(nbytes)
+    if math.prod(shape) * bits % 8:
+        raise InputError(f"its {math.prod(shape):,} elements of {bits} bits do not fill whole bytes", DAMAGED)
+    if layout.nbytes != nbytes and not layout.refusal:
+        raise InputError(f"its shape and type take {layout.nbytes:,} bytes, and it has {nbytes:,}", DAMAGED)
+    return layout
+
+
+def storage_at(source: ByteSource, start: int, code: str) -> FileStorage:
+    """Returns the storage of a member of the type that `code` names, whose data begins at byte `start`."""
+    if code not in _PACKED_BITS:
+        return FileStorage(source, start)
+    from tilecli.files.packing import PackedStorage
+
+    return PackedStorage(source, start, _PACKED_BITS[code])
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -82,17 +118,35 @@ def _span(name: str, entry: object) -> tuple[int, int]:
     raise InputError(f"its member `{brief(name)}` has no proper type and offsets", DAMAGED)
 
 
-def header(arrays: Sequence[NamedArray], metadata: object = None) -> bytes:
+def entry_for(array: NamedArray) -> Entry:
+    """Returns an array's entry in a header, or refuses an array that the format cannot hold."""
+    name, dtype, shape = array
+    if dtype not in _CODES:
+        raise InputError(f"safetensors has no {dtype.numpy_name} type", "write a .npy or .npz file")
+    if name == METADATA:
+        raise InputError(f"safetensors reserves the name `{METADATA}`", "choose another name")
+    code, count = _CODES[dtype], math.prod(shape)
+    bits = _PACKED_BITS.get(code, 8 * dtype.size)
+    if count * bits % 8:
+        message = f"safetensors packs {dtype.name}, and the {count:,} elements of `{name}` do not fill whole bytes"
+        raise InputError(message, "write a .npy or .npz file, which has a byte for each element")
+    return Entry(name, code, shape, count * bits // 8)
+
+
+def header(entries: Iterable[Entry], metadata: object = None) -> bytes:
     """Returns the header of a file whose members follow it in this order."""
-    entries: dict[str, object] = {METADATA: metadata} if metadata else {}
+    fields = [f'"{METADATA}":{json.dumps(metadata, separators=(",", ":"))}'] if metadata else []
     end = 0
-    for name, dtype, shape in arrays:
-        if dtype not in _CODES:
-            raise InputError(f"safetensors has no {dtype.numpy_name} type", "write a .npy or .npz file")
-        if name == METADATA:
-            raise InputError(f"safetensors reserves the name `{METADATA}`", "choose another name")
-        begin, end = end, end + math.prod(shape) * dtype.size
-        entries[name] = {"dtype": _CODES[dtype], "shape": list(shape), "data_offsets": [begin, end]}
-    text = json.dumps(entries, separators=(",", ":"))
+    for name, code, shape, nbytes in entries:
+        begin, end = end, end + nbytes
+        fields.append(f'{json.dumps(name)}:{{{_type_and_shape(code, shape)},"data_offsets":[{begin},{end}]}}')
+    text = "{" + ",".join(fields) + "}"
     text += " " * (-len(text) % 8)
+    if len(text) > MAX_HEADER:
+        raise InputError(f"its header would take {len(text):,} bytes, and the limit is 100 MB", "write a folder")
     return len(text).to_bytes(8, "little") + text.encode()
+
+
+@lru_cache(1024)
+def _type_and_shape(code: str, shape: Shape) -> str:
+    return json.dumps({"dtype": code, "shape": shape}, separators=(",", ":"))[1:-1]

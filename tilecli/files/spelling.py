@@ -1,8 +1,8 @@
-"""Splits `PATH[:MEMBER][@TYPE[:SHAPE]]`. Each part may hold `:` and `@`, so what exists decides where the path ends."""
+"""Splits `PATH[:MEMBER][@TYPE[:SHAPE]][INDEX]`. A name may hold `:`, `@` and `[`, so what exists decides its end."""
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from tilecli.errors import InputError, suggestion
@@ -14,6 +14,10 @@ from tilecli_kernels.dtypes import DType
 _LONGEST_PATH = 4096
 _TYPE = re.compile(r"@(\w+)(?::([^@/]*))?\Z")
 _ARCHIVE_AND_NAME = re.compile(r"(.*?\.(?:npz|safetensors)):(.*)", re.IGNORECASE | re.DOTALL)
+_MODEL_AND_NAME = re.compile(r"(.*?(?:/|\.safetensors\.index\.json)):(.+)", re.DOTALL)
+# One pair of brackets at the end, or just before a last `@TYPE`. Those after a `:` hold a raw dump's shape.
+_INDEX = re.compile(r"(?<!:)\[([^\[\]/]*|[^\[\]/]*\[[^\[\]/]*\][^\[\]/]*)\](@\w+)?\Z")
+INDEX_SUFFIX = ".safetensors.index.json"
 
 
 class Retyping(NamedTuple):
@@ -37,20 +41,39 @@ def _cuts(spelling: str, marks: str) -> Iterator[int]:
 
 
 def split_operand(spelling: str, folder: str = "") -> tuple[str, str]:
-    """Returns the file's path, and the rest, which is empty or starts with `:` or `@`."""
+    """Returns the path of the file or the model's folder, and the rest, which is empty or starts with one of `:@[`."""
     whole = located(spelling, folder)
     if os.path.lexists(whole):
         return whole, ""
-    for at in _cuts(spelling, ":@"):
-        path = located(spelling[:at], folder)
-        if path == "-" or (os.path.lexists(path) and not os.path.isdir(path)):
-            return path, spelling[at:]
+    for at in _cuts(spelling, ":@["):
+        path, rest = located(spelling[:at], folder), spelling[at:]
+        if rest.startswith("[") and split_indexes(rest)[0][:1] not in ("", "@"):
+            continue
+        if path == "-" or (os.path.lexists(path) and (not os.path.isdir(path) or _names_a_member(path, rest))):
+            return path, rest
     # No such file yet, but an earlier job of a batch may write it, and a message should name the right thing.
-    retyped = _TYPE.search(spelling)
-    path = spelling[: retyped.start()] if retyped and retyped[1].lower() in dtypes.BY_NAME else spelling
-    if named := _ARCHIVE_AND_NAME.match(path):
+    path = split_indexes(spelling)[0] or spelling
+    if (retyped := _TYPE.search(path)) and retyped[1].lower() in dtypes.BY_NAME:
+        path = path[: retyped.start()]
+    if named := _ARCHIVE_AND_NAME.match(path) or _MODEL_AND_NAME.match(path):
         path = named[1]
     return located(path, folder), spelling[len(path) :]
+
+
+def _names_a_member(folder: str, rest: str) -> bool:
+    """Without the slash of `model/:NAME`, the folder must look like a model's, as `data:x.npy` may be a new file."""
+    marks = ("config.json", "model.safetensors", f"model{INDEX_SUFFIX}")
+    is_model = folder.endswith("/") or any(os.path.exists(os.path.join(folder, mark)) for mark in marks)
+    return rest.startswith(":") and is_model
+
+
+def split_indexes(text: str, is_name: Callable[[str], bool] = lambda text: False) -> tuple[str, list[str]]:
+    """Returns the text without its indexes, and what each pair of brackets holds. It stops at a name that exists."""
+    indexes: list[str] = []
+    while "]" in text and not is_name(text) and (found := _INDEX.search(text[-_LONGEST_PATH:])):
+        indexes.insert(0, found[1])
+        text = text[: -len(found[0])] + (found[2] or "")
+    return text, indexes
 
 
 def split_output(spelling: str, folder: str = "") -> tuple[str, str | None]:

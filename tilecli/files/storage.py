@@ -1,11 +1,14 @@
 """The memory behind a view of an array in a file."""
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import nullcontext
+from typing import Any
 
+from tilecli.errors import InputError
 from tilecli.files import runs
 from tilecli.files.failures import changed, disk_error, disk_errors
+from tilecli.files.layout import listing
 from tilecli.files.readahead import ReadAhead
 from tilecli.files.sources import ByteSource, Scratch, reserve
 from tilecli.views import Shape, Storage, View
@@ -14,6 +17,11 @@ from tilecli_kernels.dtypes import DType
 
 class FileStorage(Storage):
     """An array's elements in a source, with element 0 at byte `start`."""
+
+    # Whether the operand is an indexed part of the array.
+    is_part = False
+    # Whether the operand names an archive, of which this is the only member.
+    is_whole_archive = False
 
     def __init__(self, source: ByteSource, start: int = 0, irreplaceable: str | None = None) -> None:
         self.source, self.start = source, start
@@ -31,12 +39,8 @@ class FileStorage(Storage):
 
     def read(self, view: View, into: memoryview) -> None:
         if into.nbytes:
-            pattern = runs.Runs.of(view, self.start)
             try:
-                descriptor = self.source.descriptor(pattern.stop)
-                if self.read_ahead:
-                    self.read_ahead.cover(descriptor, pattern, into.nbytes)
-                runs.gather(descriptor, pattern, into.cast("B"))
+                self._gather(view, into.cast("B"))
             except EOFError:
                 raise changed(self.path) from None
             except OSError as error:
@@ -44,12 +48,22 @@ class FileStorage(Storage):
 
     def write(self, view: View, data: memoryview) -> None:
         if data.nbytes:
-            pattern = runs.Runs.of(view, self.start)
             try:
-                with self._turn if pattern.loops else nullcontext():
-                    runs.scatter(self.source.descriptor(), pattern, data.cast("B"))
+                self._scatter(view, data.cast("B"))
             except OSError as error:
                 raise disk_error(error, "write it", self.path, self.source.hint) from error
+
+    def _gather(self, view: View, into: memoryview) -> None:
+        pattern = runs.Runs.of(view, self.start)
+        descriptor = self.source.descriptor(pattern.stop)
+        if self.read_ahead:
+            self.read_ahead.cover(descriptor, pattern, into.nbytes)
+        runs.gather(descriptor, pattern, into)
+
+    def _scatter(self, view: View, data: memoryview) -> None:
+        pattern = runs.Runs.of(view, self.start)
+        with self._turn if pattern.loops else nullcontext():
+            runs.scatter(self.source.descriptor(), pattern, data)
 
     def flow(self) -> Storage | None:
         """Returns a quicker storage for one pass over every byte in order, if it has one. It needs `may_flow`."""
@@ -61,6 +75,24 @@ class FileStorage(Storage):
     def verify_unchanged(self) -> None:
         """Raises unless every read so far saw the same, whole file."""
         self.source.verify()
+
+
+class CheckpointError(InputError):
+    """One array was wanted, and the operand is a checkpoint. A command that takes checkpoints goes on from here."""
+
+    # The archive, which cannot be opened again if it is a pipe. A folder or an index is found by `place`.
+    source: ByteSource | None = None
+    # In a batch, the `Checkpoint` that an earlier job will have written there.
+    planned: Any = None
+
+    @classmethod
+    def listing(
+        cls, names: Collection[str], spelling: str, path: str, source: ByteSource | None = None
+    ) -> "CheckpointError":
+        message = f"it holds {len(names):,} member{'s' * (len(names) > 1)}: {listing(names)}"
+        error = cls(message, f"name one, as in `{spelling}:{next(iter(names), 'NAME')}`", path)
+        error.source = source
+        return error
 
 
 def verify_unchanged(views: Iterable[View]) -> None:
@@ -77,7 +109,8 @@ def allow_flow(views: Sequence[View]) -> None:
     """
     files = [view.memory for view in views if isinstance(view.memory, FileStorage)]
     for file in files:
-        file.may_flow = type(file) is FileStorage and sum(other.source is file.source for other in files) == 1
+        is_alone = sum(other.source is file.source for other in files) == 1
+        file.may_flow = type(file) is FileStorage and is_alone and not file.is_part
 
 
 def scratch(dtype: DType, shape: Shape) -> View:
