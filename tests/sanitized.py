@@ -34,11 +34,19 @@ for name in ("bf16", "f32", "f64", "c64"):
         for routine in (tilecli.trmm, tilecli.trsm, tilecli.symm):
             routine(a, b, uplo="lower")
         tilecli.syrk(b)
+        tilecli.inverse(tilecli.cholesky(a, uplo="lower", jitter=3))
+for name in ("f32", "c64"):
+    a, b = resident((2101, 2099), name), resident((2099, 2203), name)
+    a[5:1000:300, ::2] *= 2.0**-40
+    b[1::2, :70] *= 2.0**-40
+    b[1::2, 999] *= 2.0**-40
+    tilecli.gemm(a, b)
 for name in ("f64", "c128"):
-    a, b = resident((2501, 2819), name), resident((2819, 2703), name)
+    a, b = resident((5001, 5119), name), resident((5119, 5003), name)
+    b[77, 99] = np.inf
     tilecli.gemm(a, b)
     tilecli.gemm(a * abs(a), b)
-    tilecli.syrk(resident((3301, 3303), name))
-    tilecli.trmm(resident((4302, 4301), name)[1:], resident((4301, 4400), name), uplo="upper")
+    tilecli.syrk(a)
+tilecli.trmm(resident((4302, 4301), "c128")[1:], resident((4301, 4400), "c128"), uplo="upper")
 cupy.cuda.Device().synchronize()
 print("every kernel ran")

@@ -73,7 +73,9 @@ def run(nvrtc, monkeypatch, routes):
     def taken(gpu, routine, name, *shapes, **traits):
         device, dtype, taken.launched = StandIn(**gpu, **traits), dtypes.BY_NAME[name], {}
         operands = [graph.array(index, dtype, shape) for index, shape in enumerate(shapes)]
-        node = commands.find(routine).function(*operands, **({} if routine == "gemm" else {"uplo": "lower"}))
+        node = commands.find(routine).function(
+            *operands, **({} if routine in ("gemm", "inverse") else {"uplo": "lower"})
+        )
         views = [device.empty(each.dtype, each.shape) for each in (*operands, node)]
         node.attribute.run(Executor(device), views[:-1], views[-1], saturate=False)
         return routes()
@@ -99,6 +101,9 @@ def run(nvrtc, monkeypatch, routes):
         ((H100, "trsm", "f64", LARGE, LARGE), {OZAKI, F64}),
         ((H100, "symm", "f64", N, (4096, 512)), {"cuBLAS"}),
         ((H100, "herk", "c128", (2048, 64)), {F64}),
+        ((H100, "cholesky", "f64", LARGE), {F64}),
+        ((H100, "cholesky", "f32", (16384, 16384)), {F64, SPLIT}),
+        ((H100, "cholesky", "f32", (999, 20, 20)), {"a lane to each row"}),
         ((A100, "trmm", "f32", (1024, 1024), (1024, 4096)), {"cuBLAS"}),
         ((A100, "trsm", "f32", N, (4096, 64)), {TILES}),
         ((A100, "trmm", "bf16", (4096, 64, 64), (4096, 64, 64)), {TILES}),
@@ -159,6 +164,8 @@ def test_a_split_that_objects_is_done_again_in_f64(run):
         ((H100, "trsm", "c64", (2048, 2048), (2048, 8192)), {}),
         ((H100, "syrk", "f64", LARGE), {}),
         ((H100, "gemm", "c128", LARGE, LARGE), {"demand": demand(1, 1, 1, *[0.01] * 4)}),
+        ((H100, "cholesky", "bf16", (99, 5, 5)), {}),
+        ((H100, "cholesky", "c128", (99, 70, 70)), {}),
         ((T4, "trsm", "f32", N, (4096, 9)), {}),
         ((T4, "trmm", "f16", (9, 9), (9, 9)), {}),
     ],

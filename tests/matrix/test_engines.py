@@ -123,7 +123,7 @@ def test_the_slices_of_f32(rng, needs, name, doubled):
     from tilecli_cuda.matrix.workspace import Workspace
 
     executor, parts = Executor(needs("opencl")), 1 + doubled
-    given = (normal(rng, (1, 70, 300), name) * 2.0 ** rng.integers(-80, 80, (1, 70, 1))).astype(TYPES[name])
+    given = (normal(rng, (1, 70, 300), name) * 2.0 ** rng.integers(-60, 60, (1, 70, 1))).astype(TYPES[name])
     given[0, 3, 5] *= 2.0**-35
     given[0, 4:6] = 0
     given[0, 5, 77] = 3

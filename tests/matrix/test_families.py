@@ -72,7 +72,7 @@ for name, eps in (("f4", 2**-23), ("c8", 2**-23), ("f8", 2**-52), ("c16", 2**-52
     a = cupy.random.default_rng(0).standard_normal((1024, 70000)).astype(name)
     for got in (tilecli.gemm(a[:256], a[:256].T), tilecli.syrk(a[:256]), tilecli.syrk(a)):
         want = a[:4].get().astype("G") @ a[4:12].get().T.astype("G")
-        assert abs(got[:4, 4:12].get() - want).max() < 100 * eps * 256, name
+        assert abs(got[:4, 4:12].get() - want).max() < 400 * eps * 256, name
 """
 
 

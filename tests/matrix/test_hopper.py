@@ -16,8 +16,10 @@ from matrix_support import (
     on_the_device,
     poisoned,
     triangle,
+    wide,
 )
-from support import assert_same, normal
+from support import TYPES, assert_same, normal
+from tilecli.errors import InputError
 from tilecli_kernels.matrix.hopper.tma_pipeline import Pipeline
 
 CUDA = {"backend": "cuda"}
@@ -129,3 +131,31 @@ def test_what_cublas_takes_from_arrays_on_the_device(rng, engine, monkeypatch, n
     for got, count in [(routine(stored, b, uplo=uplo), 2560), (tilecli.syrk(b[:800]), 2 * 800 - 1)]:
         assert np.isnan(got).sum() == count
         assert_same(got, got)
+
+
+@pytest.mark.parametrize("name", ["f32", "f64", "c64", "c128"])
+@pytest.mark.parametrize(
+    "shape", [(67, 3, 3), (9, 16, 16), (5, 31, 31), (7, 33, 33), (3, 128, 128), (5, 193, 193), (1100, 1100)]
+)
+def test_factors_and_inverses_in_one_launch(rng, engine, routes, name, shape):
+    order, x = shape[-1], wide(normal(rng, shape, name))
+    a = (x @ flipped(x, True) / order + np.eye(order)).astype(TYPES[name])
+    for uplo in ("lower", "upper"):
+        got = tilecli.cholesky(poisoned(a, triangle(order, uplo)), uplo=uplo, jitter=0.5, **CUDA)
+        low = wide(got if uplo == "lower" else flipped(got, True))
+        assert not np.triu(low, 1).any()
+        assert_close(low @ flipped(low, True), a + np.eye(order) / 2, abs(low) @ flipped(abs(low)), order, name)
+        assert set(routes()) <= {"a lane to each row", "f64 tensor cores"}
+    inverse = wide(tilecli.inverse(got, **CUDA))
+    assert not np.tril(inverse, -1).any()
+    assert_close(wide(got) @ inverse, np.broadcast_to(np.eye(order), shape), abs(wide(got)) @ abs(inverse), order, name)
+    a[..., order - 2, order - 2] = 0
+    with pytest.raises(InputError, match=str(order - 2)):
+        tilecli.cholesky(a, **CUDA)
+
+
+@pytest.mark.parametrize("order", [20, 100, 300])
+def test_a_factor_of_small_integers_is_exact(rng, engine, order):
+    low = np.tril(rng.integers(-1, 2, (order, order)), -1) + np.diag(rng.integers(1, 12, order))
+    for dtype in ("f4", "f8"):
+        assert (tilecli.cholesky((low @ low.T).astype(dtype), **CUDA) == low).all()

@@ -15,7 +15,7 @@ LEAST_SPLIT_DEPTH = 256
 # Shorter sums do not repay the passes of residues.
 LEAST_RESIDUE_DEPTH = 1024
 # Multiplications each microsecond, by whether the GPU has fast f64.
-_F64_RATE = {True: 28e6, False: 0.5e6}
+_F64_RATE = {True: 30e6, False: 0.5e6}
 
 
 def repays_split(product: Product, processors: int) -> bool:
@@ -55,8 +55,9 @@ class Work(NamedTuple):
         )
 
     def in_f64(self, fast_f64: bool) -> float:
-        """Microseconds, as are the other times."""
-        return self.multiplications * self.working.parts**2 / _F64_RATE[fast_f64]
+        """Microseconds, as are the other times. A pass over the result follows cuBLAS."""
+        arithmetic = self.multiplications * self.working.parts**2 / _F64_RATE[fast_f64]
+        return arithmetic + 2 * self.results * self.working.size / 2.3e6
 
     def by_planes(self, planes: int) -> float:
         """The time to write so many planes of the factors, multiply them, and make results of them."""
@@ -84,8 +85,8 @@ def repays_residues(product: Product, fast_f64: bool, extra: float = 0) -> bool:
 
 
 def repays_estimate(work: Work, fast_f64: bool) -> bool:
-    """Whether uneven data, which mostly need two more moduli, would gain enough to risk an estimate in vain."""
-    return work.to_estimate() + work.by_moduli(ozaki.COUNTS[2]) < work.in_f64(fast_f64)
+    """Whether uneven data, which mostly need up to three more moduli, would gain enough to risk an estimate in vain."""
+    return work.to_estimate() + work.by_moduli(ozaki.COUNTS[3]) < work.in_f64(fast_f64)
 
 
 class Choice(NamedTuple):

@@ -3,11 +3,11 @@
 from functools import cache
 
 from tilecli.matrix import blocks, column_major, elements
-from tilecli.matrix.problems import ALL, Factor, Product, Solve
+from tilecli.matrix.problems import ALL, Cholesky, Factor, Inverse, Product, Solve
 from tilecli.matrix.tiled import TiledEngine
 from tilecli.views import View
 from tilecli_cuda.device import CudaDevice
-from tilecli_cuda.matrix import gemm_f16, gemm_f64, ozaki, split_f32
+from tilecli_cuda.matrix import factoring, gemm_f16, gemm_f64, ozaki, split_f32
 from tilecli_cuda.matrix.costs import LEAST_RANK_UPDATE, repays_residues, repays_split, suits_cublas
 from tilecli_cuda.matrix.cublas import cublas_of
 from tilecli_cuda.matrix.layouts import groups_of
@@ -25,6 +25,9 @@ READ_MIRRORED = 256
 SMALL_F16 = 224
 # The order above which a solve with many columns is halved to spend more time in products.
 SOLVED_WHOLE = {dtypes.F32: 1024, dtypes.C64: 1024, dtypes.F64: 4608, dtypes.C128: 4608}
+
+# The order up to which one launch factors or inverts a matrix faster than a recursion over faster products does.
+FACTORED_WHOLE = {dtypes.F32: 6144, dtypes.C64: 4608, dtypes.F64: 9216, dtypes.C128: 4608}
 
 
 @cache
@@ -138,6 +141,8 @@ class HopperEngine(CublasEngine):
     _gave_way = False
     # Whether the routine is a recursion with many products, between which the device should not wait for the host.
     _recurses = False
+    # Large products skip tiles of zeros.
+    gram_leaf = 4608
 
     def _suits_residues(self, product: Product, extra: float = 0) -> bool:
         """They need more room than `--memory` allows for, and work on files would not repay compiling them."""
@@ -204,4 +209,24 @@ class HopperEngine(CublasEngine):
         self.note("f64 tensor cores", problem)
         gemm_f64.solve(self, problem, gemm_f64.solve_tile(problem))
         self.unchecked = self.misspelt = False
+        return True
+
+    def _factors_whole(self, problem: Cholesky | Inverse) -> bool:
+        """A batch that fills the device gains from faster products at a lower order than one matrix does."""
+        order, self._recurses = problem.out.shape[-1], True
+        brief = order <= 2048 or problem.multiplications <= 2 * FACTORED_WHOLE[problem.working] ** 3 / 6
+        return self.device.has_fast_f64 and order <= FACTORED_WHOLE[problem.working] and brief
+
+    def take_cholesky(self, problem: Cholesky) -> bool:
+        if not (factoring.fits_a_warp(problem) or self._factors_whole(problem)):
+            return super().take_cholesky(problem)
+        self.note("a lane to each row" if factoring.fits_a_warp(problem) else "f64 tensor cores", problem)
+        factoring.cholesky(self, problem)
+        return True
+
+    def take_inverse(self, problem: Inverse) -> bool:
+        if problem.out.shape[-1] <= 16 or not self._factors_whole(problem):
+            return super().take_inverse(problem)
+        self.note("f64 tensor cores", problem)
+        factoring.invert(self, problem)
         return True

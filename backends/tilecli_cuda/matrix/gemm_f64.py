@@ -124,7 +124,8 @@ def gemm_arguments(product: Product, only: Blocks | None) -> bytes:
     return product_arguments(product._replace(b=product.b.transposed)) + rest
 
 
-def solve(engine: TiledEngine, problem: Solve, tile: Tile) -> None:
+def solve(engine: TiledEngine, problem: Solve, tile: Tile, *, inverting: bool = False) -> None:
+    """`inverting`, the identity stands in for b, which must be x."""
     if not blocks.has_type(problem.b, problem.working) or problem.b.strides[1:] != problem.x.strides[1:]:
         elements.copy(engine.device, problem.b, problem.x)
         problem = problem._replace(b=problem.x)
@@ -134,7 +135,8 @@ def solve(engine: TiledEngine, problem: Solve, tile: Tile) -> None:
     batch, order, columns = x.shape
     b, x = b.transposed, x.transposed
     layout = min(layout_of(b), layout_of(x), key=lambda each: abs(each.run))
-    source = solve_source(engine.device.target.dialect, Variant(working, tile, layout_of(a.view, a.conjugated), layout))
+    variant = Variant(working, tile, layout_of(a.view, a.conjugated), layout)
+    source = solve_source(engine.device.target.dialect, variant, inverting)
     chains, status = batch * -(-columns // tile.columns), engine.alarm.arm()
     counters = engine.device.zeros(dtypes.I32, (1 + chains,)) if order > tile.rows else status
     arguments = (

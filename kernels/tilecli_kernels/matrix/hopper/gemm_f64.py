@@ -1,4 +1,4 @@
-"""The product and the solve on Hopper's f64 tensor cores, for matrices of the working type."""
+"""The product, the solve and Cholesky on Hopper's f64 tensor cores, for matrices of the working type."""
 
 from functools import cache
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from tilecli_kernels.kernel import Port
 from tilecli_kernels.matrix.template import Layout, Template
 
 _DEPTH = 16
+SMALL_THREADS = 64
 
 
 class Tile(NamedTuple):
@@ -68,10 +69,31 @@ def multiply_source(dialect: Dialect, variant: Variant, symmetric: bool, c: Port
 
 
 @cache
-def solve_source(dialect: Dialect, variant: Variant) -> Source:
-    """Takes the buffers of a, b, x, the status and the counters, then three `MATRIX`, a `EPILOGUE` and the chains."""
-    template = variant.template(
-        dialect, A_DOWN="ATile::line_step", A_ACROSS="ATile::term_step", X_DOWN="BTile::term_step"
-    )
+def solve_source(dialect: Dialect, variant: Variant, inverting: bool) -> Source:
+    """Takes the buffers of a, b, x, the status flag and the counters, then trsm_f64.cu's `Arguments`."""
+    return _by_panels(dialect, variant, "trsm_f64", {}, INVERTING=inverting)
+
+
+@cache
+def cholesky_source(dialect: Dialect, variant: Variant, a: Port) -> Source:
+    """Takes the buffers of a, out, the status flag and the counters, then potrf_f64.cu's `Arguments`."""
+    return _by_panels(dialect, variant, "potrf_f64", {"A": a})
+
+
+@cache
+def small_cholesky_source(dialect: Dialect, working: DType, lanes: int, a: Port) -> Source:
+    """Takes what `cholesky_source` does. A matrix has so many lanes, a power of two up to 32."""
+    template = Template(dialect, working, THREADS=SMALL_THREADS, TEAM=lanes)
+    template.reads({"A": a})
+    template.writes(working)
+    return template.completed("potrf_small", SMALL_THREADS, "tiles.cu", "hopper/potrf_warp.cu", "hopper/potrf_small.cu")
+
+
+def _by_panels(dialect: Dialect, variant: Variant, name: str, ports: dict[str, Port], **constants: object) -> Source:
+    strides = {"A_DOWN": "ATile::line_step", "A_ACROSS": "ATile::term_step", "X_DOWN": "BTile::term_step"}
+    template = variant.template(dialect, **strides, **constants)
+    if ports:
+        template.reads(ports)
     template.writes(variant.dtype)
-    return variant.completed(template, "trsm_f64", "substitution.cu", "hopper/trsm_f64.cu")
+    files = "substitution.cu", "hopper/panels_f64.cu", *["hopper/potrf_warp.cu"] * bool(ports), f"hopper/{name}.cu"
+    return variant.completed(template, name, *files)

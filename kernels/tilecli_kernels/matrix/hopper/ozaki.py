@@ -33,8 +33,6 @@ CONTROL, LINE_BYTES = struct.Struct(f"{1 + len(COUNTS)}Q"), 32
 # Added to the two words of an integer, they leave no sign.
 _LOW_BIAS, _HIGH_BIAS = 1 << 63, 1 << 24
 _MOST_DIGIT_BITS = 40
-# It keeps a weight finite that has been scaled up to meet a subnormal.
-_DIGIT_UNIT_EXPONENT = 256
 
 
 def longest_line(count: int) -> float:
@@ -127,16 +125,12 @@ def join_source(
     """Takes the planes of sums, both factors' `Line`, a, b, c, out and the workspace, then a `Joining`."""
     product = math.prod(MODULI[:count])
 
-    def long(number: int, exponent: int) -> str:
-        digits = _digits(number, product.bit_length())
-        return _braced([_braced(math.ldexp(digit, exponent - _DIGIT_UNIT_EXPONENT).hex() for digit in digits)])
+    def long(number: int) -> str:
+        return _braced([_braced(float(digit).hex() for digit in _digits(number, product.bit_length()))])
 
-    weights = _braced(long(product // value * pow(product // value, -1, value), 1074) for value in MODULI[:count])
+    weights = _braced(long(product // value * pow(product // value, -1, value)) for value in MODULI[:count])
     template = _template(dialect, working, THREADS=256, WIDE=2, MODULI=count, LONGEST_LINE=longest_line(count))
-    template.macros(
-        DIGITS=len(_digits(0, product.bit_length())), WEIGHT_TABLE=weights, DIGIT_UNIT=f"0x1p{_DIGIT_UNIT_EXPONENT}"
-    )
-    template.macros(PRODUCT_OF_MODULI=long(product, 0))
+    template.macros(DIGITS=len(_digits(0, product.bit_length())), WEIGHT_TABLE=weights, PRODUCT_OF_MODULI=long(product))
     template.reads(dict(zip("ABC", ports, strict=True)))
     template.writes(out, saturate=saturate, run=2)
     files = "tiles.cu", "hopper/epilogue_f64.cu", "hopper/ozaki.cu", "hopper/ozaki_join.cu"

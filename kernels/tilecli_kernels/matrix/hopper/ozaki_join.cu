@@ -1,8 +1,7 @@
 // out = alpha a b + beta c, from the residues of a b and the elements that were left out of them.
 //
 // A sum is congruent to that of its residues times their `weights`, modulo the product of all moduli. Such numbers are
-// kept as DIGITS, each short enough for f64 to sum it exactly. A residue's bits are read as a subnormal, which
-// saves converting it, so the digits count in DIGIT_UNIT.
+// kept as DIGITS, each short enough for f64 to sum it exactly.
 
 typedef struct { Blocks blocks; i64 plane; } Joining;
 typedef struct { f64 digits[DIGITS]; } Long;
@@ -24,7 +23,7 @@ DEVICE f64 least_congruent(Long x) {
         const f64 sum = high + x.digits[d];
         lost += x.digits[d] - (sum - high), high = sum;
     }
-    return (high + (lost + x.digits[0])) * DIGIT_UNIT;
+    return high + (lost + x.digits[0]);
 }
 
 KERNEL(THREADS) void ozaki_join(
@@ -64,7 +63,7 @@ KERNEL(THREADS) void ozaki_join(
         Long sums[FORMS] = {};
         UNROLL for (int plane = 0; plane < FORMS * MODULI; plane++) UNROLL for (int d = 0; d < DIGITS; d++) {
             f64& digit = sums[plane % FORMS].digits[d];
-            digit = fma(as_double(__byte_perm(words[plane], 0, 0x4440 + n)), weights[plane / FORMS].digits[d], digit);
+            digit = fma((f64)(words[plane] >> 8 * n & 255), weights[plane / FORMS].digits[d], digit);
         }
 #if PARTS == 2
         const Long real = minus(sums[0], sums[1]), imaginary = minus(minus(sums[2], sums[0]), sums[1]);

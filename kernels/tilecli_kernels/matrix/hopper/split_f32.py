@@ -28,7 +28,7 @@ _COMMON_FILES = "tiles.cu", "hopper/bands.cu", "hopper/split_f32.cu"
 @cache
 def split_source(dialect: Dialect, working: DType, port: Port, slice_type: DType) -> Source:
     """Takes the matrix, the slices, the workspace and the status flag, then split_f32_passes.cu's `Arguments`."""
-    template = Template(dialect, working, THREADS=256, SLICES=SLICES[slice_type])
+    template = Template(dialect, working, THREADS=256, RESIDENT_THREADS=1024, SLICES=SLICES[slice_type])
     template.reads({"A": port})
     given = ir.node("parameter", ir.F32, (), 0)
     lines, (rounded,) = template.statements([codecs.round_to(given, slice_type)], {given: "x"})

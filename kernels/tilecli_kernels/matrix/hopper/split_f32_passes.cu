@@ -68,7 +68,7 @@ DEVICE void conclude(GLOBAL Line* line, GLOBAL Band* band, GLOBAL Control* contr
     if (line->peak >= 0x7f800000) control->not_finite = 1, *status = 1;
 }
 
-KERNEL(THREADS) void split_f32(
+KERNEL(BOUNDS) void split_f32(
     GLOBAL const u8* base, GLOBAL u8* planes, GLOBAL u8* workspace, GLOBAL u8* status, const Arguments p
 ) {
     SHARED Number tile[SIDE * LINE];

@@ -8,16 +8,27 @@
 // A lane has one column of a piece, and every PARTS-th row.
 #define LANE_ELEMENTS (16 / PARTS)
 
-// The least scaled sum at which losses cost under sqrt(K) eps G, which is half of the bound.
-DEVICE f32 least_sum(const Line& row, const Line& column, int exponent, f32 root_k) {
-    const bool in_row = row.lossy >> SLICES & 1, in_column = column.lossy >> SLICES & 1;
+// What a result needs to know of one of its two lines.
+struct Side {
+    int exponent;
+    // The least scaled sum at which the other line's losses, meeting this one, cost under half of the bound.
+    f32 exposure;
+    bool lossy, selects;
+};
+
+DEVICE Side side_of(const Line& line, f32 root_k) {
+    // An element that f16 loses is off by at most 2**-35 of each element that it meets.
+    const f32 exposure = SLICES == 2 ? PARTS * NORM_UNIT * 0x1p-12f * __fdividef((f32)line.norm, root_k) : 0;
+    return {exponent_of(line.peak, SLICES), exposure, (line.lossy >> SLICES & 1) != 0, line.selects != 0};
+}
+
+DEVICE f32 least_sum(const Side& row, const Side& column, f32 root_k) {
 #if SLICES == 2
-    // A lost element is off by at most 2**-35 of each element that it meets.
-    return PARTS * NORM_UNIT * 0x1p-12f / root_k * (f32)((in_row ? column.norm : 0) + (in_column ? row.norm : 0));
+    return (row.lossy ? column.exposure : 0) + (column.lossy ? row.exposure : 0);
 #else
     // Each term is off by at most 2**-73, or by an underflow. That counts only if it is not a subnormal unscaled.
-    const int error = in_row || in_column ? -73 : -123;
-    return error + exponent >= -150 ? PARTS * root_k * power_of_two(error + 23) : 0.0f;
+    const int error = row.lossy || column.lossy ? -73 : -123;
+    return error + row.exponent + column.exponent >= -150 ? PARTS * root_k * power_of_two(error + 23) : 0.0f;
 #endif
 }
 
@@ -25,19 +36,29 @@ DEVICE f32 least_sum(const Line& row, const Line& column, int exponent, f32 root
 DEVICE u32 review_piece(Number* piece, const Factors& f, int top, int left, bool lower_only, u8* status) {
     const int lane = THREAD % 32, column = left + lane % PIECE, first_row = top + lane / PIECE;
     Number* const own = piece + lane / PIECE * PIECE_LINE + lane % PIECE;
-    const Line b_line = f.columns[column];
     const f32 root_k = sqrt((f32)f.a.columns);
+    // Lanes share out the rows' lines, and nothing is stored until all is loaded, so that no load waits for another.
+    const Side own_row = side_of(f.rows[top + lane % 16], root_k), b_side = side_of(f.columns[column], root_k);
+    const u32 lossy_rows = __ballot_sync(~0u, own_row.lossy) >> lane / PIECE;
+    const u32 selecting_rows = __ballot_sync(~0u, own_row.selects) >> lane / PIECE;
+    Number sums[LANE_ELEMENTS];
+    UNROLL for (int n = 0; n < LANE_ELEMENTS; n++) sums[n] = own[n * PARTS * PIECE_LINE];
     u32 doubtful = 0, selected = 0, overflowed = 0;
     UNROLL for (int n = 0; n < LANE_ELEMENTS; n++) {
-        const Line a_line = f.rows[first_row + n * PARTS];
-        Number& sum = own[n * PARTS * PIECE_LINE];
-        const int exponent = exponent_of(a_line.peak, SLICES) + exponent_of(b_line.peak, SLICES), half = exponent >> 1;
-        const f32 size = fmax(fabs(part_of(sum, 0)), fabs(part_of(sum, PARTS - 1)));
-        doubtful |= (u32)(size < least_sum(a_line, b_line, exponent, root_k)) << n;
-        selected |= (u32)(a_line.selects || b_line.selects) << n;
-        sum = scaled(real_number(power_of_two(exponent - half)), scaled(real_number(power_of_two(half)), sum));
-        overflowed |= !is_finite(magnitude(sum));
+        const int holder = lane / PIECE + n * PARTS;
+        const Side a_side = {
+            __shfl_sync(~0u, own_row.exponent, holder), __shfl_sync(~0u, own_row.exposure, holder),
+            (lossy_rows >> n * PARTS & 1) != 0,
+        };
+        const int exponent = a_side.exponent + b_side.exponent, half = exponent >> 1;
+        const f32 size = fmax(fabs(part_of(sums[n], 0)), fabs(part_of(sums[n], PARTS - 1)));
+        doubtful |= (u32)(size < least_sum(a_side, b_side, root_k)) << n;
+        selected |= (selecting_rows >> n * PARTS & 1) << n;
+        sums[n] = scaled(real_number(power_of_two(exponent - half)), scaled(real_number(power_of_two(half)), sums[n]));
+        overflowed |= !is_finite(magnitude(sums[n]));
     }
+    UNROLL for (int n = 0; n < LANE_ELEMENTS; n++) own[n * PARTS * PIECE_LINE] = sums[n];
+    if (b_side.selects) selected = (1 << LANE_ELEMENTS) - 1;
     if (overflowed) *status = 1;
 
     // A selection has one term, and so comes out correctly rounded.
