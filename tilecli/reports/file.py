@@ -22,7 +22,7 @@ class Reports:
             if _suffix(path) not in BY_SUFFIX:
                 message = "a report's suffix names its format, and this one names none"
                 raise InputError(message, "end it with .json, .csv, .md or .xml (JUnit)", path)
-            _check_replaceable(path)
+            check_replaceable(path)
             for other in self.paths:
                 if files.same_file(path, other):
                     raise InputError(f"it is the same file as the report `{other}`", "give it another name", path)
@@ -42,7 +42,7 @@ class Reports:
     def write(self, path: str, outcome: Outcome) -> None:
         """Writes one of the reports, whole or not at all."""
         if not self._is_refused:
-            _check_replaceable(path)
+            check_replaceable(path)
             files.write_file(path, BY_SUFFIX[_suffix(path)](outcome).encode())
 
 
@@ -50,7 +50,8 @@ def _suffix(path: str) -> str:
     return "." + path.rpartition(".")[2].lower()
 
 
-def _check_replaceable(path: str) -> None:
+def check_replaceable(path: str, what: str = "report") -> None:
+    """Refuses a path that cannot be written, or that holds an array."""
     target = Target(path)
     if target.old and not target.is_stream and os.access(path, os.R_OK) and sniff(open_source(path)):
-        raise InputError("it holds an array, which the report would replace", "give it another name", path)
+        raise InputError(f"it holds an array, which the {what} would replace", "give it another name", path)
