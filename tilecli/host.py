@@ -63,7 +63,7 @@ def require_room(purpose: str, nbytes: int, code_bytes: int = 0) -> None:
 class HostBuffer:
     """A buffer in host memory: so many bytes at an address, which stay valid while `owner` lives."""
 
-    __slots__ = ("address", "nbytes", "owner")
+    __slots__ = ("__weakref__", "address", "nbytes", "owner")
 
     def __init__(self, address: int, nbytes: int, owner: object) -> None:
         self.address, self.nbytes, self.owner = address, nbytes, owner

@@ -39,7 +39,7 @@ class _ClusterTooLargeError(DeviceError):
 class CudaBuffer:
     """Device memory from a `cupy.cuda.MemoryPointer` on."""
 
-    __slots__ = ("address", "nbytes", "pointer")
+    __slots__ = ("__weakref__", "address", "nbytes", "pointer")
 
     def __init__(self, pointer: Any, nbytes: int) -> None:
         self.address: int = pointer.ptr

@@ -1,5 +1,7 @@
 """A replay does what the recorded work would do on other buffers, or says that it cannot."""
 
+import weakref
+
 import numpy as np
 import pytest
 
@@ -65,15 +67,29 @@ def test_a_replay_stops_where_the_data_would_take_another_road(needs, backend):
     assert recording.replay(routine.prepared(lower, b)[1])
 
 
-def test_transfers_and_large_temporaries_leave_no_tape(needs, backend, monkeypatch):
+def test_transfers_leave_no_tape(needs, backend):
     device = needs(backend)
     if not device.replays:
         pytest.skip("it does not replay")
     executor, view = Executor(device), host.from_numpy(np.ones(9, "f4"))
     assert device.holds(view.memory) or tape.record([], lambda: executor.fetch(view)) is None
-    monkeypatch.setattr(tape, "_MOST_BYTES", 100)
-    assert tape.record([], lambda: device.allocate(100)) is not None
-    assert tape.record([], lambda: [device.allocate(60), device.allocate(60)]) is None
+
+
+def test_a_replay_frees_large_temporaries_as_it_goes():
+    class Large:
+        nbytes = 1 << 30
+
+        def __init__(self):
+            alive.add(self)
+            counts.append(len(alive))
+
+    def work():
+        for _ in range(5):
+            tape.perform(alive.__contains__, tape.produce(Large))
+
+    alive, counts = weakref.WeakSet(), []
+    assert tape.record([], work).replay([])
+    assert counts == [1] * 10
 
 
 def test_a_replay_without_room_says_so():

@@ -4,16 +4,18 @@ A device that `replays` does all that it does through `perform` and `produce`, a
 """
 
 import threading
+import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from tilecli.errors import DeviceMemoryError
 
 Result = TypeVar("Result")
 
-# A replay holds all its temporaries at once.
-_MOST_BYTES = 256 << 20
-_NEW_BUFFER = object()
+# A replay holds this much of its temporaries to its end. It frees further ones where the recorded run did.
+_MOST_HELD_BYTES = 256 << 20
+_NEW_BUFFER, _FREED = object(), object()
 
 
 class _Entry(NamedTuple):
@@ -35,6 +37,9 @@ class Tape(NamedTuple):
         buffers, count = [*given, *self.persistent], len(given)
         try:
             for action, slots, outcome in self.entries:
+                if outcome is _FREED:
+                    buffers[slots[0]] = result = None
+                    continue
                 result = action(*[buffers[slot] for slot in slots])
                 if outcome is _NEW_BUFFER:
                     buffers.insert(count, result)
@@ -49,8 +54,8 @@ class Tape(NamedTuple):
 class _Recorder:
     def __init__(self, given: Sequence[Any]) -> None:
         self.tape = Tape([], [])
-        # They are held so that no other takes their identity.
-        self._buffers, self._produced = list(given), 0
+        # For each slot, its buffer or a weak reference to it, so that no other buffer is taken for it.
+        self.buffers, self._produced = list(given), 0
         self._slots = {id(buffer): slot for slot, buffer in enumerate(given)}
 
     def note(self, action: Callable[..., object], buffers: Sequence[Any], outcome: object) -> None:
@@ -61,12 +66,19 @@ class _Recorder:
         self.tape.entries.append(_Entry(action, [self._slots[id(buffer)] for buffer in buffers], outcome))
 
     def note_new(self, action: Callable[[], object], buffer: Any) -> None:
-        self._slots[id(buffer)] = len(self._buffers)
-        self._buffers.append(buffer)
+        slot = self._slots[id(buffer)] = len(self.buffers)
         self.tape.entries.append(_Entry(action, [], _NEW_BUFFER))
         self._produced += buffer.nbytes
-        if self._produced > _MOST_BYTES:
+        if self._produced <= _MOST_HELD_BYTES:
+            self.buffers.append(buffer)
+        elif hasattr(buffer, "__weakref__"):
+            self.buffers.append(weakref.ref(buffer, partial(self._note_freed, id(buffer), slot)))
+        else:
             spoil()
+
+    def _note_freed(self, identity: int, slot: int, reference: object) -> None:
+        self._slots.pop(identity, None)
+        self.tape.entries.append(_Entry(object, [slot], _FREED))
 
 
 class _State(threading.local):
@@ -78,12 +90,13 @@ _state = _State()
 
 def record(given: Sequence[Any], work: Callable[[], object]) -> Tape | None:
     """Runs `work`; None if some of it could not be noted. One that reads flags must leave its inputs as they are."""
-    _state.recorder = _Recorder(given)
+    recorder = _state.recorder = _Recorder(given)
     try:
         work()
         return _state.recorder.tape if _state.recorder else None
     finally:
         spoil()
+        recorder.buffers.clear()
 
 
 def spoil() -> None:
