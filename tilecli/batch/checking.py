@@ -21,7 +21,15 @@ from tilecli.files import Destination
 from tilecli.files.atomic import Target, inherited_descriptor
 from tilecli.files.sources import DiskFile
 from tilecli.files.spelling import split_operand, split_output, split_type
-from tilecli.jobs.requests import READ_PATH, files_named, make_request, path_options, tool_arguments
+from tilecli.jobs.requests import (
+    READ_PATH,
+    Request,
+    files_named,
+    make_request,
+    output_spellings,
+    path_options,
+    tool_arguments,
+)
 from tilecli.jobs.running import Session
 from tilecli.views import View
 
@@ -79,7 +87,9 @@ class _Checker:
         for entry, on_disk in zip(self._batch.entries, existing, strict=True):
             self._entry_start, matched = len(self._tasks), []
             if entry.each:
-                planned = (task.output for task in self._tasks if task.output and task.writes)
+                planned = (
+                    each.output for task in self._tasks for each in task.with_saves if each.output and each.writes
+                )
                 paths = (split_output(output, self._folder)[0] for output in planned)
                 relative = map(self._relative, paths)
                 matched = sweeps.matching_files(self._batch, entry.each, self._folder, on_disk, relative)
@@ -93,10 +103,11 @@ class _Checker:
                     task = self._add(expanded)
                 except TileError as error:
                     raise expanded.placed(self._batch, error, self._culprit) from None
-                if entry.each and task.writes and "output" in task.job.arguments:
-                    task.sweep = digest(task.job.command, expanded.file)
-                    task.passed_over = self._passed_over.get(task.writes, "")
-                    task.is_own_match = bool(task.passed_over) or sweeps.matches(entry.each, task.writes.spelling)
+                for writer in task.with_saves if "output" in task.job.arguments else task.saves:
+                    if entry.each and (file := writer.writes):
+                        writer.sweep = digest(task.job.command, expanded.file)
+                        writer.passed_over = self._passed_over.get(file, "")
+                        writer.is_own_match = bool(writer.passed_over) or sweeps.matches(entry.each, file.spelling)
         return self._tasks
 
     def _relative(self, path: str) -> str:
@@ -120,7 +131,7 @@ class _Checker:
         inputs = [self._file(os.path.join(self._folder, job.file)) for job in jobs]
         outputs: dict[File, set[File]] = {file: set() for file in inputs}
         for job, file in zip(jobs, inputs, strict=True):
-            if "\0" not in (spelling := job.job.arguments.get("output", "\0")):
+            for spelling in filter(lambda text: "\0" not in text, output_spellings(job.job.arguments)):
                 output = self._file(split_output(spelling, self._folder)[0])
                 if output in outputs and output is not file:
                     outputs[file].add(output)
@@ -157,6 +168,7 @@ class _Checker:
             elif request.destination:
                 self._culprit = "output"
                 self._write(task, task.job.arguments["output"], request.destination.path)
+            self._add_saves(task, request)
         else:
             command.validate(task.job.arguments)
             tool_arguments(command, task.job.arguments, opener, self._folder)
@@ -165,6 +177,26 @@ class _Checker:
         self._name(task)
         self._tasks.append(task)
         return task
+
+    def _add_saves(self, task: Task, request: Request) -> None:
+        """Gives each further file a task, and each task the members of its file."""
+        self._culprit, spellings = "save", dict(task.job.arguments.get("save", ()))
+        writers = {self._file(task.path): task} if task.path else {}
+        if task.result and task.output:
+            task.members[Destination.parse(task.output, self._folder).member] = task.result
+        for index, destination in enumerate(request.destinations[1:], 1):
+            assert destination
+            node, file = request.outputs[index], self._file(destination.path)
+            view = View.dense(_UNMADE, node.dtype, node.shape)
+            if file not in writers:
+                writers[file] = replace(task, result=view, writes=None, saves=[], saved_by=task, members={})
+                self._write(writers[file], spellings[request.program.names[index]], destination.path)
+                task.saves.append(writers[file])
+            elif writers[file] is task and request.destination:  # `$name` must say which member it is
+                path = split_output(task.output or "", self._folder)[0]
+                task.output = f"{self._relative(path)}:{request.destination.member}"
+            writers[file].members[destination.member], writers[file].last_output = view, index
+            task.work += view.nbytes
 
     def _name(self, task: Task) -> None:
         if task.name:
@@ -231,10 +263,16 @@ class _Checker:
 
     def _future_operand(self, task: Task, spelling: str, producer: Task, rest: str) -> View:
         member, retyping = split_type(rest)
-        view = self._link(task, spelling, producer, needs_file=retyping is not None)
+        is_shared = len(producer.members) > 1
+        view = self._link(task, spelling, producer, needs_file=bool(retyping or is_shared or producer.saved_by))
         destination = Destination.parse(producer.output or "", self._folder)
-        if member is not None and (destination.form == "npy" or member != destination.member):
-            raise InputError(f"`{destination.path}` will have no member `{member}`", f"name it as `{producer.output}`")
+        if member is None and is_shared:
+            hint = f"add one of {', '.join(f'`:{name}`' for name in producer.members)} to its name"
+            raise InputError(f"`{destination.path}` will have several members", hint)
+        if member is not None and (destination.form == "npy" or member not in producer.members):
+            hint = suggestion(member, producer.members) if is_shared else f"name it as `{producer.output}`"
+            raise InputError(f"`{destination.path}` will have no member `{member}`", hint)
+        view = view if member is None else producer.members[member]
         if retyping and (retyping.shape is not None or retyping.dtype.size != view.dtype.size):
             message = f"`{destination.path}` will be a {view.dtype.name} array, which `{rest}` does not fit"
             raise InputError(message, "`@` reads the same bits as another type of the same width")
@@ -272,7 +310,7 @@ class _Checker:
                 ', as in "out/{stem}-{dtype}.npy"' if other.index >= self._entry_start else ""
             )
             if split_output(spelling, self._folder)[1]:
-                hint = "a job writes an archive whole, with one member, so give each its own file"
+                hint = "a job writes an archive whole, so give each its own file"
             raise InputError(f"`{spelling}` is also the output of job `{other.label}`, at {other.place}", hint)
         self._claim_folders(task, spelling, file)
         task.output, task.path = spelling, path
@@ -308,7 +346,7 @@ class _Checker:
 
     def _claim(self, task: Task, file: File) -> None:
         task.writes = file
-        task.after += [reader for reader in file.readers if reader is not task]
+        task.after += [reader for reader in file.readers if reader is not task.runner]
         file.writers.append(task)
         file.readers = []
 

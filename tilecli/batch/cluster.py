@@ -81,7 +81,7 @@ class _Run:
         self._finished = queue.SimpleQueue[Bundle]()
         self._ready: list[tuple[int, Task]] = []
         due = set(log.due)
-        self._order = graphlib.TopologicalSorter({s: due.intersection((*s.producers, *s.after)) for s in log.due})
+        self._order = graphlib.TopologicalSorter({s: due.intersection(s.prerequisites) for s in log.due})
         self._order.prepare()
 
     def to_the_end(self) -> None:
@@ -107,7 +107,7 @@ class _Run:
     def _next(self) -> Task | None:
         """The next task to submit. As in one process, no file is written past a comparison that may yet fail."""
         task = self._ready[0][1] if self._ready else None
-        is_gated = task and task.output and self._gates and next(iter(self._gates)).index < task.index
+        is_gated = task and task.has_output and self._gates and next(iter(self._gates)).index < task.index
         return None if is_gated else task
 
     def _bundle(self, most: int) -> Bundle:

@@ -163,10 +163,11 @@ def check_workers(client: Any, tasks: Iterable[Task]) -> None:
         version = import_module("tilecli").__version__ if util.find_spec("tilecli") else None
         return dask_worker.name, version, [path for path in paths if not exists(path)]
 
+    written = {os.path.dirname(each.writes.real_path) for task in tasks for each in task.with_saves if each.writes}
     inputs = {os.path.dirname(r.file.real_path): r.file.real_path for s in tasks for r in s.reads if r.version == 0}
     shown = {path: path for path in inputs.values()}
     with ExitStack() as markers:
-        for folder in {_nearest_folder(f) for f in {os.path.dirname(s.writes.real_path) for s in tasks if s.writes}}:
+        for folder in set(map(_nearest_folder, written)):
             with suppress(OSError):
                 marker = markers.enter_context(
                     tempfile.NamedTemporaryFile(dir=folder, prefix=".tilecli-", suffix=".tmp")

@@ -188,7 +188,7 @@ class History:
         version = self.planned[task]
         destroys_input = task.writes.is_input or version.writes > 1
         needs_checksum = destroys_input or task.is_own_match or task in self._unrepeatable
-        return Journal(self._ledgers[task.writes], version, destroys_input, needs_checksum)
+        return Journal(self._ledgers[task.writes], version, destroys_input, needs_checksum, task.last_output)
 
     def begin_run(self) -> None:
         """Stores what a later --resume must know of this run even if no job finishes."""

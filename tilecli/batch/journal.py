@@ -6,6 +6,7 @@ comes, the file's own bytes then tell which of them it holds.
 """
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -29,6 +30,8 @@ class Journal:
     destroys_input: bool
     # Whether the result must be recognised in a copy of the project.
     needs_checksum: bool
+    # The index, among the job's outputs, of the last one in this file.
+    last_output: int
 
     def _stored(self) -> list[Version]:
         """The versions that come from the same original file in the same run."""
@@ -46,7 +49,9 @@ class Journal:
         since = stored[signatures.index(own.signature) :]
         return self.ledger.current(since if own.options else since[:1]) is not None
 
-    def before_commit(self, result: View) -> None:
+    def before_commit(self, files: Sequence[View | None]) -> None:
+        if not (self.needs_checksum and (result := files[self.last_output])):
+            return
         if self.is_applied():
             raise InputError("another run has just applied this job", "run one at a time", self.ledger.output)
         with disk_errors("write it", self.ledger.output):

@@ -22,7 +22,8 @@ def dry_run(agenda: Agenda, variables: Mapping[str, Any]) -> Outcome:
     rows = [("line", "job", "result", "")]
     for task in agenda.tasks:
         result = f"{task.result.dtype.name} {task.result.shape}" if task.result else ""
-        fate = f"skipped: {agenda.skipped[task]}" if task in agenda.skipped else f"-> {task.path}" if task.path else ""
+        paths = ", ".join(each.path for each in task.with_saves if each.path)
+        fate = f"skipped: {agenda.skipped[task]}" if task in agenda.skipped else paths and f"-> {paths}"
         rows.append((task.place.rpartition(":")[2], printable(task.label), result, printable(fate)))
     widths = [min(max(map(width, column)), _WIDEST_ALIGNED) for column in zip(*rows, strict=True)]
     lines = [

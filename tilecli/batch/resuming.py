@@ -17,7 +17,8 @@ class Agenda(NamedTuple):
     tasks: list[Task]
     # Why each of these need not run.
     skipped: dict[Task, str]
-    journals: dict[Task, Journal]
+    # For each job, a journal for each of its files.
+    journals: dict[Task, list[Journal]]
     # Records that the run has begun. Nothing is written before it is called.
     begin: Callable[[], None]
 
@@ -46,12 +47,19 @@ def make_agenda(tasks: list[Task], state: State, *, only: str | None, resume: bo
     chosen = selected(tasks, only) if only else tasks
     scope = with_producers(chosen) if only else set(tasks)
     forced = set() if resume else set(chosen)
-    history = History(tasks, scope, forced, state)
-    due = _due(history, scope, forced) if resume or only else scope
+    writers, forced = set(_with_saves(scope)), set(_with_saves(forced))
+    history = History(_with_saves(tasks), writers, forced, state)
+    due = _due(history, writers, forced) if resume or only else scope
     listed = [task for task in tasks if task in scope]
     skipped = {task: _why_skipped(history, task) for task in listed if task not in due}
-    journals = {task: history.journal(task) for task in due if task.writes and task.result}
+    journals = {
+        task: [history.journal(each) for each in task.with_saves if each.writes and each.result] for task in due
+    }
     return Agenda(listed, skipped, journals, history.begin_run)
+
+
+def _with_saves(tasks: Collection[Task]) -> list[Task]:
+    return [each for task in tasks for each in task.with_saves]
 
 
 def _due(history: History, scope: Collection[Task], forced: Collection[Task]) -> set[Task]:
@@ -68,7 +76,7 @@ def _due(history: History, scope: Collection[Task], forced: Collection[Task]) ->
         if task.writes and task.result:
             is_stale = history.planned[task].writes > done.get(task.writes, 0)
             pending += [(task, task not in forced)] if is_stale or task in forced else []
-        elif task in forced or not task.is_used:
+        elif task in forced or not (task.is_used or task.saves):
             pending.append((task, False))
     seen = set[tuple[Task, bool]]()
     while pending:
@@ -81,14 +89,14 @@ def _due(history: History, scope: Collection[Task], forced: Collection[Task]) ->
             if version and file not in history.changed_in_place and done.get(file, 0) > version:
                 done[file] = 0
                 pending += [(writer, True) for writer in file.writers if writer in scope]
-            elif (is_saved or task.writes is file) and is_lost(file, version):
+            elif (is_saved or any(each.writes is file for each in task.runner.with_saves)) and is_lost(file, version):
                 raise _lost_input(task, file.writers[version])
-    return {task for task, _ in seen}
+    return {task.runner for task, _ in seen}
 
 
 def _why_skipped(history: History, task: Task) -> str:
     if not task.writes:
-        return "the jobs that take its result are up to date"
+        return "up to date" if task.saves else "the jobs that take its result are up to date"
     if task.writes not in history.changed_in_place:
         return "up to date"
     found = history.found[task.writes]

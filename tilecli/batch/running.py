@@ -1,7 +1,7 @@
 """Runs a batch's jobs, and collects their records in the file's order."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -37,24 +37,30 @@ class WorkItem(NamedTuple):
     job: Job
     # The files of the `$name` operands that have one.
     spellings: dict[str, str]
-    journal: Journal | None
+    journals: list[Journal]
     keeps_result: bool
     shows: bool
 
     def perform(self, views: Mapping[str, View], **session: Any) -> Outcome:
-        journal = self.journal
+        def before_commit(files: Sequence[View | None]) -> None:
+            for journal in self.journals:
+                journal.before_commit(files)
+
         try:
-            if journal and journal.is_applied():
+            if any(journal.is_applied() for journal in self.journals):
                 return Outcome([Record(self.job.command, self.job.name, message="an earlier attempt had applied it")])
         except TileError as error:
             return Outcome([Record(self.job.command, self.job.name).fail(error)])
-        hook = (lambda files: journal.before_commit(files[0])) if journal and journal.needs_checksum else None
         stand_ins = {**self.spellings, **views}
         wanted = _BatchSession(
-            keeps_results=self.keeps_result, previews=self.shows, before_commit=hook, stand_ins=stand_ins, **session
+            keeps_results=self.keeps_result,
+            previews=self.shows,
+            before_commit=before_commit,
+            stand_ins=stand_ins,
+            **session,
         )
         outcome = run_job(self.job, wanted)
-        if journal and not outcome.exit_code:
+        for journal in () if outcome.exit_code else self.journals:
             journal.after_commit()
         if not (self.shows or outcome.exit_code):
             outcome.display = None
@@ -70,7 +76,7 @@ class RunLog:
         self._outcomes = {task: Outcome([task.skipped(reason)]) for task, reason in agenda.skipped.items()}
         self._missing: set[Task] = set()
         self._first_failure: Task | None = None
-        showing = {task for task in self.due if not (task.result and (task.output or task.is_used))}
+        showing = {task for task in self.due if not (task.result and (task.has_output or task.is_used))}
         self._showing = showing if session.previews and len(showing) <= _MOST_DISPLAYS else set()
 
     def work_item(self, task: Task, *, keeps_result: bool) -> WorkItem:
@@ -78,12 +84,12 @@ class RunLog:
         spellings = {
             name: link.producer.output for name, link in links if link.producer.output and name.startswith("$")
         }
-        return WorkItem(task.job, spellings, self.agenda.journals.get(task), keeps_result, task in self._showing)
+        return WorkItem(task.job, spellings, self.agenda.journals[task], keeps_result, task in self._showing)
 
     def may_start(self, task: Task) -> bool:
         """Whether a job may run, after the failures so far. One that may not is recorded as skipped."""
         # A file is not replaced while an operation that failed has yet to read it.
-        if any(other in self._missing and other.result for other in (*task.producers, *task.after)):
+        if any(other in self._missing and other.result for other in task.prerequisites):
             reason = "a job that it depends on did not succeed"
         elif self._first_failure and self._first_failure.index < task.index and not self.keeps_going:
             reason = "an earlier job failed; --keep-going runs the rest"

@@ -165,7 +165,9 @@ class _Expander(NamedTuple):
         for key, given in (_reaching(common, command, own) | own).items():
             parameter = command.parameters.get(key)
             if parameter or key == "inputs":
-                is_path = parameter is None or parameter.type.is_operand or parameter.type in (PATH, READ_PATH)
+                is_path = (
+                    key == "save" or not parameter or parameter.type.is_operand or parameter.type in (PATH, READ_PATH)
+                )
                 if parameter and parameter.type == PATH and "${" in str(given.value):
                     hint = 'a template has no `$` and single braces, as in "out/{stem}.npy"'
                     raise self.batch.error(given.line, f"`{key}` has a variable in another tool's spelling", hint)

@@ -39,7 +39,10 @@ class Link(NamedTuple):
 
 @dataclass(eq=False, slots=True, repr=False)
 class Task:
-    """One job as a node of the batch's dependency graph."""
+    """One job as a node of the batch's dependency graph. It writes at most one file.
+
+    Each further file of a job has a task of its own among the job's `saves`, which never runs by itself.
+    """
 
     index: int
     job: Job
@@ -68,6 +71,29 @@ class Task:
     is_own_match: bool = False
     # The name under which `each` found its output and left it out, taking it for the result of an earlier run.
     passed_over: str = ""
+    saves: list["Task"] = field(default_factory=list)
+    # For one of `saves`, the task that runs its job.
+    saved_by: "Task | None" = None
+    # The arrays in its file by their members' names, and the index of the last among its job's outputs.
+    members: dict[str, View] = field(default_factory=dict)
+    last_output: int = 0
+
+    @property
+    def runner(self) -> "Task":
+        return self.saved_by or self
+
+    @property
+    def with_saves(self) -> list["Task"]:
+        return [self, *self.saves]
+
+    @property
+    def has_output(self) -> bool:
+        return bool(self.output or self.saves)
+
+    @property
+    def prerequisites(self) -> list["Task"]:
+        """The jobs that must be over before it starts."""
+        return [task.runner for task in (*self.producers, *self.after)]
 
     @property
     def producers(self) -> list["Task"]:
@@ -92,7 +118,7 @@ def with_producers(tasks: list[Task]) -> set[Task]:
     """These tasks, and all whose results they take, directly or not."""
     found, pending = set(tasks), list(tasks)
     while pending:
-        new = set(pending.pop().producers) - found
+        new = {producer.runner for producer in pending.pop().producers} - found
         found |= new
         pending += new
     return found

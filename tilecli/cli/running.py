@@ -10,7 +10,7 @@ from tilecli.cli.invocation import Invocation, Presentation
 from tilecli.cli.progress import ProgressBar
 from tilecli.errors import TileError, as_tile_error
 from tilecli.files.atomic import inherited_descriptor
-from tilecli.jobs.requests import files_named
+from tilecli.jobs.requests import files_named, output_spellings
 from tilecli.jobs.running import Job, Session, run_job
 from tilecli.reports.records import Interrupted, InterruptionError, Outcome, Record
 
@@ -87,8 +87,7 @@ def _deliver(invocation: Invocation, outcome: Outcome, reports: "Reports | None"
     arguments = invocation.job.arguments if isinstance(invocation.job, Job) else {}
     with _noting_failure(errors):
         try:
-            paths = [arguments.get("output"), *(path for _, path in arguments.get("save", ()))]
-            _print(outcome, invocation.presentation, any(inherited_descriptor(path or "") == 1 for path in paths))
+            _print(outcome, invocation.presentation, 1 in map(inherited_descriptor, output_spellings(arguments)))
         except terminal.ClosedPipeError:
             # The reader has seen all that it wants. That matters only if a preview was all that the job had to give.
             only_previews = invocation.command.is_operation and not arguments.get("check")

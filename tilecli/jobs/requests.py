@@ -158,6 +158,11 @@ def files_named(word: str, folder: str = "") -> list[str]:
     return [operand_path(text, folder) for text in {word, word.partition("=")[2]} if text and "\0" not in text]
 
 
+def output_spellings(arguments: Mapping[str, Any]) -> list[str]:
+    """Returns the files that a job's options say to write, as they are spelt."""
+    return [text for text in (arguments.get("output"), *(path for _, path in arguments.get("save", ()))) if text]
+
+
 def path_options(command: Command, arguments: Mapping[str, Any]) -> dict[str, str]:
     """Those of a tool's arguments that name a file which is no array."""
     return {
