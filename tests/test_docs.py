@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,14 @@ def test_examples_run(cli, page):
                     cli.run(*words[1:])
         elif named := re.match(r"# (\S+\.yaml)\n", text):
             Path(named[1]).write_text(text)
+
+
+def test_the_guide_lists_the_modules_that_backends_may_import():
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+    allowed = {rule.removeprefix("** -> ") for contract in contracts for rule in contract.get("ignored_imports", ())}
+    assert (
+        set(re.findall(r"`(tilecli\.[\w.*]+)`", PLUGIN_GUIDE.read_text().partition("### Public modules")[2])) == allowed
+    )
 
 
 def test_links_lead_somewhere():

@@ -30,8 +30,8 @@ class CpuDevice(Device):
         self.workers = threads.core_count()
         # Small chunks stay in a core's cache, but more than eight threads would queue for the GIL between them.
         self.chunk_bytes = (3 if self.workers <= 8 else 6) << 20
-        self._jit, self._pool = jit or Jit(), Pool()
-        self._threads = ThreadPool(self._jit, self.workers)
+        self.jit, self._pool = jit or Jit(), Pool()
+        self.threads = ThreadPool(self.jit, self.workers)
 
     def allocate(self, nbytes: int) -> HostBuffer:
         return tape.produce(partial(self._pool.allocate, nbytes))
@@ -53,7 +53,7 @@ class CpuDevice(Device):
 
     def _plan(self, kernel: Kernel, views: Sequence[View]) -> Launch:
         return plan_launch(
-            kernel, Geometry(views[0].shape, tuple([view.strides for view in views])), self._jit.processor
+            kernel, Geometry(views[0].shape, tuple([view.strides for view in views])), self.jit.processor
         )
 
     def source(self, kernel: Kernel, views: Sequence[View]) -> str:
@@ -65,7 +65,7 @@ class CpuDevice(Device):
         nbytes = views[0].size * sum(
             [view.dtype.size for view in views if view.memory is not None and any(view.strides)]
         )
-        function = self._threads.sharing(self._jit.function(launch.source), units, nbytes)
+        function = self.threads.sharing(self.jit.function(launch.source), units, nbytes)
         offsets = [view.offset * (1 if view.memory is None else view.dtype.size) for view in views]
         ports = [port for port, view in enumerate(views) if view.memory is not None]
         job, arguments = slots.unfilled(scalars)

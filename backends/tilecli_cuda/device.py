@@ -138,7 +138,7 @@ class CudaDevice(GpuDevice):
             runtime.memcpyAsync(target, source, nbytes, direction, self._thread.stream.ptr)
             self._thread.stream.synchronize()
 
-    def build(self, source: Source, buffers: int, word_bytes: int) -> Any:
+    def build(self, source: Source, buffers: int, argument_bytes: int) -> Any:
         cubin = compile_source(source.text, "90a" if self.capability == 90 else str(self.capability))
         with self.selected:
             module = cupy.cuda.Module()
@@ -154,9 +154,9 @@ class CudaDevice(GpuDevice):
                 self._resident_clusters[source] = count or self.processors
         return function
 
-    def resident_clusters(self, source: Source, buffers: int, word_bytes: int) -> int:
+    def resident_clusters(self, source: Source, buffers: int, argument_bytes: int) -> int:
         """How many of the kernel's clusters run at once. A cluster cannot span two groups of multiprocessors."""
-        self.built(source, buffers, word_bytes)
+        self.built(source, buffers, argument_bytes)
         return self._resident_clusters[source]
 
     def run(self, kernel: Kernel, views: Sequence[View], scalars: Sequence[float] = ()) -> None:
@@ -166,17 +166,26 @@ class CudaDevice(GpuDevice):
             self.target = self.target._replace(dialect=replace(self.target.dialect, clusters=False))
             super().run(kernel, views, scalars)
 
-    def launcher(self, source: Source, groups: int, buffers: int, word_bytes: int) -> Callable[..., None]:
+    def launcher(self, source: Source, groups: int, buffers: int, argument_bytes: int) -> Callable[..., None]:
         """Through the driver, with its parameters laid out once: CuPy's call takes twice as long."""
-        layout, filling = struct.Struct(f"{buffers}Q{word_bytes}s"), threading.Lock()
+        layout, filling = struct.Struct(f"{buffers}Q{argument_bytes}s"), threading.Lock()
         values = ctypes.create_string_buffer(layout.size)
         first = ctypes.addressof(values)
         parameters = (ctypes.c_size_t * (buffers + 1))(*range(first, first + 8 * buffers + 1, 8))
-        shape = self.built(source, buffers, word_bytes).ptr, groups, 1, 1, source.threads, 1, 1, source.dynamic_shared
+        shape = (
+            self.built(source, buffers, argument_bytes).ptr,
+            groups,
+            1,
+            1,
+            source.threads,
+            1,
+            1,
+            source.dynamic_shared,
+        )
 
-        def start(words: bytes, *buffers: CudaBuffer) -> None:
+        def start(arguments: bytes, *buffers: CudaBuffer) -> None:
             with filling, self.selected:
-                layout.pack_into(values, 0, *[buffer.address for buffer in buffers], words)
+                layout.pack_into(values, 0, *[buffer.address for buffer in buffers], arguments)
                 driver.launchKernel(*shape, cupy.cuda.get_current_stream().ptr, ctypes.addressof(parameters), 0)
 
         return start

@@ -67,7 +67,7 @@ class OpenClDevice(GpuDevice):
             threads = min(device.max_work_group_size, device.max_work_item_sizes[0])
             # The skeletons divide their tiles among a power of two of threads.
             self.target = Target(dialect, 1 << threads.bit_length() - 1, device.local_mem_size)
-            self._argument_bytes: int = device.max_parameter_size
+            self._most_argument_bytes: int = device.max_parameter_size
         probes.check_arithmetic(self)
 
     def _ptx_capability(self, device: cl.Device) -> int | None:
@@ -123,24 +123,26 @@ class OpenClDevice(GpuDevice):
         with self._turn, self._translated:
             cl.enqueue_fill_buffer(self.queue, buffer.handle, np.zeros(1, np.uint8), 0, nbytes)
 
-    def _takes_by_value(self, buffers: int, word_bytes: int) -> bool:
+    def _takes_by_value(self, buffers: int, argument_bytes: int) -> bool:
         """Whether the struct fits among a kernel's arguments, for which OpenCL promises only 1 KiB."""
-        return 8 * buffers + word_bytes <= self._argument_bytes
+        return 8 * buffers + argument_bytes <= self._most_argument_bytes
 
-    def build(self, source: Source, buffers: int, word_bytes: int) -> cl.Kernel:
-        if 8 * (buffers + 1) > self._argument_bytes:
-            message = f"{self.info.name} passes a kernel at most {self._argument_bytes // 8 - 1} arrays, not {buffers}"
+    def build(self, source: Source, buffers: int, argument_bytes: int) -> cl.Kernel:
+        if 8 * (buffers + 1) > self._most_argument_bytes:
+            message = (
+                f"{self.info.name} passes a kernel at most {self._most_argument_bytes // 8 - 1} arrays, not {buffers}"
+            )
             raise DeviceError(message, "split the expression, or use --backend cpu")
-        by_value = self._takes_by_value(buffers, word_bytes)
+        by_value = self._takes_by_value(buffers, argument_bytes)
         text = source.text if by_value else source.text.replace(*_STRUCT_IN_A_BUFFER)
         kernel = compiler.build(self.queue.context, source._replace(text=text))
         # Without the types, PyOpenCL takes 10 µs to find them at each launch.
-        kernel.set_arg_types([*[None] * buffers, np.dtype(f"V{word_bytes}") if by_value else None])
+        kernel.set_arg_types([*[None] * buffers, np.dtype(f"V{argument_bytes}") if by_value else None])
         return kernel
 
-    def launcher(self, source: Source, groups: int, buffers: int, word_bytes: int) -> Callable[..., None]:
-        kernel, sizes = self.built(source, buffers, word_bytes), ((groups * source.threads,), (source.threads,))
-        by_value = self._takes_by_value(buffers, word_bytes)
+    def launcher(self, source: Source, groups: int, buffers: int, argument_bytes: int) -> Callable[..., None]:
+        kernel, sizes = self.built(source, buffers, argument_bytes), ((groups * source.threads,), (source.threads,))
+        by_value = self._takes_by_value(buffers, argument_bytes)
 
         def start(arguments: bytes, *buffers: OpenClBuffer) -> None:
             with self._turn, self._translated:

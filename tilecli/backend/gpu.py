@@ -30,27 +30,29 @@ class GpuDevice(Device):
         self._building: dict[Source, threading.Lock] = {}
 
     @abstractmethod
-    def build(self, source: Source, buffers: int, word_bytes: int) -> Any:
+    def build(self, source: Source, buffers: int, argument_bytes: int) -> Any:
         """Compiles a kernel that takes so many buffers, and a struct of so many bytes."""
 
-    def built(self, source: Source, buffers: int, word_bytes: int) -> Any:
+    def built(self, source: Source, buffers: int, argument_bytes: int) -> Any:
         """Each source is built once, and different ones side by side."""
         if source not in self._kernels:
             with clock.stage("compile"), self._building.setdefault(source, threading.Lock()):
                 if source not in self._kernels:
-                    self._kernels[source] = self.build(source, buffers, word_bytes)
+                    self._kernels[source] = self.build(source, buffers, argument_bytes)
         return self._kernels[source]
 
     @abstractmethod
-    def launcher(self, source: Source, groups: int, buffers: int, word_bytes: int) -> Callable[..., None]:
+    def launcher(self, source: Source, groups: int, buffers: int, argument_bytes: int) -> Callable[..., None]:
         """A function that takes the struct's bytes, then the buffers, and starts what `built` gives."""
 
-    def launching(self, source: Source, groups: int, buffers: Sequence[Any], words: bytes) -> Callable[[], None]:
+    def launching(self, source: Source, groups: int, buffers: Sequence[Any], arguments: bytes) -> Callable[[], None]:
         """A launch, ready to start."""
-        return partial(tape.perform, partial(self.launcher(source, groups, len(buffers), len(words)), words), *buffers)
+        return partial(
+            tape.perform, partial(self.launcher(source, groups, len(buffers), len(arguments)), arguments), *buffers
+        )
 
-    def launch(self, source: Source, groups: int, buffers: Sequence[Any], words: bytes) -> None:
-        self.launching(source, groups, buffers, words)()
+    def launch(self, source: Source, groups: int, buffers: Sequence[Any], arguments: bytes) -> None:
+        self.launching(source, groups, buffers, arguments)()
 
     def _plan(self, kernel: Kernel, views: Sequence[View]) -> tuple[Launch, list[int]]:
         starts = [view.offset * (1 if view.memory is None else view.dtype.size) for view in views]
@@ -67,6 +69,6 @@ class GpuDevice(Device):
     def run(self, kernel: Kernel, views: Sequence[View], scalars: Sequence[float] = ()) -> None:
         launch, starts = self._plan(kernel, views)
         buffers = [view.memory for view in views if view.memory is not None]
-        pack, fixed, (job, arguments) = launch.varying.pack, launch.fixed, slots.unfilled(scalars)
+        pack, fixed, (job, filled) = launch.varying.pack, launch.fixed, slots.unfilled(scalars)
         start = self.launcher(launch.source, launch.groups, len(buffers), launch.varying.size + len(fixed))
-        tape.perform(lambda job, *buffers: start(pack(*starts, *arguments(job)) + fixed, *buffers), job, *buffers)
+        tape.perform(lambda job, *buffers: start(pack(*starts, *filled(job)) + fixed, *buffers), job, *buffers)

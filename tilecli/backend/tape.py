@@ -1,6 +1,7 @@
-"""Notes what a job asks of its device, so that the same job on other buffers needs no planning.
+"""Captures a job's launches on a tape, so that the same job on other buffers needs no planning.
 
-A device that `replays` does all that it does through `perform` and `produce`, and calls `spoil` for anything else.
+A device that `replays` does all that it does through `perform` and `produce`, and calls `spoil`, which aborts the
+capture, for anything else.
 """
 
 import threading
@@ -26,14 +27,14 @@ class _Entry(NamedTuple):
 
 
 class Tape(NamedTuple):
-    """Slots count the given buffers and then the produced ones; negative ones are those in `persistent`."""
+    """A list of captured calls. Slots count the given buffers and then the new ones; negative ones are `persistent`."""
 
     entries: list[_Entry]
     # Buffers that outlive the job, such as tables.
     persistent: list[Any]
 
     def replay(self, given: Sequence[Any]) -> bool:
-        """On buffers laid out and aligned as those recorded. If it returns False, the job must run as usual."""
+        """Repeats the work on buffers laid out and aligned as before. After False, the job must run as usual."""
         buffers, count = [*given, *self.persistent], len(given)
         try:
             for action, slots, outcome in self.entries:
@@ -89,7 +90,7 @@ _state = _State()
 
 
 def record(given: Sequence[Any], work: Callable[[], object]) -> Tape | None:
-    """Runs `work`; None if some of it could not be noted. One that reads flags must leave its inputs as they are."""
+    """Runs `work` and returns its tape, or None if it was aborted. Work that reads flags must not change its inputs."""
     recorder = _state.recorder = _Recorder(given)
     try:
         work()
@@ -100,12 +101,12 @@ def record(given: Sequence[Any], work: Callable[[], object]) -> Tape | None:
 
 
 def spoil() -> None:
-    """Ends this thread's recording, if there is one, without a tape."""
+    """Aborts this thread's capture, if there is one."""
     _state.recorder = None
 
 
 def perform(action: Callable[..., Result], *buffers: Any) -> Result:
-    """`action(*buffers)`, which refers to no other buffer of the job. What it calls is not noted again."""
+    """Calls and captures `action(*buffers)`, which may use no other buffer of the job. Its own calls are not captured."""
     recorder = _state.recorder
     if recorder is None:
         return action(*buffers)
@@ -117,7 +118,7 @@ def perform(action: Callable[..., Result], *buffers: Any) -> Result:
 
 
 def produce(action: Callable[[], Result]) -> Result:
-    """Likewise for an action that returns a new buffer, which has `nbytes`."""
+    """Calls and captures an action that returns a new buffer, which has `nbytes`."""
     recorder = _state.recorder
     if recorder is None:
         return action()

@@ -48,9 +48,9 @@ class _Rehearsal(Executor):
         pieces: Callable[[list[View]], Iterable[list[View]]] = lambda views: [views],
     ) -> list[bool]:
         shape = outputs[-1].shape
-        alarms = [self.temporary(dtypes.BOOL, ()).broadcast(shape) for _ in kernel.outputs[len(outputs) :]]
+        flags = [self.temporary(dtypes.BOOL, ()).broadcast(shape) for _ in kernel.outputs[len(outputs) :]]
         if 0 not in shape:
-            self.sources += [self.device.source(kernel, views) for views in pieces([*inputs, *outputs, *alarms])]
+            self.sources += [self.device.source(kernel, views) for views in pieces([*inputs, *outputs, *flags])]
         return []
 
 

@@ -109,7 +109,7 @@ class Fusion:
         self._reads: dict[Placed, Port] = {}
         self._scalars: list[tuple[ir.Type, slots.Scalar]] = []
         self._arguments: dict[tuple[Node, ir.Type], Number] = {}
-        self._alarms: dict[Value, Node] = {}
+        self._flags: dict[Value, Node] = {}
         self._numbers: dict[Placed, Number] = {}
 
     def fuse(self) -> Fused:
@@ -117,19 +117,19 @@ class Fusion:
         exponents = [self._exponents[node] for node in self._own if node in self._exponents]
         roundings = tuple(self._roundings.values())
         overflows = [codecs.overflows(value, each.dtype) for each in roundings for value in each.values]
-        alarms = [*self._alarms, *([reduce(or_, overflows)] if overflows else [])]
+        flags = [*self._flags, *([reduce(or_, overflows)] if overflows else [])]
         kernel = Kernel(
             inputs=tuple(self._reads.values()),
             outputs=(
                 *(self._stored[node] for node in self._own),
                 *(Port(float_format(each.type)) for each in exponents),
-                *[ALARM] * len(alarms),
+                *[ALARM] * len(flags),
             ),
             scalars=tuple(type for type, _ in self._scalars),
-            results=(*results, *((each,) for each in (*exponents, *alarms))),
+            results=(*results, *((each,) for each in (*exponents, *flags))),
         )
         scalars = tuple(value for _, value in self._scalars)
-        return Fused(kernel, tuple(self._reads), scalars, tuple(self._alarms.values()), roundings)
+        return Fused(kernel, tuple(self._reads), scalars, tuple(self._flags.values()), roundings)
 
     def _result(self, root: Placed) -> tuple[Value, ...]:
         """Storing performs a cast; any other node is stored as it is."""
@@ -223,7 +223,7 @@ class Fusion:
         number = self._numbers[placed]
         if node.dtype in (dtypes.I64, dtypes.U64) and node.op == "input":
             number, inexact = exact_f64(parts(number)[0], signed=node.dtype == dtypes.I64)
-            self._alarms[inexact] = node
+            self._flags[inexact] = node
         return from_parts(*(value.to(precision) for value in parts(number)))
 
     def _scalar(self, node: Node, precision: ir.Type) -> Number:

@@ -57,9 +57,9 @@ class _KernelStep(NamedTuple):
         if not any(raised):
             return False
         tape.spoil()  # a replay would take the same flags for a sign that all is well
-        if (alarm := raised.index(True)) == len(self.fused.watched):
+        if (flag := raised.index(True)) == len(self.fused.watched):
             return True
-        place = getattr(stored[self.fused.watched[alarm]].memory, "path", None)
+        place = getattr(stored[self.fused.watched[flag]].memory, "path", None)
         hint = "convert it to floating point first if rounding is acceptable"
         raise InputError("a 64-bit integer is too large for f64 to hold exactly", hint, place)
 

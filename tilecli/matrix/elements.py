@@ -79,7 +79,7 @@ def detect(
 def empty_like(device: Device, model: View, dtype: DType, *, alignment: int = 1) -> View:
     """Separate matrices that run the same way as the model's, in lines of a multiple of `alignment` elements.
 
-    Matrices that the model repeats are kept once.
+    Matrices that the model repeats are stored once.
     """
     if not runs_by_rows(model) and runs_by_rows(model.transposed):
         return empty_like(device, model.transposed, dtype, alignment=alignment).transposed
