@@ -8,7 +8,6 @@ from support import assert_same
 from tilecli import host
 from tilecli.api import interop
 from tilecli.backend import registry
-from tilecli.errors import InputError
 from tilecli_cpu.device import CpuDevice
 
 
@@ -28,7 +27,8 @@ class CardArray:
 
 
 class UnknownArray(CardArray):
-    pass
+    def __array__(self, dtype=None, copy=None):
+        return self.values
 
 
 class CardArrays:
@@ -73,6 +73,5 @@ def test_results_are_of_the_operands_library(tmp_path):
     assert_same(np.load(tmp_path / "z.npy"), 2 * x.values)
 
 
-def test_an_array_that_no_backend_takes_is_refused_by_name():
-    with pytest.raises(InputError, match="UnknownArray"):
-        tilecli.add(UnknownArray(np.ones(3)), 1)
+def test_an_array_that_no_backend_takes_is_left_to_numpy():
+    assert_same(tilecli.add(UnknownArray(np.ones(3)), 1), np.full(3, 2.0))

@@ -10,7 +10,7 @@ from tilecli import files, host
 from tilecli.backend import registry
 from tilecli.backend.protocol import Device, DeviceArrays
 from tilecli.declaration.parameter_types import is_array_type
-from tilecli.errors import DeviceError, InputError, TileError
+from tilecli.errors import InputError, TileError
 from tilecli.views import View
 
 # DLPack's device types for plain and pinned host memory.
@@ -32,34 +32,35 @@ def is_array(value: object) -> bool:
 
 
 def on_gpu(value: Any) -> bool:
-    if type(value) is np.ndarray or not hasattr(value, "__dlpack_device__"):
-        return False
-    return type(value) in libraries or value.__dlpack_device__()[0] not in _DLPACK_HOST
+    """Tells whether a value is a device array that a backend takes."""
+    return type(value) in libraries or (type(value) is not np.ndarray and _find_library(value, []))
 
 
 def owner(array: Any) -> Device:
-    """Returns the device that holds a device array."""
-    backend, locate = libraries.get(type(array)) or _find_library(array)
+    """Returns the device that holds an array for which `on_gpu` holds."""
+    backend, locate = libraries[type(array)]
     return registry.open_device(registry.devices(backend)[locate(array)[0]])
 
 
-def _find_library(array: Any) -> _Library:
-    """Asks each backend's device with the array's DLPack device number whether it takes such arrays."""
-    number, failures = array.__dlpack_device__()[1], []
-    for name in registry.plugins():
+def _find_library(array: Any, failures: list[TileError]) -> bool:
+    """Asks each backend's GPU with the array's DLPack device number whether it takes such arrays."""
+    try:
+        device_type, number = array.__dlpack_device__()
+    except (AttributeError, BufferError, TypeError, ValueError):
+        return False
+    for name in () if device_type in _DLPACK_HOST else registry.plugins():
         try:
             for info in registry.devices(name)[number : number + 1]:
                 if info.is_gpu and (arrays := registry.open_device(info).arrays_like(array)):
-                    return libraries.setdefault(type(array), _Library(name, arrays.locate))
+                    libraries[type(array)] = _Library(name, arrays.locate)
+                    return True
         except TileError as failure:
             failures.append(failure)
-    reasons = "".join(f"; {failure}" for failure in failures)
-    message = f"no backend takes a `{type(array).__module__}.{type(array).__name__}` on a device{reasons}"
-    raise DeviceError(message, failures[0].hint) if failures else InputError(message, "copy it to a NumPy array")
+    return False
 
 
 def _arrays_like(array: Any) -> DeviceArrays:
-    arrays = owner(array).arrays_like(array)
+    arrays = on_gpu(array) and owner(array).arrays_like(array)
     assert arrays
     return arrays
 
@@ -84,7 +85,9 @@ def view_of(operand: Any) -> View:
     try:
         array = np.asarray(operand)
     except (TypeError, ValueError) as error:
-        raise InputError(f"an operand is not an array: {error}", "pass an array, or a file's path") from error
+        _find_library(operand, failures := list[TileError]())
+        reasons = "; ".join(map(str, [error, *failures]))
+        raise InputError(f"an operand is not an array: {reasons}", "pass an array, or a file's path") from error
     return host.from_numpy(array)
 
 

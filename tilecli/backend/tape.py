@@ -106,7 +106,7 @@ def spoil() -> None:
 
 
 def perform(action: Callable[..., Result], *buffers: Any) -> Result:
-    """Calls and captures `action(*buffers)`, which may use no other buffer of the job. Its own calls are not captured."""
+    """Calls and captures `action(*buffers)`, which may use no other buffer of the job, as one entry."""
     recorder = _state.recorder
     if recorder is None:
         return action(*buffers)
