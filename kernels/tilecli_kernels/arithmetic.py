@@ -95,7 +95,7 @@ def fma(a: Number, b: Number, c: Number) -> Number:
 
 
 def fma_for_narrowing(a: Value, b: Value, c: Value) -> Value:
-    """a*b + c such that rounding it to 16 or 8 bits rounds the exact value once; in f64 it is the plain fma."""
+    """Returns a*b + c such that rounding it to a narrow type rounds the exact value once. In f64 it is a plain fma."""
     if a.type == F64:
         return ir.fma(a, b, c)
     return (short_fma_to_odd if _fits_f16(a) and _fits_f16(b) else fma_to_odd)(a, b, c)
@@ -134,7 +134,7 @@ def minimum(a: Value, b: Value) -> Value:
 
 @routine
 def maximum(a: Value, b: Value) -> Value:
-    """As `minimum`, but merging keeps the bits that both have, which could lose a NaN."""
+    """Works as `minimum` does, but merging keeps the bits that both have, which could lose a NaN."""
     merged = select(a > b, a, b).bits & select(b > a, b, a).bits
     return (merged | -(a.is_nan | b.is_nan).to(merged.type)).as_float
 
@@ -148,19 +148,19 @@ def float_format(type: Type) -> DType:
 
 
 def power_of_two(exponent: Value) -> Value:
-    """2**exponent as the float of the integer's width; it must be a normal number."""
+    """Returns 2**exponent as the float of the integer's width; it must be a normal number."""
     form = dtypes.F32 if exponent.type.bits == 32 else dtypes.F64
     return ((exponent + form.bias) << form.fraction_bits).as_float
 
 
 def scale(x: Value, exponent: Value) -> Value:
-    """x * 2**exponent, for exponents of up to twice the normal range."""
+    """Returns x * 2**exponent, for exponents of up to twice the normal range."""
     half = exponent.shift_right_signed(1)
     return x * power_of_two(half) * power_of_two(exponent - half)
 
 
 def normalised(z: Complex) -> tuple[Complex, Value]:
-    """z over a power of two that brings its larger part near 1, and that power's exponent."""
+    """Returns z over a power of two that brings its larger part near 1, and that power's exponent."""
     form = float_format(z.real.type)
     field = at_least(abs(z.real).bits, abs(z.imag).bits) >> form.fraction_bits
     exponent = at_most(at_least(field, 1), 2 * form.bias - 1) - form.bias
@@ -169,7 +169,7 @@ def normalised(z: Complex) -> tuple[Complex, Value]:
 
 
 def magnitude(x: Number) -> Value:
-    """The absolute value. An infinite part makes it infinite, even beside a NaN."""
+    """Returns the absolute value. An infinite part makes it infinite, even beside a NaN."""
     if isinstance(x, Value):
         return abs(x)
     (real, imag), exponent = normalised(x)
@@ -178,7 +178,7 @@ def magnitude(x: Number) -> Value:
 
 
 def _complex_quotient(a: Complex, b: Complex) -> Number:
-    """The textbook formula on normalised operands, so nothing overflows or underflows before the result does."""
+    """Uses the textbook formula on normalised operands, so nothing overflows or underflows before the result does."""
     top, top_exponent = normalised(a)
     bottom, bottom_exponent = normalised(b)
     infinite = [abs(part).equals(math.inf) for part in b]
@@ -192,7 +192,7 @@ def _complex_quotient(a: Complex, b: Complex) -> Number:
 
 
 def exact_f64(integer: Value, *, signed: bool) -> tuple[Value, Value]:
-    """A 64-bit integer as f64, and whether that lost anything. Each half converts exactly."""
+    """Returns a 64-bit integer as f64, and whether that lost anything. Each half converts exactly."""
     high = (integer.shift_right_signed(32) if signed else integer >> 32).to(F64) * 2.0**32
     low = (integer & 0xFFFFFFFF).to(F64)
     total = high + low

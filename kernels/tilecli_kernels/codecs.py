@@ -10,12 +10,12 @@ from tilecli_kernels.ir import BOOL, F32, F64, I16, I32, I64, Type, Value, at_le
 
 
 def raw_type(dtype: DType) -> Type:
-    """The integer that carries one stored part, widened with zeros."""
+    """Returns the integer type that carries one stored part, widened with zeros."""
     return {8: I16, 16: I16, 32: I32, 64: I64}[dtype.part_bits]
 
 
 def carrier(dtype: DType) -> Type:
-    """The type of one decoded part."""
+    """Returns the type of one decoded part."""
     if dtype.is_inexact:
         return F64 if dtype.is_wide else F32
     if dtype == dtypes.BOOL:
@@ -38,7 +38,7 @@ def decode(raw: Value, dtype: DType, *, swapped: bool = False) -> Value:
 
 
 def encode(value: Value, dtype: DType) -> Value:
-    """The bits of a carrier value rounded to nearest even. Every NaN becomes the positive quiet one."""
+    """Returns the bits of a carrier value rounded to nearest even. Every NaN becomes the positive quiet one."""
     if dtype.is_narrow:
         return call(f"encode_{dtype.name}", _NARROW_ENCODERS[dtype], value)
     if dtype.is_inexact:
@@ -103,7 +103,7 @@ def clamp(x: Value, limit: Value) -> Value:
 
 @routine
 def narrow_to_odd(x: Value) -> Value:
-    """f64 to f32, taking the odd neighbour when inexact.
+    """Narrows f64 to f32, taking the odd neighbour when inexact.
 
     A later rounding to at least two bits fewer is then the same as a direct one (Boldo and Melquiond, 2008).
     """
@@ -139,7 +139,7 @@ def _decode_e5m2(raw: Value) -> Value:
 
 
 def _decode_e4m3(raw: Value) -> Value:
-    """Its fields, placed in an f16, give the value over 256, subnormals included."""
+    """An e4m3's fields, placed in an f16, give the value over 256, subnormals included."""
     moved = (raw << 8).shift_right_signed(1) & 0xBFFF
     carry_if_nan = (moved + 0x0080) & 0x4000
     return decode(moved | carry_if_nan, dtypes.F16) * 256.0
@@ -165,7 +165,7 @@ def _encode_f16(x: Value) -> Value:
 
 
 def seven_bits_to_odd(x: Value) -> Value:
-    """Few enough bits to pass through f16 unharmed, and enough for fp8 to round as if directly."""
+    """Keeps few enough bits to pass through f16 unharmed, and enough for fp8 to round as if directly."""
     dropped = (1 << 17) - 1
     return ((x.bits | ((x.bits & dropped) + dropped)) & ~dropped).as_float
 

@@ -15,7 +15,7 @@ _LEAST_TILED_EXTENT = 16
 
 
 class Geometry(NamedTuple):
-    """A shape, and each port's strides in elements."""
+    """A geometry is a shape, and each port's strides in elements."""
 
     shape: tuple[int, ...]
     strides: tuple[Strides, ...]
@@ -28,7 +28,7 @@ class Geometry(NamedTuple):
         return Geometry(tuple(self.shape[a] for a in axes), tuple(tuple(s[a] for a in axes) for s in self.strides))
 
     def merged(self) -> "Geometry":
-        """Without axes of extent 1, and with neighbours joined where every port runs on from one to the next."""
+        """Drops the axes of extent 1, and joins neighbours where every port runs on from one to the next."""
         shape: list[int] = []
         steps: list[Strides] = []
         for extent, step in zip(self.shape, zip(*self.strides, strict=True), strict=True):
@@ -44,23 +44,23 @@ class Geometry(NamedTuple):
         return Geometry(tuple(shape), tuple(zip(*steps, strict=True)))
 
     def inner_step(self, port: int, axis: int = -1) -> int | None:
-        """A port's stride along the last axis, or another, where it is worth compiling for."""
+        """Returns a port's stride along the last axis, or another, where it is worth compiling for."""
         step = self.strides[port][axis]
         return step if step in (0, 1) else None
 
     def is_dense(self, port: int) -> bool:
-        """Whether an element's offset is its index in C order."""
+        """Tells whether an element's offset is its index in C order."""
         return self.strides[port] == tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
 
     @property
     def fits_32_bits(self) -> bool:
-        """With room for a launch's last group to run past the end."""
+        """Whether every offset fits an int, with room for the last thread block to run past the end."""
         spans = (sum(abs(s) * n for s, n in zip(strides, self.shape, strict=True)) for strides in self.strides)
         return max(self.size, *spans) < (1 << 31) - (1 << 20)
 
 
 def in_output_order(kernel: Kernel, given: Geometry) -> Geometry:
-    """A map's axes in the order of its first output."""
+    """Returns a map's geometry with its axes in the order of its first output."""
     in_memory = [index for index, port in enumerate(kernel.ports) if port.role == "memory"]
     lead = next((index for index in in_memory if index >= len(kernel.inputs)), in_memory[0] if in_memory else 0)
     order = sorted(range(len(given.shape)), key=lambda axis: -abs(given.strides[lead][axis]))
@@ -68,7 +68,7 @@ def in_output_order(kernel: Kernel, given: Geometry) -> Geometry:
 
 
 def map_geometry(kernel: Kernel, given: Geometry) -> tuple[Geometry, tuple[int, ...]]:
-    """As `in_output_order`, and the inputs that are contiguous along the last axis but one."""
+    """Returns what `in_output_order` does, and the inputs that are contiguous along the last axis but one."""
     geometry = in_output_order(kernel, given)
     in_memory = [index for index, port in enumerate(kernel.ports) if port.role == "memory"]
     # Short last axes, such as an image's channels, go outside the tiles.
@@ -82,7 +82,7 @@ def map_geometry(kernel: Kernel, given: Geometry) -> tuple[Geometry, tuple[int, 
 
 
 def leading_input(kernel: Kernel, geometry: Geometry) -> int:
-    """The input with the most bytes, whose layout a reduction follows."""
+    """Returns the input with the most bytes, whose layout a reduction follows."""
 
     def nbytes(index: int) -> int:
         extents = (extent for extent, stride in zip(geometry.shape, geometry.strides[index], strict=True) if stride)
@@ -92,7 +92,7 @@ def leading_input(kernel: Kernel, geometry: Geometry) -> int:
 
 
 def row_geometry(kernel: Kernel, given: Geometry) -> Geometry:
-    """For a kernel with reductions: the last axis as it is, after at least one other, in its leading input's order."""
+    """Returns a reduction's geometry: one or more axes in its leading input's order, then the last axis unchanged."""
     *outer, last = range(len(given.shape))
     lead = given.strides[leading_input(kernel, given)]
     rows = given.reordered(sorted(outer, key=lambda axis: -abs(lead[axis]))).merged()
@@ -103,12 +103,12 @@ def row_geometry(kernel: Kernel, given: Geometry) -> Geometry:
 
 
 def floor_power_of_two(count: int) -> int:
-    """The greatest one that is no larger, and at least 1."""
+    """Returns the greatest power of two that is no larger than the count, and at least 1."""
     return 1 << max(count.bit_length() - 1, 0)
 
 
 def ceiling_power_of_two(count: int) -> int:
-    """The least one that is no smaller."""
+    """Returns the least power of two that is no smaller than the count."""
     return 1 << (count - 1).bit_length()
 
 
@@ -117,10 +117,10 @@ def rounded_up(count: int, step: int) -> int:
 
 
 def argument_format(ports: int, scalars: Iterable[Type]) -> struct.Struct:
-    """What changes between launches of one geometry, in words of 8 bytes: where each port starts, then the scalars."""
+    """Returns the layout of the kernel arguments that change between launches: each port's start, then the scalars."""
     codes = {"f32": "f4x", "f64": "d", "i32": "i4x", "i64": "q"}
     return struct.Struct(f"<{ports}q" + "".join(codes[type.name] for type in scalars))
 
 
-def pack_words(words: Iterable[int]) -> bytes:
-    return b"".join((word % (1 << 64)).to_bytes(8, "little") for word in words)
+def pack_arguments(integers: Iterable[int]) -> bytes:
+    return b"".join((each % (1 << 64)).to_bytes(8, "little") for each in integers)

@@ -69,13 +69,13 @@ class Value:
         return other
 
     def to(self, type: Type) -> "Value":
-        """The same number in another type. A float that becomes an integer must be whole and in range."""
+        """Returns the same number in another type. A float that becomes an integer must be whole and in range."""
         if self.type == BOOL != type:
             return select(self, constant(1, type), 0)
         return self if type == self.type else node("convert", type, (self,))
 
     def to_unsigned(self, type: Type) -> "Value":
-        """An integer widened with zeros."""
+        """Returns the integer widened with zeros."""
         return self if type == self.type else node("extend", type, (self,))
 
     @property
@@ -100,14 +100,14 @@ def node(op: str, type: Type, args: tuple[Value, ...] = (), attribute: Hashable 
 
 
 def constant(number: float, type: Type) -> Value:
-    """A literal. It is kept as bits, which tell -0 from 0."""
+    """Returns a literal. It is kept as bits, which tell -0 from 0."""
     if type.is_float:
         number = int.from_bytes(struct.pack("<f" if type == F32 else "<d", number), "little")
     return node("constant", type, (), int(number) % (1 << type.bits))
 
 
 def constant_number(value: Value) -> float:
-    """The number that a float literal stands for."""
+    """Returns the number that a float literal stands for."""
     number: float = struct.unpack(
         "<f" if value.type == F32 else "<d", value.attribute.to_bytes(8, "little")[: value.type.bits // 8]
     )[0]
@@ -130,12 +130,12 @@ def sqrt(x: Value) -> Value:
 
 
 def at_most(x: Value, limit: Operand) -> Value:
-    """The smaller of the two; `x` if either is NaN."""
+    """Returns the smaller of the two, or `x` if either is NaN."""
     return select(x > limit, limit, x)
 
 
 def at_least(x: Value, limit: Operand) -> Value:
-    """The larger of the two; `x` if either is NaN."""
+    """Returns the larger of the two, or `x` if either is NaN."""
     return select(x < limit, limit, x)
 
 
@@ -196,7 +196,7 @@ Linked = TypeVar("Linked", bound=_HasArgs)
 
 
 def postorder(roots: Iterable[Vertex], children: Callable[[Vertex], Sequence[Vertex]]) -> list[Vertex]:
-    """Each vertex once, after its children. It does not recurse, as expressions may be deep."""
+    """Lists each vertex once, after its children. It does not recurse, as expressions may be deep."""
     ordered: list[Vertex] = []
     seen: set[Vertex] = set()
     pending = [(root, False) for root in roots][::-1]
@@ -211,5 +211,5 @@ def postorder(roots: Iterable[Vertex], children: Callable[[Vertex], Sequence[Ver
 
 
 def in_order(roots: Iterable[Linked]) -> list[Linked]:
-    """Everything that the roots depend on, and the roots, in an order fit to compute them."""
+    """Lists everything that the roots depend on, and the roots, in an order fit to compute them."""
     return postorder(roots, lambda vertex: vertex.args)

@@ -11,10 +11,10 @@ from tilecli_kernels.ir import Type, Value
 
 
 class Port(NamedTuple):
-    """One array argument.
+    """A port is one array argument of a kernel.
 
-    A "position" input has no memory: an element's value is its offset in the view. An "alarm" output is one bool for
-    the whole launch, set if any element's result is true and otherwise left alone.
+    A "position" input has no memory: an element's value is its offset in the view. An "alarm" output is a status flag:
+    one bool for the whole launch, set if any element's result is true and otherwise left alone.
     """
 
     dtype: DType
@@ -40,7 +40,7 @@ class Kernel(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """The attribute of an "input" value."""
+    """An origin says which part of which port an "input" value reads."""
 
     port: int
     part: int
@@ -57,7 +57,7 @@ def scalar_argument(index: int, type: Type) -> Value:
 
 
 def stored_parts(number: Number, dtype: DType, *, saturate: bool = False) -> tuple[Value, ...]:
-    """A result, ready for an output of this type."""
+    """Returns a result's parts, ready for an output of this type."""
     number = as_complex(number) if dtype.is_complex else number
     return tuple(codecs.to_carrier(part, dtype, saturate=saturate) for part in parts(number))
 
@@ -70,7 +70,7 @@ def trace(
     scalars: tuple[Type, ...] = (),
     saturate: bool = False,
 ) -> Kernel:
-    """The kernel of a function that takes an element of each input, then the scalars, and returns each output's."""
+    """Traces a function that takes an element of each input, then the scalars, and returns each output's."""
     numbers = function(
         *(input_element(index, port) for index, port in enumerate(inputs)),
         *(scalar_argument(index, type) for index, type in enumerate(scalars)),

@@ -33,7 +33,7 @@ def threefry(key: tuple[Value, Value], counter: tuple[Value, Value]) -> tuple[Va
 
 
 class Draw(NamedTuple):
-    """The randomness of one part of one element."""
+    """A draw is the randomness of one part of one element."""
 
     seed: Value
     offset: Value
@@ -51,7 +51,7 @@ class Draw(NamedTuple):
 
     @property
     def bits(self) -> Value:
-        """As many as the precision has."""
+        """The draw's random bits, as many as the precision has."""
         first, second = self.words()
         return first if self.precision == F32 else (first.to_unsigned(I64) << 32) | second.to_unsigned(I64)
 
@@ -64,7 +64,7 @@ def _horner(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def _log(x: Value) -> Value:
-    """Of a normal number. It is apart from the `log` operator so that tuning that one changes no seed's bytes."""
+    """Takes a normal number. This is apart from the `log` operator so that tuning that changes no seed's bytes."""
     places = float_format(x.type).fraction_bits
     exponent = (x.bits - x.lift(math.sqrt(0.5)).attribute).shift_right_signed(places)
     near_one = (x.bits - (exponent << places)).as_float
@@ -74,12 +74,12 @@ def _log(x: Value) -> Value:
 
 
 def _sin(x: Value) -> Value:
-    """Within a quarter turn of 0."""
+    """Takes an angle within a quarter turn of 0."""
     return x * _horner(x * x, [(-1) ** n / math.factorial(2 * n + 1) for n in range(_TERMS[x.type][1])])
 
 
 def normal(draw: Draw) -> Value:
-    """By Box and Muller's method, of which one coordinate is kept."""
+    """Draws one coordinate of Box and Muller's method."""
     first, second = draw.words()
     share = ((first >> 1).to(draw.precision) + 0.5) * 2.0**-31
     share = at_most(share, 1 - float_format(draw.precision).eps / 2)  # so that no value is 0
@@ -93,14 +93,14 @@ def _unit_interval(draw: Draw) -> Value:
 
 
 def uniform(draw: Draw) -> Value:
-    """In [0, 1), after rounding to a narrow type too."""
+    """Draws a value that lies in [0, 1), after rounding to a narrow type too."""
     dtype = draw.dtype
     below_one = 1 - max(dtype.eps / 2, 2.0 ** (1 - dtype.bias) * dtype.eps)
     return at_most(_unit_interval(draw), below_one)
 
 
 def grid(draw: Draw, shift: Value | None = None) -> Value:
-    """Multiples of 2**-5, or 2**-30, within 8 of zero. Dividing by 2**shift rounds at random to stay on the grid."""
+    """Draws a multiple of 2**-5, or 2**-30, within 8 of zero. Dividing by 2**shift rounds at random to the grid."""
     places = 30 if draw.dtype.is_wide else 5
     steps = (draw.bits.shift_right_signed(draw.precision.bits - places - 5) + 1).shift_right_signed(1)
     if shift is not None:
@@ -154,7 +154,7 @@ def _off_diagonal(draw: Draw, dist: str, shift: Value) -> Value:
 
 
 def _on_diagonal(draw: Draw, dist: str) -> Value:
-    """A real part from 4 to 8, and an imaginary one from -2 to 2."""
+    """Draws a real part from 4 to 8, or an imaginary one from -2 to 2."""
     share = (draw.words()[0] >> 25).to(draw.precision) * 2.0**-7 if dist == "grid" else _unit_interval(draw)
     return share * 4.0 + (-2.0 if draw.part else 4.0)
 

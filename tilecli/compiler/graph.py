@@ -113,19 +113,19 @@ def position(shape: Shape, steps: Shape, start: int = 0) -> Node:
 
 
 def half_plane(shape: Shape, steps: Shape, start: int) -> Node:
-    """True where that position is not negative."""
+    """Returns a mask that is true where that position is not negative."""
     return Node("position", (), dtypes.BOOL, shape, Position(steps, start))
 
 
 def rearranged(x: Node, axes: Axes, shape: Shape | None = None) -> Node:
-    """As `View.rearranged`."""
+    """Returns a view of x with its axes permuted, added or dropped, as `View.rearranged` gives."""
     if shape is None:
         shape = tuple(1 if axis is None else x.shape[axis] for axis in axes)
     return _placed("view", x, shape, axes)
 
 
 def spread(x: Node, block: tuple[int, int], matrix: Shape) -> Node:
-    """One value for each block, repeated over a matrix of this shape."""
+    """Repeats one value for each block over a matrix of this shape."""
     return _placed("spread", x, (*x.shape[:-2], *matrix), block)
 
 
@@ -151,14 +151,14 @@ def reduce(x: Node, reduction: Reduction) -> Node:
 
 
 def typed(x: Node, *others: Node, shape: Shape | None = None) -> Node:
-    """x under the type that it has in common with the others, and in this shape. A real value stays real."""
+    """Returns x under the type that it has in common with the others, and in this shape. A real value stays real."""
     dtype = common_type(x, *others)
     dtype = dtype if x.dtype.is_complex else dtype.real
     return Node("typed", (x,), dtype, x.shape if shape is None else shape, by_default=_by_default(x, *others))
 
 
 def like(x: Node, *others: Node) -> Node:
-    """x with the type and shape that combining it with the others would give. Their values take no part."""
+    """Returns x with the type and shape that combining it with the others would give. Their values take no part."""
     shape = broadcast(x.shape, *(other.shape for other in others))
     return replace(typed(x, *others, shape=shape), dtype=common_type(x, *others))
 
@@ -211,7 +211,7 @@ def apply(op: str, *args: Node) -> Node:
 
 
 def _broadcast_back(x: Node) -> Node:
-    """x with the type that it counts as beside its reductions' operands."""
+    """Returns x with the type that it counts as beside its reductions' operands."""
     if x.reduced is None or x.weak:
         return x
     return replace(x, dtype=x.reduced.dtype.complex if x.dtype.is_complex else x.reduced.dtype)
@@ -225,7 +225,7 @@ def _still_reduced(args: Sequence[Node], shape: Shape) -> Reduced | None:
 
 
 def lined_up(*args: Node) -> tuple[Node, ...]:
-    """The operands, with block reductions spread back unless all the others have a value for each such block too."""
+    """Spreads block reductions back over their operands, unless all the others have a value for each block too."""
 
     def lined(x: Node) -> Node:
         if not (x.reduced and x.reduced.block):
@@ -242,13 +242,13 @@ def lined_up(*args: Node) -> tuple[Node, ...]:
 
 
 def common_type(*operands: Node) -> DType:
-    """The smallest type that holds every array among the operands; complex if any operand is."""
+    """Returns the smallest type that holds every array among the operands; complex if any operand is."""
     dtype = dtypes.promote(operand.dtype for operand in operands if not operand.weak)
     return dtype.complex if any(operand.dtype.is_complex for operand in operands) else dtype
 
 
 def broadcast(*shapes: Shape) -> Shape:
-    """NumPy's rule, except that operands of different rank may not give a shape larger than each."""
+    """Follows NumPy's rule, except that operands of different rank may not give a shape larger than each."""
     rank = max(map(len, shapes))
     arrays = [shape for shape in shapes if shape]
 
@@ -271,7 +271,7 @@ def broadcast(*shapes: Shape) -> Shape:
 
 
 def finished(x: Node, dtype: DType | None = None) -> Node:
-    """The root of a job: x rounded to the type asked for, or to its own."""
+    """Returns the root of a job: x rounded to the type asked for, or to its own."""
     source = x
     while source.op in ("view", "spread"):
         (source,) = source.args
@@ -306,7 +306,7 @@ def works_in_f64(root: Node) -> bool:
 
 
 def precision(node: Node, wide_job: bool) -> ir.Type:
-    """The precision in which a node computes: the job's or its condition's, unless its own type needs more."""
+    """Returns the precision that a node computes in: the job's or its condition's, unless its type needs more."""
     wide = wide_job if node.works_wide is None else node.works_wide
     deciding = node.args if node.dtype == dtypes.BOOL else (node,)
     return ir.F64 if wide or any(each.dtype.is_wide and not each.by_default for each in deciding) else ir.F32

@@ -12,12 +12,12 @@ def require_axes(shape: Shape, count: int, parts: str) -> None:
 
 
 def along_rows(vector: Node, shape: Shape) -> Node:
-    """(..., M) or (..., M, 1), lined up with an array of shape (..., M, N)."""
+    """Lines up a vector of shape (..., M) or (..., M, 1) with an array of shape (..., M, N)."""
     return _along(vector, shape, -2, "row")
 
 
 def along_columns(vector: Node, shape: Shape) -> Node:
-    """(..., N) or (..., 1, N), lined up with an array of shape (..., M, N)."""
+    """Lines up a vector of shape (..., N) or (..., 1, N) with an array of shape (..., M, N)."""
     return _along(vector, shape, -1, "column")
 
 
@@ -42,14 +42,14 @@ def _along(vector: Node, shape: Shape, axis: int, line: str) -> Node:
 
 
 def block_of(sides: Shape) -> tuple[int, int]:
-    """Its rows and columns; one number means a square."""
+    """Returns a block's rows and columns; one number means a square."""
     if len(sides) not in (1, 2) or min(sides) < 1:
         raise InputError(f"{'x'.join(map(str, sides))} is not a block", "give its rows and columns, each at least 1")
     return sides[0], sides[-1]
 
 
 def along_blocks(values: Node, block: tuple[int, int], shape: Shape) -> Node:
-    """(..., M / rows, N / columns), each rounded up, repeated over an array of shape (..., M, N)."""
+    """Repeats values of shape (..., M / rows, N / columns), each rounded up, over an array of shape (..., M, N)."""
     require_axes(shape, 2, "blocks")
     grid = tuple(-(-extent // side) for extent, side in zip(shape[-2:], block, strict=True))
     if values.shape[-2:] != grid:

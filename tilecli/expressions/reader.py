@@ -232,7 +232,7 @@ class _Reader:
         return result
 
     def _arguments(self, name: str, operands: list[Term], call: ast.Call) -> list[Term]:
-        """In the order of the function's parameters."""
+        """Returns a call's arguments in the order of the function's parameters."""
         signature = inspect.signature(FUNCTIONS[name].build)
         parameters = list(signature.parameters.values())[FUNCTIONS[name].works_on == "frame" :]
         named = {
@@ -251,7 +251,7 @@ class _Reader:
         return list(bound.args)
 
     def _matrix(self, command: Command, operands: list[Term], keywords: Sequence[ast.keyword]) -> Node:
-        """Its options are those of the command."""
+        """Builds a call of a matrix function, whose options are those of its command."""
         declared = {parameter.name: parameter for parameter in parameters_of(command.function)}
         named: dict[str, Any] = {}
         for keyword in keywords:

@@ -18,7 +18,7 @@ Place = ast.expr | ast.stmt
 
 @dataclass(frozen=True, eq=False)
 class Waiting:
-    """A stretch of elementwise work that needs its frame: the shape of the arrays in it, once it is complete."""
+    """A waiting term is elementwise work that needs its frame: the shape of all the arrays that it comes to meet."""
 
     function: Function
     args: "tuple[Term, ...]"
@@ -35,7 +35,7 @@ class Terms:
 
     def __init__(self, source: Source, given: Sequence[Node]) -> None:
         self._source = source
-        # The frame of a stretch with no array in it.
+        # The frame of a term with no array in it.
         self._largest = max((x.shape for x in given), key=lambda shape: (len(shape) > 1, math.prod(shape)), default=())
         # That frame, once something has taken it.
         self.counted: Shape | None = None
@@ -88,14 +88,14 @@ class Terms:
         return self.once((node, self._largest), lambda: graph.rearranged(node, axes, self._largest))
 
     def _lifted(self, x: Node, rank: int) -> Node:
-        """With leading axes added. A vector beside `row` is not one vector saved two ways, so it may broadcast."""
+        """Adds leading axes to x. A vector beside `row` is not one vector saved two ways, so it may broadcast."""
         if not 0 < len(x.shape) < rank or (x.reduced and x.reduced.block):
             return x
         return self.once((x, rank), lambda: graph.rearranged(x, broadcast_axes(x.shape, rank)))
 
 
 def _frame(arrays: Sequence[Node]) -> Shape:
-    """Beside reductions alone, it is the shape of their operand."""
+    """Returns the arrays' broadcast shape or, if all are reductions, the shape of their operand."""
     shape = graph.broadcast((), *(x.shape for x in graph.lined_up(*arrays)))
     operands = [x.reduced.shape for x in arrays if x.reduced and not x.reduced.block]
     return max(operands, key=math.prod) if operands and len(operands) == len(arrays) else shape

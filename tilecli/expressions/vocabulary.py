@@ -34,7 +34,7 @@ class Function(NamedTuple):
 
 
 def number_of(x: Node) -> complex | None:
-    """The value of plain arithmetic on numbers."""
+    """Returns the value of a node that is plain arithmetic on numbers, and otherwise None."""
     if x.shape or not x.weak:
         return None
     values: dict[Node, complex] = {}
@@ -63,7 +63,7 @@ def _block(r: Node, c: Node) -> tuple[int, int]:
 
 
 def _offset(a: Node, b: Node, sign: int) -> Node | None:
-    """a + sign*b as one position, if each is an index or a whole number; a kernel then keeps it in integers."""
+    """Returns a + sign*b as one position, if each is an index or a whole number. A kernel keeps that in integers."""
     indices = [x for x in (a, b) if x.op == "position" and x.dtype != dtypes.BOOL]
     if not indices or any(x not in indices and _integer(x) is None for x in (a, b)):
         return None
@@ -89,7 +89,7 @@ def negate(x: Node) -> Node:
 
 
 def ordered(op: str, a: Node, b: Node) -> Node:
-    """`op` is lt or le."""
+    """Compares a with b, where `op` is lt or le. A comparison of indices stays in integers."""
     if a.dtype.is_complex or b.dtype.is_complex:
         raise InputError("complex numbers have no order", "compare abs(...) or real(...)")
     if gap := _offset(b, a, -1):
@@ -119,7 +119,7 @@ def logical(op: str, *conditions: Node) -> Node:
 
 
 def power(x: Node, n: Node) -> Node:
-    """By repeated squaring, and a negative power as one over the positive one. 2**-100 just spells a number."""
+    """Squares repeatedly, and takes a negative power as one over the positive one. 2**-100 just spells a number."""
     count = _integer(n)
     if count is not None and x.op == "scalar" and x.attribute and (x.whole or abs(count) > MOST_EXPONENT):
         try:

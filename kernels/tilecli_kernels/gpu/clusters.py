@@ -1,8 +1,8 @@
-"""Groups that run side by side and write to each other's shared memory, as CUDA has them from capability 9.0.
+"""Thread block clusters: blocks that run together and write to each other's shared memory, from capability 9.0.
 
-A value is sent to a board in another group, and counted there by that board's barrier. That needs no fence, where a
-barrier over the whole cluster would wait for every store to device memory. No group ends while a value is on its way
-to it, since each awaits all of its boards.
+A value is sent to a buffer in another block, and counted there by that buffer's barrier. That needs no fence, where a
+barrier over the whole cluster would wait for every store to device memory. No block ends while a value is on its way
+to it, since each awaits all of its buffers.
 """
 
 from collections.abc import Sequence
@@ -24,31 +24,31 @@ while (!done);"""
 ALL_OPEN = 'asm volatile("barrier.cluster.wait.aligned;" ::: "memory");'
 
 
-def attribute(groups: int) -> str:
-    return f"__cluster_dims__({groups}, 1, 1)"
+def attribute(blocks: int) -> str:
+    return f"__cluster_dims__({blocks}, 1, 1)"
 
 
-def open_boards(unit: Unit, sizes: Sequence[int]) -> list[str]:
-    """`sizes` are the bytes that each board will receive."""
+def init_barriers(unit: Unit, sizes: Sequence[int]) -> list[str]:
+    """Returns C that sets up an mbarrier for each buffer. `sizes` are the bytes that they will receive."""
     expect = unit.function("void", "expect", ["u64* barrier", "u32 bytes"], [_EXPECT])
     return [
         f"SHARED u64 barriers[{len(sizes)}];",
-        block("if (THREAD == 0)", (f"{expect}(barriers + {board}, {size});" for board, size in enumerate(sizes))),
+        block("if (THREAD == 0)", (f"{expect}(barriers + {buffer}, {size});" for buffer, size in enumerate(sizes))),
         "__syncwarp();",
         'asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");',
     ]
 
 
-def send(unit: Unit, type: Type, board: int, place: str, value: str, group: str) -> str:
-    """Writes the value to the same place in that group's shared memory."""
+def send(unit: Unit, type: Type, buffer: int, place: str, value: str, block_rank: str) -> str:
+    """Writes the value to the same place in that block's shared memory."""
     body = f"""asm volatile("{{.reg .b32 p, b; mapa.shared::cluster.u32 p, %0, %3; mapa.shared::cluster.u32 b, %1, %3;"
     "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.{type.name} [p], %2, [b];}}"
-    :: "r"({_ADDRESS("place")}), "r"({_ADDRESS("barrier")}), "{"f" if type.bits == 32 else "d"}"(x), "r"(group)
+    :: "r"({_ADDRESS("place")}), "r"({_ADDRESS("barrier")}), "{"f" if type.bits == 32 else "d"}"(x), "r"(block_rank)
     : "memory");"""
-    parameters = [f"{type.name}* place", "u64* barrier", f"{type.name} x", "u32 group"]
+    parameters = [f"{type.name}* place", "u64* barrier", f"{type.name} x", "u32 block_rank"]
     function = unit.function("void", f"send_{type.name}", parameters, [body])
-    return f"{function}(&{place}, barriers + {board}, {value}, {group});"
+    return f"{function}(&{place}, barriers + {buffer}, {value}, {block_rank});"
 
 
-def await_board(unit: Unit, board: int) -> str:
-    return f"{unit.function('void', 'await', ['u64* barrier'], [_AWAIT])}(barriers + {board});"
+def wait_for(unit: Unit, buffer: int) -> str:
+    return f"{unit.function('void', 'await', ['u64* barrier'], [_AWAIT])}(barriers + {buffer});"

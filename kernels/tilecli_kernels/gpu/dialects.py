@@ -137,7 +137,7 @@ return word;"""
 
 @cache
 def with_ptx(dialect: Dialect, capability: int) -> Dialect:
-    """The dialect with the instructions of an NVIDIA GPU of this compute capability (90 for 9.0)."""
+    """Returns the dialect with the instructions of an NVIDIA GPU of this compute capability (90 for 9.0)."""
     routines = {**dialect.routines, "fma_to_odd_f32": _FMA_TO_ODD, "short_fma_to_odd_f32": _FMA_TO_ODD}
     routines["exchange_i32"] = _EXCHANGE
     word_codecs = {}

@@ -35,7 +35,7 @@ class Variant(NamedTuple):
     # Where a vector may run from one row into the next: the length of a row, or of a vector if that is less. Else 0.
     period: int
     accesses: tuple[Access, ...]
-    # Groups take this many parts of the result in turn, so that an input which they share is read once.
+    # Thread blocks take this many parts of the result in turn, so that an input which they share is read once.
     interleaved: int
 
 
@@ -78,8 +78,8 @@ def plan(kernel: Kernel, geometry: Geometry, misalignments: tuple[int, ...], tar
         accesses=tuple(access(n, lanes) for n in range(len(ports))),
         interleaved=interleaved,
     )
-    groups = -(-geometry.size // (variant.threads * variant.vectors * lanes * interleaved)) * interleaved
-    return Launch.of(_source(kernel, variant, target.dialect), groups, kernel, geometry, geometry.shape)
+    blocks = -(-geometry.size // (variant.threads * variant.vectors * lanes * interleaved)) * interleaved
+    return Launch.of(_source(kernel, variant, target.dialect), blocks, kernel, geometry, geometry.shape)
 
 
 @cache

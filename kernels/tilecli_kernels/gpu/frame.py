@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tilecli_kernels.arithmetic import parts
-from tilecli_kernels.geometry import Geometry, argument_format, pack_words
+from tilecli_kernels.geometry import Geometry, argument_format, pack_arguments
 from tilecli_kernels.gpu.dialects import Dialect
 from tilecli_kernels.gpu.unit import VECTOR_BYTES, Source, Unit, block, c_type, unrolled, value_type
 from tilecli_kernels.ir import Value
@@ -19,9 +19,10 @@ class Target(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """It takes a buffer for each port with memory, then `varying` packed and `fixed` as one struct."""
+    """A launch passes a buffer for each port with memory, then `varying` packed and `fixed` as one struct."""
 
     source: Source
+    # The number of thread blocks, which OpenCL calls work-groups.
     groups: int
     varying: struct.Struct
     fixed: bytes
@@ -31,14 +32,14 @@ class Launch(NamedTuple):
         """`extents` are what `Frame.coordinates` splits an index by."""
         bits = 32 if geometry.fits_32_bits else 64
         divisors = [_reciprocal(extent, bits) for extent in extents]
-        words = [
+        arguments = [
             geometry.size,
             *geometry.shape,
             *extents,
-            *(word for column in zip(*divisors, strict=True) for word in column),
+            *(number for column in zip(*divisors, strict=True) for number in column),
         ]
-        words += [stride for strides in geometry.strides for stride in strides]
-        return cls(source, groups, argument_format(len(kernel.ports), kernel.scalars), pack_words(words))
+        arguments += [stride for strides in geometry.strides for stride in strides]
+        return cls(source, groups, argument_format(len(kernel.ports), kernel.scalars), pack_arguments(arguments))
 
 
 def _reciprocal(divisor: int, bits: int) -> tuple[int, int]:
@@ -48,19 +49,19 @@ def _reciprocal(divisor: int, bits: int) -> tuple[int, int]:
 
 
 def vector_lanes(kernel: Kernel, moving: Iterable[int]) -> int:
-    """Enough for 16 bytes of the widest of these ports, and for a word of the narrowest if that is not far more."""
+    """Returns enough lanes for 16 bytes of the widest port, and for a word of the narrowest if that is not far more."""
     sizes = [kernel.ports[index].dtype.size for index in moving] or [4]
     return min(max(VECTOR_BYTES // max(sizes), 4 // min(sizes)), 2 * VECTOR_BYTES // max(sizes))
 
 
 def is_aligned(size: int, lanes: int, misalignment: int, strides: Iterable[int]) -> bool:
-    """Whether vectors of elements of this size stay aligned along these strides."""
+    """Tells whether vectors of elements of this size stay aligned along these strides."""
     width = min(size * lanes, VECTOR_BYTES)
     return misalignment % width == 0 and all(stride * size % width == 0 for stride in strides)
 
 
 def shifts_with(geometry: Geometry, misalignments: Sequence[int], port: int, other: int, lanes: int) -> bool:
-    """Whether a port's vectors along the last axis are aligned wherever the other's are."""
+    """Tells whether a port's vectors along the last axis are aligned wherever the other's are."""
     apart = (a - b for a, b in zip(geometry.strides[port], geometry.strides[other], strict=True))
     starts_alike = misalignments[port] == misalignments[other] == 0
     return geometry.inner_step(port) == 1 and starts_alike and all(difference % lanes == 0 for difference in apart)
@@ -97,7 +98,7 @@ class Frame(Unit):
         return f"(Index)p.stride[{port}][{axis % self.rank}]" if known is None else str(known)
 
     def offset(self, port: int, step: int | None) -> str:
-        """Of the element at `c`, given the port's inner step if it is compiled in."""
+        """Returns the offset of the element at `c`, given the port's inner step if it is compiled in."""
         last = self.rank - 1
         terms = (f"c[{axis}] * {self.stride(port, axis, step if axis == last else None)}" for axis in range(self.rank))
         return " + ".join(terms)
@@ -122,7 +123,7 @@ class Frame(Unit):
         return unrolled("lane", lanes, [self.read_lane(port, at)])
 
     def compute(self, lanes: int) -> list[str]:
-        """From the inputs' values to the outputs'."""
+        """Returns the statements that compute the outputs' values from the inputs'."""
         kernel, known = self.kernel, dict[Value, str]()
         for index, port in enumerate(kernel.inputs):
             known |= {value: f"x{index}[{part}]" for part, value in enumerate(parts(input_element(index, port)))}
@@ -138,7 +139,7 @@ class Frame(Unit):
     def write(self, port: int, lanes: int, at: str) -> str:
         given = self.kernel.ports[port]
         if given.role == "alarm":
-            return unrolled("lane", lanes, [f"raised{port} |= x{port}[lane];"])
+            return unrolled("lane", lanes, [f"flag{port} |= x{port}[lane];"])
         return f"{self.store(given.dtype, lanes)}(a{port}, {at}, x{port});"
 
     def finish(self, name: str, threads: int, body: Iterable[str], head: str = "") -> Source:
@@ -146,8 +147,8 @@ class Frame(Unit):
         pointers = {
             n: f"GLOBAL {'const ' * (n in self.inputs)}u8*" for n, port in enumerate(ports) if port.role != "position"
         }
-        alarms = [n for n, port in enumerate(ports) if port.role == "alarm"]
+        flags = [n for n, port in enumerate(ports) if port.role == "alarm"]
         lines = [f"{pointer} a{n} = buffer{n} + p.start[{n}];" for n, pointer in pointers.items()]
-        lines += [*(f"bool raised{n} = false;" for n in alarms), *body, *(f"if (raised{n}) *a{n} = 1;" for n in alarms)]
+        lines += [*(f"bool flag{n} = false;" for n in flags), *body, *(f"if (flag{n}) *a{n} = 1;" for n in flags)]
         parameters = [*(f"{pointer} buffer{n}" for n, pointer in pointers.items()), "const Arguments p"]
         return self.source(name, threads, parameters, lines, head)

@@ -3,111 +3,120 @@
 import math
 from functools import cache
 
-from tilecli_kernels import folds, ir
+from tilecli_kernels import ir, passes
 from tilecli_kernels.arithmetic import parts
-from tilecli_kernels.folds import Fold, Parts, Pass
+from tilecli_kernels.folds import Fold, Parts
 from tilecli_kernels.geometry import Geometry
 from tilecli_kernels.gpu import clusters
+from tilecli_kernels.gpu.block_reduce import BlockReduce, combine
 from tilecli_kernels.gpu.dialects import Dialect
+from tilecli_kernels.gpu.fast_division import FastDivision, fast_division
 from tilecli_kernels.gpu.frame import Frame, Launch, Target
-from tilecli_kernels.gpu.joins import Joins, combine
-from tilecli_kernels.gpu.quotients import Shortcut, shortcut
-from tilecli_kernels.gpu.stages import Stages
-from tilecli_kernels.gpu.teams import Teams, form_teams
+from tilecli_kernels.gpu.reduction_config import ReductionConfig, choose_config
+from tilecli_kernels.gpu.staging import Staging
 from tilecli_kernels.gpu.unit import Source, block, c_type, unrolled
 from tilecli_kernels.ir import Value
 from tilecli_kernels.kernel import Kernel, input_element, scalar_argument
+from tilecli_kernels.passes import Pass
 
 Names = dict[Value, str]
 
 
 def plan(kernel: Kernel, geometry: Geometry, misalignments: tuple[int, ...], target: Target) -> Launch:
-    teams = form_teams(kernel, geometry, misalignments, target)
-    extents = (*geometry.shape[:-2], geometry.shape[-2] // teams.rows, 1)
-    groups = -(-math.prod(extents) // (teams.in_a_group * teams.rounds)) * teams.groups
-    return Launch.of(_source(kernel, teams, target.dialect), groups, kernel, geometry, extents)
+    config = choose_config(kernel, geometry, misalignments, target)
+    extents = (*geometry.shape[:-2], geometry.shape[-2] // config.rows, 1)
+    blocks = -(-math.prod(extents) // (config.tasks_per_block * config.rounds)) * config.cluster_blocks
+    return Launch.of(_source(kernel, config, target.dialect), blocks, kernel, geometry, extents)
 
 
 @cache
-def _source(kernel: Kernel, teams: Teams, dialect: Dialect) -> Source:
-    return _RowWriter(Frame(dialect, kernel, teams.rank, teams.narrow_index), teams).source()
+def _source(kernel: Kernel, config: ReductionConfig, dialect: Dialect) -> Source:
+    return _RowWriter(Frame(dialect, kernel, config.rank, config.narrow_index), config).source()
 
 
 class _RowWriter:
     """A thread's vector `n` starts at element `i` of its row. A value of the whole row is an array over `lane` too."""
 
-    def __init__(self, frame: Frame, teams: Teams) -> None:
-        self._frame, self._teams, self._ports = frame, teams, frame.kernel.ports
-        self._schedule = folds.schedule(frame.kernel, teams.moving, keeping=teams.on_chip)
-        self._rows, self._own = teams.rows, "lane" if teams.across else "0"
-        self._steady: Names = {scalar_argument(n, type): f"p.scalar{n}" for n, type in enumerate(frame.kernel.scalars)}
-        self._kept = {value: f"kept{n}" for n, value in enumerate(self._schedule.kept)}
-        self._joins = Joins(frame, teams, self._schedule)
-        self._peeled = teams.peeled_by is not None
+    def __init__(self, frame: Frame, config: ReductionConfig) -> None:
+        self._frame, self._config, self._ports = frame, config, frame.kernel.ports
+        self._schedule = passes.schedule(frame.kernel, config.varies, caching=config.on_chip)
+        self._rows, self._own = config.rows, "lane" if config.across else "0"
+        self._uniform: Names = {scalar_argument(n, type): f"p.scalar{n}" for n, type in enumerate(frame.kernel.scalars)}
+        self._cached = {value: f"cached{n}" for n, value in enumerate(self._schedule.cached)}
+        self._block_reduce = BlockReduce(frame, config, self._schedule)
+        self._peeled = config.peeled_by is not None
         self._loaded: set[int] = set()
 
     def source(self) -> Source:
-        frame, teams = self._frame, self._teams
-        count = teams.in_a_group * teams.rounds
+        frame, config = self._frame, self._config
+        count = config.tasks_per_block * config.rounds
         opening = [
-            f"const Index teams = {' * '.join(f'(Index)p.extent[{axis}]' for axis in range(teams.rank - 1))};",
-            f"const Index length = (Index)p.shape[{teams.rank - 1}];",
-            f"const Index first_team = (Index)(GROUP / {teams.groups}) * {count};",
+            f"const Index tasks = {' * '.join(f'(Index)p.extent[{axis}]' for axis in range(config.rank - 1))};",
+            f"const Index length = (Index)p.shape[{config.rank - 1}];",
+            f"const Index first_task = (Index)(GROUP / {config.cluster_blocks}) * {count};",
         ]
-        body = [block(f"ROLLED for (int round = 0; round < {teams.rounds}; round++)", self._round())]
-        if teams.staged:
-            stages = Stages(frame, teams.staged, teams.threads, count * teams.size * teams.vectors * teams.lanes)
-            opening.append("const Index base = first_team * length;")
-            opening.append(f"const int amount = min(teams - first_team, (Index){count}) * length;")
-            body = [*stages.fill(), *body, *stages.drain()]
+        body = [block(f"ROLLED for (int round = 0; round < {config.rounds}; round++)", self._round())]
+        if config.staged:
+            staging = Staging(
+                frame, config.staged, config.threads, count * config.task_threads * config.vectors * config.lanes
+            )
+            opening.append("const Index base = first_task * length;")
+            opening.append(f"const int amount = min(tasks - first_task, (Index){count}) * length;")
+            body = [*staging.fill(), *body, *staging.drain()]
         # To save registers, the compiler would otherwise put off half of a batch's loads.
-        head = f"{'ROOMY_' * (teams.across and not teams.on_chip)}KERNEL({teams.threads})"
-        head += f" {clusters.attribute(teams.groups)}" * (teams.groups > 1)
-        return frame.finish("rows", teams.threads, [*self._joins.opening(), *opening, *body], head)
+        head = f"{'ROOMY_' * (config.across and not config.on_chip)}KERNEL({config.threads})"
+        head += f" {clusters.attribute(config.cluster_blocks)}" * (config.cluster_blocks > 1)
+        return frame.finish("rows", config.threads, [*self._block_reduce.opening(), *opening, *body], head)
 
     def _round(self) -> list[str]:
-        frame, teams = self._frame, self._teams
-        body, slots = self._locate(), teams.vectors + self._peeled
+        frame, config = self._frame, self._config
+        body, slots = self._locate(), config.vectors + self._peeled
         body += self._peel() if self._peeled else []
         for port in self._schedule.row_inputs:
             body += [frame.declare(port, self._rows), self._read(port, self._rows, f"row{port}")]
-            self._steady |= self._element(port, self._own)
-        body += [f"{frame.vector(self._ports[n].dtype, teams.lanes)} raw{n}[{teams.vectors}];" for n in teams.streamed]
-        body += [f"{c_type(value.type)} {name}[{slots}][{teams.lanes}];" for value, name in self._kept.items()]
+            self._uniform |= self._element(port, self._own)
+        body += [
+            f"{frame.vector(self._ports[n].dtype, config.lanes)} raw{n}[{config.vectors}];" for n in config.streamed
+        ]
+        body += [f"{c_type(value.type)} {name}[{slots}][{config.lanes}];" for value, name in self._cached.items()]
         for each in self._schedule.passes:
-            body += self._walk(each)
+            body += self._emit_pass(each)
         for port in self._schedule.row_outputs:
-            results = folds.results_of(frame.kernel, port)
-            lines = self._frame.assign(self._targets(port), results, self._steady)
+            results = passes.results_of(frame.kernel, port)
+            lines = self._frame.assign(self._targets(port), results, self._uniform)
             write = [frame.declare(port, self._rows), unrolled("lane", self._rows, lines)]
-            body.append(block("if (present && member == 0)", [*write, self._write(port, self._rows, f"row{port}")]))
+            body.append(
+                block("if (present && task_thread == 0)", [*write, self._write(port, self._rows, f"row{port}")])
+            )
         return body
 
     def _locate(self) -> list[str]:
-        """A team past the last row repeats it without writing, since every thread must reach each barrier."""
-        frame, teams = self._frame, self._teams
-        count = teams.in_a_group
-        member, team = (f"/ {count}", f"% {count}") if teams.across else (f"% {teams.size}", f"/ {teams.size}")
+        """Threads past the last task repeat it without writing, since every thread must reach each barrier."""
+        frame, config = self._frame, self._config
+        count = config.tasks_per_block
+        task_thread, task = (
+            (f"/ {count}", f"% {count}") if config.across else (f"% {config.task_threads}", f"/ {config.task_threads}")
+        )
         return [
-            f"const int member = GROUP % {teams.groups} * {teams.threads} + THREAD {member};",
-            f"const Index team = first_team + round * {count} + THREAD {team};",
-            "const bool present = team < teams;",
-            *frame.coordinates("present ? team : teams - 1"),
-            *[f"c[{teams.rank - 2}] *= {teams.lanes};"] * teams.across,
+            f"const int task_thread = GROUP % {config.cluster_blocks} * {config.threads} + THREAD {task_thread};",
+            f"const Index task = first_task + round * {count} + THREAD {task};",
+            "const bool present = task < tasks;",
+            *frame.coordinates("present ? task : tasks - 1"),
+            *[f"c[{config.rank - 2}] *= {config.lanes};"] * config.across,
             *(
-                f"const Index row{port} = {frame.offset(port, 0)}{' - base' * (port in teams.staged)};"
+                f"const Index row{port} = {frame.offset(port, 0)}{' - base' * (port in config.staged)};"
                 for port in range(len(self._ports))
             ),
         ]
 
     def _peel(self) -> list[str]:
         """Whole vectors run from `head` to `end`. A thread may have one of the other elements, at `i`."""
-        teams, last = self._teams, self._teams.lanes - 1
+        config, last = self._config, self._config.lanes - 1
         lines = [
-            f"const Index head = -row{teams.peeled_by} & {last}, end = head + ((length - head) & ~{last});",
-            "const Index i = member < head ? member : end + member - head;",
+            f"const Index head = -row{config.peeled_by} & {last}, end = head + ((length - head) & ~{last});",
+            "const Index i = task_thread < head ? task_thread : end + task_thread - head;",
         ]
-        for port in teams.streamed:
+        for port in config.streamed:
             lines.append(f"{self._frame.vector(self._ports[port].dtype, 1)} single{port};")
             lines.append(f"if (i < length) single{port} = {self._load(port, 1)};")
         return lines
@@ -117,24 +126,24 @@ class _RowWriter:
         return f"{self._frame.load(self._ports[port].dtype, lanes, space)}({base}, {self._at(port)})"
 
     def _place(self, port: int) -> tuple[str, str]:
-        return ("LOCAL", f"(LOCAL u8*)stage{port}") if port in self._teams.staged else ("GLOBAL", f"a{port}")
+        return ("LOCAL", f"(LOCAL u8*)stage{port}") if port in self._config.staged else ("GLOBAL", f"a{port}")
 
     def _at(self, port: int) -> str:
         return (
-            f"row{port} + i * {self._frame.stride(port, -1, None if self._teams.across else self._teams.steps[port])}"
+            f"row{port} + i * {self._frame.stride(port, -1, None if self._config.across else self._config.steps[port])}"
         )
 
     def _lane_at(self, port: int, at: str) -> str:
-        return f"{at} + lane * {self._frame.stride(port, -1 - self._teams.across, self._teams.steps[port])}"
+        return f"{at} + lane * {self._frame.stride(port, -1 - self._config.across, self._config.steps[port])}"
 
     def _read(self, port: int, lanes: int, at: str) -> str:
-        if self._teams.whole[port]:
+        if self._config.whole[port]:
             return self._frame.read(self._ports[port], lanes, f"a{port}", at, f"x{port}")
         return unrolled("lane", lanes, [self._frame.read_lane(port, self._lane_at(port, at))])
 
     def _write(self, port: int, lanes: int, at: str) -> str:
         frame, given = self._frame, self._ports[port]
-        if self._teams.whole[port]:
+        if self._config.whole[port]:
             space, base = self._place(port)
             return f"{frame.store(given.dtype, lanes, space)}({base}, {at}, x{port});"
         if given.role == "alarm":
@@ -149,98 +158,112 @@ class _RowWriter:
     def _element(self, port: int, lane: str) -> Names:
         return dict(zip(parts(input_element(port, self._ports[port])), self._targets(port, lane), strict=True))
 
-    def _variables(self, fold: Fold, name: str, index: str | int = "lane", count: int | None = None) -> list[str]:
-        number = self._schedule.folds.index(fold)
-        return [f"{name}{number}[{part}][{index}]" for part in range(count or len(fold.terms))]
+    def _variables(self, reduction: Fold, name: str, index: str | int = "lane", count: int | None = None) -> list[str]:
+        number = self._schedule.reductions.index(reduction)
+        return [f"{name}{number}[{part}][{index}]" for part in range(count or len(reduction.terms))]
 
-    def _declare(self, fold: Fold, name: str, length: int, initial: Parts = ()) -> list[str]:
-        shape = f"[{len(initial or fold.terms)}][{length}]"
-        declaration = f"{c_type(fold.type)} {name}{self._schedule.folds.index(fold)}{shape};"
+    def _declare(self, reduction: Fold, name: str, length: int, initial: Parts = ()) -> list[str]:
+        shape = f"[{len(initial or reduction.terms)}][{length}]"
+        declaration = f"{c_type(reduction.type)} {name}{self._schedule.reductions.index(reduction)}{shape};"
         if not initial:
             return [declaration]
-        targets = self._variables(fold, name, count=len(initial))
+        targets = self._variables(reduction, name, count=len(initial))
         return [declaration, unrolled("lane", length, self._frame.assign(targets, initial, {}))]
 
-    def _walk(self, walk: Pass) -> list[str]:
-        teams, lines = self._teams, list[str]()
-        quick = shortcut(walk.roots(self._frame.kernel), walk.steady, walk.recalled)
-        needed = dict.fromkeys([*walk.steady, *(quick.steady if quick else ())])
-        if fresh := [value for value in needed if value not in self._steady]:
-            names = [f"steady{len(self._steady) + n}" for n in range(len(fresh))]
+    def _emit_pass(self, row_pass: Pass) -> list[str]:
+        config, lines = self._config, list[str]()
+        fast = fast_division(row_pass.roots(self._frame.kernel), row_pass.uniform, row_pass.reused)
+        needed = dict.fromkeys([*row_pass.uniform, *(fast.uniform if fast else ())])
+        if fresh := [value for value in needed if value not in self._uniform]:
+            names = [f"uniform{len(self._uniform) + n}" for n in range(len(fresh))]
             lines += [f"{c_type(value.type)} {name}[{self._rows}];" for value, name in zip(fresh, names, strict=True)]
-            assigned = self._frame.assign([f"{name}[lane]" for name in names], fresh, self._steady)
+            assigned = self._frame.assign([f"{name}[lane]" for name in names], fresh, self._uniform)
             lines.append(unrolled("lane", self._rows, assigned))
-            self._steady |= {value: f"{name}[{self._own}]" for value, name in zip(fresh, names, strict=True)}
-        batch = [line for fold in walk.folds for line in self._declare(fold, "batch", self._rows, fold.identity)]
-        ahead = [port for port in walk.reads if port in teams.streamed and port not in self._loaded]
-        loads = [f"raw{port}[n] = {self._load(port, teams.lanes)};" for port in ahead]
+            self._uniform |= {value: f"{name}[{self._own}]" for value, name in zip(fresh, names, strict=True)}
+        batch = [
+            line
+            for reduction in row_pass.reductions
+            for line in self._declare(reduction, "batch", self._rows, reduction.identity)
+        ]
+        ahead = [port for port in row_pass.reads if port in config.streamed and port not in self._loaded]
+        loads = [f"raw{port}[n] = {self._load(port, config.lanes)};" for port in ahead]
         batch += [
-            self._each_vector(body) for body in (loads, self._elements(walk, quick, teams.lanes, "raw{}[n]")) if body
+            self._each_vector(body)
+            for body in (loads, self._elements(row_pass, fast, config.lanes, "raw{}[n]"))
+            if body
         ]
         if self._peeled:
-            single = [f"const int n = {teams.vectors};", *self._elements(walk, quick, 1, "single{}")]
-            batch.append(block(f"if ({'first == 0 && ' * (not teams.on_chip)}i < length)", single))
-        if teams.on_chip:
+            single = [f"const int n = {config.vectors};", *self._elements(row_pass, fast, 1, "single{}")]
+            batch.append(block(f"if ({'first == 0 && ' * (not config.on_chip)}i < length)", single))
+        if config.on_chip:
             self._loaded.update(ahead)
             lines += batch
         else:
-            lines += [line for fold in walk.folds for line in self._declare(fold, "total", self._rows, fold.start)]
-            span = teams.vectors * teams.size * (1 if teams.across else teams.lanes)
-            batch += map(self._accumulate, walk.folds)
+            lines += [
+                line
+                for reduction in row_pass.reductions
+                for line in self._declare(reduction, "total", self._rows, reduction.start)
+            ]
+            span = config.vectors * config.task_threads * (1 if config.across else config.lanes)
+            batch += map(self._accumulate, row_pass.reductions)
             forward = f"first = 0; first < length; first += {span}"
             # Passes alternate in direction, so that each starts where the cache is still warm.
             backward = f"first = (length - 1) / {span} * {span}; first >= 0; first -= {span}"
-            lines.append(block(f"for (Index {backward if self._schedule.passes.index(walk) % 2 else forward})", batch))
-        for fold in walk.folds:
-            name = "batch" if teams.on_chip else "total"
-            lines += self._joins.join(fold, self._variables(fold, name))
-            self._steady |= zip(fold.results, self._variables(fold, name, self._own), strict=True)
+            lines.append(
+                block(f"for (Index {backward if self._schedule.passes.index(row_pass) % 2 else forward})", batch)
+            )
+        for reduction in row_pass.reductions:
+            name = "batch" if config.on_chip else "total"
+            lines += self._block_reduce.reduce(reduction, self._variables(reduction, name))
+            self._uniform |= zip(reduction.results, self._variables(reduction, name, self._own), strict=True)
         return lines
 
     def _each_vector(self, body: list[str]) -> str:
-        teams = self._teams
-        index = f"(n * {teams.size} + member) * {1 if teams.across else teams.lanes}"
-        index = f"{'head + ' * self._peeled}{'first + ' * (not teams.on_chip)}{index}"
-        inside = f"{f'n < {teams.certain} || ' * bool(teams.certain)}i < {'end' if self._peeled else 'length'}"
-        guarded = [block(f"if ({inside})", body)] if teams.certain < teams.vectors else body
-        return unrolled("n", teams.vectors, [f"const Index i = {index};", *guarded])
+        config = self._config
+        index = f"(n * {config.task_threads} + task_thread) * {1 if config.across else config.lanes}"
+        index = f"{'head + ' * self._peeled}{'first + ' * (not config.on_chip)}{index}"
+        inside = f"{f'n < {config.certain} || ' * bool(config.certain)}i < {'end' if self._peeled else 'length'}"
+        guarded = [block(f"if ({inside})", body)] if config.certain < config.vectors else body
+        return unrolled("n", config.vectors, [f"const Index i = {index};", *guarded])
 
-    def _elements(self, walk: Pass, quick: Shortcut | None, lanes: int, raw: str) -> list[str]:
+    def _elements(self, row_pass: Pass, fast: FastDivision | None, lanes: int, raw: str) -> list[str]:
         """Computes and writes one vector, and adds it to the batch."""
         frame = self._frame
-        lines = [frame.declare(port, lanes) for port in (*walk.reads, *walk.writes)]
-        known = self._steady | {value: f"{self._kept[value]}[n][lane]" for value in walk.recalled}
-        for port in walk.reads:
+        lines = [frame.declare(port, lanes) for port in (*row_pass.reads, *row_pass.writes)]
+        known = self._uniform | {value: f"{self._cached[value]}[n][lane]" for value in row_pass.reused}
+        for port in row_pass.reads:
             known |= self._element(port, "lane")
-            if port in self._teams.streamed:
+            if port in self._config.streamed:
                 lines.append(f"{frame.decode(self._ports[port], lanes)}({raw.format(port)}, x{port});")
             else:
                 lines.append(self._read(port, lanes, self._at(port)))
-        lines += [line for fold in walk.folds for line in self._declare(fold, "term", lanes)]
-        targets = [f"{self._kept[value]}[n][lane]" for value in walk.keeps]
-        targets += [name for fold in walk.folds for name in self._variables(fold, "term")]
-        targets += [name for port in walk.writes for name in self._targets(port)]
-        plain = unrolled("lane", lanes, self._frame.assign(targets, walk.roots(frame.kernel), known))
-        if quick:
-            doubt = ir.node("parameter", ir.BOOL, (), "doubt")
-            known |= {doubt: "doubt"}
-            tried = self._frame.assign([*targets, "doubt"], [*quick.roots, doubt | quick.suspicion], known)
+        lines += [line for reduction in row_pass.reductions for line in self._declare(reduction, "term", lanes)]
+        targets = [f"{self._cached[value]}[n][lane]" for value in row_pass.caches]
+        targets += [name for reduction in row_pass.reductions for name in self._variables(reduction, "term")]
+        targets += [name for port in row_pass.writes for name in self._targets(port)]
+        plain = unrolled("lane", lanes, self._frame.assign(targets, row_pass.roots(frame.kernel), known))
+        if fast:
+            unsafe = ir.node("parameter", ir.BOOL, (), "unsafe")
+            known |= {unsafe: "unsafe"}
+            tried = self._frame.assign([*targets, "unsafe"], [*fast.roots, unsafe | fast.may_be_unsafe], known)
             closer = [
-                "doubt = false;",
-                unrolled("lane", lanes, self._frame.assign(["doubt"], [doubt | quick.doubt], known)),
+                "unsafe = false;",
+                unrolled("lane", lanes, self._frame.assign(["unsafe"], [unsafe | fast.is_unsafe], known)),
             ]
-            lines += ["bool doubt = false;", unrolled("lane", lanes, tried)]
-            lines.append(block("if (doubt)", [*closer, block("if (doubt)", [plain])]))
+            lines += ["bool unsafe = false;", unrolled("lane", lanes, tried)]
+            lines.append(block("if (unsafe)", [*closer, block("if (unsafe)", [plain])]))
         else:
             lines.append(plain)
-        for fold in walk.folds:
-            batch = self._variables(fold, "batch")
-            terms = [self._variables(fold, "term", lane) for lane in (["lane"] if self._teams.across else range(lanes))]
-            lines.append(unrolled("lane", self._rows, [combine(frame, fold, batch, [batch, *terms], chained=1)]))
-        return [*lines, *(f"if (present) {self._write(port, lanes, self._at(port))}" for port in walk.writes)]
+        for reduction in row_pass.reductions:
+            batch = self._variables(reduction, "batch")
+            terms = [
+                self._variables(reduction, "term", lane) for lane in (["lane"] if self._config.across else range(lanes))
+            ]
+            lines.append(unrolled("lane", self._rows, [combine(frame, reduction, batch, [batch, *terms], chained=1)]))
+        return [*lines, *(f"if (present) {self._write(port, lanes, self._at(port))}" for port in row_pass.writes)]
 
-    def _accumulate(self, fold: Fold) -> str:
-        state, batch = fold.placeholders("state", len(fold.start)), fold.placeholders("batch")
-        totals = self._variables(fold, "total", count=len(state))
-        known = dict(zip(state + batch, totals + self._variables(fold, "batch"), strict=True))
-        return unrolled("lane", self._rows, self._frame.assign(totals, fold.accumulated(state, batch), known))
+    def _accumulate(self, reduction: Fold) -> str:
+        state, batch = reduction.placeholders("state", len(reduction.start)), reduction.placeholders("batch")
+        totals = self._variables(reduction, "total", count=len(state))
+        known = dict(zip(state + batch, totals + self._variables(reduction, "batch"), strict=True))
+        return unrolled("lane", self._rows, self._frame.assign(totals, reduction.accumulated(state, batch), known))

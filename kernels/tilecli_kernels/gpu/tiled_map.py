@@ -15,11 +15,11 @@ from tilecli_kernels.gpu.unit import VECTOR_BYTES, Source, block, unrolled
 from tilecli_kernels.kernel import Kernel
 
 THREADS = 256
-# Larger tiles leave too few groups on a multiprocessor to hide the barrier.
+# Larger tiles leave too few thread blocks on a multiprocessor to hide the barrier.
 MOST_SHARED_BYTES = 26 << 10
 # Writing part of a sector makes the memory read it first.
 SECTOR_BYTES = 32
-# A smaller matrix would leave most of a group idle, and the first-level cache transposes it well.
+# A smaller matrix would leave most of a thread block idle, and the first-level cache transposes it well.
 LEAST_TILED_BYTES = 8 << 10
 # Heights and widths, in order of choice.
 SIDES = ((128, 128), (128, 64), (64, 64), (32, 64), (32, 32), (16, 32), (16, 16))
@@ -49,7 +49,7 @@ class Variant(NamedTuple):
 def plan(
     kernel: Kernel, geometry: Geometry, across: tuple[int, ...], misalignments: tuple[int, ...], target: Target
 ) -> Launch | None:
-    """None if the matrices are small, or no tile fits in shared memory."""
+    """Returns None if the matrices are small, or no tile fits in shared memory."""
     ports = kernel.ports
     *batch, rows, columns = geometry.shape
     sizes = [ports[n].dtype.size for n in across]
@@ -176,22 +176,22 @@ def _source(kernel: Kernel, variant: Variant, dialect: Dialect) -> Source:
 
 
 def _address(frame: Frame, port: int, step: int | None) -> str:
-    """Of the element at `c`, counted in elements. Only its low bits are right."""
+    """Returns the address of the element at `c`, in elements. Only its low bits are right."""
     return f"(u32)((u64)a{port} / {frame.kernel.ports[port].dtype.size}) + (u32)({frame.offset(port, step)})"
 
 
 def _shift(frame: Frame, variant: Variant) -> str:
-    """How many elements lie between the output's at `c` and the start of its sector."""
+    """Returns how many elements lie between the output's at `c` and the start of its sector."""
     return f"({_address(frame, variant.vectored[-1], 1)}) % {variant.skew}" if variant.skew else "0"
 
 
 def _tile_vectors(runs: int, height: int, size: int, lanes: int) -> int:
-    """Room for the longest pitch, and for padding."""
+    """Returns the vectors that a tile takes, with room for the longest pitch and for padding."""
     return runs * (height * size // VECTOR_BYTES + 2) + runs // max(lanes, VECTOR_BYTES // size) + 1
 
 
 class _Tile:
-    """Its pitch and its start differ from the input's by whole vectors, so vectors are aligned in both."""
+    """Returns how many elements lie between the output at `c` and the start of its sector."""
 
     def __init__(self, frame: Frame, variant: Variant, port: int) -> None:
         self._frame, self._variant, self._port = frame, variant, port
@@ -203,7 +203,7 @@ class _Tile:
         self._vectors = self._body + -(-self._runs // variant.threads) * self._is_loose
 
     def declare(self) -> list[str]:
-        """With `c` at the tile's corner."""
+        """Returns the tile's declarations, which need `c` to be at its corner."""
         frame, variant, port, lanes = self._frame, self._variant, self._port, self._lanes
         vector, stride = frame.vector(self._dtype, lanes), frame.stride(port, -1)
         count = _tile_vectors(self._runs, variant.height, self._dtype.size, variant.lanes)

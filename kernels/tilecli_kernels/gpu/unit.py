@@ -43,7 +43,7 @@ _REINTERPRET = {ir.F32: "as_float", ir.F64: "as_double", ir.I32: "as_uint", ir.I
 
 
 class Source(NamedTuple):
-    """A kernel function that takes buffers, then one struct of words by value."""
+    """A source holds one kernel function, which takes buffers and then a struct of its other arguments by value."""
 
     name: str
     text: str
@@ -101,7 +101,7 @@ class Unit:
         return "\n\n".join([self.dialect.prelude + _TYPEDEFS, *self._definitions.values(), *rest]) + "\n"
 
     def statements(self, roots: Sequence[Value], known: Mapping[Value, str]) -> tuple[list[str], list[str]]:
-        """One named temporary for each node that is not known, and the names of the roots."""
+        """Returns one named temporary for each node that is not known, and the names of the roots."""
         names, lines = dict(known), list[str]()
         for value in ir.postorder(roots, lambda each: () if each in known else each.args):
             if value.op == "constant":
@@ -167,7 +167,7 @@ class Unit:
         return self.function("u32", f"pack_{dtype.name}", ["const f32* v"], [self.dialect.word_codecs[dtype][1]])
 
     def vector(self, dtype: DType, lanes: int) -> str:
-        """The type of `lanes` stored elements, moved in accesses of up to 16 bytes, to which they must be aligned."""
+        """Defines the type of `lanes` stored elements. They move in aligned accesses of up to 16 bytes."""
         size = lanes * dtype.size
         access, count = _accesses(size)
         members = [f"{access} access[{count}];", f"u{dtype.part_bits} part[{lanes * dtype.parts}];"]
@@ -176,7 +176,7 @@ class Unit:
         return self.define(name, f"{block('typedef union', members)} {name};")
 
     def load(self, dtype: DType, lanes: int, space: str = "GLOBAL") -> str:
-        """`vector load(base, element offset)`"""
+        """Defines `vector load(base, element offset)`, and returns its name."""
         vector = self.vector(dtype, lanes)
         access, count = _accesses(lanes * dtype.size)
         copy = unrolled("n", count, [f"raw.access[n] = (({space} const {access}*)(base + at * {dtype.size}))[n];"])
@@ -185,7 +185,7 @@ class Unit:
         return self.function(vector, name, parameters, [f"{vector} raw;", copy, "return raw;"])
 
     def load_shifted(self, dtype: DType, lanes: int) -> str:
-        """As `load`, for narrow elements that start anywhere. It reads up to a word past the vector."""
+        """Defines a `load` for narrow elements that start anywhere. It reads up to a word past the vector."""
         vector, count = self.vector(dtype, lanes), lanes * dtype.size // 4
         body = [
             f"{vector} raw;",
@@ -198,7 +198,7 @@ class Unit:
         return self.function(vector, f"load_shifted_{vector}", ["GLOBAL const u8* base", "i64 at"], body)
 
     def join(self, dtype: DType, lanes: int) -> str:
-        """`vector join(single elements)`"""
+        """Defines `vector join(single elements)`, and returns its name."""
         vector, single = self.vector(dtype, lanes), self.vector(dtype, 1)
         fill = unrolled("n", lanes * dtype.parts, [f"raw.part[n] = each[n / {dtype.parts}].part[n % {dtype.parts}];"])
         # Left to itself, the compiler assembles narrow parts with 64-bit shifts.
@@ -211,7 +211,7 @@ class Unit:
         )
 
     def decode(self, port: Port, lanes: int) -> str:
-        """`void decode(vector, values)`; a complex element is two neighbouring values."""
+        """Defines `void decode(vector, values)`. A complex element is two neighbouring values."""
         dtype, vector = port.dtype, self.vector(port.dtype, lanes)
         if self._by_words(dtype, lanes) and not port.swapped:
             body = unrolled(
@@ -225,11 +225,11 @@ class Unit:
         return self.function("void", name, [f"{vector} raw", f"{value_type(dtype)}* v"], [body])
 
     def read(self, port: Port, lanes: int, base: str, at: str, values: str) -> str:
-        """A statement that loads and decodes."""
+        """Returns a statement that loads and decodes."""
         return f"{self.decode(port, lanes)}({self.load(port.dtype, lanes)}({base}, {at}), {values});"
 
     def store(self, dtype: DType, lanes: int, space: str = "GLOBAL") -> str:
-        """`void store(base, element offset, values)`, which rounds and encodes them."""
+        """Defines `void store(base, element offset, values)`, which rounds and encodes them."""
         vector = self.vector(dtype, lanes)
         if self._by_words(dtype, lanes):
             fill = unrolled(

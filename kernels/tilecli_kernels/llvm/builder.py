@@ -28,7 +28,7 @@ def _decode_f16(raw: Value) -> Value:
 
 
 def rounded_to_f16(x: Value) -> Value:
-    """The bits that the processor's instruction gives, in which a NaN may have any sign and payload."""
+    """Returns the bits that the processor's instruction gives, in which a NaN may have any sign and payload."""
     return ir.node("bitcast", ir.I16, (x.to(_HALF),))
 
 
@@ -81,7 +81,7 @@ class Builder:
         self._block = "entry"
 
     def module(self, parameters: str) -> str:
-        """The whole text; its function is named `kernel`."""
+        """Returns the whole text, whose function is named `kernel`."""
         head = f"define void @kernel({parameters}) nounwind {{"
         return "\n".join([head, "entry:", *self._slots, *self._lines, "  ret void", "}", *self._declarations, ""])
 
@@ -102,11 +102,11 @@ class Builder:
         return reduce(partial(self.index, "mul"), factors, "1")
 
     def pieces(self, whole: str, part: str | int) -> str:
-        """The quotient, rounded up."""
+        """Returns the quotient, rounded up."""
         return self.index("udiv", self.index("add", whole, self.index("sub", part, 1)), part)
 
     def variable(self, initial: int) -> str:
-        """A pointer to an index on the stack."""
+        """Returns a pointer to an index on the stack."""
         slot = self.stack(ir.I64, 1)
         self.do(f"store i64 {initial}, ptr {slot}")
         return slot
@@ -124,7 +124,7 @@ class Builder:
         return self.emit(f"shufflevector {vector} {a}, {vector} {b}, <{len(picks)} x i32> <{mask}>")
 
     def splat(self, single: str, type: Type, width: int) -> str:
-        """A vector of one element, repeated."""
+        """Returns a vector of one element, repeated."""
         return single if width == 1 else self.shuffle(vector_type(type, 1), single, "poison", [0] * width)
 
     def stack(self, type: Type, count: str | int) -> str:

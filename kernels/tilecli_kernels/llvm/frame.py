@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from tilecli_kernels import codecs, ir
 from tilecli_kernels.arithmetic import parts
-from tilecli_kernels.geometry import Geometry, argument_format, pack_words
+from tilecli_kernels.geometry import Geometry, argument_format, pack_arguments
 from tilecli_kernels.ir import Value
 from tilecli_kernels.kernel import Kernel, input_element, scalar_argument
 from tilecli_kernels.llvm.builder import Builder, Processor, scalar_type, vector_type
 
 
 class Launch(NamedTuple):
-    """`kernel(words, begin, end)` does any range of the `units`; `words` is `varying` packed, then `fixed`."""
+    """`kernel(arguments, begin, end)` does any range of the `units`; `arguments` is `varying` packed, then `fixed`."""
 
     source: str
     units: int
@@ -22,19 +22,19 @@ class Launch(NamedTuple):
 
     @classmethod
     def of(cls, source: str, units: int, kernel: Kernel, geometry: Geometry) -> "Launch":
-        words = [*geometry.shape, *(stride for strides in geometry.strides for stride in strides)]
-        return cls(source, units, argument_format(len(kernel.ports), kernel.scalars), pack_words(words))
+        arguments = [*geometry.shape, *(stride for strides in geometry.strides for stride in strides)]
+        return cls(source, units, argument_format(len(kernel.ports), kernel.scalars), pack_arguments(arguments))
 
 
 class Row(NamedTuple):
-    """A port's elements along the last axis: the address of the first (a position's value), and the stride."""
+    """A row is a port's elements along the last axis: the address of the first (a position's value), and the stride."""
 
     start: str
     step: str | int
 
 
 def vector_width(kernel: Kernel) -> int:
-    """Two AVX2 registers of f32, which also fill one with the 16-bit lanes of the narrow codecs."""
+    """Returns the lanes of two AVX2 registers, which also fill one with the 16-bit lanes of the narrow codecs."""
     return 8 if any(port.dtype.is_wide or port.dtype.is_complex for port in kernel.ports) else 16
 
 
@@ -42,19 +42,19 @@ class Frame(Builder):
     def __init__(self, processor: Processor, kernel: Kernel, rank: int) -> None:
         super().__init__(processor)
         self.kernel = kernel
-        self._words = 0
-        self.starts = [self._next_word("i64") for _ in kernel.ports]
-        self._scalars = [self._next_word(vector_type(type, 1)) for type in kernel.scalars]
-        self.shape = [self._next_word("i64") for _ in range(rank)]
-        self.strides = [[self._next_word("i64") for _ in range(rank)] for _ in kernel.ports]
+        self._argument_count = 0
+        self.starts = [self._next_argument("i64") for _ in kernel.ports]
+        self._scalars = [self._next_argument(vector_type(type, 1)) for type in kernel.scalars]
+        self.shape = [self._next_argument("i64") for _ in range(rank)]
+        self.strides = [[self._next_argument("i64") for _ in range(rank)] for _ in kernel.ports]
         self.width = vector_width(kernel)
 
     def finish(self) -> str:
-        return self.module("ptr noalias %words, i64 %begin, i64 %end")
+        return self.module("ptr noalias %arguments, i64 %begin, i64 %end")
 
-    def _next_word(self, type: str) -> str:
-        address = self.emit(f"getelementptr i64, ptr %words, i64 {self._words}")
-        self._words += 1
+    def _next_argument(self, type: str) -> str:
+        address = self.emit(f"getelementptr i64, ptr %arguments, i64 {self._argument_count}")
+        self._argument_count += 1
         return self.emit(f"load {type}, ptr {address}, align 1")
 
     def coordinates(self, index: str, extents: Sequence[str]) -> list[str]:
@@ -70,7 +70,7 @@ class Frame(Builder):
         return self.index("add", start, self.index("mul", count, self.index("mul", stride, size)))
 
     def address(self, port: int, coordinates: Sequence[str]) -> str:
-        """Of the element at these leading coordinates."""
+        """Returns the address of the element at these leading coordinates."""
         address = self.starts[port]
         for coordinate, stride in zip(coordinates, self.strides[port], strict=False):
             address = self.advance(port, address, coordinate, stride)
@@ -81,10 +81,10 @@ class Frame(Builder):
 
     def scalars(self, width: int) -> dict[Value, str]:
         pairs = enumerate(zip(self.kernel.scalars, self._scalars, strict=True))
-        return {scalar_argument(index, type): self.splat(word, type, width) for index, (type, word) in pairs}
+        return {scalar_argument(index, type): self.splat(argument, type, width) for index, (type, argument) in pairs}
 
     def read(self, port: int, row: Row, column: str | int, width: int) -> dict[Value, str]:
-        """The decoded parts of `width` elements from this column on."""
+        """Returns the decoded parts of `width` elements from this column on."""
         given = self.kernel.ports[port]
         dtype, carrier = given.dtype, codecs.carrier(given.dtype)
         element = parts(input_element(port, given))

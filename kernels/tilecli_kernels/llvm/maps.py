@@ -11,7 +11,7 @@ from tilecli_kernels.dtypes import DType
 from tilecli_kernels.geometry import Geometry
 from tilecli_kernels.ir import Value
 from tilecli_kernels.kernel import Kernel, input_element
-from tilecli_kernels.llvm import halves
+from tilecli_kernels.llvm import fp8
 from tilecli_kernels.llvm.builder import BYTE, Processor
 from tilecli_kernels.llvm.frame import Frame, Launch, Row
 
@@ -23,7 +23,7 @@ SHORT_ROW = 32
 # The most elements in a bundle, and in one of its items: a row, or a small matrix.
 BUNDLE, ITEM = 4096, 256
 # This many items are copied side by side, which spreads the cost of their short loops.
-ABREAST = 8
+SIDE_BY_SIDE = 8
 # A whole AVX2 register of fp8.
 FP8_WIDTH = 32
 # Elements of fp8 pass through the stack this many at a time, while all the strips fit in the nearest cache.
@@ -35,7 +35,7 @@ def plan(kernel: Kernel, geometry: Geometry, processor: Processor) -> Launch:
     loose = tuple(n for n, port in enumerate(kernel.ports) if port.role != "alarm" and not geometry.is_dense(n))
     if rank > 1 and shape[-1] < SHORT_ROW and _can_bundle(kernel, loose):
         axis = next(axis for axis in range(rank) if math.prod(shape[axis + 1 :]) <= ITEM)
-        bundles = math.prod(shape[:axis]) * -(-shape[axis] // (BUNDLE // math.prod(shape[axis + 1 :]) & -ABREAST))
+        bundles = math.prod(shape[:axis]) * -(-shape[axis] // (BUNDLE // math.prod(shape[axis + 1 :]) & -SIDE_BY_SIDE))
         return Launch.of(_by_bundles(kernel, rank, axis, loose, processor), bundles, kernel, geometry)
     steps = tuple(geometry.inner_step(port) for port in range(len(kernel.ports)))
     return Launch.of(_by_rows(kernel, rank, steps, processor), geometry.size, kernel, geometry)
@@ -49,29 +49,29 @@ def rows_at(frame: Frame, coordinates: Sequence[str], steps: Steps) -> list[Row]
 
 
 def map_row(frame: Frame, rows: Sequence[Row], start: str | int, stop: str) -> None:
-    """Whole vectors, then single elements."""
+    """Maps part of a row: whole vectors first, then single elements."""
     split = frame.index("sub", stop, frame.index("and", frame.index("sub", stop, start), frame.width - 1))
-    fp8 = [n for n, port in enumerate(frame.kernel.ports) if port.dtype in halves.TYPES and rows[n].step == 1]
-    if frame.processor.converts_f16 and 0 < len(fp8) * 2 * STRIP <= MOST_STRIP_BYTES:
+    fp8_ports = [n for n, port in enumerate(frame.kernel.ports) if port.dtype in fp8.TYPES and rows[n].step == 1]
+    if frame.processor.converts_f16 and 0 < len(fp8_ports) * 2 * STRIP <= MOST_STRIP_BYTES:
         with frame.loop(start, split, STRIP) as first:
-            _map_strip(frame, rows, fp8, first, frame.index("smin", frame.index("sub", split, first), STRIP))
+            _map_strip(frame, rows, fp8_ports, first, frame.index("smin", frame.index("sub", split, first), STRIP))
     else:
         _map_span(frame, rows, start, split, frame.width, {})
     _map_span(frame, rows, split, stop, 1, {})
 
 
-def _map_strip(frame: Frame, whole: Sequence[Row], fp8: Sequence[int], first: str, length: str) -> None:
+def _map_strip(frame: Frame, whole: Sequence[Row], fp8_ports: Sequence[int], first: str, length: str) -> None:
     kernel, width = frame.kernel, frame.width
     rows = [Row(frame.advance(port, row.start, first, row.step), row.step) for port, row in enumerate(whole)]
-    strips = {port: frame.stack(ir.I16, STRIP) for port in fp8}
+    strips = {port: frame.stack(ir.I16, STRIP) for port in fp8_ports}
     with frame.loop(0, length, width) as column:
-        for port in (port for port in fp8 if port < len(kernel.inputs)):
+        for port in (port for port in fp8_ports if port < len(kernel.inputs)):
             stored = frame.load(frame.pointer(rows[port].start), column, BYTE, width)
-            frame.store(strips[port], column, ir.I16, width, _apply(frame, halves.widened, port, stored, BYTE))
+            frame.store(strips[port], column, ir.I16, width, _apply(frame, fp8.widened, port, stored, BYTE))
     _map_span(frame, rows, 0, length, width, strips)
     with frame.loop(0, length, width) as column:
-        for port in (port for port in fp8 if port >= len(kernel.inputs)):
-            stored = _apply(frame, halves.narrowed, port, frame.load(strips[port], column, ir.I16, width), ir.I16)
+        for port in (port for port in fp8_ports if port >= len(kernel.inputs)):
+            stored = _apply(frame, fp8.narrowed, port, frame.load(strips[port], column, ir.I16, width), ir.I16)
             frame.store(frame.pointer(rows[port].start), column, BYTE, width, stored)
 
 
@@ -83,7 +83,7 @@ def _apply(frame: Frame, part: Callable[[Value, DType], Value], port: int, vecto
 def _map_span(
     frame: Frame, rows: Sequence[Row], start: str | int, stop: str, width: int, strips: Mapping[int, str]
 ) -> None:
-    """The ports in `strips` are there, as halves."""
+    """Maps vectors of one width. The ports in `strips` are read or written there, as f16."""
     kernel, known = frame.kernel, frame.scalars(width)
     for port in range(len(kernel.inputs)):
         if rows[port].step == 0:
@@ -92,21 +92,21 @@ def _map_span(
         for port, given in enumerate(kernel.inputs):
             if port in strips:
                 half, (element,) = frame.load(strips[port], column, ir.I16, width), parts(input_element(port, given))
-                known[element] = _apply(frame, halves.decoded, port, half, ir.I16)
+                known[element] = _apply(frame, fp8.decoded, port, half, ir.I16)
             elif rows[port].step != 0:
                 known |= frame.read(port, rows[port], column, width)
         results = iter(frame.evaluate(kernel.roots, known, width))
         for port, result in enumerate(kernel.results, len(kernel.inputs)):
             values = [next(results) for _ in result]
             if port in strips:
-                frame.store(strips[port], column, ir.I16, width, _apply(frame, halves.encoded, port, values[0], ir.F32))
+                frame.store(strips[port], column, ir.I16, width, _apply(frame, fp8.encoded, port, values[0], ir.F32))
             else:
                 frame.write(port, rows[port], column, width, values)
 
 
 @cache
 def _by_rows(kernel: Kernel, rank: int, steps: Steps, processor: Processor) -> str:
-    """Its units are elements."""
+    """Returns a kernel whose units of work are elements."""
     frame = Frame(processor, kernel, rank)
     if set(steps) <= {0, 1} and rank == 1 and all(port.dtype.size == 1 for port in kernel.ports):
         frame.width = FP8_WIDTH
@@ -129,20 +129,20 @@ def _can_bundle(kernel: Kernel, loose: tuple[int, ...]) -> bool:
 
 
 def stack_for(frame: Frame, port: int, count: int) -> str:
-    """The address of room for that many of a port's elements."""
+    """Returns the address of stack space for that many of a port's elements."""
     space = frame.stack(BYTE, count * frame.kernel.ports[port].dtype.size)
     return frame.emit(f"ptrtoint ptr {space} to i64")
 
 
 @cache
 def _by_bundles(kernel: Kernel, rank: int, axis: int, loose: tuple[int, ...], processor: Processor) -> str:
-    """Its units are bundles of items along `axis`. Inputs that are not dense are first spelt out on the stack."""
+    """Returns a kernel whose units are bundles of items along `axis`. It copies strided inputs to the stack first."""
     frame = Frame(processor, kernel, rank)
     stack = {port: stack_for(frame, port, BUNDLE) for port in loose}
     # Where each was copied from, if a whole bundle was: one value for each column is the same for every bundle.
     copied = {port: frame.variable(0) for port in loose}
     length = frame.product(frame.shape[axis + 1 :])
-    most = frame.index("and", frame.index("udiv", BUNDLE, length), -ABREAST)
+    most = frame.index("and", frame.index("udiv", BUNDLE, length), -SIDE_BY_SIDE)
     count = frame.pieces(frame.shape[axis], most)
     with frame.loop("%begin", "%end") as bundle:
         *batch, down = frame.coordinates(bundle, [*frame.shape[:axis], count])
@@ -152,10 +152,10 @@ def _by_bundles(kernel: Kernel, rank: int, axis: int, loose: tuple[int, ...], pr
         for port in loose:
             with frame.when(frame.index("icmp ne", frame.emit(f"load i64, ptr {copied[port]}"), starts[port])):
                 source, target = Row(starts[port], frame.strides[port][axis]), Row(stack[port], length)
-                split = frame.index("and", height, -ABREAST)
-                for abreast, first, last in ((ABREAST, "0", split), (1, split, height)):
-                    with frame.loop(first, last, abreast) as item:
-                        _copy_items(frame, port, axis, source, target, item, abreast)
+                split = frame.index("and", height, -SIDE_BY_SIDE)
+                for at_once, first, last in ((SIDE_BY_SIDE, "0", split), (1, split, height)):
+                    with frame.loop(first, last, at_once) as item:
+                        _copy_items(frame, port, axis, source, target, item, at_once)
                 whole = frame.emit(f"select i1 {frame.index('icmp eq', height, most)}, i64 {starts[port]}, i64 0")
                 frame.do(f"store i64 {whole}, ptr {copied[port]}")
             starts[port] = stack[port]

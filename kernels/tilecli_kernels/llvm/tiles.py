@@ -1,4 +1,4 @@
-"""The CPU's maps where inputs lie across the output: each tile of those is first turned round on the stack."""
+"""The CPU's maps where inputs lie across the output: each tile of those is first transposed on the stack."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -34,10 +34,18 @@ class Tiling(NamedTuple):
     across: tuple[int, ...]
     steps: Steps
     side: int
-    # The most rows and columns that are turned round in registers.
+    # The most rows and columns that are transposed in registers.
     block: tuple[int, int]
     # Whether a tile has whole rows, and the other ports run on from each to the next.
     is_flat: bool
+
+
+class _Growth(NamedTuple):
+    """A batch axis that could join a tile's rows or columns. The shorter side sorts first."""
+
+    side_extent: int
+    joins_rows: bool
+    axis: int
 
 
 def plan(kernel: Kernel, geometry: Geometry, processor: Processor) -> Launch | None:
@@ -69,15 +77,18 @@ def _tiling(kernel: Kernel, geometry: Geometry, last: int) -> tuple[Tiling, Geom
     others = [port for port in range(len(strides)) if port not in across]
     rows, columns = [first], [last]
     batch = [axis for axis in range(len(shape)) if axis not in (first, last)]
-    while growing := [
-        (extent(axes), axes is rows, axis, axes)
-        for axes, ports in ((rows, across), (columns, others))
-        for axis in batch
-        if extent(axes) < SIDE and continues(axis, axes, ports)
-    ]:
-        *_, axis, axes = min(growing)
-        axes.insert(0, axis)
-        batch.remove(axis)
+
+    def growths() -> list[_Growth]:
+        return [
+            _Growth(extent(axes), axes is rows, axis)
+            for axes, ports in ((rows, across), (columns, others))
+            for axis in batch
+            if extent(axes) < SIDE and continues(axis, axes, ports)
+        ]
+
+    while growth := min(growths(), default=None):
+        (rows if growth.joins_rows else columns).insert(0, growth.axis)
+        batch.remove(growth.axis)
     height, length, side = extent(rows), extent(columns), SIDE
     while side * side * sum(kernel.ports[port].dtype.size for port in across) > TILE_BYTES:
         side //= 2
@@ -98,7 +109,7 @@ def _tiling(kernel: Kernel, geometry: Geometry, last: int) -> tuple[Tiling, Geom
 
 @cache
 def _by_tiles(kernel: Kernel, rank: int, tiling: Tiling, processor: Processor) -> str:
-    """Its units are tiles."""
+    """Returns a kernel whose units of work are tiles."""
     frame, side = Frame(processor, kernel, rank), tiling.side
     split = rank - tiling.column_axes
     outer = split - tiling.row_axes
@@ -140,7 +151,7 @@ def _by_tiles(kernel: Kernel, rank: int, tiling: Tiling, processor: Processor) -
 
 
 def _list_columns(frame: Frame, tables: Mapping[int, str], split: int, first: str, count: str, listed: int) -> None:
-    """Each port's offsets, in bytes, of `count` columns. The entries after those repeat the last."""
+    """Stores each port's offsets, in bytes, of `count` columns. The entries after those repeat the last."""
     with frame.loop(0, listed) as column:
         clamped = frame.index("add", first, frame.index("smin", column, frame.index("sub", count, 1)))
         coordinates = frame.coordinates(clamped, frame.shape[split:])
@@ -180,12 +191,12 @@ def _transpose(
             pointers = (frame.pointer(frame.advance(port, address, row, 1)) for address in sources)
             runs = [frame.emit(f"load <{tall} x {element}>, ptr {pointer}, align 1") for pointer in pointers]
             corner = frame.advance(port, frame.advance(port, target.start, column, 1), row, target.step)
-            for n, run in enumerate(_turned(frame, runs, element, tall, VECTOR_BYTES // size)):
+            for n, run in enumerate(_transposed(frame, runs, element, tall, VECTOR_BYTES // size)):
                 pointer = frame.pointer(frame.advance(port, corner, n, target.step))
                 frame.do(f"store <{wide} x {element}> {run}, ptr {pointer}, align 1")
 
 
-def _turned(frame: Frame, runs: list[str], element: str, length: int, lanes: int) -> list[str]:
+def _transposed(frame: Frame, runs: list[str], element: str, length: int, lanes: int) -> list[str]:
     """Transposes runs of `length` by perfect shuffles: each interleaves the first half of them with the second."""
     count = len(runs)
     for _ in range(count.bit_length() - 1):

@@ -6,8 +6,8 @@ from tilecli_kernels.gpu.frame import Frame
 from tilecli_kernels.gpu.unit import VECTOR_BYTES, block, unrolled
 
 
-class Stages:
-    """For each of these ports, `stage0` holds the group's `amount` elements from `base` on, both in the skeleton."""
+class Staging:
+    """For each of these ports, `stage0` holds the block's `amount` elements from `base` on, both in the skeleton."""
 
     def __init__(self, frame: Frame, ports: Sequence[int], threads: int, capacity: int) -> None:
         self._frame, self._ports, self._threads = frame, ports, threads
@@ -18,10 +18,10 @@ class Stages:
         inputs = [port for port in self._ports if port in self._frame.inputs]
         return [
             *(f"SHARED uint4 stage{port}[{count * self._threads}];" for port, count in self._counts.items()),
-            *(f"uint4 moving{port}[{self._counts[port]}];" for port in inputs),
-            *(self._each_vector(port, f"moving{port}[n] = {self._vector(port)};") for port in inputs),
+            *(f"uint4 in_flight{port}[{self._counts[port]}];" for port in inputs),
+            *(self._each_vector(port, f"in_flight{port}[n] = {self._vector(port)};") for port in inputs),
             *(self._last_bytes(port, "{stage} = {memory};") for port in inputs),
-            *(self._each_vector(port, f"stage{port}[k] = moving{port}[n];") for port in inputs),
+            *(self._each_vector(port, f"stage{port}[k] = in_flight{port}[n];") for port in inputs),
             "BARRIER();",
         ]
 

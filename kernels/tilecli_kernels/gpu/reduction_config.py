@@ -1,13 +1,16 @@
-"""How the threads of a GPU share out a kernel with reductions: a team of them to each row, or to a vector of rows."""
+"""Chooses how a GPU's threads share a kernel with reductions.
+
+A task is one row, or one vector of neighbouring rows. Some threads of a block, or a cluster of blocks, reduce each.
+"""
 
 from typing import NamedTuple
 
-from tilecli_kernels import folds
 from tilecli_kernels.geometry import Geometry, ceiling_power_of_two, floor_power_of_two, leading_input
 from tilecli_kernels.gpu.frame import Target, is_aligned, shifts_with, vector_lanes
 from tilecli_kernels.kernel import Kernel
+from tilecli_kernels.passes import schedule
 
-# Smaller groups wait less at the barriers between passes.
+# Smaller thread blocks wait less at the barriers between passes.
 THREADS, THREADS_BETWEEN_PASSES = 256, 128
 # For a long row: wide elements wait for memory and want every thread, while narrow ones want the registers.
 MOST_THREADS, MOST_THREADS_IF_NARROW = 1024, 512
@@ -15,30 +18,32 @@ MOST_THREADS, MOST_THREADS_IF_NARROW = 1024, 512
 # a total of its own to compensate, so batches are twice as long.
 BYTES_IN_FLIGHT = 64
 MOST_IN_A_BATCH = 16
-# The registers' bytes that a row on chip fills: of a thread by choice and at most, and of its group at most.
-HELD_BYTES, MOST_HELD_BYTES, MOST_HELD_BY_A_GROUP = 128, 256, 128 << 10
+# The registers' bytes that a row on chip fills: of a thread by choice and at most, and of its block at most.
+HELD_BYTES, MOST_HELD_BYTES, MOST_HELD_BY_A_BLOCK = 128, 256, 128 << 10
 # The vectors that a thread may have; a few sizes, so that most new shapes compile nothing.
 _VECTOR_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 WARP = 32
-# A team of more threads than this is a cluster of groups, where there are clusters. No GPU promises more than eight.
+# A task of more threads than this takes a cluster of blocks, where there are clusters. No GPU promises more than eight.
 LEAST_CLUSTERED, CLUSTER_THREADS, MOST_IN_A_CLUSTER = 512, 256, 8
 # Rows pass through shared memory up to this length, or the second if their accesses would be under a word.
 LONGEST_STAGED, LONGEST_STAGED_IF_NARROW = 64, 256
 STAGED_ELEMENTS, _MOST_STAGED_BYTES = 32, 32 << 10
 # So many threads fill a GPU without any two sharing a row.
 _PLENTY = 1 << 19
-# In vectors; a shorter row would leave much of its team idle.
+# In vectors; a shorter row would leave many of its threads idle.
 _LEAST_PEELED = 32
 
 
-class Teams(NamedTuple):
+class ReductionConfig(NamedTuple):
+    """A config holds all that a reduction kernel is compiled for."""
+
     rank: int
     narrow_index: bool
     # Whether a vector's lanes are neighbouring rows, rather than neighbours in one row.
     across: bool
+    # The threads of a block, and of a task. A task with more than a block has is given a cluster of blocks.
     threads: int
-    # A team of more than a group's threads is a cluster of groups.
-    size: int
+    task_threads: int
     lanes: int
     vectors: int
     # Whether one batch covers the row, so that it stays in registers from pass to pass.
@@ -48,7 +53,7 @@ class Teams(NamedTuple):
     # For rows that start anywhere: a port whose offset tells where whole vectors begin. The few elements before and
     # after those go one to a thread.
     peeled_by: int | None
-    moving: tuple[bool, ...]
+    varies: tuple[bool, ...]
     # Each port's stride from lane to lane where it is compiled in, and whether its vectors are whole accesses.
     steps: tuple[int | None, ...]
     whole: tuple[bool, ...]
@@ -56,31 +61,34 @@ class Teams(NamedTuple):
     streamed: tuple[int, ...]
     # The ports that pass through shared memory.
     staged: tuple[int, ...]
-    # How many staged rows a team takes in turn.
+    # How many staged tasks the same threads take in turn.
     rounds: int
 
     @property
     def rows(self) -> int:
-        """Those that a team takes at once."""
+        """The number of rows in one task."""
         return self.lanes if self.across else 1
 
     @property
-    def in_a_group(self) -> int:
-        return max(self.threads // self.size, 1)
+    def tasks_per_block(self) -> int:
+        """The number of tasks that a thread block works on at once."""
+        return max(self.threads // self.task_threads, 1)
 
     @property
-    def groups(self) -> int:
-        """Those that one team spans."""
-        return max(self.size // self.threads, 1)
+    def cluster_blocks(self) -> int:
+        """The number of thread blocks that share one task."""
+        return max(self.task_threads // self.threads, 1)
 
 
-def form_teams(kernel: Kernel, geometry: Geometry, misalignments: tuple[int, ...], target: Target) -> Teams:
+def choose_config(
+    kernel: Kernel, geometry: Geometry, misalignments: tuple[int, ...], target: Target
+) -> ReductionConfig:
     ports, (*_, rows, length) = kernel.ports, geometry.shape
     *_, row_stride, step = geometry.strides[leading_input(kernel, geometry)]
     across = step != 1 and row_stride == 1 and rows > 1
     axis = len(geometry.shape) - 1 - across
     steps = tuple(geometry.inner_step(n, axis) for n in range(len(ports)))
-    moving = tuple(strides[-1] != 0 for strides in geometry.strides)
+    varies = tuple(strides[-1] != 0 for strides in geometry.strides)
     full = [n for n, port in enumerate(ports) if port.role == "memory" and all(geometry.strides[n])]
 
     def is_whole(n: int, lanes: int) -> bool:
@@ -98,7 +106,7 @@ def form_teams(kernel: Kernel, geometry: Geometry, misalignments: tuple[int, ...
     loaded = lanes * sum(ports[n].dtype.size for n in streamed) or 16
     count = length if across else length // lanes
     batch = min(-(-BYTES_IN_FLIGHT * (1 + across) // loaded), MOST_IN_A_BATCH)
-    held = lanes * _held_bytes(kernel, moving, streamed)
+    held = lanes * _held_bytes(kernel, varies, streamed)
     is_short = length <= (LONGEST_STAGED_IF_NARROW if loaded < 4 else LONGEST_STAGED if held else 0)
     staged = is_short and lanes < widest and not (across or peeled)
     staged = staged and _can_stage(kernel, geometry, misalignments, target, full)
@@ -106,40 +114,40 @@ def form_teams(kernel: Kernel, geometry: Geometry, misalignments: tuple[int, ...
     if across:
         side_by_side = min(WARP, ceiling_power_of_two(rows // lanes))
         enough = ceiling_power_of_two(-(-_PLENTY * lanes * length // geometry.size))
-        size = min(max(threads // side_by_side, 1), floor_power_of_two(count // batch), enough)
+        task_threads = min(max(threads // side_by_side, 1), floor_power_of_two(count // batch), enough)
     elif staged:
         batch = STAGED_ELEMENTS // lanes
-        size = ceiling_power_of_two(-(-count // batch))
+        task_threads = ceiling_power_of_two(-(-count // batch))
     else:
         wanted = min(max(HELD_BYTES // held, 1), 2 * MOST_IN_A_BATCH) if held else batch
-        members = -(-count // wanted)
-        # A team's loads should together fill a memory transaction.
+        wanted_threads = -(-count // wanted)
+        # A task's loads should together fill a memory transaction.
         least = 2 * lanes if peeled else floor_power_of_two(min(count * loaded // 16, count, 4))
         most = MOST_THREADS if loaded >= 4 * lanes else MOST_THREADS_IF_NARROW
         most = floor_power_of_two(min(most, target.max_threads)) if held else threads
-        size = min(max(ceiling_power_of_two(members), least), most)
-        threads = max(threads, size)
-        if held and target.dialect.clusters and members > LEAST_CLUSTERED:
-            threads = min(max(ceiling_power_of_two(-(-members // MOST_IN_A_CLUSTER)), CLUSTER_THREADS), most)
-            size = threads * min(-(-members // threads), MOST_IN_A_CLUSTER)
-    needed = -(-count // size)
-    room = min(MOST_HELD_BYTES, MOST_HELD_BY_A_GROUP // min(size, threads))
+        task_threads = min(max(ceiling_power_of_two(wanted_threads), least), most)
+        threads = max(threads, task_threads)
+        if held and target.dialect.clusters and wanted_threads > LEAST_CLUSTERED:
+            threads = min(max(ceiling_power_of_two(-(-wanted_threads // MOST_IN_A_CLUSTER)), CLUSTER_THREADS), most)
+            task_threads = threads * min(-(-wanted_threads // threads), MOST_IN_A_CLUSTER)
+    needed = -(-count // task_threads)
+    room = min(MOST_HELD_BYTES, MOST_HELD_BY_A_BLOCK // min(task_threads, threads))
     on_chip = staged or needed <= (min(max(room // held, 1), _VECTOR_COUNTS[-1]) if held else batch)
     vectors = next(n for n in _VECTOR_COUNTS if n >= needed) if on_chip else batch
-    filled = max(n for n in (0, *_VECTOR_COUNTS) if n <= (count - peeled) // size) if on_chip else 0
+    filled = max(n for n in (0, *_VECTOR_COUNTS) if n <= (count - peeled) // task_threads) if on_chip else 0
     rounds = min(floor_power_of_two(BYTES_IN_FLIGHT // (vectors * loaded)), batch // vectors) if staged else 1
-    return Teams(
+    return ReductionConfig(
         rank=len(geometry.shape),
         narrow_index=geometry.fits_32_bits,
         across=across,
         threads=threads,
-        size=size,
+        task_threads=task_threads,
         lanes=lanes,
         vectors=vectors,
         on_chip=on_chip,
-        certain=filled if peeled or count % (size * vectors) else vectors,
+        certain=filled if peeled or count % (task_threads * vectors) else vectors,
         peeled_by=full[0] if peeled else None,
-        moving=moving,
+        varies=varies,
         steps=steps,
         whole=tuple(n in full if peeled else is_whole(n, lanes) for n in range(len(ports))),
         streamed=streamed,
@@ -151,7 +159,7 @@ def form_teams(kernel: Kernel, geometry: Geometry, misalignments: tuple[int, ...
 def _can_stage(
     kernel: Kernel, geometry: Geometry, misalignments: tuple[int, ...], target: Target, full: list[int]
 ) -> bool:
-    """Whether a group's rows are one aligned run in each of these ports."""
+    """Tells whether a thread block's rows are one aligned run in each of these ports."""
     nbytes = THREADS_BETWEEN_PASSES * STAGED_ELEMENTS * sum(kernel.ports[n].dtype.size for n in full)
     return (
         len(geometry.shape) == 2
@@ -161,13 +169,13 @@ def _can_stage(
     )
 
 
-def _held_bytes(kernel: Kernel, moving: tuple[bool, ...], streamed: tuple[int, ...]) -> int:
-    """The most that an element holds in registers between two passes; 0 if there is only one."""
-    passes = folds.schedule(kernel, moving, keeping=True).passes
+def _held_bytes(kernel: Kernel, varies: tuple[bool, ...], streamed: tuple[int, ...]) -> int:
+    """Returns the most bytes that an element holds in registers between two passes, or 0 if there is one pass."""
+    passes = schedule(kernel, varies, caching=True).passes
 
     def between(cut: int) -> int:
         ports = {port for later in passes[cut:] for port in later.reads if port in streamed}
-        kept = {v for later in passes[cut:] for v in later.recalled} & {v for each in passes[:cut] for v in each.keeps}
-        return max(sum(kernel.ports[port].dtype.size for port in ports) + sum(v.type.bits // 8 for v in kept), 4)
+        cached = {v for later in passes[cut:] for v in later.reused} & {v for each in passes[:cut] for v in each.caches}
+        return max(sum(kernel.ports[port].dtype.size for port in ports) + sum(v.type.bits // 8 for v in cached), 4)
 
     return max(map(between, range(1, len(passes))), default=0)
