@@ -12,12 +12,14 @@ from tilecli.compiler.graph import Node, Position
 from tilecli.compiler.overflow import Rounding, may_overflow
 from tilecli.runtime.executor import ALARM
 from tilecli.views import Axes, Shape, View, broadcast_axes
-from tilecli_kernels import codecs, dtypes, ir, products
+from tilecli_kernels import codecs, dtypes, integers, ir, products
 from tilecli_kernels.arithmetic import Number, as_complex, exact_f64, float_format, from_parts, parts
 from tilecli_kernels.folds import fold
 from tilecli_kernels.ir import Value
 from tilecli_kernels.kernel import Kernel, Port, input_element, scalar_argument, stored_parts
 from tilecli_kernels.operators import OPERATORS
+
+_LONG_INTEGERS = (dtypes.I64, dtypes.U64)
 
 
 class Placed(NamedTuple):
@@ -86,6 +88,12 @@ def position_view(node: Node) -> View:
     return View(None, dtypes.I32 if reach < 1 << 31 else dtypes.I64, node.shape, where.steps, where.start)
 
 
+def _is_integer_arithmetic(root: Node) -> bool:
+    """Tells whether a value comes from integer arrays alone, so that f64's rounding of it would go unsuspected."""
+    sources = [node.dtype for node in graph.values_under(root) if node.op in ("input", "cast")]
+    return bool(sources) and not any(dtype.is_inexact for dtype in sources)
+
+
 class Fusion:
     """Lowers everything between the nodes that one kernel stores and the stored nodes below them.
 
@@ -138,9 +146,10 @@ class Fusion:
         for placed in ir.postorder([last], self._operands):
             if placed.node.op != "scalar" and placed not in self._numbers:
                 self._numbers[placed] = self._lower(placed)
-        number = self._truth(last) if node.dtype == dtypes.BOOL else self._float(last, node)
-        if is_cast:
-            self._watch(root, number)
+        if node.dtype == dtypes.BOOL:
+            number: Number = self._truth(last)
+        else:
+            number = self._unrounded(root, last) if is_cast else self._float(last, node)
         return stored_parts(number, self._stored[node].dtype, saturate=self._saturate and is_cast)
 
     def _is_read(self, node: Node) -> bool:
@@ -166,9 +175,7 @@ class Fusion:
         if node.op == "spread" and node.dtype == dtypes.BOOL:
             return self._truth(operands[0])
         if node.op == "cast":
-            number = self._float(operands[0], node)
-            self._watch(placed, number)
-            exact = parts(number)
+            exact = parts(self._unrounded(placed, operands[0]))
             rounded = from_parts(*(codecs.round_to(value, node.dtype, saturate=self._saturate) for value in exact))
             return as_complex(rounded) if node.dtype.is_complex else rounded
         precision = graph.precision(node, self._wide)
@@ -190,6 +197,20 @@ class Fusion:
         is_long = math.prod(side or extent for side, extent in sides) > products.MOST_EXPONENTS_IN_F32
         self._exponents[node] = exponent.to(ir.F64) if is_long else exponent
         return significand
+
+    def _unrounded(self, cast: Placed, operand: Placed) -> Number:
+        """Returns what a cast rounds, and watches it. Between integer types, no bit passes through f64."""
+        dtype, source = cast.node.dtype, operand.node.dtype
+        if dtype.is_integer and source in _LONG_INTEGERS:
+            (integer,) = parts(self._numbers[operand])
+            self._watch(cast, integers.watched(integer, source, dtype))
+            return integers.from_integer(integer, source, dtype)
+        number = self._float(operand, cast.node)
+        if dtype in _LONG_INTEGERS and _is_integer_arithmetic(operand.node):
+            (value,) = parts(number)
+            self._alarms[(abs(value) >= 2.0**53) & (abs(value) <= float(dtype.largest))] = cast.node
+        self._watch(cast, number)
+        return number
 
     def _watch(self, cast: Placed, number: Number) -> None:
         node, values = cast.node, parts(number)
@@ -221,7 +242,7 @@ class Fusion:
         if node.op == "scalar":
             return self._scalar(node, precision)
         number = self._numbers[placed]
-        if node.dtype in (dtypes.I64, dtypes.U64) and node.op == "input":
+        if node.dtype in _LONG_INTEGERS and not parts(number)[0].type.is_float:
             number, inexact = exact_f64(parts(number)[0], signed=node.dtype == dtypes.I64)
             self._flags[inexact] = node
         return from_parts(*(value.to(precision) for value in parts(number)))

@@ -37,7 +37,7 @@ def _selected(node: Node) -> Sequence[Node]:
 
 def _reach(node: Node) -> float:
     """Returns a bound on the finite magnitudes of a node that selects from no operand."""
-    if node.dtype == dtypes.BOOL or node.op in ("tanh", "sigmoid"):
+    if node.dtype == dtypes.BOOL or node.op in ("tanh", "sigmoid", "erf", "sin", "cos", "sign"):
         return 1
     if node.op == "scalar":
         value = slots.example(node.attribute)
@@ -51,16 +51,20 @@ def _reach(node: Node) -> float:
 
 def may_overflow(cast: Node, precision: ir.Type) -> bool:
     """Tells whether the types leave room for this cast to overflow, from a value in this precision."""
-    if not cast.dtype.is_inexact or not codecs.has_less_range(cast.dtype, precision):
+    dtype, source = cast.dtype, cast.args[0].dtype
+    if dtype == dtypes.BOOL or not codecs.has_less_range(dtype, precision):
         return False
+    if not dtype.has_nan or dtype == dtypes.E8M0:  # a value need not be large to have no place in these
+        is_inside = not source.is_inexact and dtype.lowest <= source.lowest and source.largest <= dtype.largest
+        return not (is_inside or source == dtype)
     sources = (node for node in ir.postorder(cast.args, _selected) if not _selected(node))
     return max(map(_reach, sources)) > cast.dtype.largest
 
 
 def is_narrowing(root: Node) -> bool:
-    """Tells whether a result's type has less range than its operands' common type."""
+    """Tells whether a result's type has less range than its operands' common type, or is not an arithmetic one."""
     common = dtypes.promote(node.dtype for node in graph.values_under(root) if node.op in ("input", "typed"))
-    return root.dtype.largest < common.largest
+    return root.dtype not in dtypes.FLOATS or root.dtype.largest < common.largest
 
 
 class Rounding(NamedTuple):
@@ -74,8 +78,8 @@ class Rounding(NamedTuple):
     values: tuple[Value, ...]
 
     def locating(self, kernel: Kernel) -> Kernel:
-        """Returns a kernel with the same arguments, which stores each value that overflows and 0 for the others."""
-        found = self.values[0].lift(0.0)
+        """Returns a kernel with the same arguments, which stores each value that overflows, and 1 for the others."""
+        found = self.values[0].lift(1.0)
         for value in reversed(self.values):
             found = ir.select(codecs.overflows(value, self.dtype), value, found)
         return kernel._replace(outputs=(Port(self.unrounded),), results=((found,),))
@@ -121,7 +125,7 @@ class Survey(Storage):
         import numpy as np
 
         values = np.frombuffer(data, view.dtype.numpy_name)
-        if (overflows := values != 0).any():
+        if (overflows := values != 1).any():
             first, order = int(overflows.argmax()), view.storage_order
             index = _index(first, [view.shape[axis] for axis in order])
             offset = view.offset + sum(i * view.strides[axis] for i, axis in zip(index, order, strict=True))
@@ -202,6 +206,14 @@ def _error(surveys: Sequence[Survey], dtype: DType) -> InputError:
     index = _index(earliest.first.offset, earliest.rounding.node.shape)
     found = f"{earliest.first.value:.9g}" + f" at index {index}" * bool(index)
     subject = "1 value overflows" if count == 1 else f"{count:,} values overflow"
-    message = f"{subject} {dtype.name}, which ends at {dtype.largest:.6g}: {'the first is ' * (count > 1)}{found}"
+    if dtype.is_integer:
+        ends = f"runs from {dtype.lowest} to {dtype.largest}"
+    else:
+        ends = f"runs from {dtype.lowest:.6g} to" if dtype.lowest > 0 else "ends at"
+        ends += f" {dtype.largest:.6g}"
+    message = f"{subject} {dtype.name}, which {ends}: {'the first is ' * (count > 1)}{found}"
+    if not dtype.has_nan:
+        hint = "give --saturate to clamp and make NaN 0, or --allow-overflow to do so and count them"
+        return InputError(message, f"choose a wider type, or {hint}")
     ieee = "infinity" if dtype.has_infinity else "NaN"
     return InputError(message, f"choose a wider type, or give --saturate to clamp, or --allow-overflow to get {ieee}")

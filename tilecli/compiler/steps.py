@@ -59,7 +59,8 @@ class _KernelStep(NamedTuple):
         tape.spoil()  # a replay would take the same flags for a sign that all is well
         if (flag := raised.index(True)) == len(self.fused.watched):
             return True
-        place = getattr(stored[self.fused.watched[flag]].memory, "path", None)
+        node = self.fused.watched[flag]
+        place = getattr(stored[node].memory, "path", None) if node.op == "input" else None
         hint = "convert it to floating point first if rounding is acceptable"
         raise InputError("a 64-bit integer is too large for f64 to hold exactly", hint, place)
 

@@ -64,12 +64,6 @@ _OTHER_NAMES = {
 }
 
 
-def read(text: str, given: Mapping[str, Node]) -> tuple[Node, set[str]]:
-    """Returns the graph of the last statement's value, and the names of the operands that it uses."""
-    (root,), used = read_several(text, given, ())
-    return root, used
-
-
 def read_several(text: str, given: Mapping[str, Node], saved: Sequence[str]) -> tuple[list[Node], set[str]]:
     """Returns the last statement's value, then each saved name's last value, and the operands that they use."""
     return _Reader(Source(text), given).results(saved)
@@ -259,18 +253,18 @@ class _Reader:
                 if keyword.arg not in declared:
                     message = f"`{command.name}` has no option `{keyword.arg or '**'}`"
                     raise InputError(message, suggestion(keyword.arg or "", declared))
-                named[keyword.arg] = self._option(declared[keyword.arg].kind, keyword.value)
+                named[keyword.arg] = self._option(declared[keyword.arg].type, keyword.value)
         arguments = command.bind([self._terms.settled(operand) for operand in operands], named)
         key = command.name, *((name, x if isinstance(x, Node) else repr(x)) for name, x in arguments.items())
         return self._terms.once(key, lambda: command.call(arguments))
 
-    def _option(self, kind: ParameterType, value: ast.expr) -> Any:
-        if kind.is_operand:
+    def _option(self, declared: ParameterType, value: ast.expr) -> Any:
+        if declared.is_operand:
             return self._terms.settled(self._evaluate(value))
         if isinstance(value, ast.Constant) and isinstance(value.value, str):
-            return kind.parse(value.value)
-        if kind is not SCALAR:  # a choice needs no quotes, which are awkward in a shell
-            return kind.parse(self._source.text_of(value).replace(" ", ""))
+            return declared.parse(value.value)
+        if declared is not SCALAR:  # a choice needs no quotes, which are awkward in a shell
+            return declared.parse(self._source.text_of(value).replace(" ", ""))
         node = self._terms.settled(self._evaluate(value))
         number = node.attribute if node.op == "scalar" else vocabulary.number_of(node)
         if number is None:

@@ -19,6 +19,7 @@ from tilecli.files import Destination, FileStorage, Output, member_spellings, op
 from tilecli.files.spelling import split_output
 from tilecli.runtime.executor import Executor
 from tilecli.views import Shape, View
+from tilecli_kernels import dtypes, ir
 from tilecli_kernels.dtypes import DType
 
 # Opens an array operand, however it was given.
@@ -27,7 +28,7 @@ Opener = Callable[[Any], View]
 READ_PATH = parameter_types.PATH._replace(metavar="FILE")
 # These options do not change what is compiled, so they are no part of a program's signature.
 _NOT_COMPILED = frozenset(
-    {"output", "backend", "device", "check", "memory", "allow_overflow", "explain", "include", "exclude"}
+    {"output", "backend", "device", "check", "memory", "explain", "include", "exclude"}
 )
 _SETTINGS = frozenset(parameter.name for parameter in parameters_of(Settings))
 _NUMBERS = (float, complex)
@@ -264,6 +265,9 @@ def _compile(
     if replaced and root.shape != replaced.shape:
         message = f"the result has shape {root.shape}, but the operand to replace has {replaced.shape}"
         raise InputError(message, "write it with -o instead", "--in-place")
+    # An integer has no infinity or NaN by which an overflow would show.
+    casts = (node for node in ir.in_order([root, *saved]) if node.op == "cast")
+    watches = watches or (not settings.allow_overflow and any(node.dtype.is_integer for node in casts))
     plan = make_plan(root, [view.port for view in arrays], saved, saturate=settings.saturate, watches=watches)
     names = ("", *(name for name, _ in named))
     return Program((root, *saved), names, plan, tuple(sorted(pinned)), replaced.attribute if replaced else None)
@@ -285,8 +289,8 @@ def _replaced(command: Command, nodes: Mapping[str, Any], settings: Settings) ->
     target = target[0][1] if isinstance(target, tuple) and target else target
     if not isinstance(target, Node) or target.op != "input":
         raise _not_in_place(f"it replaces {command.replaces.upper()}, which must be given as an array")
-    if not target.dtype.is_inexact:
-        raise _not_in_place(f"the operand to replace is {target.dtype.name}, and results are floating-point")
+    if target.dtype == dtypes.BOOL:
+        raise _not_in_place(f"the operand to replace is {target.dtype.name}, and results are numbers")
     if settings.dtype not in (None, target.dtype):
         raise _not_in_place(f"it keeps the type of the operand, {target.dtype.name}, which --dtype would change")
     return target

@@ -191,7 +191,7 @@ def _tile_vectors(runs: int, height: int, size: int, lanes: int) -> int:
 
 
 class _Tile:
-    """Returns how many elements lie between the output at `c` and the start of its sector."""
+    """A tile's pitch and start differ from the input's by whole vectors, so vectors are aligned in both."""
 
     def __init__(self, frame: Frame, variant: Variant, port: int) -> None:
         self._frame, self._variant, self._port = frame, variant, port
