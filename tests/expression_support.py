@@ -5,7 +5,7 @@ import numpy as np
 from tilecli import host
 from tilecli.compiler import graph
 from tilecli.errors import InputError
-from tilecli.expressions.reader import read
+from tilecli.expressions.reader import read_several
 
 
 def used_by(text, operands):
@@ -18,7 +18,7 @@ def used_by(text, operands):
 
     nodes = {name: node(index, operand) for index, (name, operand) in enumerate(operands.items())}
     try:
-        _, used = read(text, nodes)
+        _, used = read_several(text, nodes, ())
     except InputError:  # the call under test raises it again
         return operands
     return {name: operand for name, operand in operands.items() if name in used}

@@ -27,9 +27,7 @@ Opener = Callable[[Any], View]
 # A tool's option that names a file to read. One of `parameter_types.PATH` names a file to write.
 READ_PATH = parameter_types.PATH._replace(metavar="FILE")
 # These options do not change what is compiled, so they are no part of a program's signature.
-_NOT_COMPILED = frozenset(
-    {"output", "backend", "device", "check", "memory", "explain", "include", "exclude"}
-)
+_NOT_COMPILED = frozenset({"output", "backend", "device", "check", "memory", "explain", "include", "exclude"})
 _SETTINGS = frozenset(parameter.name for parameter in parameters_of(Settings))
 _NUMBERS = (float, complex)
 
