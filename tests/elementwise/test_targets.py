@@ -35,6 +35,9 @@ def sample_calls(rng):
         lambda: tilecli.evaluate("x - row_max(x)", x=np.tile(wide.real, 400)[:2]),
         lambda: tilecli.reduce("absmax", e4m3, by="col"),
         lambda: tilecli.reduce("prod", wide),
+        lambda: tilecli.evaluate("e2m1(sin(x)) + e8m0(x) % e4m3fnuz(erf(x))", x=bf16, dtype="uint64", saturate=True),
+        lambda: tilecli.evaluate("cos(x - row_max(x))", x=bf16),
+        lambda: tilecli.cast(wide.real.view("u8"), dtype="int16", saturate=True),
     ]
 
 

@@ -104,7 +104,7 @@ def test_matrix_functions_round_their_operands_and_results(rng):
         ("1 + (x * v) + 2", "x * v", "do not broadcast"),
         ("x * row + y * per_row(w)", "per_row(w)", "each of the 3 rows"),
         ("w * row", "row", "no rows"),
-        ("2 * exp(z)", "exp(z)", "complex"),
+        ("2 * log(z)", "log(z)", "complex"),
         ("z > 0", "z > 0", "no order"),
         ("f32(z)", "f32(z)", "real(x)"),
         ("x ** 0.5", "x ** 0.5", "sqrt"),
