@@ -208,7 +208,7 @@ class Fusion:
         number = self._float(operand, cast.node)
         if dtype in _LONG_INTEGERS and _is_integer_arithmetic(operand.node):
             (value,) = parts(number)
-            self._alarms[(abs(value) >= 2.0**53) & (abs(value) <= float(dtype.largest))] = cast.node
+            self._flags[(abs(value) >= 2.0**53) & (abs(value) <= float(dtype.largest))] = cast.node
         self._watch(cast, number)
         return number
 
