@@ -77,6 +77,8 @@ def test_arithmetic_on_integers_is_exact_or_refused(cli):
     assert_same(tilecli.add(x, x, -x, dtype="int16"), x)
     big = np.int64([3_000_000_001])
     assert "exactly" in cli.refuses("mul", big, big, "--dtype", "int64")
+    assert "exactly" in cli.refuses("gemm", big[None], big[None], "--dtype", "int64")
+    assert_same(tilecli.evaluate("int64(f64(x) * x)", x=big), (big.astype("f8") ** 2).astype("i8"))
 
 
 def test_products_and_reductions(cli, backend):

@@ -90,7 +90,7 @@ def position_view(node: Node) -> View:
 
 def _is_integer_arithmetic(root: Node) -> bool:
     """Tells whether a value comes from integer arrays alone, so that f64's rounding of it would go unsuspected."""
-    sources = [node.dtype for node in graph.values_under(root) if node.op in ("input", "cast")]
+    sources = [node.dtype for node in graph.values_under(root) if node.op == "input" or node.asked]
     return bool(sources) and not any(dtype.is_inexact for dtype in sources)
 
 
