@@ -214,12 +214,14 @@ class Cholesky(NamedTuple):
 class Inverse(NamedTuple):
     """out = the inverse of a, with zeros above the diagonal.
 
-    a is lower triangular with a stored diagonal, is not conjugated, and shares no element with out.
+    a is lower triangular with a stored diagonal, is not conjugated, and shares no element with out. Substitution makes
+    only one of the residuals a X - I and X a - I small (Du Croz and Higham, 1992), and `left` asks for the second.
     """
 
     a: Factor
     out: View
     working: DType
+    left: bool = False
 
     @property
     def multiplications(self) -> float:
@@ -230,7 +232,13 @@ class Inverse(NamedTuple):
         return self.a.view, self.out
 
     def over(self, a: View, out: View) -> Self:
-        return type(self)(self.a.over(a), out, self.working)
+        return type(self)(self.a.over(a), out, self.working, self.left)
+
+    def as_right(self) -> "Inverse":
+        """Returns the same work as a X = I. Mirrored in its antidiagonal, a lower triangle is still one."""
+        if not self.left:
+            return self
+        return self.over(*(reversed_along(view.transposed, -2, -1) for view in self.views))._replace(left=False)
 
 
 class _HasViews(Protocol):

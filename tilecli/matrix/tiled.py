@@ -4,12 +4,12 @@ import struct
 
 from tilecli.backend.gpu import GpuDevice
 from tilecli.matrix.engine import Engine
-from tilecli.matrix.problems import Factor, Product, Solve
+from tilecli.matrix.problems import Cholesky, Factor, Inverse, Product, Solve
 from tilecli.views import View
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.geometry import rounded_up
-from tilecli_kernels.matrix.portable import tiles
+from tilecli_kernels.matrix.portable import factoring, tiles
 from tilecli_kernels.matrix.template import EPILOGUE, EVERYWHERE, MATRIX, UPPERS
 
 # One warp runs the substitution, unrolled; a longer one waits on the instruction cache.
@@ -105,6 +105,28 @@ class TiledEngine(Engine):
         elif x.shape[1] <= self.leaf:
             self.solve_tiles(problem)
         return x.shape[1] <= self.leaf
+
+    def take_cholesky(self, problem: Cholesky) -> bool:
+        return self._in_registers("cholesky", problem, problem.jitter)
+
+    def take_inverse(self, problem: Inverse) -> bool:
+        return self._in_registers("inverse", problem.as_right())
+
+    def _in_registers(self, name: str, problem: Cholesky | Inverse, jitter: float = 0) -> bool:
+        """Factors or inverts a whole batch in one launch, if a group's registers can hold one of its matrices."""
+        (a, out), working, target = problem.views, problem.working, self.device.target
+        layout = factoring.cyclic_layout(working, out.shape[1], target.max_threads)
+        if layout:
+            source = factoring.source(target.dialect, name, working, layout, a.port)
+            arguments = (
+                matrix_arguments(a)
+                + matrix_arguments(out)
+                + struct.pack("qd" if working.is_wide else "qf4x", out.shape[0], jitter)
+            )
+            self.note("portable tiles", problem)
+            buffers = [a.memory, out.memory, self.alarm.arm().memory]
+            self.device.launch(source, -(-out.shape[0] // layout.teams), buffers, arguments)
+        return layout is not None
 
     def _by_columns(self, product: Product, teams: tiles.Teams, *, solving: bool) -> None:
         product = product.as_lower()

@@ -6,8 +6,15 @@ Each block is read from the operand when it is first needed, so nothing is copie
 from tilecli.matrix import blocks, elements
 from tilecli.matrix.engine import Engine
 from tilecli.matrix.factoring import unblocked
-from tilecli.matrix.problems import Cholesky, Factor, Inverse, Product, Solve
+from tilecli.matrix.problems import Cholesky, Factor, Inverse, Product, Solve, diagonal_of
 from tilecli.views import View
+from tilecli_kernels import ir
+from tilecli_kernels.arithmetic import Number, parts
+from tilecli_kernels.ir import Value
+
+# A product with X22 is faster than a solve with A22, but multiplies X22's residual by T. The factors of smooth kernels
+# with little jitter begin to fail LAPACK's test where T reaches several hundred.
+_MOST_GROWTH = 32.0
 
 
 def lower(view: View) -> Factor:
@@ -41,29 +48,51 @@ def trailing_update(l21: View, a22: View, schur: View) -> Product:
     return Product(Factor(l21), Factor(l21.transposed).conjugate, schur, l21.dtype, -1, 1, a22, "unused")
 
 
-def times_triangle(a21: View, x11: View, t: View) -> Product:
-    """Poses T = A21 X11 as a product with the triangle on the left."""
-    return Product(lower(x11).transposed, Factor(a21.transposed), t.transposed, t.dtype)
-
-
 def invert(engine: Engine, problem: Inverse) -> None:
     """Inverts a batch of lower triangles into an `out` of the working type."""
-    a, out, working = problem
+    a, out = problem.views
     if engine.take_inverse(problem):
         return None
     if out.shape[-1] <= engine.inverse_leaf:
         return unblocked.invert(engine, problem)
     head, tail = blocks.halves(out.shape[-1], engine.inverse_leaf)
-    for half in blocks.batched(*(problem.over(a.view[span, span], out[span, span]) for span in (head, tail))):
+    for half in blocks.batched(*(problem.over(a[span, span], out[span, span]) for span in (head, tail))):
         invert(engine, half)
-    x11, x21, x22 = out[head, head], out[tail, head], out[tail, tail]
-    t = elements.empty_like(engine.device, x21, working)
-    blocks.multiply(engine, times_triangle(a.view[tail, head], x11, t))
+    room = elements.empty_like(engine.device, out[tail, head], problem.working)
+    product, solve, x22 = inverse_steps(problem, head, tail, room)
+    blocks.multiply(engine, product)
     if engine.careful:
-        blocks.solve(engine, Solve(a.block(tail, tail), t, x21, working, -1))  # A22 X21 = -T
+        blocks.solve(engine, solve)
     else:
-        blocks.multiply(engine, Product(lower(x22), Factor(t), x21, working, -1))  # X21 = -X22 T
+        _flag_growth(engine, product, solve)
+        blocks.multiply(engine, Product(x22, Factor(solve.b), solve.x, problem.working, -1))  # X21 = -X22 T
     return elements.clear(engine.device, out[head, tail])
+
+
+def inverse_steps(problem: Inverse, head: slice, tail: slice, room: View) -> tuple[Product, Solve, Factor]:
+    """Poses T = A21 X11 and A22 X21 = -T, which join two inverted halves, and gives X22.
+
+    A left inverse is the right inverse of the transpose, in which the halves change places.
+    """
+    a, x, t, first, rest = problem.a, lower(problem.out), room, head, tail
+    if problem.left:
+        a, x, t, first, rest = a.transposed, x.transposed, room.transposed, tail, head
+    product = Product(x.block(first, first).transposed, a.block(rest, first).transposed, t.transposed, problem.working)
+    return product, Solve(a.block(rest, rest), t, x.view[rest, first], problem.working, -1), x.block(rest, rest)
+
+
+def _is_large(t: Number, a22: Number, x11: Number) -> list[Value]:
+    precision = parts(t)[0].type
+    size, row, column = (ir.at_least(abs(parts(x)[0]), abs(parts(x)[-1])).to(precision) for x in (t, a22, x11))
+    return [(size > _MOST_GROWTH) & (size > row * column * _MOST_GROWTH)]
+
+
+def _flag_growth(engine: Engine, product: Product, solve: Solve) -> None:
+    """Asks for the careful try if T is large, other than by the scales of A's rows, which do no harm."""
+    t, x11 = solve.b, product.a.view
+    rows = diagonal_of(solve.a.view).rearranged((0, 1, None), t.shape)
+    columns = diagonal_of(x11).rearranged((0, None, 1), t.shape)
+    elements.detect(engine.device, _is_large, [t, rows, columns], engine.alarm.arm())
 
 
 def gram(engine: Engine, x: View, out: View, saturate: bool) -> None:

@@ -16,7 +16,7 @@ from tilecli.matrix.blocks import halves
 from tilecli.matrix.engine import Engine
 from tilecli.matrix.factoring import blocks, resident, unblocked
 from tilecli.matrix.factoring.resident import NotDefiniteError
-from tilecli.matrix.problems import ALL, Solve
+from tilecli.matrix.problems import ALL, Inverse
 from tilecli.runtime import chunks
 from tilecli.runtime.executor import Executor
 from tilecli.views import Shape, View
@@ -54,18 +54,19 @@ def cholesky(executor: Executor, a: View, out: View, working: DType, jitter: flo
     _fit(executor, a, out, working, whole, partial(_through_scratch, halved, working, saturate))
 
 
-def invert(executor: Executor, a: View, out: View, working: DType, saturate: bool = False) -> None:
-    """Inverts a's lower triangle, or raises `ZeroPivotError`."""
+def invert(executor: Executor, a: View, out: View, working: DType, *, left: bool, saturate: bool = False) -> None:
+    """Inverts a's lower triangle, or raises `ZeroPivotError`. `left` is as in `Inverse`."""
 
     def halved(executor: Executor, a: View, x: View) -> None:
         head, tail = halves(a.shape[-1], 1)
-        invert(stage(executor, 0, 1 / 8), a[head, head], x[head, head], working)
-        invert(stage(executor, 1 / 8, 1 / 4), a[tail, tail], x[tail, tail], working)
-        t = temporary(executor, a, working, a[tail, head].shape)
-        panels.multiply(stage(executor, 1 / 4, 5 / 8), blocks.times_triangle(a[tail, head], x[head, head], t))
-        panels.solve(stage(executor, 5 / 8, 1), Solve(blocks.lower(a[tail, tail]), t, x[tail, head], working, -1))
+        invert(stage(executor, 0, 1 / 8), a[head, head], x[head, head], working, left=left)
+        invert(stage(executor, 1 / 8, 1 / 4), a[tail, tail], x[tail, tail], working, left=left)
+        room = temporary(executor, a, working, a[tail, head].shape)
+        product, solve, _ = blocks.inverse_steps(Inverse(blocks.lower(a), x, working, left), head, tail, room)
+        panels.multiply(stage(executor, 1 / 4, 5 / 8), product)
+        panels.solve(stage(executor, 5 / 8, 1), solve)
 
-    whole = partial(resident.invert, working=working, saturate=saturate)
+    whole = partial(resident.invert, working=working, left=left, saturate=saturate)
     _fit(executor, a, out, working, whole, partial(_through_scratch, halved, working, saturate))
 
 

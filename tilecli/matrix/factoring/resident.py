@@ -48,12 +48,12 @@ def cholesky(engine: Engine, a: View, out: View, *, working: DType, jitter: floa
     _rounded_once(engine, out, working, saturate, fill)
 
 
-def invert(engine: Engine, a: View, out: View, *, working: DType, saturate: bool) -> None:
+def invert(engine: Engine, a: View, out: View, *, working: DType, left: bool, saturate: bool) -> None:
     """Inverts a's lower triangle, or raises `ZeroPivotError`."""
 
     def fill(inverse: View) -> None:
         def work() -> None:
-            for problem in resident.with_one_batch_axis(Inverse(blocks.lower(a), inverse, working)):
+            for problem in resident.with_one_batch_axis(Inverse(blocks.lower(a), inverse, working, left)):
                 blocks.invert(engine, problem)
 
         resident.guarded(engine, work, inverse, blocks.lower(a))

@@ -136,7 +136,10 @@ class Inversion(_Division):
         with self._triangle(executor, operands[0], working) as (triangle, is_factor):
             low, out = (triangle.view, result) if triangle.lower else (triangle.view.transposed, result.transposed)
             if not is_factor:
-                return panels.invert(executor, low, out, working, saturate)
+                return panels.invert(executor, low, out, working, left=not triangle.lower, saturate=saturate)
             x = temporary(executor, low, working, low.shape)
-            panels.invert(stage(executor, _FACTORING, _HALFWAY), low, x, working)
+            if not executor.device.info.is_gpu:
+                x = x.transposed  # LAPACK's inverse is the left one of a column-major matrix
+            # A X' X is near I only if X L is.
+            panels.invert(stage(executor, _FACTORING, _HALFWAY), low, x, working, left=True)
             return panels.gram(stage(executor, _HALFWAY, 1, is_last=True), x, out, saturate)  # (L L')^-1 = X' X

@@ -75,7 +75,8 @@ def lower_part(depth: Value, x: Number) -> list[Number]:
 
 def invert(engine: Engine, problem: Inverse) -> None:
     """Solves for the identity. The zeros are written last, as an infinity in a would turn them into NaNs."""
-    a, out, working = problem
+    a, out, working, left = problem
     elements.apply(engine.device, _identity, [depths(out.shape)], out)
-    blocks.solve(engine, Solve(a, out, out, working))
+    x = out.transposed if left else out
+    blocks.solve(engine, Solve(a.transposed if left else a, x, x, working))
     elements.apply(engine.device, lower_part, [depths(out.shape), out], out)
