@@ -5,11 +5,11 @@ from contextlib import AbstractContextManager
 
 from tilecli.matrix import column_major, elements
 from tilecli.matrix.column_major import Stored
-from tilecli.matrix.engine import Engine
 from tilecli.matrix.problems import Factor, Product, Solve, diagonal_of, is_same
 from tilecli.system.blas_threads import serial_blas
 from tilecli.views import View
 from tilecli_cpu import libraries
+from tilecli_cpu.lapack import LapackEngine
 from tilecli_kernels import ir
 from tilecli_kernels.arithmetic import Number, parts
 from tilecli_kernels.dtypes import DType
@@ -59,7 +59,7 @@ def _is_plain(product: Product) -> bool:
     return whole and sets and usable and not _is_tiny(product.extents) and bool(column_major.oriented(product))
 
 
-class BlasEngine(Engine):
+class BlasEngine(LapackEngine):
     """When `careful`, it uses only GEMM, as BLAS's triangular routines multiply by zeros and by reciprocals."""
 
     route = "BLAS"

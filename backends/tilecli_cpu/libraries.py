@@ -65,6 +65,17 @@ def call(name: str, dtype: DType, *arguments: str | int | complex | Stored) -> N
     late_binding.call(routine, passed, batch, blas_threads.guard(rows * columns * max(first.shape[1:])))
 
 
+def lapack(name: str, triangle: Stored, *options: str) -> None:
+    """Calls a routine of LAPACK that overwrites a triangle, for each matrix of the batch. Its INFO is not read."""
+    batch, order, _ = triangle.view.shape
+    letters = [letter.encode() for letter in ("L" if triangle.lower else "U", *options)]
+    rows, leading, info = (ctypes.byref(ctypes.c_int(number)) for number in (order, triangle.leading, 0))
+    # Fortran passes each string's length after the other arguments.
+    passed = [*letters, rows, triangle.view, leading, info, *[ctypes.c_size_t(1)] * len(letters)]
+    routine = _routine(column_major.PREFIXES[triangle.view.dtype] + name)
+    late_binding.call(routine, passed, batch, blas_threads.guard(order**3))
+
+
 def numpy_product(a: View, b: View, out: View) -> None:
     """Multiplies a whole batch without returning to Python."""
     with clock.stage("startup"):

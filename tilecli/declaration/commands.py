@@ -19,10 +19,11 @@ _WHOLE_ARRAY = {
     "eval": "operations.evaluate:evaluate",
     "gen": "operations.generate:gen",
 }
+FACTORING_OPERATIONS = ("cholesky", "solve", "inverse")
 _MATRIX = {
     name: f"operations.matrix:{name}"
     for name in ("trmm", "trsm", "symm", "hemm", "gemm", "syrk", "herk", "syr2k", "her2k")
-} | {name: f"operations.factoring:{name}" for name in ("cholesky", "solve", "inverse")}
+} | {name: f"operations.factoring:{name}" for name in FACTORING_OPERATIONS}
 _TOOLS = {
     "bench": "tools.bench.command:bench",
     "run": "tools.run:run",

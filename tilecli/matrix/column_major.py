@@ -28,7 +28,7 @@ def leading_dimension(view: View) -> int | None:
     return leading if (down == 1 or rows == 1) and rows <= leading < 1 << 31 and view.strides[0] >= 0 else None
 
 
-def _as_it_lies(factor: Factor) -> Stored | None:
+def as_it_lies(factor: Factor) -> Stored | None:
     if not factor.conjugated and (leading := leading_dimension(factor.view)):
         return Stored(factor.view, "N", leading, factor.lower)
     if leading := leading_dimension(factor.view.transposed):
@@ -40,15 +40,15 @@ def stored(device: Device, factor: Factor, dtype: DType) -> Stored:
     """Copies only what BLAS cannot read where it lies."""
     view = factor.view
     aligned = view.memory.address % (dtype.part_bits // 8) == 0
-    found = _as_it_lies(factor) if view.dtype == dtype and aligned and not view.swapped else None
-    found = found or _as_it_lies(elements.converted(device, factor, dtype))
+    found = as_it_lies(factor) if view.dtype == dtype and aligned and not view.swapped else None
+    found = found or as_it_lies(elements.converted(device, factor, dtype))
     assert found, "a fresh copy is dense"
     return found
 
 
 def oriented(product: Product) -> tuple[Factor, Factor, Stored] | None:
     """The factors and the result, exchanged and transposed if that makes the result column-major."""
-    out = _as_it_lies(Factor(product.out))
+    out = as_it_lies(Factor(product.out))
     if out is None:
         return None
     return (product.a, product.b, out) if out.trans == "N" else (product.b.transposed, product.a.transposed, out)

@@ -131,6 +131,26 @@ def _masking(lower: bool, diagonal: Diagonal, conjugate: bool) -> Function:
     return masked
 
 
+def lower_part(depth: Value, x: Number) -> list[Number]:
+    """Keeps an element that lies on or below the diagonal, and gives zero for any other."""
+    return [where(depth >= 0, x, parts(x)[0].lift(0.0))]
+
+
+def copy_lower(device: Device, source: View, out: View) -> None:
+    """Copies the lower triangle, and writes zeros above it."""
+    apply(device, lower_part, [depths(source.shape), source], out)
+
+
+def _jittered(depth: Value, x: Number, jitter: Value) -> list[Number]:
+    x = widened(x, jitter.type)
+    return [where(depth > 0, x, ir.select(depth.equals(0), parts(x)[0] + jitter, 0.0))]
+
+
+def load_lower(device: Device, source: View, out: View, jitter: float) -> None:
+    """Does as `copy_lower`, but makes the diagonal real and adds the jitter to it."""
+    apply(device, _jittered, [depths(source.shape), source], out, [jitter], precision_of(out.dtype))
+
+
 @cache
 def _mirroring(lower: bool, hermitian: bool, conjugate: bool) -> Function:
     def mirrored(depth: Value, x: Number, image: Number) -> list[Number]:
@@ -187,3 +207,8 @@ def has_nan(x: Number) -> list[Value]:
 
 def is_zero(x: Number) -> list[Value]:
     return [parts(x)[0].equals(0.0) & parts(x)[-1].equals(0.0)]
+
+
+def is_not_positive(x: Number) -> list[Value]:
+    """Tests whether the real part is negative, zero or NaN."""
+    return [~(parts(x)[0] > 0.0)]

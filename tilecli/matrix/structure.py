@@ -7,6 +7,7 @@ from typing import NoReturn
 from tilecli.errors import InputError
 from tilecli.matrix.elements import Function, conjugated, depths, is_zero, precision_of
 from tilecli.matrix.problems import ALL, Factor, diagonal_of
+from tilecli.matrix.search import first_index
 from tilecli.runtime.executor import Executor
 from tilecli.views import View
 from tilecli_kernels import dtypes, ir
@@ -90,18 +91,9 @@ def has_zero_pivot(executor: Executor, a: Factor) -> bool:
     return a.diagonal == "non-unit" and _has_zero(executor, diagonal_of(a.view))
 
 
-def refuse_singular(executor: Executor, a: View, place: str | None) -> NoReturn:
-    """Finds the first zero on the diagonal by bisection, an axis at a time."""
-    diagonal = diagonal_of(a)
-    box = [slice(0, extent) for extent in diagonal.shape]
-    for axis, extent in enumerate(diagonal.shape):
-        low, high = 0, extent
-        while high - low > 1:
-            middle = (low + high) // 2
-            box[axis] = slice(low, middle)
-            low, high = (low, middle) if _has_zero(executor, diagonal[tuple(box)]) else (middle, high)
-        box[axis] = slice(low, high)
-    *batch, index = (span.start for span in box)
+def refuse_singular(executor: Executor, a: View, place: str | None, option: str = "--diag unit") -> NoReturn:
+    """Names the first zero on the diagonal."""
+    *batch, index = first_index(executor, is_zero, diagonal_of(a)) or ()
     element = ", ".join(map(str, [*batch, index, index]))
-    hint = "if the diagonal is meant to be all ones, use --diag unit"
+    hint = f"if the diagonal is meant to be all ones, use {option}"
     raise InputError(f"A is singular: its diagonal is zero at index {index} (A[{element}])", hint, place)

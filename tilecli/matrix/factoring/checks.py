@@ -4,10 +4,9 @@ import math
 
 from tilecli.errors import InputError
 from tilecli.matrix import structure
-from tilecli.matrix.elements import depths, is_zero, precision_of
+from tilecli.matrix.elements import depths, precision_of
 from tilecli.matrix.problems import ALL, diagonal_of
 from tilecli.matrix.routines import Uplo
-from tilecli.matrix.search import first_index
 from tilecli.runtime.executor import Executor
 from tilecli.views import Shape, View
 from tilecli_kernels.arithmetic import Number, is_finite, parts
@@ -70,11 +69,3 @@ def not_definite(executor: Executor, a: View, index: Shape, remedy: str, place: 
         hint = "--jitter cannot mend that; find where the value came from, or replace it"
         return InputError(f"{message} spoilt by a NaN or an infinity in its row or column", hint, place)
     return InputError(f"{message} not positive", f"if A is singular, or definite but for rounding, use {remedy}", place)
-
-
-def singular(executor: Executor, a: View, place: str | None) -> InputError:
-    """Returns the error for a triangle that has a zero on its diagonal."""
-    index = first_index(executor, is_zero, diagonal_of(a))
-    assert index, "a solve or an inverse found a zero pivot"
-    message = f"A is singular: its diagonal is zero at index {index[-1]} ({_element(*index, index[-1])})"
-    return InputError(message, "if the diagonal is meant to be all ones, use `trsm --diag unit`", place)

@@ -4,17 +4,15 @@ A matrix that is too large goes through the same recursion as on the device, ove
 may be tried twice, so none overwrites its operands.
 """
 
-import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from tilecli.errors import DeviceMemoryError
 from tilecli.matrix import elements, panels
 from tilecli.matrix.blocks import halves
 from tilecli.matrix.engine import Engine
-from tilecli.matrix.factoring import blocks, resident, unblocked
+from tilecli.matrix.factoring import blocks, resident
 from tilecli.matrix.factoring.resident import NotDefiniteError
 from tilecli.matrix.problems import ALL, Inverse
 from tilecli.runtime import chunks
@@ -29,8 +27,6 @@ Halved = Callable[[Executor, View, View], None]
 
 # The room that one matrix needs: the operand, the result, the unrounded result, and what products convert or split.
 _COPIES = 5
-# Smaller pieces would spend all their time in Python.
-_LEAST_BUDGET = 1 << 16
 # Multiplications times their bytes. A call of the CPU's LAPACK hears no Ctrl-C, so it gets a few seconds' worth.
 _WORK_FOR_A_CORE = 1 << 38
 
@@ -43,7 +39,7 @@ def cholesky(executor: Executor, a: View, out: View, working: DType, jitter: flo
         l11, l21 = factor[head, head], factor[tail, head]
         cholesky(stage(executor, 0, 1 / 8), a[head, head], l11, working, jitter)
         panels.solve(stage(executor, 1 / 8, 1 / 2), blocks.panel_solve(l11, a[tail, head], l21))
-        schur = temporary(executor, a, working, a[tail, tail].shape)
+        schur = executor.temporary(working, a[tail, tail].shape)
         panels.multiply(stage(executor, 1 / 2, 7 / 8), blocks.trailing_update(l21, a[tail, tail], schur))
         try:
             cholesky(stage(executor, 7 / 8, 1), schur, factor[tail, tail], working, jitter)
@@ -61,7 +57,7 @@ def invert(executor: Executor, a: View, out: View, working: DType, *, left: bool
         head, tail = halves(a.shape[-1], 1)
         invert(stage(executor, 0, 1 / 8), a[head, head], x[head, head], working, left=left)
         invert(stage(executor, 1 / 8, 1 / 4), a[tail, tail], x[tail, tail], working, left=left)
-        room = temporary(executor, a, working, a[tail, head].shape)
+        room = executor.temporary(working, a[tail, head].shape)
         product, solve, _ = blocks.inverse_steps(Inverse(blocks.lower(a), x, working, left), head, tail, room)
         panels.multiply(stage(executor, 1 / 4, 5 / 8), product)
         panels.solve(stage(executor, 5 / 8, 1), solve)
@@ -86,24 +82,15 @@ def stage(executor: Executor, start: float, end: float, *, is_last: bool = False
     return replace(executor, progress=progress, on_result=executor.on_result if is_last else None)
 
 
-def temporary(executor: Executor, source: View, dtype: DType, shape: Shape) -> View:
-    """Returns room for what is computed from the source. If that lies on the device, so does this, where it can."""
-    fits = math.prod(shape) * dtype.size <= executor.device.largest_buffer()
-    if fits and executor.memory is None and executor.holds(source):
-        with contextlib.suppress(DeviceMemoryError):
-            return executor.device.empty(dtype, shape)
-    return executor.temporary(dtype, shape)
-
-
 def _through_scratch(halved: Halved, working: DType, saturate: bool, executor: Executor, a: View, out: View) -> None:
     """Later blocks need the earlier ones unrounded, and an output cannot always be read back."""
     executor = replace(executor)  # the temporaries' room is free again afterwards
-    unrounded = temporary(executor, a, working, out.shape)
+    unrounded = executor.temporary(working, out.shape)
     halved(stage(executor, 0, 1), a, unrounded)
 
     def deliver(local: list[View]) -> None:
         *inputs, piece = local
-        elements.apply(executor.device, unblocked.lower_part, inputs, piece, saturate=saturate)
+        elements.apply(executor.device, elements.lower_part, inputs, piece, saturate=saturate)
         if executor.on_result:
             executor.on_result(piece)
 
@@ -111,26 +98,23 @@ def _through_scratch(halved: Halved, working: DType, saturate: bool, executor: E
 
 
 def _fit(executor: Executor, a: View, out: View, working: DType, whole: Whole, halved: Halved) -> None:
-    """Chooses the pieces. A device that turns out to have less room than it said gets smaller ones."""
+    """Offers the executor the batch whole, and in pieces for any budget."""
     if not out.size:
-        return None
+        return
     device, matrices, order = executor.device, math.prod(a.shape[:-2]), a.shape[-1]
-    work = order**3 * working.size * working.parts // 6 + 1
+    nbytes = order * order * working.size
+    work = nbytes * order * working.parts // 6 + 1
     in_time = matrices if device.info.is_gpu else _WORK_FOR_A_CORE * device.workers // work
-    if matrices <= in_time and executor.memory is None and executor.holds(a) and executor.holds(out):
-        with contextlib.suppress(DeviceMemoryError):
-            return _on_device(executor, whole, a, out, at_home=True)
-    budget, nbytes = max(executor.budget, _LEAST_BUDGET), order * order * working.size
-    while True:
+
+    def in_pieces(budget: int) -> None:
         room = min(budget // (_COPIES * nbytes), device.largest_buffer() // nbytes, in_time)
-        try:
-            if matrices > 1 and nbytes <= device.chunk_bytes and room >= device.workers and not executor.holds(a):
-                return _stream(replace(executor, memory=budget // 3), whole, a, out)
-            return _in_boxes(executor, room, whole, halved, a, out)
-        except DeviceMemoryError:
-            budget = min(budget, _COPIES * nbytes * matrices) // 2
-            if budget < _LEAST_BUDGET or not room:
-                raise
+        if matrices > 1 and nbytes <= device.chunk_bytes and room >= device.workers and not executor.holds(a):
+            _stream(replace(executor, memory=budget // 3), whole, a, out)
+        else:
+            _in_boxes(executor, room, whole, halved, a, out)
+
+    where_it_lies = partial(_on_device, executor, whole, a, out, at_home=True) if matrices <= in_time else None
+    executor.fit([a, out], where_it_lies, in_pieces, _COPIES * nbytes * matrices)
 
 
 def _on_device(executor: Executor, whole: Whole, a: View, out: View, *, at_home: bool = False) -> None:
@@ -190,10 +174,9 @@ def _in_boxes(executor: Executor, room: int, whole: Whole, halved: Halved, a: Vi
 
 
 def _fetched(executor: Executor, whole: Whole, a: View, out: View) -> None:
-    local = out if executor.holds(out) else out.packed(executor.device.allocate(out.nbytes))
+    local = executor.room_for(out)
     _on_device(executor, whole, executor.fetch(a), local)
-    if local is not out:
-        executor.store(local, out)
+    executor.deliver(local, out)
 
 
 def _single(view: View) -> View:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from tilecli.matrix import elements, resident
 from tilecli.matrix.blocks import has_type
 from tilecli.matrix.engine import Engine
-from tilecli.matrix.factoring import blocks, unblocked
+from tilecli.matrix.factoring import blocks
 from tilecli.matrix.problems import Cholesky, Inverse, diagonal_of
 from tilecli.matrix.search import first_index
 from tilecli.runtime.executor import Executor
@@ -41,7 +41,7 @@ def cholesky(engine: Engine, a: View, out: View, *, working: DType, jitter: floa
         # A fast product that went wrong can spoil a pivot too, so only the careful try may refuse the matrix.
         resident.guarded(engine, work, factor)
         if engine.careful and (
-            index := first_index(Executor(engine.device), unblocked.is_bad_pivot, diagonal_of(factor))
+            index := first_index(Executor(engine.device), elements.is_not_positive, diagonal_of(factor))
         ):
             raise NotDefiniteError(index)
 

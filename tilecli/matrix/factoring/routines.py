@@ -13,12 +13,12 @@ from tilecli.errors import InputError
 from tilecli.matrix import elements
 from tilecli.matrix import panels as products
 from tilecli.matrix.factoring import checks, panels
-from tilecli.matrix.factoring.panels import stage, temporary
+from tilecli.matrix.factoring.panels import stage
 from tilecli.matrix.factoring.resident import NotDefiniteError
 from tilecli.matrix.problems import Factor, Solve
 from tilecli.matrix.resident import ZeroPivotError
 from tilecli.matrix.routines import Uplo
-from tilecli.matrix.structure import has_zero_pivot, path_of
+from tilecli.matrix.structure import has_zero_pivot, path_of, refuse_singular
 from tilecli.runtime.executor import Executor
 from tilecli.views import View
 from tilecli_kernels import dtypes
@@ -32,10 +32,9 @@ def _working_type(operand: DType, *others: DType) -> DType:
 
 
 def _read_once(executor: Executor, a: View) -> View:
-    """Keeps a matrix on the device between its check and its use, where there is plenty of room."""
-    if executor.holds(a) or executor.memory or math.prod(a.shape[:-2]) > 1:
-        return a
-    return executor.fetch(a) if a.nbytes <= min(executor.budget // 4, executor.device.largest_buffer()) else a
+    """Keeps a matrix on the device between its check and its use. The CPU does better to stream a batch twice."""
+    streams = math.prod(a.shape[:-2]) > 1 and not executor.device.info.is_gpu
+    return a if streams else executor.fetch_if_room(a)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +84,7 @@ class _Division:
         a = _read_once(executor, a)
         uplo = checks.triangle_of(quiet, a, place, is_factor=self.factor)
         if uplo is None:
-            factor = temporary(executor, a, working, a.shape)
+            factor = executor.temporary(working, a.shape)
             try:
                 panels.cholesky(stage(executor, 0, _FACTORING), a, factor, working)
             except NotDefiniteError as error:
@@ -95,7 +94,7 @@ class _Division:
         try:
             yield Factor(a, False, "triangular", uplo != "upper"), self.factor or uplo is None
         except ZeroPivotError:
-            raise checks.singular(quiet, a, place) from None
+            refuse_singular(quiet, a, place, "`trsm --diag unit`")
 
 
 # The shares of the progress bar at which the factor is ready, and at which the first of two steps with it is done.
@@ -120,7 +119,7 @@ class LinearSolve(_Division):
             b = b.broadcast(result.shape)
             if is_factor:
                 low = triangle if triangle.lower else triangle.transposed.conjugate
-                y = temporary(executor, b, working, result.shape)
+                y = executor.temporary(working, result.shape)
                 products.solve(stage(executor, _FACTORING, _HALFWAY), Solve(low, b, y, working))  # L Y = B
                 triangle, b = low.transposed.conjugate, y  # L' X = Y
             last = stage(executor, _HALFWAY * is_factor, 1, is_last=True)
@@ -137,7 +136,7 @@ class Inversion(_Division):
             low, out = (triangle.view, result) if triangle.lower else (triangle.view.transposed, result.transposed)
             if not is_factor:
                 return panels.invert(executor, low, out, working, left=not triangle.lower, saturate=saturate)
-            x = temporary(executor, low, working, low.shape)
+            x = executor.temporary(working, low.shape)
             if not executor.device.info.is_gpu:
                 x = x.transposed  # LAPACK's inverse is the left one of a column-major matrix
             # A X' X is near I only if X L is.

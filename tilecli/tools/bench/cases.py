@@ -22,7 +22,18 @@ _ARRAYS |= dict.fromkeys(("cast", "tril", "triu", "transpose", "reduce", "syrk",
 _ARRAYS |= {"fma": 3, "gen": 0, "eval": 3}
 # These take a square A before their one array.
 _SQUARE_FIRST = ("trmm", "trsm", "symm", "hemm", "gemm")
-_NOT_IN_A_SWEEP = {"output", "in_place", "backend", "device", "mask", "per_row", "per_col", "per_block"}
+_NOT_IN_A_SWEEP = {
+    "output",
+    "save",
+    "judge",
+    "in_place",
+    "backend",
+    "device",
+    "mask",
+    "per_row",
+    "per_col",
+    "per_block",
+}
 _USUAL_WORDS = {"reduce": ["sum"], "eval": ["e = exp(x - row_max(x)); e / row_sum(e)"]}
 _USUAL_OPTIONS: dict[str, dict[str, Any]] = {"axpby": {"alpha": 0.7, "beta": -1.3}, "reduce": {"by": "row"}}
 _USUAL_OPTIONS |= {op: {"uplo": "lower"} for op in _SQUARE_FIRST[:-1]}
@@ -95,13 +106,28 @@ class Case(NamedTuple):
         if self.op == "eval":
             used = "".join(char if char.isalnum() or char == "_" else " " for char in words[0]).split()
             return [Named(name, array) for name, array in zip("xyz", arrays, strict=True) if name in used]
+        if self.op in commands.FACTORING_OPERATIONS:
+            return self._definite(named)
         if self.op not in _SQUARE_FIRST:
             return arrays
+        square = self._square(-1 if named.get("side", "l").lower().startswith("r") else -2)
+        triangle = "upper" if named.get("uplo", "l").lower().startswith("u") else "lower"
+        return [Operand(square, dtype, 1, triangle if self.op == "trsm" else None), *arrays]
+
+    def _definite(self, named: dict[str, Any]) -> list[Operand]:
+        """Returns a positive definite A, or a triangle with --factor, and then any B."""
+        structure = "lower" if named.get("factor") else "spd"
+        if self.op == "solve":
+            return [Operand(self._square(-2), self.dtype, 1, structure), Operand(self.shape, self.dtype, 0)]
+        if self.shape != self._square(-2):
+            raise InputError(f"`{self.op}` needs a square shape", "write it like 4096x4096", "--shape")
+        return [Operand(self.shape, self.dtype, 1, structure)]
+
+    def _square(self, axis: int) -> Shape:
+        """Returns the shape of the square matrices whose order is this extent of the case's shape."""
         if len(self.shape) < 2:
             raise InputError(f"`{self.op}` needs a shape with rows and columns", "write it like 4096x4096", "--shape")
-        order = self.shape[-1 if named.get("side", "l").lower().startswith("r") else -2]
-        triangle = "upper" if named.get("uplo", "l").lower().startswith("u") else "lower"
-        return [Operand((*self.shape[:-2], order, order), dtype, 1, triangle if self.op == "trsm" else None), *arrays]
+        return (*self.shape[:-2], self.shape[axis], self.shape[axis])
 
 
 def generate(executor: Executor, operand: Operand) -> View:

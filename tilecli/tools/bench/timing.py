@@ -81,7 +81,7 @@ class Stopwatch:
         return timing
 
     def time_request(self, request: Request, result: View) -> Timing:
-        return self.sample(lambda: request.plan.run(self.executor, request.arrays, result))
+        return self.sample(lambda: request.run(self.executor, [result]))
 
     def copy_rate(self) -> float:
         """The fastest of several copies read and wrote this many bytes a second."""
