@@ -18,7 +18,7 @@ _DRIVER_HEADROOM = 64 << 20
 
 
 class OpenClBuffer:
-    __slots__ = ("handle", "nbytes", "owner")
+    __slots__ = ("__weakref__", "handle", "nbytes", "owner")
     # OpenCL hides addresses, but aligns every buffer for its widest vector.
     address = 0
 

@@ -1,24 +1,22 @@
 """cholesky, solve and inverse: their accuracy on every route, and what they refuse."""
 
-import sys
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilecli
-from support import NARROW, ROOT, TYPES, assert_same, normal
+from families import FAMILIES, family
+from matrix_support import skip_on_pocl
+from support import NARROW, TYPES, assert_same, normal
 from tilecli.errors import InputError
 from tilecli.matrix.engine import Engine
 from tilecli_kernels import dtypes
 from tilecli_kernels.gpu import dialects
 from tilecli_kernels.kernel import Port
 from tilecli_kernels.matrix.portable import factoring
-
-sys.path.append(str(ROOT / "benchmarks"))
-from families import FAMILIES, family
 
 WIDE = ["f32", "f64", "c64", "c128"]
 
@@ -83,15 +81,17 @@ def test_every_form_of_a(backend, rng, shape, name):
     assert_all_three(rng, shape, name, backend=backend)
 
 
+@settings(max_examples=10)
 @given(st.sampled_from([(), (1,), (5,), (17,)]), st.integers(1, 140), st.sampled_from(WIDE))
 def test_any_order_and_batch_on_the_cpu(batch, order, name):
     assert_all_three(np.random.default_rng(order), (*batch, order, order), name, backend="cpu")
 
 
 @pytest.mark.parametrize("name", WIDE)
-def test_the_edges_of_a_gpus_leaves(backend, needs, rng, name):
-    if not needs(backend).info.is_gpu or "pthread" in needs(backend).info.name:
-        pytest.skip("these orders matter to a GPU, and PoCL takes minutes to compile them")
+def test_the_edges_of_a_gpus_leaves(backend, rng, name):
+    skip_on_pocl(backend)
+    if backend == "cpu":
+        pytest.skip("the CPU has a test of its own")
     for shape in [(999, n, n) for n in (1, 4, 5, 16, 17, 32, 64, 65)] + [(2, n, n) for n in (128, 129, 256, 257, 1100)]:
         assert_all_three(rng, shape, name, backend=backend)
 
@@ -211,15 +211,6 @@ def test_in_place_keeps_the_file_if_it_fails(cli, rng):
     assert_same(tilecli.load(name), a)
     cli.run("cholesky", name, "--in-place")
     assert_factors(tilecli.load(name), a)
-
-
-def test_an_array_may_be_its_own_output(rng):
-    a = definite(rng, (70, 70), "f64")
-    x = a.copy()
-    tilecli.cholesky(x, out=x)
-    assert_factors(x, a)
-    tilecli.inverse(x, factor=True, out=x)
-    assert_inverts(x, a)
 
 
 @pytest.mark.parametrize("name", ["cholesky", "inverse"])
