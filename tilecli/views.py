@@ -44,7 +44,7 @@ class View:
 
     @property
     def nbytes(self) -> int:
-        """The size of its distinct elements: a broadcast axis counts once."""
+        """Returns the size of its distinct elements: a broadcast axis counts once."""
         if 0 not in self.strides:
             return math.prod(self.shape) * self.dtype.size
         counted = (extent for extent, stride in zip(self.shape, self.strides, strict=True) if stride or not extent)
@@ -56,19 +56,19 @@ class View:
 
     @property
     def storage_order(self) -> list[int]:
-        """The axes along which elements differ, the longest stride first."""
+        """Returns the axes along which elements differ, the longest stride first."""
         moving = (axis for axis, stride in enumerate(self.strides) if stride and self.shape[axis] != 1)
         return sorted(moving, key=lambda axis: -abs(self.strides[axis]))
 
     @property
     def is_packed(self) -> bool:
-        """Whether its distinct elements are one run of memory."""
+        """Tells whether the view's distinct elements are one run of memory."""
         packed = self.packed(None)
         return all(self.strides[axis] == packed.strides[axis] for axis in self.storage_order)
 
     @property
     def transposed(self) -> "View":
-        """The last two axes exchanged."""
+        """Returns the view with its last two axes exchanged."""
         rank = len(self.shape)
         return self.rearranged((*range(rank - 2), rank - 1, rank - 2))
 
@@ -76,7 +76,7 @@ class View:
         return View(self.memory, self.dtype, shape, strides, self.offset + shift, self.swapped)
 
     def __getitem__(self, key: tuple[slice, ...]) -> "View":
-        """A box: unit-step slices of the last axes."""
+        """Returns a box of the view, from unit-step slices of its last axes."""
         shape, shift = list(self.shape), 0
         for axis, span in enumerate(key, len(shape) - len(key)):
             start, stop, _ = span.indices(shape[axis])
@@ -94,7 +94,7 @@ class View:
         return self.rearranged(broadcast_axes(self.shape, len(shape)), shape)
 
     def packed(self, memory: Any) -> "View":
-        """The same elements without gaps at the start of other memory, with the axes in the same storage order."""
+        """Returns the same elements without gaps at the start of other memory, in the same storage order."""
         order = self.storage_order
         strides = dict(zip(order, c_strides([self.shape[axis] for axis in order]), strict=True))
         packed_strides = tuple(strides.get(axis, 0) for axis in range(len(self.shape)))
@@ -102,7 +102,7 @@ class View:
 
 
 def broadcast_axes(shape: Shape, rank: int) -> Axes:
-    """How a shape lines up with the last axes of a larger one."""
+    """Returns how a shape lines up with the last axes of a larger one."""
     return (None,) * (rank - len(shape)) + tuple(None if extent == 1 else axis for axis, extent in enumerate(shape))
 
 
@@ -113,4 +113,4 @@ class Storage(Protocol):
         """Fills `into`, which has `view.nbytes` bytes, in the layout of `view.packed`."""
 
     def write(self, view: View, data: memoryview) -> None:
-        """The inverse of `read`."""
+        """Fills the view from `data`, which is in the layout of `view.packed`."""

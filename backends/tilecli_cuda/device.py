@@ -167,7 +167,7 @@ class CudaDevice(GpuDevice):
             super().run(kernel, views, scalars)
 
     def launcher(self, source: Source, groups: int, buffers: int, argument_bytes: int) -> Callable[..., None]:
-        """Through the driver, with its parameters laid out once: CuPy's call takes twice as long."""
+        """Launches through the driver, with the parameters laid out once, as CuPy's call takes twice as long."""
         layout, filling = struct.Struct(f"{buffers}Q{argument_bytes}s"), threading.Lock()
         values = ctypes.create_string_buffer(layout.size)
         first = ctypes.addressof(values)

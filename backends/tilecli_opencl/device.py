@@ -71,7 +71,7 @@ class OpenClDevice(GpuDevice):
         probes.check_arithmetic(self)
 
     def _ptx_capability(self, device: cl.Device) -> int | None:
-        """Of an NVIDIA GPU (90 for 9.0), if its driver takes inline PTX, which it does not promise to."""
+        """Returns an NVIDIA GPU's capability (90 for 9.0) if its driver takes inline PTX, which it need not."""
         if not (version := nv_compute_capability(device)):
             return None
         capability: int = 10 * version[0] + version[1]
@@ -124,7 +124,7 @@ class OpenClDevice(GpuDevice):
             cl.enqueue_fill_buffer(self.queue, buffer.handle, np.zeros(1, np.uint8), 0, nbytes)
 
     def _takes_by_value(self, buffers: int, argument_bytes: int) -> bool:
-        """Whether the struct fits among a kernel's arguments, for which OpenCL promises only 1 KiB."""
+        """Tells whether the struct fits among a kernel's arguments, for which OpenCL promises only 1 KiB."""
         return 8 * buffers + argument_bytes <= self._most_argument_bytes
 
     def build(self, source: Source, buffers: int, argument_bytes: int) -> cl.Kernel:

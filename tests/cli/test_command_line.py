@@ -62,7 +62,7 @@ def test_options_take_their_values_either_way(cli):
         (["add", X, "1e39"], "would become inf in f32"),
         (["mul", X, "1e-46"], "would become 0.0 in f32"),
         (["mul", X, "1e-999", "--dtype", "f64"], "even in f64"),
-        (["add", X, "1", "--dtype", "int8"], "not a result type"),
+        (["add", X, "1", "--dtype", "bool"], "not a result type"),
         (["add", X, "1", "--backend", "cdua"], "did you mean `cuda`?"),
         (["add", X, "1", "--memory", "lots"], "not a size"),
         (["add", X, "1", "--in-place"], "cannot be combined with -o"),

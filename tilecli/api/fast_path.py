@@ -27,7 +27,7 @@ _NAMES = (str, bool, type(None), type, np.dtype)
 
 
 class _FastCall(NamedTuple):
-    """How to turn one kind of call's values into the arguments of a capture."""
+    """A fast call turns the values of one kind of call into the arguments of a capture."""
 
     capture: Capture
     new_array: Callable[..., Any]
@@ -44,7 +44,7 @@ class _FastCall(NamedTuple):
     clashes: list[tuple[int, range]]
 
     def take(self, values: Sequence[Any]) -> Any:
-        """The call's result, or None if it must go the long way."""
+        """Returns the call's result, or None if it must go the long way."""
         capture, new_array, memory_of, picks, scalars, fresh, shape, numpy_type, replaced, clashes = self
         if fresh:
             scalars = list(scalars)
@@ -78,7 +78,7 @@ def result(command: Command, operands: tuple[Any, ...], options: Mapping[str, An
 def _fingerprint(
     command: Command, options: Mapping[str, Any], values: Sequence[Any]
 ) -> tuple[Hashable, tuple[Any, ...]]:
-    """All that a call's launches depend on, with its real numbers apart; None where that takes more than a glance."""
+    """Returns all that a call's launches depend on, and its real numbers; or None if that is slow to find."""
     marks: list[Any] = [command, tuple(options)]
     reals: tuple[Any, ...] = ()
     seen: dict[int, int] = {}
@@ -106,7 +106,7 @@ def _fingerprint(
 
 
 def _for_any(marks: Hashable, reals: Sequence[Any]) -> Hashable:
-    """The key of all calls that share this one's program, if that pins none of their numbers."""
+    """Returns the key of all calls that share this one's program, if that pins none of their numbers."""
     return marks, None, *map(slots.traits, map(float, reals))
 
 

@@ -85,7 +85,7 @@ def _on_host() -> Executor:
 def _by_parameter(
     command: Command, operands: tuple[Any, ...], options: Mapping[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
-    """By Python's rules. For `evaluate`, a keyword that is an array, or is no option, names an operand."""
+    """Sorts values by Python's rules. For `evaluate`, a keyword that is an array, or is no option, is an operand."""
     positional = [parameter for parameter in command.parameters.values() if parameter.positional]
     taken = {p.name for index, p in enumerate(positional) if p.variadic or index < len(operands)}
     if command.name not in RENAMED.values():

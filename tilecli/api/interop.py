@@ -110,7 +110,7 @@ def assign(target: Any, values: Any) -> None:
 
 
 def clashes(a: View, b: View) -> range:
-    """The distances from a's address to b's at which the ranges of addresses that hold their elements meet."""
+    """Returns the distances from a's address to b's at which the memory that the two views span overlaps."""
     (a_start, a_end), (b_start, b_end) = _reach(a), _reach(b)
     return range(a_start - b_end + 1, a_end - b_start)
 

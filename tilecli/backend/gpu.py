@@ -34,7 +34,7 @@ class GpuDevice(Device):
         """Compiles a kernel that takes so many buffers, and a struct of so many bytes."""
 
     def built(self, source: Source, buffers: int, argument_bytes: int) -> Any:
-        """Each source is built once, and different ones side by side."""
+        """Returns a source's compiled kernel. Each is built once, and different ones side by side."""
         if source not in self._kernels:
             with clock.stage("compile"), self._building.setdefault(source, threading.Lock()):
                 if source not in self._kernels:
@@ -43,10 +43,10 @@ class GpuDevice(Device):
 
     @abstractmethod
     def launcher(self, source: Source, groups: int, buffers: int, argument_bytes: int) -> Callable[..., None]:
-        """A function that takes the struct's bytes, then the buffers, and starts what `built` gives."""
+        """Returns a function that takes the struct's bytes, then the buffers, and starts what `built` gives."""
 
     def launching(self, source: Source, groups: int, buffers: Sequence[Any], arguments: bytes) -> Callable[[], None]:
-        """A launch, ready to start."""
+        """Returns a launch, ready to start."""
         return partial(
             tape.perform, partial(self.launcher(source, groups, len(buffers), len(arguments)), arguments), *buffers
         )

@@ -29,7 +29,7 @@ class DeviceInfo(NamedTuple):
 
 
 class DeviceArrays(Protocol):
-    """How one device shares memory with another library's arrays, without a copy.
+    """Shares memory between one device and another library's arrays, without a copy.
 
     Work on them must be in order with that library's current stream.
     """
@@ -71,7 +71,7 @@ class Device(ABC):
         """Starts a kernel on one view for each of its ports. They have one shape, not empty, and lie on the device."""
 
     def source(self, kernel: Kernel, views: Sequence[View]) -> str:
-        """The text that `run` would compile."""
+        """Returns the text that `run` would compile."""
         return ""
 
     def matrix_engine(self) -> Any:
@@ -84,22 +84,22 @@ class Device(ABC):
         return None
 
     def holds(self, memory: object) -> bool:
-        """Whether kernels reach this memory directly."""
+        """Tells whether kernels reach this memory directly."""
         return isinstance(memory, HostBuffer)
 
     def allocate(self, nbytes: int) -> Any:
-        """Uninitialised memory, freed with its last reference. Raises `DeviceMemoryError` when there is no room."""
+        """Returns uninitialised memory, freed with its last reference, or raises `DeviceMemoryError`."""
         return HostBuffer.allocate(nbytes)
 
     def capacity(self) -> int:
-        """The bytes that a job may allocate now; one buffer may take up to `largest_buffer` of them."""
+        """Returns the bytes that a job may allocate now; one buffer may take up to `largest_buffer` of them."""
         return min(self.info.memory // 2, limits.memory_budget())
 
     def largest_buffer(self) -> int:
         return self.info.memory
 
     def staging(self, nbytes: int) -> HostBuffer:
-        """Host memory that transfers at full speed."""
+        """Returns host memory that transfers at full speed."""
         return HostBuffer.allocate(nbytes)
 
     def upload(self, source: HostBuffer, target: Any, start: int, nbytes: int) -> None:
@@ -107,7 +107,7 @@ class Device(ABC):
         target.window(start, nbytes)[:] = source.window(0, nbytes)
 
     def download(self, source: Any, start: int, nbytes: int, target: HostBuffer) -> None:
-        """The inverse of `upload`."""
+        """Copies bytes of `source`, from byte `start`, to the start of `target`, and waits for that."""
         target.window(0, nbytes)[:] = source.window(start, nbytes)
 
     def clear(self, buffer: Any, nbytes: int) -> None:
@@ -118,7 +118,7 @@ class Device(ABC):
         """Returns when all that this thread started has finished."""
 
     def time(self, work: Callable[[], object]) -> float:
-        """The seconds that the device spends on what `work` starts."""
+        """Returns the seconds that the device spends on what `work` starts."""
         self.wait()
         began = time.perf_counter()
         work()
@@ -134,7 +134,7 @@ class Device(ABC):
         return view
 
     def read_flags(self, flags: View) -> bytes:
-        """The few bytes that `zeros` gave, once all that this thread started has finished."""
+        """Returns the bytes of status flags from `zeros`, once all that this thread started has finished."""
         return tape.perform(partial(self._first_bytes, nbytes=flags.nbytes), flags.memory)
 
     def _first_bytes(self, buffer: Any, nbytes: int) -> bytes:

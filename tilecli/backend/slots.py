@@ -20,12 +20,12 @@ _SPECIAL = (0, 1, -1)
 
 
 def fits_f32(value: float) -> bool:
-    """Whether rounding it makes no new zero or infinity."""
+    """Tells whether rounding a value to f32 makes no new zero or infinity."""
     return _F32_UNDERFLOW < abs(value) < _F32_OVERFLOW or not value or not math.isfinite(value)
 
 
 def traits(value: complex) -> Hashable:
-    """All that a plan may depend on without pinning."""
+    """Returns all that a program may know of a scalar without pinning its value."""
     if isinstance(value, float):
         return value if value in _SPECIAL else (value.is_integer(), fits_f32(value))
     return complex, traits(value.real), traits(value.imag)
@@ -33,7 +33,7 @@ def traits(value: complex) -> Hashable:
 
 @dataclass(frozen=True, eq=False)
 class Slot:
-    """The job's scalar with this index; or its negative, or a part of either."""
+    """A slot stands for the job's scalar with this index, for its negative, or for a part of either."""
 
     index: int
     # The scalars of the job that is being planned, and the indices of those that are pinned.
@@ -48,7 +48,7 @@ class Slot:
 
     @property
     def example(self) -> Any:
-        """One of the values that it stands for. Only its traits may reach the plan."""
+        """Returns one of the values that it stands for. Only its traits may reach the plan."""
         return self.among(self.given)
 
     @property
@@ -87,7 +87,7 @@ def example(scalar: Scalar) -> Any:
 
 
 def pinned(scalar: Scalar) -> Any:
-    """Its value, for a plan that depends on it."""
+    """Returns a scalar's value, and marks the program as one that serves that value alone."""
     if isinstance(scalar, Slot):
         scalar.pinned.add(scalar.index)
     return example(scalar)
@@ -103,7 +103,7 @@ def held_in(precision: ir.Type, scalar: Scalar) -> Scalar:
 
 
 def filled(thing: Any, scalars: Sequence[complex]) -> Any:
-    """A scalar, or a routine with scalars among its fields, with a job's values in its slots."""
+    """Returns a scalar, or a routine with scalars among its fields, with a job's values in its slots."""
     if isinstance(thing, Slot):
         return thing.among(scalars)
     names = getattr(thing, "__dataclass_fields__", ()) if scalars else ()
@@ -124,7 +124,7 @@ def _filled_in(recipe: Sequence[Any], scalars: Sequence[complex]) -> list[float]
 
 
 def unfilled(arguments: Sequence[float]) -> tuple[Sequence[complex], Callable[[Sequence[complex]], Sequence[float]]]:
-    """The scalars of the job that gave a kernel these, and a function that gives the kernel's for any other job's."""
+    """Returns the job's scalars behind a kernel's, and a function that derives the kernel's from another job's."""
     if isinstance(arguments, Arguments) and any(isinstance(each, Slot) for each in arguments.recipe):
         return arguments.scalars, partial(_filled_in, arguments.recipe)
     return (), lambda _: arguments

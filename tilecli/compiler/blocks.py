@@ -8,7 +8,7 @@ from tilecli.views import Shape, View
 def regions(
     views: Sequence[View], coarse: Sequence[Collection[int]], shape: Shape, sides: Mapping[int, int]
 ) -> list[list[View]]:
-    """The views with each axis of `sides` split. Along its `coarse` axes, a view has one element for each block."""
+    """Splits the views along each axis of `sides`. Along its `coarse` axes, a view has one element for each block."""
     found = [list(views)]
     for axis in sorted(sides, reverse=True):
         flags = [axis in axes for axes in coarse]
@@ -29,5 +29,5 @@ def split(views: Sequence[View], coarse: Sequence[bool], axis: int, extent: int,
 
 
 def within_block(axis: int, sides: Collection[int]) -> int:
-    """Where an axis is once the axes of `sides` are split; for one of those, the place within a block."""
+    """Returns an axis's number once the axes of `sides` are split; for one of those, the axis within a block."""
     return axis + sum(other <= axis for other in sides)

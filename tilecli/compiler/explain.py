@@ -107,7 +107,7 @@ def _call(node: Node, args: list[str]) -> str:
 
 
 def display(steps: Sequence[Mapping[str, Any]]) -> "RenderableType":
-    """The sources come first, so that the plan is what stays on the screen."""
+    """Draws the steps. The sources come first, so that the plan is what stays on the screen."""
     from rich.text import Text
 
     text = Text(overflow="fold")

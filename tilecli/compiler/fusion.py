@@ -32,14 +32,14 @@ class Placed(NamedTuple):
 
     @property
     def operands(self) -> "list[Placed]":
-        """A reduction's operand runs along the kernel's last axis."""
+        """Returns the node's operands in the same index space. A reduction's runs along the kernel's last axis."""
         node, rank = self.node, len(self.node.shape)
         axes = (*self.axes[:-1], rank - 1) if node.op == "reduce" else self.axes
         return [Placed(arg, _within(axes, arg.shape, rank)) for arg in node.args]
 
     @property
     def compact(self) -> "Placed":
-        """What a `spread` repeats."""
+        """Returns the array, with one value for each block, that a `spread` node repeats."""
         source, first = self.operands[0].source, len(self.node.shape) - 2
         sides = (
             (index, self.node.attribute[axis - first])
@@ -50,7 +50,7 @@ class Placed(NamedTuple):
 
     @property
     def source(self) -> "Placed":
-        """What lies under any views."""
+        """Returns the node that lies under any views of this one."""
         placed = self
         while placed.node.op == "view":
             placed = Placed(placed.node.args[0], _through(placed.axes, placed.node.attribute))
@@ -63,7 +63,7 @@ def _through(axes: Axes, link: Axes) -> Axes:
 
 @lru_cache(maxsize=1024)
 def _within(axes: Axes, shape: Shape, rank: int) -> Axes:
-    """The axes of an operand of this shape, in a node of this rank."""
+    """Returns the axes of an operand of this shape, in a node of this rank."""
     return _through(axes, broadcast_axes(shape, rank))
 
 
@@ -140,7 +140,7 @@ class Fusion:
         return Fused(kernel, tuple(self._reads), scalars, tuple(self._flags.values()), roundings)
 
     def _result(self, root: Placed) -> tuple[Value, ...]:
-        """Storing performs a cast; any other node is stored as it is."""
+        """Returns the values to store for a node. Storing performs a cast; any other node is stored as it is."""
         node, is_cast = root.node, root.node.op == "cast"
         last = self._operands(root)[0] if is_cast else root
         for placed in ir.postorder([last], self._operands):
@@ -231,7 +231,7 @@ class Fusion:
         return nonzero[0] | nonzero[1] if len(nonzero) == 2 else nonzero[0]
 
     def _float(self, placed: Placed, cast: Node) -> Number:
-        """An operand of a cast, in whatever precision holds it exactly."""
+        """Returns an operand of a cast, in whatever precision holds it exactly."""
         number = self._numbers.get(placed)
         if number is not None and parts(number)[0].type.is_float:
             return number

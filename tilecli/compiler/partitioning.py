@@ -34,16 +34,16 @@ class Partition:
 
     @property
     def writes(self) -> list[Placed]:
-        """Its nodes in its index space. An output with an axis fewer has one value for each row."""
+        """Returns its nodes, placed in its index space. An output with an axis fewer has one value for each row."""
         return [Placed(node, whole(node).axes + (None,) * (len(self.shape) - len(node.shape))) for node in self.nodes]
 
     @property
     def can_write(self) -> bool:
-        """Whether one kernel can write all its nodes: only one that reduces rows writes a value for each."""
+        """Tells whether one kernel can write all its nodes. Only one that reduces rows writes a value for each row."""
         return bool(self.fused_reductions) or all(node.shape == self.nodes[0].shape for node in self.nodes)
 
     def takes_row(self, placed: Placed) -> bool:
-        """Whether a reduction runs along its rows, one to a row."""
+        """Tells whether this partition's kernel can compute a reduction along its own rows."""
         *outer, length = placed.node.args[0].shape
         return (
             self.nodes[0].op != "reduce"
@@ -118,7 +118,7 @@ def _cut(
     users: dict[Node, dict[tuple[Partition, Placed], None]] = defaultdict(dict)
 
     def fits(node: Node) -> bool:
-        """Whether every kernel that needs it can compute it on the way."""
+        """Tells whether every kernel that needs a node can compute it, so that it need not be stored."""
         if node in wanted or not fuse or len(users[node]) > _MOST_REPEATS:
             return False
         if node.op == "reduce":
@@ -159,7 +159,7 @@ def _cut(
 
 
 def _depths(nodes: list[Node]) -> dict[Node, int]:
-    """How many reductions lie below each node, one under another. Those of one depth do not need each other."""
+    """Returns how many nested reductions lie below each node. Reductions of one depth do not need each other."""
     depths: dict[Node, int] = defaultdict(int)
     for node in nodes:
         depths[node] = max((depths[arg] + (arg.op == "reduce") for arg in node.args), default=0)
@@ -167,7 +167,7 @@ def _depths(nodes: list[Node]) -> dict[Node, int]:
 
 
 def _summaries(nodes: list[Node]) -> set[Node]:
-    """The nodes that are computed from reductions, none of them along rows."""
+    """Returns the nodes that are computed from reductions, none of them along rows."""
     by_rows, others = set[Node](), set[Node]()
     for node in nodes:
         if node.op == "reduce":

@@ -39,7 +39,7 @@ class Plan(NamedTuple):
         return Plan(*self[:-1], scalars)
 
     def suited(self, executor: Executor, arrays: Sequence[View]) -> "Plan":
-        """The plan for these arrays' layouts and the executor's memory."""
+        """Returns this plan, or the one that reduces rows apart if these layouts or the memory call for that."""
         if self.apart is None:
             return self
         stored = {node: arrays[node.attribute] for node in self.inputs}
@@ -48,7 +48,7 @@ class Plan(NamedTuple):
 
     @property
     def is_one_pass(self) -> bool:
-        """Whether, once suited, it goes through its arrays and its result just once."""
+        """Tells whether the plan, once suited, goes through its inputs and outputs just once."""
         return len(self.steps) == 1 and isinstance(self.steps[0], MapStep | RowStep)
 
     def run(
@@ -161,7 +161,7 @@ def make_plan(
 
 
 def _stored_type(node: Node, wide: bool) -> DType:
-    """Storing a value does not round it."""
+    """Returns a type in which storing a node's value does not round it."""
     if node.op in ("cast", "routine") or node.dtype == dtypes.BOOL:
         return node.dtype
     real = dtypes.F64 if graph.precision(node, wide) == ir.F64 else dtypes.F32

@@ -34,6 +34,16 @@ class Piece(NamedTuple):
     output: tuple[Shape, int]
 
 
+class Span(NamedTuple):
+    """A span is part of a reduced axis, cut into equal segments that each leave partial results."""
+
+    start: int
+    segments: int
+    length: int
+    # How many reductions are interleaved in each segment.
+    abreast: int = 1
+
+
 class Stage(NamedTuple):
     pieces: tuple[Piece, ...]
     # The partial results: the axes that remain and then those still to reduce. There are none after the last stage.
@@ -51,7 +61,7 @@ def reduce_axes(
     *,
     shape: Shape | None = None,
 ) -> list[bool]:
-    """Each output of the kernel is one fold, of a type that does not round it. Returns which flags were set.
+    """Runs a kernel whose outputs are unrounded reductions over these axes. Returns which status flags were set.
 
     The inputs share one shape, and the outputs have it on the other axes.
     """
@@ -82,7 +92,7 @@ def _parts(inputs: Sequence[View], piece: Piece) -> list[View]:
 
 
 def longest_row(executor: Executor, views: Sequence[View]) -> int:
-    """How many elements of each view one chunk can hold."""
+    """Returns how many elements of each view one chunk can hold."""
     size = sum([view.dtype.size for view in views]) or 1
     return min(executor.room // 2, _MOST_BYTES_IN_A_ROW) // size
 
@@ -115,8 +125,8 @@ def first_stage(kernel: Kernel, given: Geometry, remaining: tuple[int, ...], lon
     return Stage(tuple(pieces), shape if others or done > 1 else (), strides)
 
 
-def _spans(length: int, step: int, shape: Shape, strides: Shape, longest: int) -> list[tuple[int, int, int, int]]:
-    """Cuts an axis into spans: the start, the number of segments, their length, and how many are interleaved."""
+def _spans(length: int, step: int, shape: Shape, strides: Shape, longest: int) -> list[Span]:
+    """Cuts an axis of this length and step into spans. `shape` and `strides` are those of the other axes."""
     width = math.prod(extent for extent, stride in zip(shape, strides, strict=True) if 0 < abs(stride) < step)
     if width > 1:
         size, uncut = _ACROSS, max(_ACROSS, 4 * _ALONG // width if math.prod(shape) >= 16 * _MANY_ROWS else 0)
@@ -124,7 +134,7 @@ def _spans(length: int, step: int, shape: Shape, strides: Shape, longest: int) -
         size, uncut = _ALONG, _LONGEST_UNCUT if math.prod(shape) >= _MANY_ROWS else 2 * _ALONG
     longest = max(longest, 16)
     if length <= min(uncut, longest):
-        return [(0, 1, length, 1)]
+        return [Span(0, 1, length)]
     size, abreast = min(size, floor_power_of_two(longest)), 1
     if 1 < width == step:
         # Enough rows abreast to make a wide one, which starts where a vector can.
@@ -135,8 +145,10 @@ def _spans(length: int, step: int, shape: Shape, strides: Shape, longest: int) -
         size = length // (count * abreast)
     count, rest = divmod(length, size * abreast)
     shorter, last = divmod(rest, abreast)
-    spans = [(length - rest, 1, shorter, abreast), (length - last, 1, 1, last)]
-    spans = [(0, count, size, abreast), *(spans if rest > size else [(length - rest, 1, rest, 1)])]
+    tail = [Span(length - rest, 1, rest)]
+    if rest > size:
+        tail = [Span(length - rest, 1, shorter, abreast), Span(length - last, 1, 1, last)]
+    spans = [Span(0, count, size, abreast), *tail]
     return [span for span in spans if all(span[1:])]
 
 
@@ -151,7 +163,7 @@ def multiplies(kernel: Kernel) -> bool:
 
 @cache
 def refolding(kernel: Kernel) -> Kernel:
-    """The kernel that reduces this one's outputs further."""
+    """Returns the kernel that reduces this one's outputs further."""
     ports = _fold_outputs(kernel)
     if multiplies(kernel):
         elements = [input_element(n, port) for n, port in enumerate(ports)]

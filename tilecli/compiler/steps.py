@@ -159,7 +159,7 @@ class RowStep(_KernelStep):
     """A map with reductions along its rows. Each output has a value for each element, or one for each row."""
 
     def suits(self, executor: Executor, stored: Stored) -> bool:
-        """Whether its rows fit in a chunk, and run along the arrays rather than across them."""
+        """Tells whether the step's rows fit in a chunk, and run along the arrays rather than across them."""
         views = [view_of(placed, stored, self.shape) for placed in self.reads if placed.node in stored]
         length, outputs = self.shape[-1], self.fused.kernel.outputs[: len(self.nodes)]
         if length > _LONGEST_STRIDED_ROW and math.prod(self.shape) > _LARGEST_CACHED:

@@ -33,18 +33,14 @@ class Parameter(NamedTuple):
     variadic: bool
 
     @property
-    def kind(self) -> ParameterType:
-        return self.type
-
-    @property
     def spelling(self) -> str:
-        """As the command line shows it."""
+        """Returns its name as the command line shows it."""
         return self.name.upper() if self.positional else f"--{self.name.replace('_', '-')}"
 
 
 @cache
 def parameters_of(declared: Callable[..., Any]) -> tuple[Parameter, ...]:
-    """The parameters annotated with `Takes`. Those before a `*` are positional."""
+    """Returns the parameters annotated with `Takes`. Those before a `*` are positional."""
     return tuple(
         Parameter(
             each.name,
@@ -167,7 +163,7 @@ class Command:
 
 @lru_cache(1024)
 def _places(command: Command, names: tuple[str | None, ...], count: int) -> list[tuple[Parameter, int | slice]]:
-    """Where each parameter's value is, among the named values and then `count` positional ones."""
+    """Returns where each parameter's value is, among the named values and then `count` positional ones."""
     places: dict[str, int | slice] = {name: index for index, name in enumerate(names) if name is not None}
     for name in places.keys() - command.parameters.keys():
         raise InputError(f"`{command.name}` has no option `{name}`", suggestion(name, command.parameters))

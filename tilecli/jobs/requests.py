@@ -59,7 +59,7 @@ class Request(NamedTuple):
 
     @property
     def files(self) -> list[Output]:
-        """The outputs that go to files."""
+        """Returns the outputs that go to files."""
         pairs = zip(self.destinations, self.outputs, strict=True)
         return [Output(destination, node.dtype, node.shape) for destination, node in pairs if destination]
 
@@ -112,7 +112,7 @@ _Problem = tuple[tuple[str, Any], ...]
 
 
 def map_operands(command: Command, arguments: Mapping[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
-    """The arguments with each operand converted. An operand that comes with a name keeps it."""
+    """Returns the arguments with each operand converted. An operand that comes with a name keeps it."""
 
     def converted(operand: Any) -> Any:
         is_named = isinstance(operand, parameter_types.Named)
@@ -153,7 +153,7 @@ def tool_arguments(command: Command, arguments: Mapping[str, Any], opener: Opene
 
 
 def files_named(word: str, folder: str = "") -> list[str]:
-    """The paths that a word would name if it were an operand or an output."""
+    """Returns the paths that a word would name if it were an operand or an output."""
     return [operand_path(text, folder) for text in {word, word.partition("=")[2]} if text and "\0" not in text]
 
 
@@ -163,7 +163,7 @@ def output_spellings(arguments: Mapping[str, Any]) -> list[str]:
 
 
 def path_options(command: Command, arguments: Mapping[str, Any]) -> dict[str, str]:
-    """Those of a tool's arguments that name a file which is no array."""
+    """Returns those of a tool's arguments that name a file which is no array."""
     return {
         name: path
         for name, path in arguments.items()

@@ -34,7 +34,7 @@ class Job(NamedTuple):
 
 @dataclass
 class Session:
-    """What a door provides for a job: its hooks, and how it opens operands and receives results."""
+    """A session is what a door provides for a job: hooks, and ways to open operands and to receive results."""
 
     progress: Progress | None = None
     # Sees each path that a job is about to read or write, and may refuse it.

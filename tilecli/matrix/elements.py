@@ -29,7 +29,7 @@ def conjugated(x: Number, really: bool = True) -> Number:
 
 
 def scalar_parts(scale: complex) -> tuple[float, ...]:
-    """What a kernel takes for a factor: nothing for 1, and one part for a real one, which then scales each part."""
+    """Returns a kernel's scalars for a factor: none for 1, one for a real factor, and two for a complex one."""
     return () if scale == 1 else (scale.real, scale.imag) if scale.imag else (scale.real,)
 
 
@@ -38,7 +38,7 @@ def scaled(x: Number, scale: Sequence[Value]) -> Number:
 
 
 def depths(shape: Shape) -> View:
-    """How far each element lies below the diagonal; negative above it."""
+    """Returns how far each element lies below the diagonal; negative above it."""
     return View(None, dtypes.I64, shape, (0,) * (len(shape) - 2) + (1, -1))
 
 
@@ -77,7 +77,7 @@ def detect(
 
 
 def empty_like(device: Device, model: View, dtype: DType, *, alignment: int = 1) -> View:
-    """Separate matrices that run the same way as the model's, in lines of a multiple of `alignment` elements.
+    """Allocates matrices that run the same way as the model's, in lines of a multiple of `alignment` elements.
 
     Matrices that the model repeats are stored once.
     """
@@ -111,7 +111,7 @@ def clear(device: Device, out: View) -> None:
 
 
 def converted(device: Device, factor: Factor, dtype: DType, *, alignment: int = 1) -> Factor:
-    """A copy of another type or layout, with any conjugation carried out."""
+    """Returns a copy of another type or layout, with any conjugation carried out."""
     view = empty_like(device, factor.view, dtype, alignment=alignment)
     copy(device, factor.view, view, conjugate=factor.conjugated)
     return factor._replace(view=view, conjugated=False)
@@ -161,7 +161,7 @@ def _mirroring(lower: bool, hermitian: bool, conjugate: bool) -> Function:
 
 
 def filled(device: Device, factor: Factor, dtype: DType) -> Factor:
-    """A triangular, symmetric or Hermitian matrix written out in full."""
+    """Returns a triangular, symmetric or Hermitian matrix written out in full."""
     stored, full = factor.view, empty_like(device, factor.view, dtype)
     inputs = [depths(stored.shape), stored]
     if factor.form == "triangular":

@@ -23,7 +23,7 @@ _WORK_FOR_A_CORE = 1 << 38
 
 
 def multiply(executor: Executor, product: Product, *, paired: bool = False) -> None:
-    """`paired` adds `product.opposite()`."""
+    """Computes a product wherever its views lie. `paired` adds `product.opposite()`."""
     if paired:
         _fit(executor, product, partial(resident.multiply, paired=True), partial(_multiply_by_panels, paired=True))
     else:
@@ -71,7 +71,7 @@ def _footprint(problem: Problem, extents: Extents) -> int:
 
 
 def _how_many_in_time(executor: Executor, problem: Problem, extents: Extents) -> int:
-    """The pieces that may go as one: a call of the CPU's BLAS shows no progress and hears no Ctrl-C."""
+    """Returns how many pieces may go as one, as a call of the CPU's BLAS shows no progress and hears no Ctrl-C."""
     device, working = executor.device, problem.working
     if max(extents) > LONGEST:
         return 0
@@ -81,7 +81,7 @@ def _how_many_in_time(executor: Executor, problem: Problem, extents: Extents) ->
 
 
 def _how_many(executor: Executor, problem: Problem, extents: Extents, budget: int) -> int:
-    """The pieces of these extents that fit at once."""
+    """Returns how many pieces of these extents fit at once."""
     rows, columns, depth = extents
     largest = 2 * problem.working.size * max(rows * depth, depth * columns, rows * columns)
     room = min(budget // _footprint(problem, extents), executor.device.largest_buffer() // largest)
@@ -136,7 +136,7 @@ def _stream(executor: Executor, problem: Problem, whole: Whole[Problem]) -> None
 
 
 def _is_tall(executor: Executor, problem: Problem, budget: int) -> bool:
-    """Whether it is one product of many rows in files by a matrix that stays in a core's cache."""
+    """Tells whether it is one product of many rows in files by a matrix that stays in a core's cache."""
     a, b, out, *_ = problem.views
     if not isinstance(problem, Product) or problem.a.form != "general" or problem.upper != "product":
         return False
@@ -191,7 +191,7 @@ def _spans(extent: int, step: int) -> list[slice]:
 
 
 def _before(a: Factor, spans: list[slice], rows: slice) -> list[slice]:
-    """The blocks that a triangular matrix stores in these rows, the diagonal one aside."""
+    """Returns the blocks that a triangular matrix stores in these rows, the diagonal one aside."""
     return [span for span in spans if span != rows and (span.start < rows.start) == a.lower]
 
 

@@ -162,7 +162,7 @@ class GeneralProduct(_Routine):
 
 @lru_cache(maxsize=256)
 def _type_holding(result: DType, operands: tuple[DType, ...], scalars: tuple[complex, ...]) -> DType:
-    """The working type. It refuses a scalar that it cannot hold."""
+    """Returns the working type. It refuses a scalar that it cannot hold."""
     real = dtypes.F64 if any(dtype.is_wide for dtype in (result, *operands)) else dtypes.F32
     for scalar in scalars:
         for part in elements.scalar_parts(scalar):
@@ -176,7 +176,7 @@ def _op(factor: Factor, trans: Trans) -> Factor:
 
 
 def _with_axis(view: View, position: int) -> View:
-    """With an axis of length 1 at this place from the end."""
+    """Returns the view with an axis of length 1 at this place from the end."""
     axes: list[int | None] = list(range(len(view.shape)))
     axes.insert(len(axes) + 1 + position, None)
     return view.rearranged(tuple(axes))
@@ -195,7 +195,7 @@ def _left(side: Side, a: Factor, b: View, result: View) -> tuple[Factor, View, V
 
 
 def _lined_up(problem: Problem) -> Problem:
-    """With its factors repeated over the result's batch."""
+    """Returns the problem with its factors repeated over the result's batch."""
     a, b, out, *c = problem.views
     batch = out.shape[:-2]
     if a.shape[:-2] == batch == b.shape[:-2]:

@@ -25,7 +25,7 @@ def _occupied(depth: Value, x: Number) -> list[Value]:
 
 
 def is_lower(executor: Executor, a: View, place: str | None) -> bool:
-    """Which triangle a matrix that is triangular in fact occupies."""
+    """Tells whether a matrix is lower rather than upper triangular, or refuses one that is neither."""
     above, below = executor.map(_occupied, [depths(a.shape), a], [], alarms=2)
     if above and below:
         hint = "name the triangle that counts with --uplo lower or --uplo upper"
@@ -34,7 +34,7 @@ def is_lower(executor: Executor, a: View, place: str | None) -> bool:
 
 
 def _size(x: Number) -> Value:
-    """Of the larger part; 0 if that is not finite."""
+    """Returns the magnitude of a number's larger part, or 0 if that is not finite."""
     size = ir.at_least(abs(parts(x)[0]), abs(parts(x)[-1]))
     return ir.select(size < math.inf, size, 0.0)
 
@@ -57,7 +57,7 @@ def _differing(hermitian: bool, scaled: bool) -> Function:
 
 
 def _column_peaks(executor: Executor, a: View) -> View:
-    """Each element's column's largest size, by folding the rows in half until one is left."""
+    """Returns the largest magnitude in each element's column, by halving the rows until one is left."""
     rows = a.shape[-2]
     peaks = executor.temporary(dtypes.F64 if a.dtype.is_wide else dtypes.F32, a[: (rows + 1) // 2, ALL].shape)
     source = a

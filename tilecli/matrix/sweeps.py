@@ -40,7 +40,7 @@ def _add_column(device: Device, a: Factor, b: Factor, out: View, k: int, skip: i
 
 
 def multiply(device: Device, product: Product) -> None:
-    """A bare product whose `a` is general or triangular."""
+    """Computes a bare product whose `a` is general or triangular."""
     a, b, out = product.a, product.b, product.out
     if a.diagonal == "unit":
         elements.copy(device, b.view, out, product.alpha, conjugate=b.conjugated)
@@ -51,7 +51,7 @@ def multiply(device: Device, product: Product) -> None:
 
 
 def solve(device: Device, problem: Solve) -> None:
-    """In place, with alpha 1."""
+    """Solves a triangular system in place, with alpha 1."""
     a, x = problem.a, problem.x
     order = a.view.shape[-1]
     divide = _dividing(elements.precision_of(x.dtype), a.conjugated)

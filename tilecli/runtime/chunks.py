@@ -25,11 +25,11 @@ class Traffic(NamedTuple):
     takes_room: bool = True
 
     def part(self, extents: Sequence[int]) -> View:
-        """Its first box."""
+        """Returns its first box."""
         return self.view.laid_out((*extents, *self.view.shape[len(extents) :]), self.view.strides)
 
     def runs(self, extents: Sequence[int]) -> tuple[int, int | None]:
-        """How many runs a box has, and the cut axis along which they would grow longer."""
+        """Returns how many runs a box has, and the cut axis along which they would grow longer."""
         view, count, reach, open_axis = self.view, 1, 1, None
         for axis in reversed(view.storage_order):
             extent = extents[axis] if axis < len(extents) else view.shape[axis]
@@ -46,12 +46,12 @@ def box_bytes(traffic: Sequence[Traffic], extents: Sequence[int]) -> int:
 
 
 def overhead(traffic: Sequence[Traffic], extents: Sequence[int]) -> float:
-    """The cost of starting runs, for each index of the space."""
+    """Returns the cost of starting runs, for each index of the space."""
     return sum(each.run_cost * each.runs(extents)[0] for each in traffic) / math.prod(extents)
 
 
 def box_extents(shape: Shape, traffic: Sequence[Traffic], budget: int) -> Shape:
-    """The box with the least overhead that doubling finds within the budget; one index if nothing larger fits."""
+    """Returns the box with the least overhead that doubling finds within the budget, or else a single index."""
     if math.prod(shape) <= 1 or box_bytes(traffic, shape) <= budget:
         return shape
     extents = [1] * len(shape)
@@ -70,7 +70,7 @@ def box_extents(shape: Shape, traffic: Sequence[Traffic], budget: int) -> Shape:
 
 
 def filled(shape: Shape, traffic: Sequence[Traffic], budget: int) -> Shape:
-    """As `box_extents`, then stretched to use the budget that doubling left over, and evened out in cache lines."""
+    """Returns `box_extents`, enlarged to use the budget that doubling left over, and evened out in cache lines."""
     extents = list(box_extents(shape, traffic, budget))
     for axis in sorted(range(len(shape)), key=extents.__getitem__, reverse=True):
         if extents[axis] < shape[axis]:
@@ -83,7 +83,7 @@ def filled(shape: Shape, traffic: Sequence[Traffic], budget: int) -> Shape:
 
 
 def crossable(shape: Shape, traffic: Sequence[Traffic], budget: int) -> Shape:
-    """As `filled`, for a box that a kernel reads across its runs. A clash between them doubled that kernel's time."""
+    """Returns a `filled` box for a kernel that reads across its runs, padded so that they share no cache sets."""
     extents = list(filled(shape, traffic, budget - budget // 33))
     for each in traffic:
         count, axis = each.runs(extents)
@@ -97,7 +97,7 @@ def crossable(shape: Shape, traffic: Sequence[Traffic], budget: int) -> Shape:
 
 
 def parts(views: Sequence[View], box: Box) -> list[View]:
-    """One of `boxes` from the leading axes of each view."""
+    """Returns one box of the leading axes of each view."""
     corner, extents = [span.start for span in box], tuple([span.stop - span.start for span in box])
     return [
         view.laid_out(extents + view.shape[len(box) :], view.strides, sum(map(operator.mul, corner, view.strides)))
@@ -110,7 +110,7 @@ def box_count(shape: Shape, extents: Shape) -> int:
 
 
 def boxes(shape: Shape, extents: Shape) -> Iterator[Box]:
-    """In C order. `itertools.product` would hold every start of every axis in memory."""
+    """Yields the boxes in C order. `itertools.product` would hold every start of every axis in memory."""
     if not shape:
         return iter([()])
     return itertools.chain.from_iterable(

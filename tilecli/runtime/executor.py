@@ -38,7 +38,7 @@ _MOVED_AT_ONCE = 4 << 20
 
 @dataclass
 class Executor:
-    """A device and the limits under which a job uses it."""
+    """An executor runs a job's work on one device, within a limit on memory."""
 
     device: Device
     memory: int | None = None
@@ -50,12 +50,12 @@ class Executor:
 
     @property
     def room(self) -> int:
-        """What is left of `memory`."""
+        """Returns the bytes of `memory` that are left for transfers and kernels."""
         return max(self.memory - self.reserved, self.memory // 2, 1) if self.memory else 1 << 62
 
     @property
     def budget(self) -> int:
-        """The bytes that buffers may take."""
+        """Returns the bytes that buffers may take."""
         return min(self.room, self.device.capacity())
 
     def holds(self, view: View) -> bool:
@@ -201,7 +201,7 @@ class Executor:
         self.map(_unchanged, [source], [target], saturate=saturate)
 
     def fetch(self, view: View) -> View:
-        """The view, or a copy of its bytes on the device, packed in the same storage order and byte order."""
+        """Returns the view, or a copy of its bytes on the device, packed in the same storage order and byte order."""
         if self.holds(view):
             return view
         local = view.packed(self.device.allocate(view.nbytes))
@@ -229,11 +229,11 @@ class Executor:
             self.store(local, target)
 
     def store(self, local: View, target: View) -> None:
-        """The inverse of `fetch`: `local` is on the device, laid out as `target.packed`."""
+        """Copies a view on the device, which is laid out as `target.packed`, to its target."""
         self._move(target, local, Lane.store)
 
     def to_host(self, view: View) -> View:
-        """The view, or a copy of its bytes in host memory."""
+        """Returns the view, or a copy of its bytes in host memory."""
         if isinstance(view.memory, HostBuffer):
             return view
         tape.spoil()

@@ -59,7 +59,7 @@ class Lane:
         self.store(part, *self._room(part))
 
     def window(self, local: View) -> memoryview:
-        """The host memory through which one run on the device passes."""
+        """Returns the host memory through which one run on the device passes."""
         buffer: HostBuffer = local.memory if self._shares_memory else self._staging
         return buffer.window(local.offset * local.dtype.size if self._shares_memory else 0, local.nbytes)
 
@@ -83,7 +83,7 @@ Move = Callable[[Lane, View, View, memoryview], None]
 
 
 def _crossing_chunk(shape: Shape, traffic: Sequence[Traffic], *budgets: int) -> Shape:
-    """The larger one strains the cache, so it must save as much as a copy of it would cost."""
+    """Chooses between two budgets. The larger strains the cache, so it must save as much as a copy would cost."""
     small, large = (chunks.crossable(shape, traffic, budget) for budget in budgets)
     saved = chunks.overhead(traffic, small) - chunks.overhead(traffic, large)
     return large if saved > chunks.box_bytes(traffic, large) / math.prod(large) else small
@@ -92,7 +92,7 @@ def _crossing_chunk(shape: Shape, traffic: Sequence[Traffic], *budgets: int) -> 
 def _cut(
     device: Device, shape: Shape, traffic: Sequence[Traffic], room: int, *, crossing: bool = False
 ) -> tuple[Shape, int]:
-    """The extents of a chunk, and how many threads may each have one."""
+    """Returns the extents of a chunk, and how many threads may each have one."""
     room = min(room, _MOST_IN_CHUNKS)
     share, largest = room // device.workers, min(device.largest_buffer(), room)
     if crossing:
@@ -160,7 +160,7 @@ class Pass:
         return _cut(self._device, band, traffic, room, crossing=crossing)
 
     def _plan_crossing(self) -> None:
-        """Larger chunks, or bands where those cost less."""
+        """Chooses larger chunks, or bands where those cost less, for inputs that lie across the output."""
         traffic = self._traffic
         lead = max(traffic.values(), key=lambda each: (each.run_cost, each.view.nbytes))
         natural, _ = _cut(self._device, self._shape, [lead], self._room // 2)
@@ -210,7 +210,7 @@ class Pass:
             self._run_band(views, work, progress and _within(progress, number, bands))
 
     def _flowing(self, view: View) -> View:
-        """The view over a pipe itself, in place of a copy of it, if chunk after chunk takes its next bytes."""
+        """Returns a view of a pipe itself, in place of a copy of it, if each chunk takes the pipe's next bytes."""
         memory = view.memory
         if self._banded or self._chunk == self._shape or not (isinstance(memory, FileStorage) and memory.may_flow):
             return view

@@ -28,19 +28,19 @@ class OnDevice(NamedTuple):
 
 
 def portable(view: View, device: Device) -> View:
-    """The view in a form that any executor can read."""
+    """Returns the view in a form that any executor can read."""
     if isinstance(view.memory, HostBuffer) or not device.holds(view.memory):
         return view
     return replace(view, memory=OnDevice(device, view.memory))
 
 
 def direct(view: View, device: Device) -> View:
-    """The inverse of `portable`, for the device on which the view lies."""
+    """Returns a portable view as its own device's buffer, if that is this device."""
     is_there = isinstance(view.memory, OnDevice) and view.memory.device is device
     return replace(view, memory=view.memory.buffer) if is_there else view
 
 
 def holder(views: list[View]) -> Device | None:
-    """The device that holds most of these views' bytes, if one does."""
+    """Returns the device that holds most of these views' bytes, if one does."""
     largest = max(views, key=lambda view: view.nbytes, default=None)
     return largest.memory.device if largest and isinstance(largest.memory, OnDevice) else None
