@@ -70,9 +70,9 @@ class LapackEngine(Engine):
             elements.copy(device, a, out)
             a = out
         units = -(-batch // lanes)
-        kernel = device._jit.function(interleaved.source(device._jit.processor, name, working))
+        kernel = device.jit.function(interleaved.source(device.jit.processor, name, working))
         # The pool weighs work by the bytes that it moves, and the arithmetic takes about as long as these many more.
-        run = device._threads.sharing(kernel, units, out.nbytes * (4 + order // 16))
+        run = device.threads.sharing(kernel, units, out.nbytes * (4 + order // 16))
         (a_offset, *a_strides), (out_offset, *out_strides) = map(interleaved.layout, (a, out))
 
         def start(a: HostBuffer, out: HostBuffer) -> None:
