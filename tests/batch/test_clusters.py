@@ -18,8 +18,6 @@ import pytest
 
 import tilecli
 from support import assert_same
-from tilecli.backend import registry
-from tilecli.backend.protocol import DeviceInfo
 from tilecli.batch import running
 from tilecli.jobs.running import Job, Session, run_job
 
@@ -308,19 +306,12 @@ def test_dask_is_not_imported_unless_asked_for(batch):
     subprocess.run([sys.executable, "-c", script, "run", batch.jobs(JOBS[0]).path, "-q"], check=True)
 
 
-def test_cores_are_shared_out(monkeypatch):
+def test_cores_and_gpus_are_shared_out(monkeypatch):
     monkeypatch.setenv("TILECLI_THREADS", "8")
-    assert [share["TILECLI_THREADS"] for share in connecting.shares(3)] == ["3", "3", "2"]
-    assert {share["TILECLI_THREADS"] for share in connecting.shares(9)} == {"1"}
-
-
-def test_local_workers_take_any_backends_gpus_in_turn(monkeypatch):
-    infos = [DeviceInfo("cpu", number, f"card {number}", number > 0, 1 << 30) for number in range(3)]
-    monkeypatch.setattr(registry, "devices", lambda name: infos)
-    monkeypatch.setattr(registry, "open_device", lambda info: info.number)
-    for worker, own in enumerate([1, 2, 1]):
-        monkeypatch.setattr(registry, "first_gpu", worker)
-        assert (registry.choose("cpu").device, registry.choose("cpu", "1").device) == (own, 1)
+    shares = connecting.shares(3, ["4", "GPU-ab"])
+    assert [share["TILECLI_THREADS"] for share in shares] == ["3", "3", "2"]
+    assert [share["CUDA_VISIBLE_DEVICES"] for share in shares] == ["4,GPU-ab", "GPU-ab,4", "4,GPU-ab"]
+    assert {share["TILECLI_THREADS"] for share in connecting.shares(9, [])} == {"1"}
 
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (5, 7)])

@@ -26,9 +26,6 @@ GPU_FROM_FLOPS_PER_CORE = 2e10
 _ROOM_FOR_DRIVERS = 2 << 30
 _GROUP = "tilecli.backends"
 
-# Processes that share a host's GPUs each start counting at another, so that each has its own by default.
-first_gpu = 0
-
 _open: dict[DeviceInfo, Device] = {}
 _opening = threading.RLock()
 # Each backend whose driver would not work in a forked child, with the process that started the driver.
@@ -161,9 +158,7 @@ def _matching(name: str, wanted: str | None) -> list[DeviceInfo]:
             listed = ", ".join(f"{info.number} ({info.name})" for info in found)
             raise DeviceError(f"it has no device `{wanted}`", f"its devices are {listed}", f"backend {name}")
         found = matches
-    gpus = [info for info in found if info.is_gpu and not info.problem]
-    own = first_gpu % (len(gpus) or 1)
-    return sorted(found, key=lambda info: (not info.is_gpu, info in gpus[:own]))
+    return sorted(found, key=lambda info: not info.is_gpu)
 
 
 def _first_to_start(candidates: list[DeviceInfo], *reasons: str) -> Choice:

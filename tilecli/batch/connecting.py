@@ -17,6 +17,7 @@ from dask.utils import parse_timedelta
 from distributed import Client, Nanny, Scheduler, Security, SpecCluster, rpc
 
 import tilecli
+from tilecli.backend import registry
 from tilecli.batch import workers
 from tilecli.batch.tasks import Task
 from tilecli.errors import ENDING_SIGNALS, DeviceError, InputError
@@ -84,7 +85,7 @@ def _started(count: int, stack: ExitStack) -> Any:
         "temporary-directory": scratch,
     }
     stack.enter_context(dask.config.set(settings))
-    specs = {n: {"cls": Nanny, "options": worker | {"env": env}} for n, env in enumerate(shares(count))}
+    specs = {n: {"cls": Nanny, "options": worker | {"env": env}} for n, env in enumerate(shares(count, _gpus()))}
     try:
         with _shielded():
             scheduler = {"cls": Scheduler, "options": listening | unwatched | {"port": 0}}
@@ -114,13 +115,26 @@ def _shielded() -> Iterator[None]:
         raise KeyboardInterrupt
 
 
-def shares(count: int) -> list[dict[str, str]]:
-    """Returns each worker's environment, which gives it its part of the cores."""
+def _gpus() -> list[str]:
+    """The CUDA devices, as CUDA_VISIBLE_DEVICES names them."""
+    try:
+        count = len(registry.devices("cuda"))
+    except DeviceError:
+        return []
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return (visible.split(",") if visible else [str(number) for number in range(count)])[:count]
+
+
+def shares(count: int, gpus: list[str]) -> list[dict[str, str]]:
+    """Each worker's environment: its part of the cores, and the GPUs with its own first, which makes it the default."""
     each, spare = divmod(core_count(), count)
     found = []
     for number in range(count):
         threads = str(max(each + (number < spare), 1))
         found.append(dict.fromkeys(("TILECLI_THREADS", "OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"), threads))
+        if gpus:
+            own = number % len(gpus)
+            found[-1]["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[own:] + gpus[:own])
     return found
 
 

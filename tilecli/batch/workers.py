@@ -81,12 +81,10 @@ def unseen(worker: object, path: str) -> DiskError:
 def perform(submission: Submission, *producers: Reply) -> Reply:
     """Runs a submission's jobs. `producers` hold the results that they take from memory."""
     reply, worker = Reply([]), get_worker().name
-    if submission.is_local:
-        registry.first_gpu = int(worker)
     for item in submission.items:
         try:
             views = _operands(submission, producers, worker)
-            outcome = item.perform(views)
+            outcome = (_on_own_gpu(item, int(worker)) if submission.is_local else item).perform(views)
         except Exception as error:
             outcome = Outcome([Record(item.job.command, item.job.name).fail(as_tile_error(error))])
         for record in outcome.records:
@@ -116,3 +114,14 @@ def _operands(submission: Submission, producers: Sequence[Reply], worker: object
             raise TileError(message, "go on with --resume")
         views[name] = producer.result.view
     return views
+
+
+def _on_own_gpu(item: WorkItem, number: int) -> WorkItem:
+    """Gives an OpenCL job this worker's GPU, as OpenCL has nothing like CUDA_VISIBLE_DEVICES."""
+    arguments = item.job.arguments
+    if arguments.get("backend") != "opencl" or "device" in arguments:
+        return item
+    gpus = [info for info in registry.devices("opencl") if info.is_gpu and not info.problem]
+    if len(gpus) < 2:
+        return item
+    return item._replace(job=item.job._replace(arguments={**arguments, "device": str(gpus[number % len(gpus)].number)}))
