@@ -54,15 +54,15 @@ _PYTHON_TYPES = {
 
 
 def _python_type(parameter):
-    kind = parameter.type
-    if kind.is_operand or kind is PATH:
-        named = "_Operand" if kind.is_operand else "_Path"
-    elif kind.metavar.split("|") == kind.schema.get("examples"):
-        named = f"Literal{kind.schema['examples']}".replace("'", '"')
+    given = parameter.type
+    if given.is_operand or given is PATH:
+        named = "_Operand" if given.is_operand else "_Path"
+    elif given.metavar.split("|") == given.schema.get("examples"):
+        named = f"Literal{given.schema['examples']}".replace("'", '"')
     else:
-        named = _PYTHON_TYPES.get(kind.parse, "int | str" if parameter.name == "device" else "str")
-    if kind.is_repeatable:
-        named = f"{named} | list[{named}]"
+        named = _PYTHON_TYPES.get(given.parse, "int | str" if parameter.name == "device" else "str")
+    if given.is_repeatable:
+        named = f"{named} | list[{named}]" + " | dict[str, Any]" * ("object" in given.schema["type"])
     return named + " | None" * (parameter.default is None)
 
 
