@@ -4,7 +4,18 @@ import subprocess
 import sys
 from pathlib import Path
 
-SCRIPTS = ("elementwise", "layouts", "expressions", "matrix", "cholesky", "opencl", "batches", "checking", "wide")
+SCRIPTS = (
+    "elementwise",
+    "layouts",
+    "expressions",
+    "matrix",
+    "cholesky",
+    "opencl",
+    "batches",
+    "checking",
+    "checkpoints",
+    "wide",
+)
 
 if __name__ == "__main__":
     paths = [Path(__file__).with_name(f"{name}.py") for name in SCRIPTS]

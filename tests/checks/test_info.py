@@ -67,7 +67,8 @@ def test_other_arrays(cli, array, expected):
 def test_it_lists_the_members_of_an_archive(cli):
     np.savez("[b]both.npz", a=np.float32([1, 2]), b=np.zeros((2, 3), "f4"))
     lines = [" ".join(line.split()) for line in cli.run("info", "[b]both.npz").out.splitlines()]
-    assert lines[2:] == ["[b]both.npz:a 2 f32 C 8 B 1 2 0 0 0 0 0", "[b]both.npz:b 2x3 f32 C 24 B 0 0 0 0 0 0 6"]
+    assert lines[-1] == "f32 2 8 32 B"
+    assert lines[2:4] == ["[b]both.npz:a 2 f32 C 8 B 1 2 0 0 0 0 0", "[b]both.npz:b 2x3 f32 C 24 B 0 0 0 0 0 0 6"]
 
 
 def test_a_member_that_cannot_be_read_hides_no_others(cli):
@@ -104,7 +105,7 @@ def test_refusals(cli, words):
 
 def test_a_narrow_terminal_folds_no_number(cli):
     console = Console(width=60, record=True)
-    console.print(inventory(described(cli, np.float32([np.nan, 0, -1.5e30]))))
+    console.print(inventory(described(cli, np.float32([np.nan, 0, -1.5e30])), [], {}))
     assert console.export_text().splitlines() == [
         "in1.npy: 3 f32, C order, 12 B",
         "  from -1.5e+30 to 0",

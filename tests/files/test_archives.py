@@ -12,7 +12,8 @@ import safetensors
 import safetensors.numpy
 
 from files.disk import assert_same, load, npy_bytes, read, refusal, save
-from tilecli.files import Destination, member_spellings, open_array, open_members, verify_unchanged
+from tilecli.checkpoints.reading import read_checkpoint
+from tilecli.files import Destination, open_array, verify_unchanged
 from tilecli.host import numpy_dtype
 from tilecli_kernels import dtypes
 
@@ -33,8 +34,7 @@ def test_members(path, write):
     for name, array in members.items():
         assert_same(load(f"{path}:{name}"), array)
     assert_same(load(f"{path}:w@uint32"), (2 * X).view("u4"))
-    assert sorted(member_spellings(path)) == sorted(f"{path}:{name}" for name in members)
-    assert [member_spellings(spelling) for spelling in (f"{path}:w", "gone")] == [[f"{path}:w"], ["gone"]]
+    assert read_checkpoint(path).members.keys() == members.keys()
     assert "`h.0.weight`" in refusal(load, path)
     assert "did you mean `h.0.weight`" in refusal(load, f"{path}:h.0.wieght")
     assert "shape of its own" in refusal(load, f"{path}:w@f32:6")
@@ -84,7 +84,7 @@ def test_shards_read_in_turn_have_their_headers_parsed_once(monkeypatch):
 def test_any_number_of_members_take_few_descriptors(path, write):
     write(path, **{f"m{index:03}": X + index for index in range(150)})
     before = len(os.listdir("/dev/fd"))
-    views = [member.view for member in open_members(path)]
+    views = [member.view() for member in read_checkpoint(path).members.values()]
     for _ in range(2):
         assert [read(view)[0, 0] for view in views] == list(range(150))
         verify_unchanged(views)
@@ -98,14 +98,15 @@ def test_members_that_cannot_be_read_are_listed_and_stop_no_others():
     text = f'{{"scales": {member("F8_E3M4", (2,), (0, 2))}, "packed": {member("I4", (4,), (2, 4))}, '
     text += f'"x": {member(shape=(2, 3), offsets=(4, 28))}}}'
     Path("x.safetensors").write_bytes(len(text).to_bytes(8, "little") + text.encode() + bytes(4) + X.tobytes())
-    listed = {each.spelling: each for path in ("x.npz", "x.safetensors") for each in open_members(path)}
+    listed = {
+        each.place: each for path in ("x.npz", "x.safetensors") for each in read_checkpoint(path).members.values()
+    }
     for spelling in ("x.npz:x", "x.safetensors:x"):
-        assert_same(read(listed.pop(spelling).view), X)
-        assert_same(read(next(open_members(spelling)).view), X)
+        assert_same(read(listed.pop(spelling).view()), X)
     causes = ["text", "objects", "records", "not a .npy", "does not support", "not whole bytes"]
     for each, cause in zip(listed.values(), causes, strict=True):
-        assert each.view is None and cause in each.error.message
-    assert listed["x.safetensors:packed"][-2:] == ("I4", (4,))
+        assert each.dtype is None and cause in refusal(each.view)
+    assert listed["x.safetensors:packed"].shape == (4,)
 
 
 @pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])

@@ -18,8 +18,9 @@ import pytest
 import safetensors.numpy
 
 from files.disk import assert_same, load, npy_bytes, read, refusal, save
+from tilecli.checkpoints.reading import read_checkpoint
 from tilecli.errors import DiskError, InputError
-from tilecli.files import Destination, Output, create_outputs, in_turn, open_array, open_members, validate_outputs
+from tilecli.files import Destination, Output, create_outputs, in_turn, open_array, validate_outputs
 from tilecli.host import element_type
 
 X = np.float32([[0, 1, -2], [0.5, 1.5, 448]])
@@ -140,7 +141,7 @@ def test_of_the_writers_of_a_new_archive_s_members_just_one_succeeds(suffix):
     def write(path, name, barrier):
         with suppress(InputError), Destination.parse(f"{path}:{name}").create(element_type(X.dtype), ()):
             barrier.wait()
-        return [member.spelling for member in open_members(path)]
+        return [member.place for member in read_checkpoint(path).members.values()]
 
     with ThreadPoolExecutor(4) as pool:
         for round_ in range(30):

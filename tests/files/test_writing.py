@@ -157,7 +157,12 @@ def test_what_in_place_may_replace():
     np.save("half.npy", X.astype("f2"))
     np.save("bytes.npy", np.zeros(3, "V1"))
     X.tofile("dump.bin")
-    causes = {"int.npy": "int32", "int.npy@f32": "int32", "half.npy@bf16": "another type", "dump.bin@f32:6": "raw dump"}
+    causes = {
+        "half.npy[0]": "a part",
+        "int.npy@f32": "int32",
+        "half.npy@bf16": "another type",
+        "dump.bin@f32:6": "raw dump",
+    }
     for spelling, cause in causes.items():
         assert cause in refusal(Destination.replacing, open_array(spelling))
     assert Destination.replacing(open_array("bytes.npy@e4m3")).path == "bytes.npy"

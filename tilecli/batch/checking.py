@@ -17,12 +17,14 @@ from tilecli.batch.sweeps import ExpandedJob
 from tilecli.batch.tasks import File, Link, Read, Task
 from tilecli.declaration import commands
 from tilecli.errors import InputError, TileError, suggestion
-from tilecli.files import Destination
+from tilecli.files import CheckpointError, Destination
 from tilecli.files.atomic import Target, inherited_descriptor
+from tilecli.files.operands import part_of
 from tilecli.files.sources import DiskFile
-from tilecli.files.spelling import split_operand, split_output, split_type
+from tilecli.files.spelling import INDEX_SUFFIX, split_indexes, split_operand, split_output, split_type
 from tilecli.jobs.requests import (
     READ_PATH,
+    Opener,
     Request,
     files_named,
     make_request,
@@ -119,7 +121,9 @@ class _Checker:
                 raise InputError(f"{path!r} cannot be the name of a file", "remove the control character")
             self._guard(path)
             parent, name = os.path.split(path)
-            real = os.path.realpath(path) if os.path.islink(path) else os.path.join(self._real_folder(parent), name)
+            # An index is often a link into a cache, and its shards lie beside the link.
+            is_followed = name in ("", ".", "..") or (os.path.islink(path) and not name.endswith(INDEX_SUFFIX))
+            real = os.path.realpath(path) if is_followed else os.path.join(self._real_folder(parent), name)
             self._spelt[path] = self._files.setdefault(real, File(real, self._relative(path)))
         return self._spelt[path]
 
@@ -159,8 +163,7 @@ class _Checker:
             return view
 
         self._culprit = None
-        if command.is_operation:
-            request = make_request(command, task.job.arguments, opener, self._folder)
+        if command.is_operation and (request := self._request(task, opener)):
             task.result = View.dense(_UNMADE, request.root.dtype, request.root.shape)
             task.work = sum(view.nbytes for view in (task.result, *request.arrays)) + request.plan.flops
             if request.replaced is not None:
@@ -169,14 +172,33 @@ class _Checker:
                 self._culprit = "output"
                 self._write(task, task.job.arguments["output"], request.destination.path)
             self._add_saves(task, request)
-        else:
+        elif not command.is_operation:
             command.validate(task.job.arguments)
-            tool_arguments(command, task.job.arguments, opener, self._folder)
+            tool_arguments(command, task.job.arguments, opener)
             for self._culprit, spelling in path_options(command, task.job.arguments).items():
                 self._use_path(task, spelling, is_read=command.parameters[self._culprit].type == READ_PATH)
         self._name(task)
         self._tasks.append(task)
         return task
+
+    def _request(self, task: Task, opener: Opener) -> Request | None:
+        """Returns an operation's request, or else adds it as a job on checkpoints."""
+        command, arguments = commands.find(task.job.command), task.job.arguments
+        if not (arguments.get("include") or arguments.get("exclude")):
+            with suppress(CheckpointError):
+                return make_request(command, arguments, opener, self._folder)
+        from tilecli.jobs.checkpoints import CheckpointJob
+
+        job = CheckpointJob(command, arguments, opener, self._folder)
+        task.checkpoint, task.result = job.result.planned(), View.dense(_UNMADE, job.main_type, ())
+        task.work = sum(plan.nbytes + plan.flops for plan in job.plans.values()) + job.result.copied_bytes
+        self._culprit, folder = "output", self._file(job.result.path).real_path + "/"
+        for file in self._files.values() if os.path.isdir(folder) else ():
+            if file.real_path.startswith(folder) and file.is_input:
+                message = f"it would replace `{file.spelling}`, which a job reads by that name"
+                raise InputError(message, f"let that job read `{arguments['output']}`, or write another folder")
+        self._write(task, arguments["output"], job.result.path)
+        return None
 
     def _add_saves(self, task: Task, request: Request) -> None:
         """Gives each further file a task, and each task the members of its file."""
@@ -206,20 +228,34 @@ class _Checker:
             namesakes.append(task)
 
     def _operand(self, task: Task, spelling: str) -> View:
+        name, indexes = split_indexes(spelling, lambda text: text[1:] in self._named)
+        if indexes and name.startswith("$") and name[1:] in self._named:
+            return part_of(self._operand(task, name), indexes)
         if spelling.startswith("$") and (
             spelling[1:] in self._named or not os.path.lexists(files.operand_path(spelling, self._folder))
         ):
             producer = self._result_named(spelling[1:])
             if producer.writes:
                 self._read(task, producer.writes)
+            if producer.checkpoint:
+                return self._future_operand(task, spelling, producer, "")
             return self._link(task, spelling, producer)
         path, rest = split_operand(spelling, self._folder)
         file = self._file(path)
         if file.writers:
             self._read(task, file)
             return self._future_operand(task, spelling, file.writers[-1], rest)
+        parent, name = os.path.split(file.real_path)
+        if (folder := self._files.get(parent)) and folder.writers and folder.writers[-1].checkpoint:
+            self._read(task, folder)
+            return self._future_operand(task, spelling, folder.writers[-1], rest, name)
+        if path.endswith(INDEX_SUFFIX) or os.path.isdir(path):
+            self._require_no_new_shards(parent if path.endswith(INDEX_SUFFIX) else file.real_path)
         try:
             view = self._open(spelling, self._folder)
+        except CheckpointError:
+            self._read(task, file)
+            raise
         except InputError as error:
             error.hint = (not os.path.lexists(path) and self._other_meaning(spelling)) or error.hint
             raise
@@ -228,6 +264,13 @@ class _Checker:
         else:
             self._read(task, file)
         return view
+
+    def _require_no_new_shards(self, folder: str) -> None:
+        """A model is checked as it is on the disk, so no earlier job may change its shards one by one."""
+        for file in self._files.values() if folder in self._folders else ():
+            if file.writers and os.path.dirname(file.real_path) == folder and file.real_path.endswith(".safetensors"):
+                message = f"the job at {file.writers[-1].place} writes `{file.spelling}`, a part of this model"
+                raise InputError(message, "let one job write the whole folder, or read that file by its own name")
 
     def _other_meaning(self, spelling: str) -> str | None:
         """A hint for an operand that names no file."""
@@ -261,10 +304,18 @@ class _Checker:
         task.links[spelling], producer.is_used = Link(producer, needs_file), True
         return producer.result
 
-    def _future_operand(self, task: Task, spelling: str, producer: Task, rest: str) -> View:
+    def _future_operand(self, task: Task, spelling: str, producer: Task, rest: str, inner_path: str = "") -> View:
+        if producer.checkpoint:
+            from tilecli.batch.checkpoints import planned_operand
+
+            self._link(task, spelling, producer, needs_file=True)
+            return planned_operand(producer.checkpoint, rest, inner_path)
+        rest, indexes = split_indexes(rest, lambda text: text[1:] in producer.members)
         member, retyping = split_type(rest)
         is_shared = len(producer.members) > 1
-        view = self._link(task, spelling, producer, needs_file=bool(retyping or is_shared or producer.saved_by))
+        view = self._link(
+            task, spelling, producer, needs_file=bool(retyping or indexes or is_shared or producer.saved_by)
+        )
         destination = Destination.parse(producer.output or "", self._folder)
         if member is None and is_shared:
             hint = f"add one of {', '.join(f'`:{name}`' for name in producer.members)} to its name"
@@ -276,7 +327,7 @@ class _Checker:
         if retyping and (retyping.shape is not None or retyping.dtype.size != view.dtype.size):
             message = f"`{destination.path}` will be a {view.dtype.name} array, which `{rest}` does not fit"
             raise InputError(message, "`@` reads the same bits as another type of the same width")
-        return replace(view, dtype=retyping.dtype) if retyping else view
+        return part_of(replace(view, dtype=retyping.dtype) if retyping else view, indexes)
 
     def _read(self, task: Task, file: File) -> None:
         task.reads.append(Read(file, len(file.writers)))
@@ -329,6 +380,8 @@ class _Checker:
 
     def _replace(self, task: Task, spelling: str) -> None:
         self._culprit = "in_place"
+        if spelling.startswith("$") and spelling not in task.links and split_indexes(spelling)[1]:
+            raise InputError(f"`in_place` replaces a .npy file, and `{spelling}` is a part of an array", "use `output`")
         if link := task.links.get(spelling):
             producer = link.producer
             if link.needs_file or not producer.output or Destination.parse(producer.output, self._folder).form != "npy":
@@ -346,10 +399,12 @@ class _Checker:
 
     def _claim(self, task: Task, file: File) -> None:
         task.writes = file
-        task.after += [reader for reader in file.readers if reader is not task.runner]
+        model = self._files.get(os.path.dirname(file.real_path))  # whoever reads a folder reads this file too
+        readers = [*file.readers, *(model.readers if model else ())]
+        task.after += [reader for reader in readers if reader is not task.runner]
         file.writers.append(task)
         file.readers = []
 
 
 def _is_stream(path: str) -> bool:
-    return path == "-" or (not os.path.isfile(path) and os.path.exists(path))
+    return path == "-" or (not os.path.isfile(path) and os.path.exists(path) and not os.path.isdir(path))

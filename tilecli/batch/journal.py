@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from tilecli.batch.state import Ledger, Version, checksum, stamp
+from tilecli.batch.state import Ledger, Version, checksum, checksum_of, stamp
 from tilecli.errors import InputError, TileError
 from tilecli.files.failures import disk_errors
 from tilecli.views import View
@@ -49,21 +49,26 @@ class Journal:
         since = stored[signatures.index(own.signature) :]
         return self.ledger.current(since if own.options else since[:1]) is not None
 
-    def before_commit(self, files: Sequence[View | None]) -> None:
+    def before_commit(self, files: Sequence[View | str | None]) -> None:
         if not (self.needs_checksum and (result := files[self.last_output])):
             return
         if self.is_applied():
             raise InputError("another run has just applied this job", "run one at a time", self.ledger.output)
         with disk_errors("write it", self.ledger.output):
-            result.memory.finish()  # an archive's last bytes count too
-            if self.destroys_input:
-                os.fsync(result.memory.source.descriptor())
-            self.version = self.version._replace(checksum=checksum(result.memory.source.descriptor()))
+            self.version = self.version._replace(checksum=self._checksum(result))
         if self.destroys_input:
             self._store()
         else:
             replaced = self.ledger.current(self.ledger.versions(may_be_lost=True))
             self.ledger.note([replaced, self.version] if replaced else [self.version])
+
+    def _checksum(self, result: View | str) -> str:
+        if isinstance(result, str):
+            return checksum_of(result)
+        result.memory.finish()  # an archive's last bytes count too
+        if self.destroys_input:
+            os.fsync(result.memory.source.descriptor())
+        return checksum(result.memory.source.descriptor())
 
     def after_commit(self) -> None:
         self.version = self.version._replace(stamp=stamp(self.ledger.output))
@@ -71,7 +76,7 @@ class Journal:
             self.ledger.note([self.version])
             return
         with suppress(TileError, OSError):
-            if os.path.getsize(self.ledger.output) > _STAMPED_FROM:
+            if os.path.isdir(self.ledger.output) or os.path.getsize(self.ledger.output) > _STAMPED_FROM:
                 self._store()
 
     def _store(self) -> None:

@@ -22,6 +22,7 @@ def dry_run(agenda: Agenda, variables: Mapping[str, Any]) -> Outcome:
     rows = [("line", "job", "result", "")]
     for task in agenda.tasks:
         result = f"{task.result.dtype.name} {task.result.shape}" if task.result else ""
+        result = counted(len(task.checkpoint.members), "member") if task.checkpoint else result
         paths = ", ".join(each.path for each in task.with_saves if each.path)
         fate = f"skipped: {agenda.skipped[task]}" if task in agenda.skipped else paths and f"-> {paths}"
         rows.append((task.place.rpartition(":")[2], printable(task.label), result, printable(fate)))

@@ -10,6 +10,8 @@ from tilecli.batch.resuming import Agenda
 from tilecli.batch.tasks import Task
 from tilecli.errors import TileError
 from tilecli.files import FileStorage
+from tilecli.files.operands import part_of
+from tilecli.files.spelling import split_indexes
 from tilecli.jobs.running import Job, Session, run_job
 from tilecli.reports.records import Display, Interrupted, Outcome, Record, stacked
 from tilecli.reports.text import printable
@@ -28,6 +30,9 @@ class _BatchSession(Session):
     stand_ins: Mapping[str, Any] = field(default_factory=dict)
 
     def open(self, operand: Any, folder: str = "") -> View:
+        name, indexes = split_indexes(operand, self.stand_ins.__contains__) if isinstance(operand, str) else ("", [])
+        if indexes and name.startswith("$") and name in self.stand_ins:
+            return part_of(super().open(self.stand_ins[name], folder), indexes)
         return super().open(self.stand_ins.get(operand, operand), folder)
 
 
@@ -42,7 +47,7 @@ class WorkItem(NamedTuple):
     shows: bool
 
     def perform(self, views: Mapping[str, View], **session: Any) -> Outcome:
-        def before_commit(files: Sequence[View | None]) -> None:
+        def before_commit(files: Sequence[View | str | None]) -> None:
             for journal in self.journals:
                 journal.before_commit(files)
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from tilecli.errors import InputError
 from tilecli.files.atomic import Target
 from tilecli.files.failures import disk_errors
+from tilecli.files.models import model_files
 from tilecli.files.sources import PIECE, write_at
 
 FORMAT = 2
@@ -28,6 +29,12 @@ def digest(*parts: object) -> str:
 
 def stamp(path: str) -> str:
     """A file's stamp changes with every write, even one that keeps the size and sets the time back, and with a copy."""
+    if (parts := model_files(path)) is not None:
+        return digest([(name, _file_stamp(file)) for name, file in parts.items()])
+    return _file_stamp(path)
+
+
+def _file_stamp(path: str) -> str:
     try:
         status = os.stat(path)
     except OSError:
@@ -46,6 +53,12 @@ def checksum(descriptor: int) -> str:
 
 
 def checksum_of(path: str) -> str:
+    if (parts := model_files(path)) is not None:
+        return digest([(name, _file_checksum(file)) for name, file in parts.items()])
+    return _file_checksum(path)
+
+
+def _file_checksum(path: str) -> str:
     with disk_errors("read it", path), open(path, "rb") as file:
         return checksum(file.fileno())
 

@@ -1,11 +1,14 @@
 """A checked batch: its jobs in order, and the results and files that join them."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tilecli.jobs.running import Job
 from tilecli.reports.records import Record
 from tilecli.views import View
+
+if TYPE_CHECKING:
+    from tilecli.checkpoints.reading import Checkpoint
 
 
 @dataclass(eq=False, slots=True)
@@ -77,6 +80,8 @@ class Task:
     # The arrays in its file by their members' names, and the index of the last among its job's outputs.
     members: dict[str, View] = field(default_factory=dict)
     last_output: int = 0
+    # The members of its result, if that is a checkpoint. `result` then has only their commonest type.
+    checkpoint: "Checkpoint | None" = None
 
     @property
     def runner(self) -> "Task":
@@ -108,6 +113,7 @@ class Task:
         record.place = self.place
         if self.result:
             record.dtype, record.shape, record.output = self.result.dtype.name, self.result.shape, self.path
+            record.shape = None if self.checkpoint else record.shape
         return record
 
     def skipped(self, reason: str) -> Record:

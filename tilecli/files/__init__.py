@@ -2,21 +2,18 @@
 
 from tilecli.files.atomic import same_file, write_file
 from tilecli.files.destination import Destination, Output, create_outputs, in_turn, validate_outputs
-from tilecli.files.operands import Member, member_spellings, open_array, open_members, operand_path
+from tilecli.files.operands import open_array, operand_path
 from tilecli.files.storage import CheckpointError, FileStorage, allow_flow, scratch, verify_unchanged
 
 __all__ = [
     "CheckpointError",
     "Destination",
     "FileStorage",
-    "Member",
     "Output",
     "allow_flow",
     "create_outputs",
     "in_turn",
-    "member_spellings",
     "open_array",
-    "open_members",
     "operand_path",
     "same_file",
     "scratch",

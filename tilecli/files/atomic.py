@@ -150,7 +150,7 @@ class FileDraft(Draft):
                 descriptor = os.open(self.temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
             self.source = ByteSource(target.path, descriptor)
             if target.old:
-                _copy_permissions(descriptor, target.real_path, target.old)
+                copy_permissions(descriptor, target.real_path, target.old)
 
     def prepare_rename(self) -> None:
         """Gives the draft its temporary name, and makes the target's missing folders."""
@@ -213,7 +213,7 @@ def _open_nameless(folder: str, mode: int) -> int | None:
     return None
 
 
-def _copy_permissions(descriptor: int, old_path: str, old: os.stat_result) -> None:
+def copy_permissions(descriptor: int, old_path: str, old: os.stat_result) -> None:
     """Gives a draft the old file's owner, mode and extended attributes, as far as that is allowed."""
     mode = stat.S_IMODE(old.st_mode)
     with suppress(OSError):

@@ -48,9 +48,9 @@ class Destination(NamedTuple):
         storage = view.memory if isinstance(view.memory, FileStorage) else None
         hint = "write the result to a new file with -o"
         if storage is None:
-            raise InputError("--in-place replaces a floating-point .npy file, and this operand is no file", hint)
+            raise InputError("--in-place replaces a .npy file of numbers, and this operand is no file", hint)
         if what := storage.irreplaceable or (inherited_descriptor(storage.path) is not None and "a stream"):
-            raise InputError(f"--in-place replaces a floating-point .npy file, not {what}", hint, storage.path)
+            raise InputError(f"--in-place replaces a .npy file of numbers, not {what}", hint, storage.path)
         return cls(storage.path, is_operand=True)
 
     def replaces_any(self, views: Sequence[View]) -> bool:

@@ -42,6 +42,11 @@ _COMPRESSORS = {"gz": "gzip", "bz2": "bzip2", "xz": "xz", "zst": "zstd", "lz4": 
 _SUFFIX = re.compile(r"\.(\w+)\s*(:[^.]*)?\Z")
 
 
+def has_foreign_suffix(path: str) -> bool:
+    found = _SUFFIX.search(path)
+    return bool(found and found[1].lower() in _BY_SUFFIX)
+
+
 def require_own_suffix(path: str, dtype: DType, shape: Shape) -> None:
     """Raises if .npy bytes at this path would pass for another format. The hint converts an array of this kind."""
     found = _SUFFIX.search(path)

@@ -3,10 +3,13 @@
 import json
 import os
 import re
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from tilecli.errors import InputError
+from tilecli.errors import InputError, TileError
 from tilecli.files.failures import disk_errors
 from tilecli.files.layout import DAMAGED, brief, listing
 from tilecli.files.sources import Stamp
@@ -22,6 +25,8 @@ class Shards(NamedTuple):
     folder: str
     names: list[str]
     index_name: str | None = None
+    # The shard of each member, if there is an index.
+    weight_map: Mapping[str, str] = MappingProxyType({})
 
 
 def find_shards(path: str) -> Shards | None:
@@ -64,7 +69,8 @@ def _require_every_number(names: list[str], folder: str) -> None:
 
 
 def _indexed(folder: str, index_name: str) -> Shards:
-    return Shards(folder, sorted(set(weight_map(os.path.join(folder, index_name)).values())), index_name)
+    shards = weight_map(os.path.join(folder, index_name))
+    return Shards(folder, sorted(set(shards.values())), index_name, shards)
 
 
 def read_json(path: str) -> dict[str, Any]:
@@ -110,3 +116,14 @@ def shard_paths(path: str, member: str) -> list[str]:
 def _cached_weight_map(index_path: str, stamp: Stamp, change_time: int) -> dict[str, str]:
     """A batch takes many members from one model. The other arguments tell versions of the file apart."""
     return weight_map(index_path)
+
+
+def model_files(path: str) -> dict[str, str] | None:
+    """Returns the files that make up a folder's or an index's version, by name. Any other path gives None."""
+    if not (os.path.isdir(path) or (path.endswith(INDEX_SUFFIX) and os.path.isfile(path))):
+        return None
+    folder, names = (_snapshot(path), []) if os.path.isdir(path) else (os.path.dirname(path), [os.path.basename(path)])
+    with suppress(TileError, OSError):  # the job that reads it says what is wrong
+        names = names or [name for name in os.listdir(folder) if not name.startswith(".")]
+        names += shards.names if (shards := find_shards(path)) else []
+    return {name: file for name in sorted(names) if os.path.isfile(file := os.path.join(folder, name))}

@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from tilecli.errors import InputError
 from tilecli.files import formats, npy
@@ -15,23 +15,12 @@ from tilecli.files.readahead import ReadAhead
 from tilecli.files.sources import ByteSource, Cursor, DiskFile
 from tilecli.files.spelling import INDEX_SUFFIX, Retyping, split_indexes, split_operand, split_type
 from tilecli.files.storage import CheckpointError, FileStorage
-from tilecli.views import Shape, View, c_strides
+from tilecli.views import View, c_strides
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 
 if TYPE_CHECKING:
     from tilecli.files.archives import Index
-
-
-class Member(NamedTuple):
-    """One array of an operand: either its view, or the reason that it cannot be read."""
-
-    spelling: str
-    view: View | None
-    error: InputError | None = None
-    # The file's own word for the type, and the shape, as far as the header could be read.
-    stored_type: str = ""
-    shape: Shape | None = None
 
 
 def operand_path(spelling: str, folder: str = "") -> str:
@@ -48,7 +37,7 @@ def open_array(spelling: str, folder: str = "") -> View:
     path_spelling = spelling.removesuffix(rest)
     if path.endswith(INDEX_SUFFIX) or os.path.isdir(path):
         return _open_in_model(path, path_spelling, rest)
-    with _reading(open_source(path, folder)) as source:
+    with reading(open_source(path, folder)) as source:
         return _open(source, path_spelling, rest)
 
 
@@ -66,7 +55,7 @@ def _open_in_model(path: str, path_spelling: str, rest: str) -> View:
             raise InputError(f"`{brief(rest)}` needs one array", f"name a member, as in `{path_spelling}:NAME{rest}`")
     names: list[str] = []
     for shard in models.shard_paths(path, plain):
-        with _reading(open_source(shard)) as source:
+        with reading(open_source(shard)) as source:
             index = _index_of(source)
             if index is None:
                 raise foreign.refusal(source, shard)
@@ -83,43 +72,8 @@ def _names_a_member(rest: str, index: "Index") -> bool:
     return rest.startswith(":") and (rest[1:] in index.names or rest[1:].rpartition("@")[0] in index.names)
 
 
-def member_spellings(spelling: str, folder: str = "") -> list[str]:
-    """Returns an operand for each member of an archive of several, readable or not, and anything else as it is."""
-    path, rest = split_operand(spelling, folder)
-    if not rest and path != "-" and os.path.isfile(path):
-        with suppress(InputError):  # `open_array` raises it again
-            if (index := _index_of(open_source(path))) and len(index.names) > 1:
-                return [f"{spelling}:{name}" for name in index.names]
-    return [spelling]
-
-
-def open_members(spelling: str, folder: str = "") -> Iterator[Member]:
-    """Yields each member of a whole archive, with the reason if it cannot be read.
-
-    Any other operand gives its one array, or raises as `open_array` does.
-    """
-    path, rest = split_operand(spelling, folder)
-    with _reading(open_source(path, folder)) as source:
-        index = None if rest else _index_of(source)
-        if not (index and index.names):
-            view = _open(source, spelling.removesuffix(rest), rest)
-    if not (index and index.names):
-        yield Member(spelling, view, shape=view.shape)
-        return
-    for name in index.names:
-        member = Member(f"{spelling}:{name}", None)
-        try:
-            with _reading(source), placed(f"{source.path}:{name}"):
-                layout, storage = _open_member(index, source, name)
-                member = member._replace(stored_type=layout.stored_type, shape=layout.shape)
-                member = member._replace(view=view_of(layout, storage, None, member.spelling))
-        except InputError as error:
-            member = member._replace(error=error)
-        yield member
-
-
 @contextmanager
-def _reading(source: ByteSource) -> Iterator[ByteSource]:
+def reading(source: ByteSource) -> Iterator[ByteSource]:
     """Names the source in any error, and closes it afterwards, until its data is wanted."""
     try:
         with placed(source.path), disk_errors("read it", source.path):
@@ -257,7 +211,7 @@ def _why_irreplaceable(source: ByteSource, layout: Layout, dtype: DType) -> str 
     stored = layout.dtype or dtype
     if not (isinstance(source, DiskFile) and source.location):
         return "a stream"
-    if not stored.is_inexact:
+    if stored == dtypes.BOOL or (stored.is_integer and stored != dtype):
         return f"an array of {stored.numpy_name}"
     return None if layout.dtype == dtype or layout.is_untyped else "a file of another type"
 

@@ -23,18 +23,18 @@ def unpack(packed: Bytes, bits: int) -> Bytes:
     """Returns a byte for each element. The packed bytes hold a whole number of them."""
     if bits == 4:
         pairs = packed.astype("<u2")
-        return ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
+        return np.frombuffer((pairs | pairs << 4) & 0x0F0F, np.uint8)
     a, b, c = packed.reshape(-1, 3).T
-    return np.asarray(np.stack([a, a >> 6 | b << 2, b >> 4 | c << 4, c >> 2], 1) & 0x3F, np.uint8).ravel()
+    return np.frombuffer(np.stack([a, a >> 6 | b << 2, b >> 4 | c << 4, c >> 2], 1) & 0x3F, np.uint8)
 
 
 def pack(codes: Bytes, bits: int) -> Bytes:
     """The inverse of `unpack`. The unused high bits of each code are ignored."""
     if bits == 4:
         pairs = codes.view("<u2") & 0x0F0F
-        return (pairs | pairs >> 4).astype(np.uint8)
+        return np.array(pairs | pairs >> 4, np.uint8)
     a, b, c, d = (codes & 0x3F).reshape(-1, 4).T
-    return np.asarray(np.stack([a | b << 6, b >> 2 | c << 4, c >> 4 | d << 2], 1), np.uint8).ravel()
+    return np.frombuffer(np.stack([a | b << 6, b >> 2 | c << 4, c >> 4 | d << 2], 1), np.uint8)
 
 
 class PackedStorage(FileStorage):
@@ -75,6 +75,6 @@ class PackedStorage(FileStorage):
             write_at(descriptor, pack(codes, self._bits).data, self._position(first))
             return
         with self._turn:  # another thread's run may end in the same byte
-            merged = self._read_groups(descriptor, elements)
+            merged = self._read_groups(descriptor, elements).copy()
             merged[first - elements.start :][: len(codes)] = codes
             write_at(descriptor, pack(merged, self._bits).data, self._position(elements.start))

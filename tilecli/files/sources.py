@@ -286,11 +286,7 @@ def reserve(descriptor: int, nbytes: int) -> None:
     if nbytes >= 1 << 63:
         raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
     if nbytes >= PIECE:
-        # An allocation that cannot succeed would first fill the disk, for every program that uses it.
-        disk = os.fstatvfs(descriptor)
-        if disk.f_blocks and nbytes > disk.f_bfree * disk.f_frsize:
-            free = disk.f_bavail * disk.f_frsize
-            raise OSError(errno.ENOSPC, f"it takes {nbytes:,} bytes, and the disk has space for {free:,}")
+        require_space(descriptor, nbytes)
     if nbytes and hasattr(os, "posix_fallocate"):
         try:
             return os.posix_fallocate(descriptor, 0, nbytes)
@@ -298,3 +294,11 @@ def reserve(descriptor: int, nbytes: int) -> None:
             if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL, errno.ENOSYS):
                 raise
     return os.ftruncate(descriptor, nbytes)
+
+
+def require_space(descriptor: int, nbytes: int) -> None:
+    """Raises unless a descriptor's disk has room. An allocation that cannot succeed would first fill the disk."""
+    disk = os.fstatvfs(descriptor)
+    if disk.f_blocks and nbytes > disk.f_bfree * disk.f_frsize:
+        free = disk.f_bavail * disk.f_frsize
+        raise OSError(errno.ENOSPC, f"it takes {nbytes:,} bytes, and the disk has space for {free:,}")

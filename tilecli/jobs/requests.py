@@ -1,6 +1,7 @@
 """From an operation's arguments to its program. Only headers are read."""
 
 import inspect
+import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from tilecli.compiler.program import Program, programs
 from tilecli.declaration import parameter_types
 from tilecli.declaration.command import Command, Saved, Settings, parameters_of
 from tilecli.errors import InputError
-from tilecli.files import Destination, FileStorage, Output, member_spellings, operand_path, validate_outputs
+from tilecli.files import CheckpointError, Destination, FileStorage, Output, operand_path, validate_outputs
 from tilecli.files.spelling import split_output
 from tilecli.runtime.executor import Executor
 from tilecli.views import Shape, View
@@ -126,30 +127,19 @@ def map_operands(command: Command, arguments: Mapping[str, Any], convert: Callab
     return mapped
 
 
-def tool_arguments(command: Command, arguments: Mapping[str, Any], opener: Opener, folder: str) -> dict[str, Any]:
-    """Each array as `Named(spelling, view)`. Among a list of operands, an archive stands for all its members.
-
-    One of those that cannot be opened has its `InputError` in place of a view.
-    """
+def tool_arguments(command: Command, arguments: Mapping[str, Any], opener: Opener) -> dict[str, Any]:
+    """Each array as `Named(spelling, view)`. A checkpoint has its `CheckpointError` in place of a view."""
 
     def opened(operand: Any) -> Any:
         if isinstance(operand, _NUMBERS):
             return operand
-        return parameter_types.Named(operand if isinstance(operand, str) else "an array", opener(operand))
-
-    def member(spelling: str) -> Any:
+        name = os.fspath(operand) if isinstance(operand, str | os.PathLike) else "an array"
         try:
-            return opened(spelling)
-        except InputError as error:
-            return parameter_types.Named(spelling, error)
+            return parameter_types.Named(name, opener(operand))
+        except CheckpointError as error:
+            return parameter_types.Named(name, error)
 
-    def members(operand: Any) -> Sequence[Any]:
-        spellings = member_spellings(operand, folder) if isinstance(operand, str) else [operand]
-        return [opened(spellings[0])] if len(spellings) == 1 else [*map(member, spellings)]
-
-    lists = [p.name for p in command.parameters.values() if p.variadic and p.type.is_operand and p.name in arguments]
-    others = map_operands(command, {name: value for name, value in arguments.items() if name not in lists}, opened)
-    return others | {name: tuple(each for operand in arguments[name] for each in members(operand)) for name in lists}
+    return map_operands(command, arguments, opened)
 
 
 def files_named(word: str, folder: str = "") -> list[str]:

@@ -45,7 +45,8 @@ class Session:
     # The bytes that earlier jobs' results still take.
     live_bytes: int = 0
     # Sees the whole file of each output that has one, just before they are committed, and may refuse them.
-    before_commit: Callable[[Sequence[View | None]], None] | None = None
+    # A folder is given as the path of its draft.
+    before_commit: Callable[[Sequence[View | str | None]], None] | None = None
     # Whether the job's destination was found fit before, so that only writing need look at it again.
     is_checked: bool = False
     # Whether no other job follows, which might want a pipe's bytes again.
@@ -137,7 +138,7 @@ def _run_tool(command: Command, job: Job, session: Session, record: Record) -> O
     paths = {name: os.path.join(job.folder, path) for name, path in path_options(command, job.arguments).items()}
     for path in paths.values():
         session.guard(path)
-    outcome: Outcome = command.call(tool_arguments(command, job.arguments, opened, job.folder) | paths, session)
+    outcome: Outcome = command.call(tool_arguments(command, job.arguments, opened) | paths, session)
     if outcome.exit_code != InputError.exit_code:  # a damaged member is reported already, beside the others
         files.verify_unchanged(views)
     if not outcome.records:  # a report needs one
@@ -148,8 +149,19 @@ def _run_tool(command: Command, job: Job, session: Session, record: Record) -> O
 
 def run_operation(command: Command, job: Job, session: Session, record: Record) -> Outcome:
     """Runs an operation for the command line, a batch or Python, and fills in its record. A failure is raised."""
-    with files.in_turn(partial(session.request, command, job), lambda request: request.destinations) as request:
-        return _run_request(request, job, session, record)
+    if job.arguments.get("include") or job.arguments.get("exclude"):
+        return _run_on_checkpoints(command, job, session, record)
+    try:
+        with files.in_turn(partial(session.request, command, job), lambda request: request.destinations) as request:
+            return _run_request(request, job, session, record)
+    except files.CheckpointError:  # while it is being handled, the pipes that were opened so far stay open
+        return _run_on_checkpoints(command, job, session, record)
+
+
+def _run_on_checkpoints(command: Command, job: Job, session: Session, record: Record) -> Outcome:
+    from tilecli.jobs import memberwise
+
+    return memberwise.run(command, job, session, record)
 
 
 def _run_request(request: Request, job: Job, session: Session, record: Record) -> Outcome:

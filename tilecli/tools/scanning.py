@@ -2,16 +2,19 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from tilecli.backend import registry
+from tilecli.declaration.command import Takes
+from tilecli.declaration.parameter_types import TEXT, repeatable
 from tilecli.host import HostBuffer
 from tilecli.jobs.running import Session
 from tilecli.reports.records import Record
 from tilecli.runtime import chunks
-from tilecli.runtime.executor import Executor
-from tilecli.system import threads
+from tilecli.runtime.executor import Executor, Progress
+from tilecli.system import clock, threads
 from tilecli.views import View, c_strides
 from tilecli_kernels import dtypes, folds, ir
 from tilecli_kernels.arithmetic import Number, parts
@@ -23,6 +26,10 @@ Terms = Mapping[str, tuple[folds.Kind, Value]]
 # A tally takes an element of each array, then some f64 scalars, and gives that element's terms.
 Tally = Callable[..., Terms]
 
+_GLOBS = repeatable(TEXT._replace(metavar="GLOB"))
+Include = Annotated[tuple[str, ...], Takes(_GLOBS, "Of a checkpoint, take only the members that match.")]
+Exclude = Annotated[tuple[str, ...], Takes(_GLOBS, "Of a checkpoint, pass over the members that match.")]
+
 # Counts are summed in f32, which is exact up to 2**24.
 _MOST_ELEMENTS = 1 << 20
 
@@ -33,6 +40,8 @@ class Chunk(NamedTuple):
     views: list[View]
     # Each element's offset in C order, as a view without memory.
     offsets: View
+    # The arrays' axis that each of its own runs along.
+    axes: tuple[int, ...]
 
 
 def count_of(condition: Value) -> tuple[folds.Kind, Value]:
@@ -52,6 +61,10 @@ def _kernel(tally: Tally, ports: tuple[Port, ...], scalars: int) -> tuple[Kernel
     return Kernel(ports, (Port(dtypes.F64),) * len(results), (ir.F64,) * scalars, results), tuple(terms)
 
 
+def _is_dense(view: View) -> bool:
+    return view.strides == c_strides(view.shape)
+
+
 class Scanner:
     """A scanner always runs on the CPU: a pass is bound by reading, and a device should not judge itself."""
 
@@ -61,11 +74,15 @@ class Scanner:
         )
         self._thread = threading.local()
 
-    def scan(self, views: Sequence[View], visit: Callable[[Chunk], None]) -> None:
+    def scan(self, views: Sequence[View], visit: Callable[[Chunk], None], progress: Progress | None = None) -> None:
         """The views have one shape. `visit` sees each chunk of them once, from any of several threads."""
-        shape, executor = views[0].shape, self.executor
+        shape, executor = views[0].shape, replace(self.executor, progress=progress or self.executor.progress)
         # A chunk's copies, and the three f64 for each element that `compare` may ask for, fit beside it.
         most = max(min(_MOST_ELEMENTS, executor.room // executor.device.workers // 128), 1 << 10)
+        if 0 < views[0].size <= most and all(map(_is_dense, views)):  # planning a pass would take longer than making it
+            offsets, axes = View(None, dtypes.I64, shape, c_strides(shape)), tuple(range(len(shape)))
+            visit(Chunk([self._in_memory(view, index) for index, view in enumerate(views)], offsets, axes))
+            return
         order = tuple(sorted(range(len(shape)), key=lambda axis: -abs(views[0].strides[axis])))
 
         def work(given: list[View]) -> None:
@@ -76,12 +93,20 @@ class Scanner:
 
             def worker(boxes: Iterator[chunks.Box]) -> None:
                 for box in boxes:
-                    visit(Chunk([array[box] for array in arrays], offsets[box]))
+                    visit(Chunk([array[box] for array in arrays], offsets[box], order))
 
             count = chunks.box_count(offsets.shape, extents)
             threads.share(chunks.boxes(offsets.shape, extents), worker, min(executor.device.workers, count))
 
         executor.stream([*views, View(None, dtypes.I64, shape, c_strides(shape))], [], work)
+
+    def _in_memory(self, view: View, index: int) -> View:
+        if self.executor.holds(view):
+            return view
+        local = replace(view, memory=self.scratch(("whole", index), view.nbytes), offset=0)
+        with clock.stage("read"):
+            view.memory.read(view, local.memory.window(0, view.nbytes))
+        return local
 
     def scratch(self, purpose: object, nbytes: int) -> HostBuffer:
         """Each thread has one buffer for each purpose, which its next call returns again."""

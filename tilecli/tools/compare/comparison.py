@@ -47,7 +47,9 @@ def _is_squarable(largest: float, precision: ir.Type) -> bool:
 class Comparison:
     """A comparison accumulates the figures of each chunk that `add` is given, from any thread."""
 
-    def __init__(self, scanner: Scanner, rule: Rule, got: View, want: View) -> None:
+    def __init__(self, scanner: Scanner, rule: Rule, got: View, want: View, *, ranks: bool = True) -> None:
+        """Without `ranks`, it does not look for the worst elements."""
+        self._ranks = ranks
         self._scanner, self._rule, self._shape, self._lock = scanner, rule, got.shape, threading.Lock()
         # f32 would round a larger count of ULPs, and might overflow on a larger tolerance.
         is_wide = got.dtype.is_wide or want.dtype.is_wide or max(rule.atol, rule.rtol) >= 1 << 24
@@ -70,7 +72,7 @@ class Comparison:
             self.greatest = {name: max(most, found.get(name, 0.0)) for name, most in self.greatest.items()}
             self.counts.update({name: int(count) for name, count in found.items() if name.startswith(_COUNTS)})
             is_contender = len(self.worst) < WORST_SHOWN or (-score, chunk.offsets.offset) < self.worst[-1][:2]
-        if score and is_contender:
+        if score and is_contender and self._ranks:
             elements = self._worst_of(chunk, rows, variant)
             with self._lock:
                 self.worst = sorted(self.worst + elements)[:WORST_SHOWN]
@@ -140,10 +142,49 @@ class Comparison:
             elements.append(_Element(-float(scores[at]), offset, details))
         return elements
 
+    def locate(self, got: View, want: View) -> dict[str, Any]:
+        """A second pass finds the region, the pattern and the map of the elements that fail.
+
+        Under a rule on the norm, those are the ones whose error is over its limit times WANT's root mean square.
+        """
+        import numpy as np
+
+        from tilecli.host import as_numpy
+        from tilecli.reference.locating import Locator
+
+        locator, variant = Locator(self._shape), self._variant._replace(precision=ir.F64, is_guarded=True)
+        atol, rtol = self._rule.atol, self._rule.rtol
+        if self._rule.norm < math.inf and not self.counts["failures"]:
+            variant = variant._replace(criterion="tolerance")
+            atol = self._rule.norm * float((self._squares["wanted"] / got.size).sqrt())
+
+        def mark(chunk: Chunk) -> None:
+            rows, shape = self._scanner.rows(chunk), chunk.offsets.shape
+            mask = View.dense(self._scanner.scratch("mask", rows[0].size), dtypes.BOOL, rows[0].shape)
+            self._scanner.executor.map(differences.verdicts(variant), rows, [mask], [(ir.F64, atol), (ir.F64, rtol)])
+            wrong = as_numpy(mask).reshape(shape).transpose([chunk.axes.index(axis) for axis in range(len(shape))])
+            corner = map(int, np.unravel_index(chunk.offsets.offset, self._shape))
+            locator.add(tuple(slice(at, at + count) for at, count in zip(corner, wrong.shape, strict=True)), wrong)
+
+        self._scanner.scan([got, want], mark)
+        return locator.summary() if locator.count else {}
+
     def frobenius(self, name: str = "error") -> float:
         """The Frobenius norm of one of `NORMS` is given relative to WANT's."""
         error, wanted = self._squares[name], self._squares["wanted"]
         return float((error / wanted).sqrt()) if wanted and error.is_finite() else math.inf if error else 0.0
+
+    def figures(self) -> dict[str, Any]:
+        """The counts and the errors are named as in the record's details."""
+        is_rounded = self._rule.criterion == "rounded norm"
+        return {
+            "elements": math.prod(self._shape),
+            "failures": self.counts["failures"],
+            "nonfinite_mismatches": self.counts["mismatches"],
+            "frobenius": self.frobenius(),
+            **({"frobenius_rounded": self.frobenius("rounded error")} if is_rounded else {}),
+            **{f"max_{name}": most for name, most in self.greatest.items()},
+        }
 
     def histogram(self) -> list[dict[str, Any]]:
         above = [

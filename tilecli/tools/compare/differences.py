@@ -108,7 +108,7 @@ def _ulps_apart(got: Value, want: Value, dtype: DType, precision: ir.Type) -> Va
     for x in (got, want):
         carried = x.to(codecs.carrier(dtype))
         code = codecs.encode(carried, dtype).to_unsigned(I32) if dtype.is_narrow else carried.bits
-        magnitude = code & ((1 << (dtype.part_bits - 1)) - 1)
+        magnitude = code & ((1 << (dtype.exponent_bits + dtype.fraction_bits)) - 1)
         ranks.append(select(code.equals(magnitude), magnitude, -magnitude))
     apart = select(ranks[0] < ranks[1], ranks[1] - ranks[0], ranks[0] - ranks[1])
     if dtype.is_wide:
@@ -231,3 +231,13 @@ def ranking(variant: Variant) -> Callable[..., list[Number]]:
         return [found.score, found.ulps, found.error]
 
     return measures
+
+
+@cache
+def verdicts(variant: Variant) -> Callable[..., list[Value]]:
+    """The function tells whether an element fails."""
+
+    def fails(got: Number, want: Number, atol: Value, rtol: Value) -> list[Value]:
+        return [_difference(variant, got, want, atol, rtol).fails]
+
+    return fails

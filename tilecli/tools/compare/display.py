@@ -8,9 +8,10 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from tilecli.reports import error_map
 from tilecli.reports.records import Record
 from tilecli.reports.text import counted, printable
-from tilecli.tools.tables import WideOrNarrow, table
+from tilecli.tools.tables import LongTable, Row, WideOrNarrow, table
 
 _BAR_CELLS = 30
 
@@ -54,11 +55,32 @@ def _worst(elements: Sequence[Mapping[str, Any]]) -> RenderableType:
     )
 
 
+def _verdict(record: Record) -> Text:
+    return Text("ok", style="bold green") if record.status == "ok" else Text("failed", style="bold red")
+
+
+def _member(row: Mapping[str, Any]) -> Row:
+    status = Text(row["status"], style="" if row["status"] == "ok" else "red")
+    if "frobenius" not in row:
+        return [row["name"], status, *"----"]
+    errors = f"{row['frobenius']:.3g}", f"{row['max_error']:.3g}", _ulps(row["max_ulps"])
+    return [row["name"], status, *errors, f"{row['failures']:,}"]
+
+
+def members(record: Record) -> RenderableType:
+    """Each member of two checkpoints gets a row."""
+    details = record.details
+    subject = printable(f"{details['got']} against {details['want']}")
+    count = counted(len(details["members"]), "member")
+    heading = Text.assemble(_verdict(record), f": {subject}, {count}; rule: {details['rule']}")
+    headings = ("member", "verdict", "Frobenius", "largest", "ULPs", "failures")
+    return Group(heading, LongTable(headings, [*map(_member, details["members"])], left=(0, 1)), "")
+
+
 def comparison(record: Record) -> RenderableType:
     details = record.details
-    verdict = Text("ok", style="bold green") if record.status == "ok" else Text("failed", style="bold red")
     subject = f"{details['got']} ({record.dtype}) against {details['want']} ({details['want_dtype']})"
-    heading = Text.assemble(verdict, f": {printable(subject)}, shape {record.shape}; rule: {details['rule']}")
+    heading = Text.assemble(_verdict(record), f": {printable(subject)}, shape {record.shape}; rule: {details['rule']}")
     if not (details["worst"] or details["max_error"]):
         return Group(heading, Text(f"{counted(details['elements'], 'element')}, and no difference\n"))
     errors = Text(
@@ -70,4 +92,6 @@ def comparison(record: Record) -> RenderableType:
             f"\nrelative Frobenius error against WANT rounded to {record.dtype}: {details['frobenius_rounded']:.3g}"
         )
     worst = [_worst(details["worst"]), ""] if details["worst"] else []
-    return Group(heading, errors, "", _histogram(details), "", *worst)
+    drawn = error_map.lines(details) if "map" in details else []
+    tiles: list[RenderableType] = [Text("\n".join(drawn), no_wrap=True), ""] if drawn else []
+    return Group(heading, errors, "", _histogram(details), "", *worst, *tiles)

@@ -1,93 +1,102 @@
 """The `info` command."""
 
-import math
-import threading
-from collections import Counter
-from collections.abc import Callable, Mapping
-from functools import cache
-from typing import Annotated, Any
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
 
 from tilecli.declaration.command import Memory, Takes, tool
-from tilecli.declaration.parameter_types import OPERAND
+from tilecli.declaration.parameter_types import OPERAND, Named
 from tilecli.errors import InputError
-from tilecli.files import FileStorage, operand_path
-from tilecli.files.layout import DAMAGED
+from tilecli.files import CheckpointError
 from tilecli.jobs.running import Session
 from tilecli.reports.records import Outcome, Record
-from tilecli.tools.scanning import Chunk, Scanner, Tally, Terms, count_of
-from tilecli.views import View, c_strides
-from tilecli_kernels import dtypes, ir
-from tilecli_kernels.arithmetic import Number, parts
-from tilecli_kernels.dtypes import DType
-from tilecli_kernels.ir import Value, at_least, at_most, select
+from tilecli.runtime.executor import Progress
+from tilecli.tools.info.census import describe
+from tilecli.tools.scanning import Exclude, Include, Scanner
 
-COUNTS = ("nan", "positive_infinity", "negative_infinity", "subnormal", "zero")
+if TYPE_CHECKING:
+    from tilecli.checkpoints.reading import Checkpoint, Member
 
 
-@cache
-def _census(dtype: DType) -> Tally:
-    """The tally finds the range and counts each class. A complex element is zero only if both its parts are."""
+class _Inventory:
+    """An inventory gathers the description of each array, or else the reason that it cannot be read."""
 
-    def terms(x: Number) -> Terms:
-        if not dtype.is_inexact:
-            value = parts(x)[0].to(ir.F64 if dtype.is_wide else ir.F32)
-            return {"min": ("min", value), "max": ("max", value), "zero": count_of(value.equals(0.0))}
-        first, last = parts(x)[0], parts(x)[-1]
+    def __init__(self, session: Session, record: Record, memory: int | None) -> None:
+        self._session, self._record, self._scanner = session, record, Scanner(session, record, memory)
+        self.arrays: list[dict[str, Any]] = []
+        self.unreadable: list[dict[str, Any]] = []
 
-        def either(test: Callable[[Value], Value]) -> Value:
-            return test(first) | test(last)
+    def add_array(self, operand: Named) -> None:
+        try:
+            self.arrays.append(describe(self._scanner, *operand))
+        except InputError as error:
+            self._note_unreadable(operand.name, error, is_damaged=True)
 
-        def finite_or(other: float) -> list[Value]:
-            return [select(abs(part) < math.inf, part, other) for part in (first, last)]
+    def add_checkpoint(self, spelling: str, checkpoint: "Checkpoint", selected: Sequence[str]) -> None:
+        from tilecli.checkpoints.tasks import Scheduler, Task
 
-        least_normal = 2.0 ** (1 - dtype.bias)
-        return {
-            "min": ("min", at_most(*finite_or(math.inf))),
-            "max": ("max", at_least(*finite_or(-math.inf))),
-            "nan": count_of(either(lambda part: part.is_nan)),
-            "positive_infinity": count_of(either(lambda part: part.equals(math.inf))),
-            "negative_infinity": count_of(either(lambda part: part.equals(-math.inf))),
-            "subnormal": count_of(either(lambda part: (abs(part) < least_normal) & part.differs(0.0))),
-            "zero": count_of(~either(lambda part: part.differs(0.0))),
-        }
+        def add_member(member: "Member", progress: Progress) -> None:
+            name = f"{spelling}:{member.name}"
+            try:
+                described = describe(self._scanner, name, member.view(), progress)
+                self.arrays.append(described | {"member": member.name, "bytes": member.nbytes})
+            except InputError as error:
+                self._note_unreadable(name, error, is_damaged=member.dtype is not None)
 
-    return terms
+        for path in checkpoint.paths():
+            self._session.guard(path)
+        counts = len(self.arrays), len(self.unreadable)
+        for name in filter(checkpoint.damage.__contains__, selected):
+            self._note_unreadable(f"{spelling}:{name}", checkpoint.damage[name], is_damaged=True)
+        members = [checkpoint.members[name] for name in selected if name in checkpoint.members]
+        total, is_free = sum(member.nbytes for member in members), not self._scanner.executor.memory
+        scheduler = Scheduler(total, self._session.progress, side_by_side=is_free)
+        scheduler.run(Task(member.nbytes, partial(add_member, member)) for member in members)
+        for rows, count in zip((self.arrays, self.unreadable), counts, strict=True):
+            rows[count:] = sorted(rows[count:], key=lambda row: _with_padded_numbers(row["name"]))
+
+    def _note_unreadable(self, name: str, error: InputError, *, is_damaged: bool) -> None:
+        self.unreadable.append({"name": name, "reason": error.message, "hint": error.hint})
+        if is_damaged and not self._record.exit_code:
+            self._record.fail(error)
+
+    def totals(self) -> dict[str, dict[str, int]]:
+        """The arrays, their elements and their bytes are counted by type, the largest first."""
+        totals: dict[str, dict[str, int]] = {}
+        for array in self.arrays:
+            total = totals.setdefault(array["dtype"], {"arrays": 0, "elements": 0, "bytes": 0})
+            for key in total:
+                total[key] += array.get(key, 1)
+        return dict(sorted(totals.items(), key=lambda item: -item[1]["bytes"]))
 
 
-def _order(view: View) -> str:
-    moving = view.storage_order
-    return "C" if all(view.strides[axis] == c_strides(view.shape)[axis] for axis in moving) else "Fortran"
+def _with_padded_numbers(name: str) -> str:
+    """Names sort by this text, so that layer 2 comes before layer 10."""
+    return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name)
 
 
-def _describe(scanner: Scanner, name: str, view: View) -> dict[str, Any]:
-    counts, lock, dtype = Counter[str](), threading.Lock(), view.dtype
-    ends: list[float] = []
+def _add_checkpoints(inventory: _Inventory, operands: Sequence[Named], *globs: Sequence[str]) -> None:
+    from tilecli.checkpoints.reading import as_checkpoint
+    from tilecli.checkpoints.selection import Patterns, require_no_patterns
 
-    def add(chunk: Chunk) -> None:
-        rows = scanner.rows(chunk)
-        found = scanner.tally(_census(dtype), rows)
-        least, greatest = found.pop("min"), found.pop("max")
-        if not dtype.is_inexact and (max(-least, greatest) >= 2**53 or (dtype == dtypes.U64 and least < 0)):
-            from tilecli.reference.workspace import read
+    patterns = Patterns(*globs)
+    checkpoints = [as_checkpoint(operand) if patterns or _is_checkpoint(operand) else None for _, operand in operands]
+    if not any(checkpoints):
+        require_no_patterns(patterns)
+    elif patterns:
+        names = [name for each in checkpoints if each for name in (*each.members, *each.damage)]
+        patterns.require_matches(names, names)
+    for operand, checkpoint in zip(operands, checkpoints, strict=True):
+        if checkpoint:
+            selected = patterns.select([*checkpoint.members, *checkpoint.damage])
+            inventory.add_checkpoint(operand.name, checkpoint, selected)
+        else:
+            inventory.add_array(operand)
 
-            values = read(rows[0])  # the kernel's f64 may have rounded them
-            least, greatest = int(values.min()), int(values.max())
-        with lock:
-            counts.update({key: int(count) for key, count in found.items()})
-            seen = [*ends, least, greatest] if least <= greatest else ends
-            ends[:] = [min(seen), max(seen)] if seen else []
 
-    try:
-        scanner.scan([view], add)
-        if isinstance(view.memory, FileStorage):
-            view.memory.verify_unchanged()
-    finally:
-        if isinstance(view.memory, FileStorage):
-            view.memory.source.rest()  # there may be more arrays than descriptors
-    least, greatest = [end + 0.0 if dtype.is_inexact else int(end) for end in ends] or (None, None)
-    layout = {"order": _order(view), "byte_order": "big" if view.swapped else "little", "bytes": view.nbytes}
-    described = {"name": name, "dtype": dtype.name, "shape": list(view.shape), "elements": view.size, **layout}
-    return described | {"min": least, "max": greatest} | {key: counts[key] for key in COUNTS}
+def _is_checkpoint(operand: object) -> bool:
+    return isinstance(operand, CheckpointError)
 
 
 def _validate(arguments: Mapping[str, Any]) -> None:
@@ -101,38 +110,30 @@ def _validate(arguments: Mapping[str, Any]) -> None:
 @tool(validate=_validate)
 def info(
     session: Session,
-    *file: Annotated[Any, Takes(OPERAND, "Arrays, or archives of them.")],
+    *file: Annotated[Any, Takes(OPERAND, "Arrays, or checkpoints of them.")],
+    include: Include = (),
+    exclude: Exclude = (),
     memory: Memory = None,
 ) -> Outcome:
     """Show each array's shape, type, order, size and range, and count its NaNs, infinities, subnormals and zeros.
 
-    The range is that of the finite values, or of a complex array's finite parts. Members of an archive that cannot
-    be read are listed as such.
+    The range is that of the finite values, or of a complex array's finite parts. A checkpoint's members are sorted by
+    name, and those that cannot be read are listed as such.
     """
     record = Record("info")
-    scanner, arrays, unreadable = Scanner(session, record, memory), [], []
-
-    def note_unreadable(name: str, error: InputError, *, is_damaged: bool) -> None:
-        unreadable.append({"name": name, "reason": error.message, "hint": error.hint})
-        if is_damaged and not record.exit_code:
-            record.fail(error)
-
-    for name, operand in file:
-        session.announce(name)
-        if isinstance(operand, InputError):  # a member of an archive that could not be opened
-            session.guard(operand_path(name))  # a refusal of the whole file is no fault of this member
-            note_unreadable(name, operand, is_damaged=operand.hint == DAMAGED)
-            continue
-        try:
-            arrays.append(_describe(scanner, name, operand))
-            record.bytes += operand.nbytes
-        except InputError as error:
-            note_unreadable(name, error, is_damaged=True)
-    record.details |= {"arrays": arrays, "unreadable": unreadable}
+    found = _Inventory(session, record, memory)
+    if include or exclude or any(_is_checkpoint(operand) for _, operand in file):
+        _add_checkpoints(found, file, include, exclude)
+    else:
+        for operand in file:
+            session.announce(operand.name)
+            found.add_array(operand)
+    record.bytes = sum(array["bytes"] for array in found.arrays)
+    record.details |= {"arrays": found.arrays, "unreadable": found.unreadable, "totals": found.totals()}
 
     def display() -> Any:
         from tilecli.tools.info.display import inventory
 
-        return inventory(arrays, unreadable)
+        return inventory(**record.details)
 
     return Outcome([record], display=display, shows_table=False)

@@ -7,10 +7,12 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from tilecli.reports.text import printable, three_digits
-from tilecli.tools.tables import Row, WideOrNarrow, table
+from tilecli.tools.tables import LongTable, Row, WideOrNarrow, table
 from tilecli_kernels import dtypes
 
 _CLASSES = ("NaN", "+inf", "-inf", "subnormal", "zero")
+# In a narrow terminal, up to this many arrays are shown in a paragraph each.
+_MOST_PARAGRAPHS = 20
 
 
 def _size(nbytes: int) -> str:
@@ -42,10 +44,27 @@ def _paragraph(row: Row) -> Text:
     return Text.assemble((printable(str(name)), "bold"), layout, Text(", ").join(tallies))
 
 
-def inventory(arrays: Sequence[Mapping[str, Any]], unreadable: Sequence[Mapping[str, Any]] = ()) -> RenderableType:
-    """Each array gets a row, and each member that could not be read gets a line below them."""
-    rows = [_row(array) for array in arrays]
-    wide = table(("array", "shape", "type", "order", "size", "min", "max", *_CLASSES), rows, left=(0, 1, 2, 3))
-    lines = (printable(f"{member['name']}: not read: {member['reason']}") for member in unreadable)
-    listed = [WideOrNarrow(wide, Group(*map(_paragraph, rows)))] if rows else []
-    return Group(*listed, *(Text(line, style="yellow") for line in lines))
+def _totals(totals: Mapping[str, Mapping[str, int]]) -> RenderableType:
+    every = {key: sum(total[key] for total in totals.values()) for key in ("arrays", "elements", "bytes")}
+    listed = {**totals, "all": every} if len(totals) > 1 else totals
+    rows = [
+        [name, f"{each['arrays']:,}", f"{each['elements']:,}", _size(each["bytes"])] for name, each in listed.items()
+    ]
+    return table(("type", "arrays", "elements", "size"), rows)
+
+
+def inventory(
+    arrays: Sequence[Mapping[str, Any]], unreadable: Sequence[Mapping[str, Any]], totals: Mapping[str, Any]
+) -> RenderableType:
+    """Each array gets a row, then each type. Each member that could not be read gets a line below them."""
+    rows, left = [_row(array) for array in arrays], (0, 1, 2, 3)
+    headings = ("array", "shape", "type", "order", "size", "min", "max", *_CLASSES)
+    listed: list[RenderableType] = []
+    if len(rows) > _MOST_PARAGRAPHS:
+        listed.append(LongTable(headings, rows, left))
+    elif rows:
+        listed.append(WideOrNarrow(table(headings, rows, left), Group(*map(_paragraph, rows))))
+    if len(rows) > 1:
+        listed += ["", _totals(totals)]
+    lines = "\n".join(printable(f"{member['name']}: not read: {member['reason']}") for member in unreadable)
+    return Group(*listed, *[Text(lines, style="yellow")] * bool(lines))

@@ -1,0 +1,1 @@
+"""Checkpoints: archives of several members, sharded indexes and models' folders, read and written whole."""

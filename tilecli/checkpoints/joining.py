@@ -1,0 +1,63 @@
+"""Lays many members end to end as one vector, so that elementwise work on them is one pass and not one each."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+
+from tilecli.files import FileStorage
+from tilecli.files.readahead import ReadAhead
+from tilecli.files.sources import DiskFile
+from tilecli.views import Storage, View
+
+
+def merged(views: Iterable[View]) -> list[View]:
+    """Returns dense views as vectors, with each that continues the one before it in its file made part of that."""
+    vectors: list[View] = []
+    for view in views:
+        if vectors and continues(vectors[-1], view):
+            vectors[-1].shape = (vectors[-1].shape[0] + view.size,)
+        elif view.size:
+            vectors.append(view.laid_out((view.size,), (1,)))
+    for vector in vectors:
+        if type(storage := vector.memory) is FileStorage and isinstance(storage.source, DiskFile):
+            storage.read_ahead = ReadAhead(storage.start, storage.start + vector.nbytes)
+    return vectors
+
+
+def continues(first: View, second: View) -> bool:
+    """Tells whether the second of two whole, dense arrays begins in the same file just where the first ends."""
+    a, b = first.memory, second.memory
+    return type(a) is type(b) is FileStorage and a.source is b.source and a.start + first.nbytes == b.start
+
+
+def joined(views: Iterable[View]) -> View:
+    """Returns one vector of the elements of these whole arrays, which are dense, of one type, and not all empty."""
+    vectors = merged(views)
+    if len(vectors) == 1:
+        return vectors[0]
+    return View.dense(_Joined(vectors), vectors[0].dtype, (sum(vector.size for vector in vectors),))
+
+
+class _Joined(Storage):
+    """Storage whose views are runs of consecutive elements."""
+
+    def __init__(self, vectors: list[View]) -> None:
+        self._vectors, self._starts = vectors, [0, *accumulate(vector.size for vector in vectors)]
+
+    def _pieces(self, view: View, data: memoryview) -> Iterator[tuple[View, memoryview]]:
+        if not view.is_packed:
+            raise ValueError("joined members are reached only in consecutive runs")
+        first, data, width = view.offset, data.cast("B"), view.dtype.size
+        number = bisect_right(self._starts, first) - 1
+        while data:
+            count = min(self._starts[number + 1] - first, len(data) // width)
+            yield self._vectors[number].laid_out((count,), (1,), first - self._starts[number]), data[: count * width]
+            first, data, number = first + count, data[count * width :], number + 1
+
+    def read(self, view: View, into: memoryview) -> None:
+        for part, window in self._pieces(view, into):
+            part.memory.read(part, window)
+
+    def write(self, view: View, data: memoryview) -> None:
+        for part, window in self._pieces(view, data):
+            part.memory.write(part, window)

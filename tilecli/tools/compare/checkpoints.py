@@ -1,0 +1,151 @@
+"""Compares two checkpoints member by member, or each member of one with a number."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from tilecli import files
+from tilecli.checkpoints.reading import Checkpoint, Member, as_checkpoint
+from tilecli.checkpoints.selection import Patterns, require_no_patterns
+from tilecli.checkpoints.tasks import Progress, Scheduler, Task
+from tilecli.declaration.parameter_types import Named
+from tilecli.errors import CheckError, InputError
+from tilecli.files import CheckpointError
+from tilecli.jobs.running import Session
+from tilecli.reports.records import Outcome, Record
+from tilecli.reports.text import counted
+from tilecli.tools.compare.arrays import failure_of, filled, rule_for
+from tilecli.tools.compare.comparison import Comparison, Rule
+from tilecli.tools.scanning import Scanner
+from tilecli.views import View
+from tilecli_kernels import dtypes
+
+Row = dict[str, Any]
+# A checkpoint, or the number that stands for every element of the other.
+Side = Checkpoint | complex
+
+# From the worst to the best.
+_STATUSES = ("missing", "extra", "unreadable", "shape", "failed", "ok")
+_SAME_BYTES = Rule("equal", "equal bytes")
+
+
+def compare_checkpoints(
+    session: Session,
+    scanner: Scanner,
+    record: Record,
+    given: Mapping[str, Any],
+    got: Named | complex,
+    want: Named | complex,
+    include: Sequence[str],
+    exclude: Sequence[str],
+) -> Outcome:
+    """The record gets a row for each member, the worst first."""
+    patterns = Patterns(include, exclude)
+    sides = _sides(got, want, patterns)
+    checkpoints = [side for side in sides if isinstance(side, Checkpoint)]
+    for path in (path for checkpoint in checkpoints for path in checkpoint.paths()):
+        session.guard(path)
+    names = {name: None for checkpoint in checkpoints for name in checkpoint.members}
+    patterns.require_matches(names, names)
+    selected, rows = patterns.select(names), list[Row]()
+
+    def nbytes(name: str) -> int:
+        return sum([each.members[name].nbytes for each in checkpoints if name in each.members])
+
+    def compare_member(name: str, progress: Progress) -> None:
+        members = [side.members.get(name) if isinstance(side, Checkpoint) else side for side in sides]
+        rows.append({"name": name} | _row(scanner, given, members[0], members[1], progress))
+
+    record.bytes = sum(map(nbytes, selected))
+    scheduler = Scheduler(record.bytes, session.progress, side_by_side=not scanner.executor.memory)
+    scheduler.run(Task(nbytes(name), partial(compare_member, name)) for name in selected)
+    for checkpoint in checkpoints:
+        checkpoint.verify_unchanged()
+    rows.sort(key=_rank)
+    got_name, want_name = (each.name if isinstance(each, Named) else str(each) for each in (got, want))
+    record.details = {"got": got_name, "want": want_name, **_totals(rows, given)}
+    record.details["members"] = rows
+    if failed := record.details["failed_members"]:
+        message = f"{failed:,} of {counted(len(rows), 'member')} {'fails' if failed == 1 else 'fail'}"
+        message += f"; the worst is `{rows[0]['name']}`: {rows[0]['reason']}"
+        hint = "to pass over members, give --exclude"
+        if rows[0]["status"] == "failed":
+            operands = (f"{each.name}:{rows[0]['name']}" if isinstance(each, Named) else each for each in (got, want))
+            hint = "for its worst elements, compare `{}` with `{}`".format(*operands)
+        record.fail(CheckError(message, hint, f"{got_name} against {want_name}"))
+
+    def display() -> Any:
+        from tilecli.tools.compare.display import members
+
+        return members(record)
+
+    return Outcome([record], display=display)
+
+
+def _sides(got: Named | complex, want: Named | complex, patterns: Patterns) -> list[Side]:
+    sides: list[Side | None] = [
+        as_checkpoint(each.operand) if isinstance(each, Named) else each for each in (got, want)
+    ]
+    whole = next((side for side in sides if isinstance(side, Checkpoint)), None)
+    if whole is None:
+        require_no_patterns(patterns)
+    elif None in sides:
+        listed = CheckpointError.listing(whole.members, whole.path, whole.path)
+        raise InputError(f"{listed.message}, and the other operand is one array", listed.hint, listed.place)
+    return [side.whole() if isinstance(side, Checkpoint) else side for side in sides if side is not None]
+
+
+def _row(
+    scanner: Scanner,
+    given: Mapping[str, Any],
+    got: Member | complex | None,
+    want: Member | complex | None,
+    progress: Progress,
+) -> Row:
+    if got is None or want is None:
+        status, side = ("missing", "GOT") if got is None else ("extra", "WANT")
+        return {"status": status, "reason": f"{side} lacks it"}
+    members = [each for each in (got, want) if isinstance(each, Member)]
+    if members[0].shape != members[-1].shape:
+        return {"status": "shape", "reason": f"the shapes differ: {members[0].shape} and {members[-1].shape}"}
+    if unreadable := [member for member in members if not member.dtype]:
+        return _unreadable_row(scanner, members, unreadable[0])
+    a, b = (each.view() if isinstance(each, Member) else filled(each, members[0].shape) for each in (got, want))
+    rule = rule_for(a.dtype, given)
+    figures = _figures(scanner, rule, a, b, progress)
+    reason = failure_of(rule, figures)
+    described = {"dtype": a.dtype.name, "want_dtype": b.dtype.name, "shape": a.shape}
+    return {"status": "failed" if reason else "ok", "reason": reason, **described, **figures}
+
+
+def _figures(scanner: Scanner, rule: Rule, got: View, want: View, progress: Progress) -> Row:
+    found = Comparison(scanner, rule, got, want, ranks=False)
+    scanner.scan([got, want], found.add, progress)
+    files.verify_unchanged([got, want])
+    return found.figures()
+
+
+def _unreadable_row(scanner: Scanner, members: Sequence[Member], unreadable: Member) -> Row:
+    """Members such as text pass if they are stored alike, byte for byte."""
+    stored = {(each.shard.form, each.layout.stored_type) for each in members}
+    if len(members) == 2 and len(stored) == 1:
+        a, b = (member.stored_bytes() for member in members)
+        if a.shape == b.shape and not _figures(scanner, _SAME_BYTES, a, b, lambda share: None)["failures"]:
+            return {"status": "ok", "reason": None, "shape": unreadable.shape}
+    what = unreadable.layout.refusal[0] if unreadable.layout.refusal else f"its type is {unreadable.layout.stored_type}"
+    return {"status": "unreadable", "reason": f"{what}, and the two are not the same bytes"}
+
+
+def _rank(row: Row) -> tuple[Any, ...]:
+    norm = row["frobenius_rounded"] if "frobenius_rounded" in row else row.get("frobenius", 0)
+    error = math.inf if row.get("nonfinite_mismatches") else norm
+    return _STATUSES.index(row["status"]), -error, -row.get("failures", 0), row["name"]
+
+
+def _totals(rows: Sequence[Row], given: Mapping[str, Any]) -> Row:
+    types = dict.fromkeys(row["dtype"] for row in rows if "dtype" in row)
+    rules = dict.fromkeys(rule_for(dtypes.BY_NAME[name], given).description for name in types)
+    totals: Row = {"rule": "; or ".join(rules), "failed_members": sum(row["status"] != "ok" for row in rows)}
+    totals |= {key: sum(row.get(key, 0) for row in rows) for key in ("elements", "failures", "nonfinite_mismatches")}
+    return totals | {key: max(row.get(key, 0.0) for row in rows) for key in ("max_ulps", "max_error", "max_relative")}
