@@ -86,7 +86,7 @@ def test_in_place_keeps_the_type_and_shape(cli):
     for words in ([np.ones((4, 2, 3))], ["1j"], ["1", "--dtype", "f32"]):
         cli.run("add", half, *words, "--in-place", code=2)
     assert "must be given as an array" in cli.run("add", "1", half, "--in-place", code=2).err
-    assert "int64" in cli.run("add", np.int64([1]), "1", "--in-place", code=2).err
+    assert "bool" in cli.run("add", np.array([True]), "1", "--in-place", code=2).err
     assert_same(tilecli.load(half), want)
 
 
