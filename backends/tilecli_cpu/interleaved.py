@@ -9,15 +9,19 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Literal, NamedTuple
 
+from tilecli.matrix import elements
 from tilecli.views import View
 from tilecli_kernels import arithmetic, codecs, ir
 from tilecli_kernels.arithmetic import Number, from_parts, parts
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.llvm.builder import Builder, Processor, scalar_type, vector_type
 
-# The loop's arguments: the address and the three strides of a and of out, in bytes; the batch; the order; the jitter.
-ARGUMENTS = struct.Struct("10qd")
-_VECTOR_BYTES = 32
+# The loop's arguments: the address and the three strides of a and of out, in bytes; the batch; the order; the status
+# flag's address; and the jitter.
+ARGUMENTS = struct.Struct("11qd")
+_VECTOR_BYTES, _CACHE_LINE = 32, 64
+# Lanes hop about in memory, so the processor does not foresee them. The loop prefetches at least this many bytes ahead.
+_AHEAD = 4096
 # Sums that run side by side share the loads of one factor, and hide each other's latency.
 _ROWS_AT_ONCE = 4
 
@@ -52,9 +56,10 @@ class _Loop(Builder):
         self.parts, self.real, self.lanes = working.parts, codecs.carrier(working), lanes(working)
         self.vector = vector_type(self.real, self.lanes)
         self.zero = ["zeroinitializer"] * self.parts
-        given = [self.emit(f"load i64, ptr {self._argument(n)}, align 1") for n in range(10)]
-        self.a, self.out, self.count, self.order = _Matrix(*given[:4]), _Matrix(*given[4:8]), *given[8:]
-        jitter = self.splat(self.load(self._argument(10), 0, ir.F64, 1), ir.F64, self.lanes)
+        given = [self.emit(f"load i64, ptr {self._argument(n)}, align 1") for n in range(11)]
+        self.a, self.out = _Matrix(*given[:4]), _Matrix(*given[4:8])
+        self.count, self.order, self.status = given[8:]
+        jitter = self.splat(self.load(self._argument(11), 0, ir.F64, 1), ir.F64, self.lanes)
         double = ir.node("parameter", ir.F64, (), "jitter")
         self.jitter = self.evaluate([double.to(self.real)], {double: jitter}, self.lanes)
         self.packed = self.stack(self.real, self.index("mul", self.row(self.order), self.parts * self.lanes))
@@ -94,6 +99,22 @@ class _Loop(Builder):
                 own = slice(first, first + self.parts)
                 sums[own] = self.compute(arithmetic.fma, self.get(row, k), shared, sums[own])
         return [sums[first : first + self.parts] for first in range(0, count, self.parts)]
+
+    def flag(self, test: Callable[[Number], ir.Value], number: Registers) -> None:
+        """Sets the status flag if the test holds in any lane."""
+        mask = self.emit(f"bitcast <{self.lanes} x i1> {self.compute(test, number)[0]} to i{self.lanes}")
+        with self.when(self.emit(f"icmp ne i{self.lanes} {mask}, 0")):
+            self.do(f"store i8 1, ptr {self.emit(f'inttoptr i64 {self.status} to ptr')}")
+
+    def prefetch_row(self, unit: str, i: str) -> None:
+        """Asks for one row's share of a later unit's matrices, supposing that they lie end to end."""
+        share = self.index("mul", self.order, self.parts * _VECTOR_BYTES)
+        for matrix in (self.a, self.out):
+            step = self.index("mul", matrix.batch, self.lanes)
+            later = self.index("add", self.index("mul", unit, step), self.index("smax", step, _AHEAD))
+            first = self.index("add", self.index("add", matrix.address, later), self.index("mul", i, share))
+            with self.loop(first, self.index("add", first, share), _CACHE_LINE) as address:
+                self.prefetch(self.emit(f"inttoptr i64 {address} to ptr"))
 
     def starts(self, matrix: _Matrix, unit: str) -> list[str]:
         """Returns each lane's address. Lanes past the end of the batch repeat its last matrix."""
@@ -146,10 +167,11 @@ def _scaled_difference(a: Number, total: Number, scale: Number) -> Number:
     return arithmetic.mul(arithmetic.sub(a, total), scale)
 
 
-def _cholesky(loop: _Loop) -> None:
+def _cholesky(loop: _Loop, unit: str) -> None:
     """Finishes a column at a time, from the dot products of the rows to its left."""
     last = loop.index("sub", loop.order, 1)
     with loop.loop(0, loop.order) as j:
+        loop.prefetch_row(unit, j)
         own = loop.row(j)
 
         def conjugate(k: str) -> Registers:
@@ -157,6 +179,7 @@ def _cholesky(loop: _Loop) -> None:
 
         root = loop.compute(_root, loop.get(own, j), loop.jitter, *loop.dots([own], 0, j, conjugate))
         loop.put(own, j, root)
+        loop.flag(lambda x: elements.is_not_positive(x)[0], root)
         scale = loop.compute(_reciprocal, root[:1])
         with loop.loop(loop.index("add", j, 1), loop.order, _ROWS_AT_ONCE) as i:
             # Rows past the end repeat the last, so all are read before any is written.
@@ -166,10 +189,12 @@ def _cholesky(loop: _Loop) -> None:
                 loop.put(row, j, x)
 
 
-def _inverse(loop: _Loop) -> None:
+def _inverse(loop: _Loop, unit: str) -> None:
     """Solves a X = I a row at a time. Each element of X takes the place of one of a that is no longer needed."""
     with loop.loop(0, loop.order) as i:
+        loop.prefetch_row(unit, i)
         own = loop.row(i)
+        loop.flag(lambda x: elements.is_zero(x)[0], loop.get(own, i))
         scale = loop.compute(_reciprocal, loop.get(own, i))
         with loop.loop(0, i) as j:
             (total,) = loop.dots([own], j, i, lambda k: loop.get(loop.row(k), j))
@@ -183,6 +208,6 @@ def source(processor: Processor, name: Literal["cholesky", "inverse"], working: 
     loop = _Loop(processor, working)
     with loop.loop("%begin", "%end") as unit:
         loop.gather(loop.starts(loop.a, unit))
-        (_cholesky if name == "cholesky" else _inverse)(loop)
+        (_cholesky if name == "cholesky" else _inverse)(loop, unit)
         loop.scatter(loop.starts(loop.out, unit))
     return loop.module("ptr %arguments, i64 %begin, i64 %end")

@@ -19,6 +19,10 @@ _LOOPED_ORDERS = {"cholesky": 128, "inverse": 64}
 _ALWAYS_LOOPED = 32
 
 
+def _triangle(view: View) -> column_major.Stored | None:
+    return column_major.as_it_lies(Factor(view, form="triangular"))
+
+
 class LapackEngine(Engine):
     """LAPACK's own report of a bad pivot misses NaNs, so the diagonal is tested instead."""
 
@@ -26,39 +30,36 @@ class LapackEngine(Engine):
 
     def take_cholesky(self, problem: Cholesky) -> bool:
         a, out, _, jitter = problem
-        if not self._loop("cholesky", problem, jitter):
-            stored = self._lapack_layout(out)
-            if stored is None:
-                return False
+        if self._loop("cholesky", problem, jitter):
+            return True
+        if stored := _triangle(out):
             elements.load_lower(self.device, a, out, jitter)
             self.note("LAPACK", problem)
             libraries.lapack("potrf", stored)
-        elements.detect(self.device, elements.is_not_positive, [diagonal_of(out)], self.alarm.arm())
-        return True
+            elements.detect(self.device, elements.is_not_positive, [diagonal_of(out)], self.alarm.arm())
+        return stored is not None
 
     def take_inverse(self, problem: Inverse) -> bool:
         a, out = problem.views
-        if not self._loop("inverse", problem.as_right()):
-            if self.careful:
-                return False
-            # LAPACK gives the left inverse of a column-major matrix, which is the right one of a row-major matrix.
-            room, stored = out, self._lapack_layout(out)
-            if stored is None or stored.lower != problem.left:
-                room = self.device.empty(out.dtype, out.shape)
-                room = room.transposed if problem.left else room
-                stored = self._lapack_layout(room)
-                assert stored, "a fresh matrix is dense"
-            elements.copy_lower(self.device, a, room)
-            self.note("LAPACK", problem)
-            libraries.lapack("trtri", stored, "N")
-            if room is not out:
-                elements.copy(self.device, room, out)
-        self.unchecked = True
+        if self._loop("inverse", problem.as_right()):
+            return True
+        if self.careful:
+            return False
+        # LAPACK gives the left inverse of a column-major matrix, which is the right one of a row-major matrix.
+        room, stored = out, _triangle(out)
+        if stored is None or stored.lower != problem.left:
+            room = self.device.empty(out.dtype, out.shape)
+            room = room.transposed if problem.left else room
+            stored = _triangle(room)
+            assert stored, "a fresh matrix is dense"
+        elements.copy_lower(self.device, a, room)
+        self.note("LAPACK", problem)
+        libraries.lapack("trtri", stored, "N")
+        if room is not out:
+            elements.copy(self.device, room, out)
         elements.detect(self.device, elements.is_zero, [diagonal_of(a)], self.alarm.arm())
+        self.unchecked = True
         return True
-
-    def _lapack_layout(self, out: View) -> column_major.Stored | None:
-        return column_major.as_it_lies(Factor(out, form="triangular"))
 
     def _loop(self, name: Literal["cholesky", "inverse"], problem: Cholesky | Inverse, jitter: float = 0) -> bool:
         """Runs the compiled loop, if it suits the batch."""
@@ -75,10 +76,10 @@ class LapackEngine(Engine):
         run = device.threads.sharing(kernel, units, out.nbytes * (4 + order // 16))
         (a_offset, *a_strides), (out_offset, *out_strides) = map(interleaved.layout, (a, out))
 
-        def start(a: HostBuffer, out: HostBuffer) -> None:
+        def start(a: HostBuffer, out: HostBuffer, status: HostBuffer) -> None:
             matrices = a.address + a_offset, *a_strides, out.address + out_offset, *out_strides
-            run(interleaved.ARGUMENTS.pack(*matrices, batch, order, jitter), 0, units)
+            run(interleaved.ARGUMENTS.pack(*matrices, batch, order, status.address, jitter), 0, units)
 
         self.note("a lane to each matrix", problem)
-        tape.perform(start, a.memory, out.memory)
+        tape.perform(start, a.memory, out.memory, self.alarm.arm().memory)
         return True
