@@ -191,6 +191,11 @@ def _cholesky(loop: _Loop, unit: str) -> None:
 
 def _inverse(loop: _Loop, unit: str) -> None:
     """Solves a X = I a row at a time. Each element of X takes the place of one of a that is no longer needed."""
+
+    def finish(row: str, column: str, x: Registers) -> None:
+        loop.flag(arithmetic.is_nan, x)  # the core then gives each NaN its usual bits
+        loop.put(row, column, x)
+
     with loop.loop(0, loop.order) as i:
         loop.prefetch_row(unit, i)
         own = loop.row(i)
@@ -198,8 +203,8 @@ def _inverse(loop: _Loop, unit: str) -> None:
         scale = loop.compute(_reciprocal, loop.get(own, i))
         with loop.loop(0, i) as j:
             (total,) = loop.dots([own], j, i, lambda k: loop.get(loop.row(k), j))
-            loop.put(own, j, loop.compute(_scaled_difference, loop.zero, total, scale))
-        loop.put(own, i, scale)
+            finish(own, j, loop.compute(_scaled_difference, loop.zero, total, scale))
+        finish(own, i, scale)
 
 
 @cache

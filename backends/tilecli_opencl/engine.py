@@ -25,30 +25,34 @@ from tilecli_opencl.device import OpenClDevice
 LEAST_PRODUCTS = 1 << 23
 LEAST_GROUPS = 1.5
 LEAST_DEPTH = 128
-# A long sum is shared among groups in stretches.
+# A long sum is shared among groups (split-K), in slices of at least this length.
 LONG_SUM = 4096
-LEAST_STRETCH = 256
+LEAST_SLICE = 256
 ADDED_AT_ONCE = 32
 
 
 def engine_for(device: OpenClDevice) -> Engine:
-    """The portable kernels need groups of 64, and the local memory that OpenCL's full profile promises."""
+    """Picks the engine. The portable kernels need groups of 64, and the local memory of OpenCL's full profile."""
     has_tiles = device.target.max_threads >= 64 and device.target.shared_bytes >= 32 << 10
     return PackedEngine(device) if has_tiles else Engine(device)
 
 
 class PackedEngine(TiledEngine):
+    """Sends large products to the packed kernel, and shares a long sum among work groups (split-K)."""
+
     device: OpenClDevice
+    # A solve is a chain of small launches as long as its order, so narrow panels leave far fewer of them in all.
+    cholesky_panel = 512
 
     def take_product(self, product: Product) -> bool:
         blocking = packed.blocking_for(product.working, self.device.capability)
-        stretches = self._stretches(product, blocking)
-        if stretches == 1 and not self._repays_packing(product, blocking):
+        slices = self._split_k_slices(product, blocking)
+        if slices == 1 and not self._repays_packing(product, blocking):
             return super().take_product(product)
         if not product.is_bare or product.a.form in ("symmetric", "hermitian"):
             return False
-        if stretches > 1:
-            self._multiply_in_stretches(product, stretches)
+        if slices > 1:
+            self._multiply_split_k(product, slices)
         else:
             self._multiply_packed(product, blocking)
         return True
@@ -64,18 +68,18 @@ class PackedEngine(TiledEngine):
         products = rows * columns * depth * product.working.parts**2
         return each * products >= LEAST_PRODUCTS and each * blocking.groups(rows, columns) >= LEAST_GROUPS
 
-    def _stretches(self, product: Product, blocking: Blocking) -> int:
-        """Into how many parts to cut each sum, so that a small result still fills the device."""
+    def _split_k_slices(self, product: Product, blocking: Blocking) -> int:
+        """Returns the number of slices into which to cut each sum, so that a small result still fills the device."""
         rows, columns, depth = product.extents
         wanted = 4 * self.device.processors // blocking.groups(rows, columns)
         if depth < LONG_SUM or wanted < 4 or product.out.shape[0] > 1 or product.a.form == "triangular":
             return 1
         # The partial sums take no more room than a factor.
-        most = min(wanted, depth // max(LEAST_STRETCH, min(rows, columns)))
+        most = min(wanted, depth // max(LEAST_SLICE, min(rows, columns)))
         return 1 << max(most, 1).bit_length() - 1
 
-    def _multiply_in_stretches(self, product: Product, count: int) -> None:
-        """Each stretch is one matrix of a batch, and their results are added in a fixed order."""
+    def _multiply_split_k(self, product: Product, count: int) -> None:
+        """Each slice is one matrix of a batch, and their results are added in a fixed order."""
         (rows, columns, depth), a, b, out = product.extents, product.a.view, product.b.view, product.out
         length = depth // count
         a = a.laid_out((count, rows, length), (length * a.strides[2], *a.strides[1:]))
@@ -90,7 +94,7 @@ class PackedEngine(TiledEngine):
             self.multiply_tiles(product.part(ALL, ALL, slice(count * length, depth)).bare(out, adding=True))
 
     def _multiply_packed(self, product: Product, blocking: Blocking) -> None:
-        """A bare product whose `a` is general or triangular."""
+        """Computes a bare product whose `a` is general or triangular."""
         a, b, out, working = product.a, product.b, product.out, product.working
         left = self._packed(a.transposed, working).transposed
         once = product.is_rank_update and a.conjugated == b.conjugated
@@ -109,7 +113,7 @@ class PackedEngine(TiledEngine):
         self.device.launch(source, groups, [left.memory, right.memory, out.memory], arguments)
 
     def _packed(self, factor: Factor, working: DType) -> View:
-        """The factor's matrix in the working type, each row a run of whole, aligned vectors."""
+        """Returns the factor's matrix in the working type, with each row a run of whole, aligned vectors."""
         view, lanes = factor.view, VECTOR_BYTES // working.size
         (batch, rows, columns), (batch_stride, row_stride, step) = view.shape, view.strides
         aligned = not any(count % lanes for count in (view.offset, batch_stride, row_stride, columns))

@@ -93,11 +93,11 @@ def test_the_other_routines(packed, rng):
 def test_a_long_sum_is_shared_among_groups(launched, needs, monkeypatch, rng, order):
     monkeypatch.setattr(needs("opencl"), "processors", 8 if order > 64 else 4)
     check_rank_update(rng, "f32", order, 4099, paired=True, **ON)
-    stretches = "multiply_packed" if order > 64 else "multiply_tiles"
-    assert [name for name in launched if name.startswith("multiply")] == [stretches, "multiply_tiles"] * 2
+    slices = "multiply_packed" if order > 64 else "multiply_tiles"
+    assert [name for name in launched if name.startswith("multiply")] == [slices, "multiply_tiles"] * 2
 
 
-def test_many_stretches_are_added_in_rounds(launched, needs, monkeypatch, rng):
+def test_many_slices_are_added_in_rounds(launched, needs, monkeypatch, rng):
     monkeypatch.setattr(needs("opencl"), "processors", 64)
     check_gemm(rng, "f32", 3, 5, 20001, **ON)
     assert [name.split("_")[-1] for name in launched] == ["tiles", "map", "map", "tiles", "map"]

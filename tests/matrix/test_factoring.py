@@ -100,6 +100,7 @@ def test_the_edges_of_a_gpus_leaves(backend, rng, name):
 def test_an_engine_without_leaves_gets_every_routine(needs, monkeypatch, rng, shape):
     monkeypatch.setattr(type(needs("cpu")), "matrix_engine", lambda device: Engine(device))
     monkeypatch.setattr(Engine, "gram_leaf", 16)
+    monkeypatch.setattr(Engine, "cholesky_panel", 16)
     assert_all_three(rng, shape, "c64", backend="cpu")
 
 

@@ -4,4 +4,6 @@ routines  fold side and transposition away, and check what the operands claim to
 panels    cut the work into pieces that fit in memory
 resident  runs a piece, and runs it again with care if a fast path objects
 blocks    reduce it to what the engine takes
+
+`factoring` has the same four layers for cholesky, solve and inverse.
 """

@@ -11,12 +11,13 @@ _FINISHED_WHOLE = 1024
 
 
 def halves(order: int, leaf: int) -> tuple[slice, slice]:
-    """The head is a leaf times a power of two, so that it halves evenly all the way down."""
+    """Splits an order in two. The head is a leaf times a power of two, so it halves evenly all the way down."""
     head = leaf << ((order - 1) // leaf).bit_length() - 1
     return slice(0, head), slice(head, order)
 
 
 def multiply(engine: Engine, product: Product) -> None:
+    """Computes any product, by simplifying it until the engine takes it."""
     if engine.take_product(product):
         return
     a, device, dtype = product.a, engine.device, engine.factor_type(product)
@@ -38,10 +39,12 @@ def multiply(engine: Engine, product: Product) -> None:
 
 
 def has_type(view: View, dtype: DType) -> bool:
+    """Tells whether a view holds this type, in the machine's byte order."""
     return view.dtype == dtype and not view.swapped
 
 
 def as_type(engine: Engine, factor: Factor, dtype: DType) -> Factor:
+    """Returns the factor, or a copy of it in this type."""
     return factor if has_type(factor.view, dtype) else elements.converted(engine.device, factor, dtype)
 
 
@@ -81,7 +84,7 @@ def _stacked(first: View, second: View) -> View | None:
 
 
 def accumulator(engine: Engine, product: Product) -> View:
-    """Where to sum a product before it is finished: its own `out`, where that is safe."""
+    """Returns the matrix in which to sum a product before its epilogue: its own `out`, where that is safe."""
     out = product.out
     overwrites_c = is_same(product.c, out) or (product.upper == "mirrored" and product.beta != 0)
     if has_type(out, product.working) and not overwrites_c:
@@ -90,7 +93,7 @@ def accumulator(engine: Engine, product: Product) -> View:
 
 
 def finish(engine: Engine, product: Product, total: View) -> None:
-    """Makes the product's result from `total`, its alpha a b."""
+    """Applies the product's epilogue to `total`, its alpha a b: adds c, fills the upper triangle and rounds."""
     order = product.extents[0]
     if product.is_bare and is_same(total, product.out):
         return None
@@ -104,7 +107,7 @@ def finish(engine: Engine, product: Product, total: View) -> None:
 
 
 def fill_above(engine: Engine, product: Product, above: View, below: View, kept: View | None) -> None:
-    """A block above the diagonal, from the finished block opposite it or from c's."""
+    """Fills a block above the diagonal, from the finished block opposite it or from c's."""
     if product.upper == "mirrored":
         elements.copy(engine.device, below.transposed, above, conjugate=product.hermitian)
     elif kept is not None:
@@ -114,6 +117,7 @@ def fill_above(engine: Engine, product: Product, above: View, below: View, kept:
 
 
 def solve(engine: Engine, problem: Solve) -> None:
+    """Solves for one half of the unknowns, subtracts their part from the other half, and solves for that."""
     a, b, x, working, alpha, saturate = problem
     if saturate or not has_type(x, working):
         whole = elements.empty_like(engine.device, x, working)

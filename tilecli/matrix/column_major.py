@@ -13,7 +13,7 @@ PREFIXES = {dtypes.F32: "s", dtypes.F64: "d", dtypes.C64: "c", dtypes.C128: "z"}
 
 
 class Stored(NamedTuple):
-    """A factor as op(S), for a column-major S. `lower` is S's triangle."""
+    """This gives a factor as op(S), for a column-major S. `lower` is S's triangle."""
 
     view: View
     trans: str
@@ -22,13 +22,14 @@ class Stored(NamedTuple):
 
 
 def leading_dimension(view: View) -> int | None:
-    """None unless the view is column-major."""
+    """Returns the step from one column to the next, or None unless the view is column-major."""
     (rows, columns), (down, across) = view.shape[-2:], view.strides[-2:]
     leading = across if columns > 1 else rows
     return leading if (down == 1 or rows == 1) and rows <= leading < 1 << 31 and view.strides[0] >= 0 else None
 
 
 def as_it_lies(factor: Factor) -> Stored | None:
+    """Describes a factor to BLAS, or returns None if that needs a copy."""
     if not factor.conjugated and (leading := leading_dimension(factor.view)):
         return Stored(factor.view, "N", leading, factor.lower)
     if leading := leading_dimension(factor.view.transposed):
@@ -37,7 +38,7 @@ def as_it_lies(factor: Factor) -> Stored | None:
 
 
 def stored(device: Device, factor: Factor, dtype: DType) -> Stored:
-    """Copies only what BLAS cannot read where it lies."""
+    """Describes a factor to BLAS in this type, and copies only what BLAS cannot read where it lies."""
     view = factor.view
     aligned = view.memory.address % (dtype.part_bits // 8) == 0
     found = as_it_lies(factor) if view.dtype == dtype and aligned and not view.swapped else None
@@ -47,7 +48,7 @@ def stored(device: Device, factor: Factor, dtype: DType) -> Stored:
 
 
 def oriented(product: Product) -> tuple[Factor, Factor, Stored] | None:
-    """The factors and the result, exchanged and transposed if that makes the result column-major."""
+    """Returns the factors and the result, exchanged and transposed if that makes the result column-major."""
     out = as_it_lies(Factor(product.out))
     if out is None:
         return None
@@ -55,7 +56,7 @@ def oriented(product: Product) -> tuple[Factor, Factor, Stored] | None:
 
 
 def rank_update(device: Device, product: Product) -> tuple[str, Stored, Stored] | None:
-    """The name of the routine that computes a bare product's lower triangle from one matrix, that matrix, and out."""
+    """Returns "syrk" or "herk" with its matrix and its result, if one of them computes this bare product."""
     found = oriented(product) if product.is_rank_update else None
     if found is None:
         return None
@@ -67,7 +68,7 @@ def rank_update(device: Device, product: Product) -> tuple[str, Stored, Stored] 
 
 
 def symmetric_product(device: Device, product: Product) -> tuple[str, Stored, Stored, Stored] | None:
-    """The name of the routine for a bare product with a symmetric or Hermitian factor, that factor, the other, and out.
+    """Returns "symm" or "hemm" with its square factor, its other one and its result, if one computes this product.
 
     The square factor is on the left if out is not transposed.
     """

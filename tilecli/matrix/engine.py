@@ -5,7 +5,7 @@ from functools import cached_property
 
 from tilecli.backend.protocol import Device
 from tilecli.matrix import elements, routes, sweeps
-from tilecli.matrix.problems import Cholesky, Inverse, Product, Solve, diagonal_of
+from tilecli.matrix.problems import LONGEST, Cholesky, Inverse, Product, Solve, diagonal_of
 from tilecli.views import View
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
@@ -19,13 +19,13 @@ class StatusFlag:
         self._flag: View | None = None
 
     def arm(self) -> View:
-        """The flag, for a kernel that is about to start."""
+        """Returns the flag, for a kernel that is about to start."""
         if self._flag is None:
             self._flag = self._lowered()
         return self._flag
 
     def is_set(self) -> bool:
-        """Whether it was set since the last call. This waits for the device only if it was armed."""
+        """Tells whether it was set since the last call. This waits for the device only if it was armed."""
         flag, self._flag = self._flag, None
         return flag is not None and self._is_raised(flag)
 
@@ -52,6 +52,8 @@ class Engine:
     # Likewise for a Cholesky factor and for an inverse. Diagonal blocks are these orders times a power of two.
     cholesky_leaf = 16
     inverse_leaf = 16
+    # The most columns that a factorization takes off at once. Fewer make its solves shorter, and its updates thinner.
+    cholesky_panel = LONGEST
     # Up to this order, X' X for a triangle X is one rank update that multiplies X's zeros too, or skips them itself.
     gram_leaf = 128
     careful = False
@@ -80,7 +82,7 @@ class Engine:
         self.notes.append(routes.Note(route, problem.multiplications, redone, counters))
 
     def side_by_side(self, extents: tuple[int, int, int]) -> AbstractContextManager[None]:
-        """A block in which several threads, each with an engine, work on matrices of these extents."""
+        """Opens a block in which several threads, each with an engine, work on matrices of these extents."""
         return nullcontext()
 
     def take_product(self, product: Product) -> bool:
@@ -88,7 +90,7 @@ class Engine:
         return False
 
     def take_solve(self, problem: Solve) -> bool:
-        """Likewise; x has the working type. Whoever solves must leave a NaN or set `alarm` at a zero pivot."""
+        """Solves and returns True, or leaves it. x has the working type. A zero pivot must give NaN or set `alarm`."""
         return False
 
     def take_cholesky(self, problem: Cholesky) -> bool:
@@ -100,30 +102,30 @@ class Engine:
         return False
 
     def take_inverse(self, problem: Inverse) -> bool:
-        """Likewise for a triangle's inverse. out has the working type, and a zero pivot must set `alarm`."""
+        """Inverts and returns True, or leaves it. out has the working type, and a zero pivot must set `alarm`."""
         return False
 
     def factor_type(self, product: Product) -> DType | None:
-        """The type to which both factors are converted, once, before the recursion; None to leave them."""
+        """Returns the type to which both factors are converted before the recursion, or None to leave them."""
         return None
 
     def gemm(self, product: Product) -> None:
-        """A bare product of general factors. If `upper` is "unused", it may skip that triangle."""
+        """Computes a bare product of general factors. If `upper` is "unused", it may skip that triangle."""
         sweeps.multiply(self.device, product)
 
     def multiply_leaf(self, product: Product) -> None:
-        """A bare product with a triangular `a` of at most `leaf` rows."""
+        """Computes a bare product with a triangular `a` of at most `leaf` rows."""
         sweeps.multiply(self.device, product)
 
     def solve_leaf(self, problem: Solve) -> None:
-        """A solve of at most `leaf` rows, in place and with alpha 1."""
+        """Solves a system of at most `leaf` rows, in place and with alpha 1."""
         if problem.a.diagonal == "non-unit":  # dividing by zero may leave only infinities
             elements.detect(self.device, elements.is_zero, [diagonal_of(problem.a.view)], self.alarm.arm())
         sweeps.solve(self.device, problem)
         self.unchecked = True
 
     def went_wrong(self, result: View) -> bool:
-        """Whether the work just started, which fills `result`, has to be done again with care."""
+        """Tells whether the work just started, which fills `result`, has to be done again with care."""
         if self.unchecked:
             self.unchecked = False
             elements.detect(self.device, elements.has_nan, [result], self.alarm.arm())

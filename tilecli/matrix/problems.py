@@ -13,6 +13,7 @@ LONGEST = 1 << 30
 
 
 def reversed_along(view: View, *axes: int) -> View:
+    """Returns the same elements, numbered backwards along these axes."""
     strides, shift = list(view.strides), 0
     for axis in axes:
         shift += (view.shape[axis] - 1) * strides[axis]
@@ -21,22 +22,23 @@ def reversed_along(view: View, *axes: int) -> View:
 
 
 def diagonal_of(view: View) -> View:
+    """Returns the diagonal of each matrix."""
     return view.laid_out(view.shape[:-1], (*view.strides[:-2], view.strides[-2] + view.strides[-1]))
 
 
 def is_same(a: View | None, b: View) -> bool:
-    """Whether they are the same elements in the same places."""
+    """Tells whether two views are the same elements in the same places."""
     return a is not None and a.memory is b.memory and (a.offset, a.shape, a.strides) == (b.offset, b.shape, b.strides)
 
 
 def runs_by_rows(view: View) -> bool:
-    """Whether neighbours in memory share a row."""
+    """Tells whether a matrix is row-major, so that neighbours in memory share a row."""
     rows, columns = view.shape[-2:]
     return columns > 1 and (rows == 1 or abs(view.strides[-1]) <= abs(view.strides[-2]))
 
 
 class Factor(NamedTuple):
-    """The matrix that a view stands for. Unless it is general, only the triangle that `lower` names may be read."""
+    """A factor says what matrix a view stands for. Unless it is general, only one triangle of the view may be read."""
 
     view: View
     conjugated: bool = False
@@ -56,7 +58,7 @@ class Factor(NamedTuple):
         return Factor(view, self.conjugated, self.form, self.lower, self.diagonal)
 
     def block(self, rows: slice, columns: slice) -> "Factor":
-        """A block on the diagonal or clear of it; not one in a triangular matrix's empty half."""
+        """Returns a block, which must lie on the diagonal or clear of it, and not in a triangle's empty half."""
         if self.form == "general" or rows == columns:
             return self.over(self.view[rows, columns])
         if (rows.start > columns.start) == self.lower:
@@ -86,25 +88,25 @@ class Product(NamedTuple):
 
     @property
     def extents(self) -> tuple[int, int, int]:
-        """Rows, columns, and the depth of each sum."""
+        """The extents are M, N and K: the result's rows and columns, and the length of each sum."""
         return self.out.shape[-2], self.out.shape[-1], self.a.view.shape[-1]
 
     @property
     def multiplications(self) -> float:
-        """The products of elements that it needs; a triangle has half a square's."""
+        """This counts the useful multiplications, of which a triangle has half as many as a square."""
         halved = self.a.form == "triangular" or self.upper != "product"
         return self.out.size * self.extents[2] / (1 + halved)
 
     @property
     def is_bare(self) -> bool:
-        """Whether it only sets or adds to an `out` of the working type, as BLAS does."""
+        """A bare product has no epilogue: it only sets or adds to an `out` of the working type, as BLAS does."""
         adds = self.beta == 0 or (self.beta == 1 and is_same(self.c, self.out))
         finishes = self.upper in ("kept", "mirrored") or self.hermitian or self.saturate
         return adds and not finishes and self.out.dtype == self.working and not self.out.swapped
 
     @property
     def is_rank_update(self) -> bool:
-        """Whether both factors are read from one matrix, as in syrk and herk."""
+        """A rank update reads both factors from one matrix, as syrk and herk do."""
         return self.upper != "product" and is_same(self.a.view, self.b.view.transposed)
 
     @property
@@ -115,7 +117,7 @@ class Product(NamedTuple):
         return type(self)(self.a.over(a), self.b.over(b), out, self.working, self.alpha, self.beta, c, *self[7:])
 
     def part(self, rows: slice, columns: slice, depth: slice) -> "Product":
-        """A block of the result, from a stretch of each sum. A triangle has no block above the diagonal."""
+        """Returns the product for a block of the result and a slice of K. A triangle has no block above it."""
         on_diagonal = rows == columns
         return self._replace(
             a=self.a.block(rows, depth),
@@ -127,20 +129,20 @@ class Product(NamedTuple):
         )
 
     def bare(self, out: View, *, adding: bool = False) -> "Product":
-        """alpha a b alone, set or added to a matrix of the working type."""
+        """Returns alpha a b without its epilogue, set or added to a matrix of the working type."""
         upper: Literal["product", "unused"] = "product" if self.upper == "product" else "unused"
         return Product(self.a, self.b, out, self.working, self.alpha, int(adding), out if adding else None, upper)
 
     @property
     def transposed(self) -> "Product | None":
-        """The same work as out' = alpha b' a' + beta c', which only a general product can be."""
+        """This is the same work as out' = alpha b' a' + beta c', which only a general product can be."""
         if self.a.form != "general" or self.upper != "product":
             return None
         c = None if self.c is None else self.c.transposed
         return self._replace(a=self.b.transposed, b=self.a.transposed, out=self.out.transposed, c=c)
 
     def opposite(self) -> "Product":
-        """With alpha a b transposed, and conjugated if `hermitian`: the other term of syr2k and her2k."""
+        """Returns the other term of syr2k and her2k: alpha a b transposed, and conjugated if `hermitian`."""
         a, b = self.b.transposed, self.a.transposed
         if self.hermitian:
             return self._replace(a=a.conjugate, b=b.conjugate, alpha=self.alpha.conjugate())
@@ -181,7 +183,7 @@ class Solve(NamedTuple):
         return type(self)(self.a.over(a), b, x, self.working, self.alpha, self.saturate)
 
     def as_lower(self) -> "Solve":
-        """As `Product.as_lower`."""
+        """Returns the same solve with a lower triangle, as `Product.as_lower` does."""
         if self.a.lower:
             return self
         a = self.a._replace(view=reversed_along(self.a.view, -2, -1), lower=True)

@@ -11,7 +11,7 @@ from tilecli_kernels.geometry import Geometry
 
 
 class ZeroPivotError(Exception):
-    """Somewhere; only the caller knows the index in the user's array."""
+    """A triangle has a zero on its diagonal. Only the caller can find its index in the user's array."""
 
 
 def guarded(engine: Engine, work: Callable[[], None], result: View, pivots: Factor | None = None) -> None:
@@ -32,7 +32,7 @@ def guarded(engine: Engine, work: Callable[[], None], result: View, pivots: Fact
 
 
 def record_routes(engine: Engine, result: View, *, abandoned: bool = False) -> None:
-    """An engine that names no routes has only one, so any weight gives it the whole share."""
+    """Moves the engine's notes to the job's record. An engine that names no routes has only one."""
     notes = engine.notes or [routes.Note(engine.route, result.size)]
     routes.record(engine.device, [routes.Note(*note[:2], 1.0) for note in notes] if abandoned else notes)
     engine.notes.clear()
@@ -50,7 +50,7 @@ def sum_terms(engine: Engine, product: Product, terms: Iterable[Product]) -> Non
 
 
 def multiply(engine: Engine, product: Product, paired: bool = False) -> None:
-    """`paired` adds the opposite term."""
+    """Computes a product with any batch axes. `paired` adds the opposite term."""
 
     def work() -> None:
         for each in _flattened(product):
@@ -65,6 +65,8 @@ def multiply(engine: Engine, product: Product, paired: bool = False) -> None:
 
 
 def solve(engine: Engine, problem: Solve) -> None:
+    """Solves with any batch axes, or raises `ZeroPivotError`."""
+
     def work() -> None:
         for each in _flattened(problem):
             blocks.solve(engine, each)
@@ -77,7 +79,7 @@ def _flattened(problem: Problem) -> Iterator[Problem]:
 
 
 def with_one_batch_axis(problem: AnyProblem) -> Iterator[AnyProblem]:
-    """The same work with one batch axis: the longest that the strides allow, with a loop over the rest."""
+    """Yields the same work with one batch axis, the longest that the strides allow, by looping over the rest."""
     views = problem.views
     if len(views[0].shape) == 3:
         yield problem

@@ -15,7 +15,7 @@ Redone = float | Callable[[bytes], float]
 
 
 class Note(NamedTuple):
-    """So many multiplications went by one route. `counters` are bytes at the start of a buffer on the device."""
+    """A note says that so many multiplications went by one route. `counters` start a buffer on the device."""
 
     route: str
     multiplications: float

@@ -21,19 +21,19 @@ _WIDE_THREADS = 128
 
 
 def matrix_arguments(view: View) -> bytes:
-    """The kernels' `Matrix`, for a general one."""
+    """Packs a general matrix as the kernels' `Matrix`."""
     return MATRIX.pack(view.offset, *view.strides, *view.shape[1:], EVERYWHERE, 0, 0)
 
 
 def factor_arguments(factor: Factor) -> bytes:
-    """The kernels' `Matrix`, for a general or lower triangular factor."""
+    """Packs a general or lower triangular factor as the kernels' `Matrix`."""
     view = factor.view
     reach = EVERYWHERE if factor.form == "general" else 0 if factor.diagonal == "non-unit" else -1
     return MATRIX.pack(view.offset, *view.strides, *view.shape[1:], reach, factor.diagonal == "unit", factor.conjugated)
 
 
 def epilogue_arguments(product: Product) -> bytes:
-    """The kernels' `Epilogue`."""
+    """Packs the kernels' `Epilogue`."""
     upper = product.upper if product.upper != "kept" else "zeros" if product.c is None else "addend"
     alpha, beta = product.alpha, product.beta
     scalars = alpha.real, alpha.imag, beta.real, beta.imag
@@ -41,19 +41,19 @@ def epilogue_arguments(product: Product) -> bytes:
 
 
 def product_arguments(product: Product) -> bytes:
-    """The `Matrix` of a, b, c and out, then the `Epilogue`."""
+    """Packs the `Matrix` of a, b, c and out, then the `Epilogue`."""
     results = matrix_arguments(product.c or product.out) + matrix_arguments(product.out)
     return factor_arguments(product.a) + factor_arguments(product.b) + results + epilogue_arguments(product)
 
 
 def _pivot_arguments(a: Factor) -> bytes:
-    """Likewise for a solve, where rows past the end get a pivot of 1 too."""
+    """Packs the triangle of a solve, whose rows past the end get a pivot of 1 too."""
     reach = 0 if a.diagonal == "non-unit" else -1
     return MATRIX.pack(a.view.offset, *a.view.strides, *a.view.shape[1:], reach, 1, a.conjugated)
 
 
 def solve_arguments(working: DType, alpha: complex, chains: int) -> bytes:
-    """What follows the matrices in a solve's arguments."""
+    """Packs what follows the matrices in a solve's arguments."""
     return EPILOGUE[working.is_wide].pack(0, 0, 0, alpha.real, alpha.imag, 0, 0) + struct.pack("q", chains)
 
 
@@ -66,12 +66,12 @@ class TiledEngine(Engine):
     gram_leaf = 1024
 
     def is_small(self, problem: Product | Solve) -> bool:
-        """Whether a thread to each column beats a tile. The column must fit in its registers."""
+        """Tells whether a thread to each column beats a tile. The column must fit in its registers."""
         rows, _, depth = problem.extents
         return max(rows, depth) * problem.working.size <= tiles.COLUMN_BYTES
 
     def teams(self, problem: Product | Solve) -> tiles.Teams | None:
-        """Those that give a thread to each column, if they suit. Longer columns suit only if many share one a."""
+        """Returns the teams that give each column a thread, if they suit: long columns do only if many share one a."""
         (rows, columns, depth), working, (a, _, out, *_) = problem.extents, problem.working, problem.views
         order, batch, target = rounded_up(max(rows, depth), 4), out.shape[0], self.device.target
         short = order <= min(_LONGEST_COLUMN, _LONGEST_COLUMN_BYTES // working.size)
@@ -151,7 +151,7 @@ class TiledEngine(Engine):
         return tiles.choose_tile(working, rows, columns, self.device.target.max_threads, few)
 
     def multiply_tiles(self, product: Product) -> None:
-        """Any product whose `a` is general or triangular, in one launch."""
+        """Computes any product whose `a` is general or triangular, in one launch."""
         product = product.as_lower()
         a, b, out, c = product.a, product.b, product.out, product.c or product.out
         batch, rows, columns = out.shape
@@ -167,7 +167,7 @@ class TiledEngine(Engine):
         )
 
     def solve_tiles(self, problem: Solve, *, chained: bool = False) -> None:
-        """A solve of any order in one launch.
+        """Solves a system of any order in one launch.
 
         `chained`, each block of rows has a group of its own, which suits few columns. It needs a device whose groups
         see each other's writes while they run, as NVIDIA's do.

@@ -34,7 +34,8 @@ Beta = Annotated[complex | None, Takes(SCALAR, "The factor of C; 1 if C is given
 def _require_axes(x: Node, name: str, least: int) -> None:
     if len(x.shape) < least:
         given = f"has shape {x.shape}" if x.shape else "is a single number"
-        hint = "rows and columns are the last two axes" if x.shape else "give an array; --alpha takes a factor"
+        for_number = "give an array; the BLAS routines take a factor as --alpha"
+        hint = "rows and columns are the last two axes" if x.shape else for_number
         raise InputError(f"{name} {given}, and must be a matrix{' or a vector' * (least == 1)}", hint)
 
 

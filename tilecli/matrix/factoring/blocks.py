@@ -29,13 +29,18 @@ def cholesky(engine: Engine, problem: Cholesky) -> None:
         return None
     if a.shape[-1] <= engine.cholesky_leaf:
         return unblocked.cholesky(engine, problem)
-    head, tail = blocks.halves(a.shape[-1], engine.cholesky_leaf)
+    head, tail = _panel_and_rest(engine, a.shape[-1])
     l11, l21, l22 = out[head, head], out[tail, head], out[tail, tail]
     cholesky(engine, problem.over(a[head, head], l11))
     blocks.solve(engine, panel_solve(l11, a[tail, head], l21))
     blocks.multiply(engine, trailing_update(l21, a[tail, tail], l22))
     cholesky(engine, problem.over(l22, l22))
     return elements.clear(engine.device, out[head, tail])
+
+
+def _panel_and_rest(engine: Engine, order: int) -> tuple[slice, slice]:
+    width = min(blocks.halves(order, engine.cholesky_leaf)[0].stop, max(engine.cholesky_panel, engine.cholesky_leaf))
+    return slice(0, width), slice(width, order)
 
 
 def panel_solve(l11: View, a21: View, l21: View) -> Solve:
