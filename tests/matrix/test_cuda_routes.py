@@ -1,6 +1,7 @@
 """Which route each problem takes on each kind of NVIDIA GPU, and that its kernels compile. The GPU is a stand-in."""
 
 import contextlib
+import math
 import threading
 from dataclasses import replace
 from types import SimpleNamespace
@@ -56,6 +57,9 @@ def run(nvrtc, monkeypatch, routes):
 
             return start
 
+        def built(self, source, *_):
+            taken.built.add(source)
+
         def read_flags(self, flags):
             return CONTROL.pack(1, *self.demand) if self.demand else bytes(flags.nbytes)
 
@@ -64,6 +68,7 @@ def run(nvrtc, monkeypatch, routes):
 
         wait = upload
 
+    monkeypatch.setattr(engine, "REHEARSED_FROM", math.inf)
     monkeypatch.setattr(status, "_thread", threading.local())
     monkeypatch.setattr(status, "PinnedFlag", lambda _: SimpleNamespace(address=0, byte=bytearray(1)))
     cublas = SimpleNamespace(**dict.fromkeys(["gemm", "rank_update", "symmetric_product"], lambda *_: None))
@@ -71,7 +76,7 @@ def run(nvrtc, monkeypatch, routes):
     monkeypatch.setattr(tma_pipeline, "encode_tensor_map", lambda *_: bytes(128))
 
     def taken(gpu, routine, name, *shapes, **traits):
-        device, dtype, taken.launched = StandIn(**gpu, **traits), dtypes.BY_NAME[name], {}
+        device, dtype, taken.launched, taken.built = StandIn(**gpu, **traits), dtypes.BY_NAME[name], {}, set()
         operands = [graph.array(index, dtype, shape) for index, shape in enumerate(shapes)]
         node = commands.find(routine).function(
             *operands, **({} if routine in ("gemm", "inverse") else {"uplo": "lower"})
@@ -133,6 +138,19 @@ def test_a_persistent_kernel_starts_only_the_clusters_that_fit_at_once(run):
     for name in ("bf16", "f32", "f64"):
         run(H100, "gemm", name, N, N, clusters=0)
         assert not any("#define CLUSTER 2" in source.text for source in run.launched)
+
+
+def test_a_large_routine_s_kernels_are_built_ahead_of_their_launches(run, monkeypatch):
+    from tilecli_cuda.device import CudaDevice
+    from tilecli_cuda.matrix import engine
+
+    monkeypatch.setattr(engine, "REHEARSED_FROM", 0)
+    monkeypatch.setattr(threading.Thread, "start", threading.Thread.run)
+    for name in ("allocate", "upload", "wait"):  # the rehearsal does these on the real GPU
+        monkeypatch.setattr(CudaDevice, name, lambda self, *given, name=name: getattr(self._device, name)(*given))
+    run(H100, "trsm", "f32", N, N)
+    assert run.built == set(run.launched)
+    assert len(run.built) > 3
 
 
 def demand(*shares):

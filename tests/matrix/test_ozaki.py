@@ -52,7 +52,7 @@ def moduli(engine, routes, monkeypatch):
 
     def enough(work, fast_f64, demand):
         count, terms = next(each for each in zip(ozaki.COUNTS, demand, strict=True) if each[1] == demand[-1])
-        return costs.Choice(count, min(terms * ozaki.BLOCK**2 / work.multiplications, 1))
+        return costs.Choice(count, terms > 0)
 
     def used():
         taken = {int(route.split()[1]): redone for route, redone in routes().items() if route.startswith("Ozaki")}

@@ -90,23 +90,27 @@ def repays_estimate(work: Work, fast_f64: bool) -> bool:
 
 
 class Choice(NamedTuple):
-    """A count of moduli, and the share of the work that needs more."""
+    """A count of moduli, and whether some blocks need more."""
 
     moduli: int
-    left_to_f64: float
+    leaves_blocks: bool
 
 
 def best_moduli(work: Work, fast_f64: bool, demand: Sequence[int]) -> Choice | None:
     """The quickest choice, or None if f64 alone is quicker. `demand` is that of ozaki.cu's `Control`."""
 
-    def time(choice: Choice) -> float:
+    def time(count: int) -> float:
+        share = share_left_to_f64(work, count, demand)
         # Even one block takes a multiprocessor its whole sum, and many go in smaller tiles than f64 would choose.
-        redoing = max(work.depth / 40, 1.15 * choice.left_to_f64 * work.in_f64(fast_f64)) if choice.left_to_f64 else 0
-        return work.by_moduli(choice.moduli) + redoing
+        redoing = max(work.depth / 40, 1.15 * share * work.in_f64(fast_f64)) if share else 0
+        return work.by_moduli(count) + redoing
 
-    shares = (min(terms * ozaki.BLOCK**2 / work.multiplications, 1.0) for terms in demand)
-    best = min(map(Choice, ozaki.COUNTS, shares), key=time)
-    return best if time(best) < work.in_f64(fast_f64) else None
+    best = min(ozaki.COUNTS, key=time)
+    return Choice(best, share_left_to_f64(work, best, demand) > 0) if time(best) < work.in_f64(fast_f64) else None
+
+
+def share_left_to_f64(work: Work, count: int, demand: Sequence[int]) -> float:
+    return min(demand[count - ozaki.COUNTS[0]] * ozaki.BLOCK**2 / work.multiplications, 1.0)
 
 
 def suits_cublas(product: Product) -> bool:

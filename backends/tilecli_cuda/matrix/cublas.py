@@ -14,6 +14,7 @@ from tilecli.matrix.late_binding import scalar
 from tilecli.system import clock
 from tilecli_cuda import libraries
 from tilecli_cuda.device import CudaDevice
+from tilecli_cuda.matrix.rehearsal import Rehearsal
 from tilecli_kernels import dtypes
 
 _DATA_TYPES = {dtypes.F32: 0, dtypes.F64: 1, dtypes.F16: 2, dtypes.C64: 4, dtypes.C128: 5, dtypes.BF16: 14}
@@ -94,7 +95,19 @@ class Cublas:
         )
 
 
-@cache
+class _Rehearsed(Cublas):
+    def __init__(self) -> None:
+        pass
+
+    def call(self, name: str, *arguments: object) -> None:
+        pass
+
+
 def cublas_of(device: CudaDevice) -> Cublas:
+    return _Rehearsed() if isinstance(device, Rehearsal) else _started(device)
+
+
+@cache
+def _started(device: CudaDevice) -> Cublas:
     with clock.stage("startup"):
         return Cublas(device)

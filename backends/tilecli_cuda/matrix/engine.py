@@ -1,8 +1,13 @@
 """Chooses the route for each matrix problem on an NVIDIA GPU. The thresholds were measured on an H100 and an H200."""
 
+from collections.abc import Callable, Hashable
 from functools import cache
+from typing import TypeVar
 
+from tilecli.backend import tape
 from tilecli.matrix import blocks, column_major, elements
+from tilecli.matrix.engine import Engine
+from tilecli.matrix.factoring import blocks as factoring_blocks
 from tilecli.matrix.problems import ALL, Cholesky, Factor, Inverse, Product, Solve
 from tilecli.matrix.tiled import TiledEngine
 from tilecli.views import View
@@ -11,6 +16,7 @@ from tilecli_cuda.matrix import factoring, gemm_f16, gemm_f64, ozaki, split_f32
 from tilecli_cuda.matrix.costs import LEAST_RANK_UPDATE, repays_residues, repays_split, suits_cublas
 from tilecli_cuda.matrix.cublas import cublas_of
 from tilecli_cuda.matrix.layouts import groups_of
+from tilecli_cuda.matrix.rehearsal import Rehearsal
 from tilecli_cuda.matrix.status import PinnedStatus
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
@@ -28,6 +34,12 @@ SOLVED_WHOLE = {dtypes.F32: 1024, dtypes.C64: 1024, dtypes.F64: 4608, dtypes.C12
 
 # The order up to which one launch factors or inverts a matrix faster than a recursion over faster products does.
 FACTORED_WHOLE = {dtypes.F32: 6144, dtypes.C64: 4608, dtypes.F64: 9216, dtypes.C128: 4608}
+
+# A problem of fewer multiplications takes only a kernel or two.
+REHEARSED_FROM = 1 << 32
+
+AnyProblem = TypeVar("AnyProblem", Product, Solve, Cholesky, Inverse)
+_rehearsed: set[Hashable] = set()
 
 
 @cache
@@ -141,8 +153,21 @@ class HopperEngine(CublasEngine):
     _gave_way = False
     # Whether the routine is a recursion with many products, between which the device should not wait for the host.
     _recurses = False
+    _has_begun = False
     # Large products skip tiles of zeros.
     gram_leaf = 4608
+
+    def _rehearse(self, run: Callable[[Engine, AnyProblem], None], problem: AnyProblem) -> None:
+        """The first large problem of its kind in a process would otherwise wait for each of its kernels in turn."""
+        first, self._has_begun = not self._has_begun, True
+        if not first or isinstance(self.device, Rehearsal) or problem.multiplications < REHEARSED_FROM:
+            return
+        if (kind := (self.device, run, *(view.dtype for view in problem.views))) not in _rehearsed:
+            _rehearsed.add(kind)
+            tape.spoil()
+            understudy = HopperEngine(Rehearsal(self.device))
+            understudy.at_home = self.at_home
+            run(understudy, problem)
 
     def _suits_residues(self, product: Product, extra: float = 0) -> bool:
         """They need more room than `--memory` allows for, and work on files would not repay compiling them."""
@@ -159,6 +184,7 @@ class HopperEngine(CublasEngine):
                 blocks.multiply(self, single)
 
     def take_product(self, product: Product) -> bool:
+        self._rehearse(blocks.multiply, product)
         (rows, columns, depth), form, device = product.extents, product.a.form, self.device
         if self._suits_residues(product):
             if form in ("symmetric", "hermitian"):
@@ -201,6 +227,7 @@ class HopperEngine(CublasEngine):
 
     def take_solve(self, problem: Solve) -> bool:
         batch, order, columns = problem.x.shape
+        self._rehearse(blocks.solve, problem)
         self._recurses = True
         if self.is_small(problem) or not self.device.has_fast_f64:
             return super().take_solve(problem)
@@ -218,6 +245,7 @@ class HopperEngine(CublasEngine):
         return self.device.has_fast_f64 and order <= FACTORED_WHOLE[problem.working] and brief
 
     def take_cholesky(self, problem: Cholesky) -> bool:
+        self._rehearse(factoring_blocks.cholesky, problem)
         if not (factoring.fits_a_warp(problem) or self._factors_whole(problem)):
             return super().take_cholesky(problem)
         self.note("a lane to each row" if factoring.fits_a_warp(problem) else "f64 tensor cores", problem)
@@ -225,6 +253,7 @@ class HopperEngine(CublasEngine):
         return True
 
     def take_inverse(self, problem: Inverse) -> bool:
+        self._rehearse(factoring_blocks.invert, problem)
         if problem.out.shape[-1] <= 16 or not self._factors_whole(problem):
             return super().take_inverse(problem)
         self.note("f64 tensor cores", problem)

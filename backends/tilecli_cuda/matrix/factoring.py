@@ -39,7 +39,8 @@ def cholesky(engine: TiledEngine, problem: Cholesky) -> None:
 
 def invert(engine: TiledEngine, problem: Inverse) -> None:
     """Solves for the identity, which makes each column backward stable."""
-    a, out, working = problem
+    problem = problem.as_right()
+    a, out, working = problem.a, problem.out, problem.working
     batch, order, _ = out.shape
     size = (32, 32) if order <= 32 else (64, 64) if batch > 4 else (128, 64)
     gemm_f64.solve(engine, Solve(a, out, out, working), gemm_f64.fitted(size, working, order), inverting=True)

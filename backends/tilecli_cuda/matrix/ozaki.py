@@ -45,11 +45,16 @@ def multiply(device: CudaDevice, engine: TiledEngine, product: Product) -> bool:
     except DeviceMemoryError:
         return False
     multiplication.join(sums, choice.moduli)
-    if choice.left_to_f64:
+    if choice.leaves_blocks:
         tile = gemm_f64.fitted((BLOCK, BLOCK), product.working, product.extents[2])
         gemm_f64.multiply(engine, product, tile, multiplication.blocks(choice.moduli))
-    engine.note(f"Ozaki, {choice.moduli} moduli", product, choice.left_to_f64)
+    redone = partial(_share_redone, costs.Work.of(product), choice.moduli)
+    engine.note(f"Ozaki, {choice.moduli} moduli", product, redone, multiplication.control)
     return True
+
+
+def _share_redone(work: costs.Work, count: int, control: bytes) -> float:
+    return costs.share_left_to_f64(work, count, CONTROL.unpack(control)[1:])
 
 
 class _Multiplication:
@@ -62,6 +67,7 @@ class _Multiplication:
         self._needs = workspace.reserve(4 * self._rows * self._columns // BLOCK**2)
         a_bands, b_bands = workspace.reserve_bands(self._rows), workspace.reserve_bands(self._columns)
         self._workspace = workspace.zeros(device)
+        self.control = self._workspace.laid_out((CONTROL.size,), (1,))
         self._a = self._measure(a, self._rows, a_bands)
         self._b = self._a._replace(factor=b) if product.is_rank_update else self._measure(b, self._columns, b_bands)
 

@@ -8,14 +8,15 @@
 
 typedef struct { Matrix a, out; i64 batch; f64 jitter; } Arguments;
 
-// The negated tile of a, which is continued past its order by the identity.
-DEVICE void start_sums(Sums& sums, const u8* a_base, const Matrix& a, Real jitter, int top, int left) {
+// The negated tile of a, which is continued past its order by the identity. Its `diagonal` is kept apart, as a pivot
+// would absorb small terms that were taken from it one by one.
+DEVICE void start_sums(Sums& sums, Real* diagonal, const u8* a_base, const Matrix& a, Real jitter, int top, int left) {
     UNROLL for (int i = 0; i < TALL; i++) UNROLL for (int j = 0; j < WIDE; j++) UNROLL for (int n = 0; n < 4; n++) {
         const int column = top + FRAGMENT_TOP(i) + LANE_ROW + n / 2 * 8;
         const int row = left + FRAGMENT_LEFT(j) + LANE_COLUMN + n % 2;
         Number value = real_number(0);
         if (row < a.rows && column <= row) value = conjugated(get(PORT_A, a_base, place(a, row, column)), a.conjugated);
-        if (row == column) value = real_number(row < a.rows ? real_part(value) + jitter : 1);
+        if (row == column) diagonal[row - left] = row < a.rows ? real_part(value) + jitter : 1, value = real_number(0);
         UNROLL for (int part = 0; part < PARTS; part++) sums[i][j][part][n] = -part_of(value, part);
     }
 }
@@ -38,6 +39,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_GROUPS)
 void potrf_f64(const u8* a_base, u8* out_base, u8* status, u32* counters, const __grid_constant__ Arguments p) {
     static_assert(ROWS == COLUMNS && THREADS == 2 * ROWS, "each warp takes 16 lines of a square tile's panel");
     __shared__ __align__(16) Number reciprocals[DEPTH];
+    __shared__ Real diagonal[ROWS];
     __shared__ u32 ticket;
     const int order = p.out.rows, tiles = (order + ROWS - 1) / ROWS;
     if (THREAD == 0) ticket = tiles > 1 ? atomicAdd(counters, 1) : GROUP;
@@ -50,7 +52,7 @@ void potrf_f64(const u8* a_base, u8* out_base, u8* status, u32* counters, const 
     u32 *const of_diagonal = counters + 1 + index * tiles + top / ROWS, *const of_own = of_diagonal + (left - top) / ROWS;
 
     Sums sums;
-    start_sums(sums, a_base, in_batch(p.a, index), p.jitter, top, left);
+    start_sums(sums, diagonal, a_base, in_batch(p.a, index), p.jitter, top, left);
     int known_of_diagonal = 0, known_of_own = 0;
     const auto await_column = [&](int column) {
         if (column >= top) return;
@@ -76,7 +78,9 @@ void potrf_f64(const u8* a_base, u8* out_base, u8* status, u32* counters, const 
     ROLLED for (int k = top; k < min(top + ROWS, order); k += DEPTH) {
         Stage& stage = stage_of(k);
         const int first = k - top;
-        stage_rows(sums, stage, first, [](Number sum, int, int) { return plus(real_number(0), negated(sum)); });
+        stage_rows(sums, stage, first, [&](Number sum, int line, int term) {
+            return plus(real_number(left + line == k + term ? diagonal[line] : 0), negated(sum));
+        });
         if (left > top) await_progress(of_diagonal, known_of_diagonal, k);
         __syncthreads();
         if (left > top) {
