@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from measure import heading, installed, process, python, report, run_sections
 from safetensors.numpy import save_file
+
+from measure import heading, installed, process, python, report, run_sections
 
 # Each script keeps one shard in memory at a time, as a careful user's would.
 PEER = """

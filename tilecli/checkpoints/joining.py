@@ -1,13 +1,19 @@
 """Lays many members end to end as one vector, so that elementwise work on them is one pass and not one each."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
+from math import prod
 
+from tilecli.checkpoints.reading import Member
 from tilecli.files import FileStorage
+from tilecli.files.layout import Layout
 from tilecli.files.readahead import ReadAhead
 from tilecli.files.sources import DiskFile
 from tilecli.views import Storage, View
+
+# A stack fits in a core's cache. A member that fills a good part of one repays a launch of its own.
+_STACK_ELEMENTS, _LARGEST_STACKED, _MOST_STACKED = 1 << 18, 1 << 16, 1024
 
 
 def merged(views: Iterable[View]) -> list[View]:
@@ -61,3 +67,18 @@ class _Joined(Storage):
     def write(self, view: View, data: memoryview) -> None:
         for part, window in self._pieces(view, data):
             part.memory.write(part, window)
+
+
+def stacks(names: Iterable[str], members_of: Callable[[str], Sequence[Member | None]]) -> Iterator[list[str]]:
+    """Groups the names of small members whose types and shapes are alike. Any other name is a group by itself."""
+    waiting: dict[tuple[Layout, ...], list[str]] = {}
+    for name in names:
+        members = members_of(name)
+        layouts = tuple([each.layout for each in members if each and each.dtype and each.is_dense])
+        if len(layouts) < len(members) or not 1 < (size := prod(layouts[0].shape)) <= _LARGEST_STACKED:
+            yield [name]
+            continue
+        (stack := waiting.setdefault(layouts, [])).append(name)
+        if len(stack) >= min(_MOST_STACKED, _STACK_ELEMENTS // size):
+            yield waiting.pop(layouts)
+    yield from waiting.values()

@@ -1,13 +1,22 @@
 """Reads a checkpoint's headers into a table of its members. The table holds no descriptor and no data."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import TYPE_CHECKING, Literal, NamedTuple, cast
 
 from tilecli.errors import InputError
-from tilecli.files import CheckpointError, FileStorage, archives, foreign, formats, models, safetensors
+from tilecli.files import (
+    CheckpointError,
+    FileStorage,
+    archives,
+    foreign,
+    formats,
+    models,
+    safetensors,
+    verify_unchanged,
+)
 from tilecli.files.failures import placed
 from tilecli.files.inputs import open_source
 from tilecli.files.layout import DAMAGED, Layout
@@ -22,6 +31,8 @@ if TYPE_CHECKING:
     from tilecli.files import npz
 
 ArchiveFormat = Literal["npz", "safetensors"]
+# A smaller member gains nothing by reading ahead, and may be one of very many.
+_READ_AHEAD_FROM = 1 << 22
 _FINISH = "finish downloading or copying the model"
 
 
@@ -61,12 +72,19 @@ class Member(NamedTuple):
         return self.layout.shape
 
     @property
+    def is_dense(self) -> bool:
+        """Whether its elements are little-endian and in C order."""
+        return not (self.layout.swapped or (self.layout.fortran and len(self.layout.shape) > 1))
+
+    @property
     def place(self) -> str:
         return f"{self.shard.source.path if self.shard.source else self.shard.name}:{self.name}"
 
     def view(self) -> View:
         """Returns its elements, or raises `InputError` with the reason that they cannot be read."""
         source, directory, layout = self.shard.source, self.shard.directory, self.layout
+        if source and layout.dtype and not (directory or layout.packed_bits) and self.nbytes < _READ_AHEAD_FROM:
+            return View.dense(FileStorage(source, self.start), layout.dtype, layout.shape)
         with placed(self.place):
             if layout.refusal:
                 raise InputError(*layout.refusal)
@@ -126,6 +144,11 @@ class Checkpoint:
         for shard in self.shards:
             if shard.source:
                 shard.source.verify()
+
+
+def verify_checksums(views: Iterable[View]) -> None:
+    """Raises if a member of a .npz file among these is damaged. Whole shards are checked for changes at the end."""
+    verify_unchanged(view for view in views if type(view.memory) is not FileStorage)
 
 
 def as_checkpoint(operand: object) -> Checkpoint | None:

@@ -29,7 +29,6 @@ from tilecli.files.foreign_outputs import has_foreign_suffix
 from tilecli.files.inputs import open_source
 from tilecli.files.layout import Layout, NamedArray, listing
 from tilecli.files.outputs import OutputFile, index_to_replace
-from tilecli.files.sources import write_at
 from tilecli.files.spelling import INDEX_SUFFIX, split_output
 from tilecli.views import View
 from tilecli_kernels import dtypes
@@ -197,43 +196,49 @@ class _FolderResult(Result):
         self, fill: Filler, scheduler: Scheduler, inputs: Sequence[Checkpoint | View], inspect: Inspector | None = None
     ) -> None:
         def check() -> None:
-            _verify_unchanged(inputs)
             self._require_replaceable()
+            _verify_unchanged(inputs)
 
         nbytes = sum(layout.nbytes for layout in self._layouts.values()) + sum(self._sizes.values())
-        documents = self._documents()
+        total_size = sum(sum(layout.sizes) for layout in self._layouts.values())
+        original, _, config = self._rewrite
         with self._target.draft(nbytes, durable=self.replaces_any(inputs)) as draft:
             for shard, name in self._names.items():
                 with draft.new_file(name) as file:
                     views = self._layouts.pop(shard).lay_out(file)
                     scheduler.run(self._tasks(shard, shard.form, views, fill))
                     views.finish()
-            copied = (name for name in self._companions if name not in documents)
+            copied = (name for name in self._companions if name != CONFIG or config is None)
             scheduler.run(Task(self._sizes[name], partial(self._copy_file, name, draft)) for name in copied)
-            for name, document in documents.items():
-                with draft.new_file(name) as file:
-                    write_at(file.descriptor(), memoryview(f"{json.dumps(document, indent=2)}\n".encode()), 0)
+            if config is not None:
+                _write_json(draft, CONFIG, config)
+            if original.index_name:
+                _write_json(draft, original.index_name, self._index(original.index_name, total_size))
             if inspect:
                 inspect(draft.path)
             draft.deliver(check)
 
-    def _documents(self) -> dict[str, Config]:
-        """Returns the new config and index, by the names of their files."""
-        original, contents, config = self._rewrite
-        documents = {} if config is None else {CONFIG: config}
-        if original.index_name:
-            index = models.read_json(os.path.join(original.folder, original.index_name))
-            totals = index["metadata"] if isinstance(index.get("metadata"), dict) else {}
-            totals["total_size"] = sum(sum(layout.sizes) for layout in self._layouts.values())
-            shards = ((each.name, self._names[shard]) for shard in contents for each in contents[shard])
-            documents[original.index_name] = index | {"metadata": totals, "weight_map": dict(sorted(shards))}
-        return documents
+    def _index(self, index_name: str, total_size: int) -> Config:
+        """Returns the original's index, with the new members and their size."""
+        original, contents, _ = self._rewrite
+        index = models.read_json(os.path.join(original.folder, index_name))
+        index["weight_map"] = None  # it is large, and about to be made again
+        totals = index["metadata"] if isinstance(index.get("metadata"), dict) else {}
+        shards = {each.name: self._names[shard] for shard in contents for each in contents[shard]}
+        weight_map = {name: shards[name] for name in sorted(shards)}
+        return index | {"metadata": totals | {"total_size": total_size}, "weight_map": weight_map}
 
     def _copy_file(self, name: str, draft: FolderDraft, progress: Callable[[float], None]) -> None:
         source = open_source(os.path.join(self._rewrite.original.folder, name))
         with draft.new_file(name) as file:
             old, new = (View.dense(FileStorage(each), dtypes.U8, (source.size(),)) for each in (source, file))
             copy_vector(old, new, progress)
+
+
+def _write_json(draft: FolderDraft, name: str, document: Config) -> None:
+    with draft.new_file(name) as file, open(file.descriptor(), "w", encoding="ascii", closefd=False) as text:
+        json.dump(document, text, indent=2)
+        text.write("\n")
 
 
 def _file_name(shard: Shard, original: Checkpoint) -> str:

@@ -16,7 +16,7 @@ from tilecli.files.failures import absolute, disk_errors, require_file_name
 from tilecli.files.sources import ByteSource, require_space
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
-_PAUSE = 0.02
+_PAUSE, _MOST_WAIT = 0.02, 5.0
 
 
 class FolderTarget:
@@ -154,9 +154,9 @@ def _remove_abandoned_drafts(parent: str) -> None:
 def _turn_at(path: str) -> Iterator[bool]:
     """Locks the folder at a path, and yields whether there is one. Another run holds the lock only for a moment.
 
-    So after a second the holder is some other program, as in `flock model/ tilecli ...`, and is not waited for.
+    So after some seconds the holder is some other program, as in `flock model/ tilecli ...`, and is not waited for.
     """
-    deadline = time.monotonic() + 1
+    deadline = time.monotonic() + _MOST_WAIT
     while os.path.exists(path):
         with ExitStack() as stack:
             stack.callback(os.close, descriptor := os.open(path, os.O_RDONLY | os.O_DIRECTORY))

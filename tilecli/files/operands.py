@@ -112,7 +112,7 @@ def _open(source: ByteSource, path_spelling: str, rest: str) -> View:
 
 def part_of(view: View, indexes: Sequence[str]) -> View:
     """Returns the view after each of the indexes that `split_indexes` gave."""
-    from tilecli import indexing
+    from tilecli.files import indexing
 
     for text in indexes:
         view = indexing.indexed(view, indexing.parse_index(text))

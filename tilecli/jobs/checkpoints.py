@@ -57,7 +57,7 @@ class CheckpointJob:
         self._plans: dict[Hashable, MemberPlan] = {}
         self.plans = {name: self._plan(name) for name in selected}
         contents = {shard: [*map(self._content, shard.members)] for shard in first.shards}
-        new_config = self._config(contents.values()) if arguments.get("dtype") else None
+        new_config = self._config(contents.values())
         self.result: Result = result_at(arguments.get("output"), folder, Rewrite(first, contents, new_config))
 
     def _open(self, operand: Any, opener: Opener) -> None:
@@ -107,7 +107,7 @@ class CheckpointJob:
                 error.hint += " such members out with --include or --exclude"
             raise self.named(error, name) from None
         root = request.root
-        is_dense = not any(layout.swapped or (layout.fortran and len(layout.shape) > 1) for layout in layouts)
+        is_dense = all(member.is_dense for member in members)
         shapes = [each.shape for each in self.operands.values() if isinstance(each, View)]
         fits = is_dense and not any(shapes) and all(layout.shape == root.shape for layout in layouts)
         can_join = fits and 0 not in root.shape and is_elementwise(request) and not request.settings.check
@@ -121,10 +121,13 @@ class CheckpointJob:
         return NamedArray(member.name, plan.dtype, plan.shape) if plan else member
 
     def _config(self, contents: Iterable[Sequence[Content]]) -> config.Config | None:
-        """Returns the config after a cast, if most of the model now has the type that was asked for."""
-        dtype = config.main_type(each for shard in contents for each in shard)
-        old = config.read_config(self.checkpoints[0]) if dtype == self._arguments["dtype"] else None
-        new = config.with_type(old, dtype) if old and dtype else None
+        """Returns the config after a cast, if most of the model now has the type that was computed."""
+        first, dtype = self.checkpoints[0], self.main_type
+        is_cast = self._arguments.get("dtype") or dtype != config.main_type(first.members.values())
+        if not is_cast or dtype != config.main_type(each for shard in contents for each in shard):
+            return None
+        old = config.read_config(first)
+        new = old and config.with_type(old, dtype)
         return None if new == old else new
 
 

@@ -8,9 +8,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tilecli import files
 from tilecli.checkpoints.joining import joined
-from tilecli.checkpoints.reading import Shard
+from tilecli.checkpoints.reading import Shard, verify_checksums
 from tilecli.checkpoints.tasks import Progress, Scheduler, Task
 from tilecli.compiler.overflow import Overflows
 from tilecli.declaration.command import Command
@@ -97,7 +96,7 @@ class _Filler:
             views = [member.view() for member in self._job.members(name)]
             try:
                 self._execute(self._job.request(views), targets[name], progress)
-                files.verify_unchanged(views)
+                verify_checksums(views)
             except TileError as error:
                 raise self._job.named(error, name) from None
 
@@ -108,9 +107,7 @@ class _Filler:
         if not is_elementwise(request) or (request.root.dtype, request.root.shape) != (target.dtype, target.shape):
             return False
         self._execute(request, target, progress)
-        for views, checkpoint in zip(columns, self._job.checkpoints, strict=True):
-            if checkpoint.shards[0].form == "npz":  # each member has a checksum
-                files.verify_unchanged(views)
+        verify_checksums(view for views in columns for view in views)
         return True
 
     def _execute(self, request: Request, target: View, progress: Progress) -> None:

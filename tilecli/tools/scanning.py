@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Annotated, NamedTuple
+from typing import Annotated, NamedTuple, cast
 
 from tilecli.backend import registry
 from tilecli.declaration.command import Takes
@@ -134,3 +134,16 @@ class Scanner:
         outputs = [View(totals, dtypes.F64, rows[0].shape, (0,), index) for index in range(len(names))]
         self.executor.device.run(kernel, [*rows, *outputs], scalars)
         return dict(zip(names, totals.window(0, 8 * len(names)).cast("d"), strict=True))
+
+    def tally_each(
+        self, tally: Tally, vectors: Sequence[View], count: int, scalars: Sequence[float] = ()
+    ) -> list[dict[str, float]]:
+        """The vectors hold `count` small arrays of one size, end to end. One launch gives the totals of each."""
+        shape = (count, vectors[0].size // count)
+        rows = [self._in_memory(view, index).laid_out(shape, (shape[1], 1)) for index, view in enumerate(vectors)]
+        kernel, names = _kernel(tally, tuple([row.port for row in rows]), len(scalars))
+        totals = self.scratch("totals", nbytes := 8 * len(names) * count)
+        outputs = [View(totals, dtypes.F64, shape, (len(names), 0), index) for index in range(len(names))]
+        self.executor.device.run(kernel, [*rows, *outputs], scalars)
+        values = totals.window(0, nbytes).cast("d", (count, len(names))).tolist()
+        return [dict(zip(names, each, strict=True)) for each in cast(list[list[float]], values)]

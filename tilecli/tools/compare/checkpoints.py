@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from tilecli import files
-from tilecli.checkpoints.reading import Checkpoint, Member, as_checkpoint
+from tilecli.checkpoints.joining import joined, stacks
+from tilecli.checkpoints.reading import Checkpoint, Member, as_checkpoint, verify_checksums
 from tilecli.checkpoints.selection import Patterns, require_no_patterns
 from tilecli.checkpoints.tasks import Progress, Scheduler, Task
 from tilecli.declaration.parameter_types import Named
@@ -50,16 +50,22 @@ def compare_checkpoints(
     patterns.require_matches(names, names)
     selected, rows = patterns.select(names), list[Row]()
 
-    def nbytes(name: str) -> int:
-        return sum([each.members[name].nbytes for each in checkpoints if name in each.members])
+    def members_of(name: str) -> list[Member | None]:
+        return [checkpoint.members.get(name) for checkpoint in checkpoints]
 
-    def compare_member(name: str, progress: Progress) -> None:
-        members = [side.members.get(name) if isinstance(side, Checkpoint) else side for side in sides]
-        rows.append({"name": name} | _row(scanner, given, members[0], members[1], progress))
+    def nbytes(names: Sequence[str]) -> int:
+        return sum([member.nbytes for name in names for member in members_of(name) if member])
 
-    record.bytes = sum(map(nbytes, selected))
-    scheduler = Scheduler(record.bytes, session.progress, side_by_side=not scanner.executor.memory)
-    scheduler.run(Task(nbytes(name), partial(compare_member, name)) for name in selected)
+    def compare_members(names: Sequence[str], progress: Progress) -> None:
+        found = _stacked_rows(scanner, given, checkpoints, names) if len(names) > 1 else [None]
+        for name, row in zip(names, found, strict=True):
+            pair = (side.members.get(name) if isinstance(side, Checkpoint) else side for side in sides)
+            rows.append({"name": name} | (row or _row(scanner, given, next(pair), next(pair), progress)))
+
+    record.bytes, is_free = nbytes(selected), not scanner.executor.memory
+    groups = stacks(selected, members_of) if is_free and len(checkpoints) == 2 else ([name] for name in selected)
+    scheduler = Scheduler(record.bytes, session.progress, side_by_side=is_free)
+    scheduler.run(Task(nbytes(names), partial(compare_members, names)) for names in groups)
     for checkpoint in checkpoints:
         checkpoint.verify_unchanged()
     rows.sort(key=_rank)
@@ -113,16 +119,32 @@ def _row(
         return _unreadable_row(scanner, members, unreadable[0])
     a, b = (each.view() if isinstance(each, Member) else filled(each, members[0].shape) for each in (got, want))
     rule = rule_for(a.dtype, given)
-    figures = _figures(scanner, rule, a, b, progress)
+    return _judged(rule, a, b, _figures(scanner, rule, a, b, progress))
+
+
+def _stacked_rows(
+    scanner: Scanner, given: Mapping[str, Any], checkpoints: Sequence[Checkpoint], names: Sequence[str]
+) -> list[Row | None]:
+    """Small members of one type and shape are compared in one launch. Those that give None must be done alone."""
+    gots, wants = ([checkpoint.members[name].view() for name in names] for checkpoint in checkpoints)
+    got, want, rule = gots[0], wants[0], rule_for(gots[0].dtype, given)
+    if got.shape != want.shape:
+        return [None] * len(names)
+    found = Comparison(scanner, rule, got, want).figures_of_each([joined(gots), joined(wants)], len(names))
+    verify_checksums([*gots, *wants])
+    return [figures and _judged(rule, got, want, figures) for figures in found]
+
+
+def _judged(rule: Rule, got: View, want: View, figures: Row) -> Row:
     reason = failure_of(rule, figures)
-    described = {"dtype": a.dtype.name, "want_dtype": b.dtype.name, "shape": a.shape}
+    described = {"dtype": got.dtype.name, "want_dtype": want.dtype.name, "shape": got.shape}
     return {"status": "failed" if reason else "ok", "reason": reason, **described, **figures}
 
 
 def _figures(scanner: Scanner, rule: Rule, got: View, want: View, progress: Progress) -> Row:
     found = Comparison(scanner, rule, got, want, ranks=False)
     scanner.scan([got, want], found.add, progress)
-    files.verify_unchanged([got, want])
+    verify_checksums([got, want])
     return found.figures()
 
 

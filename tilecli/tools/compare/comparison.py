@@ -3,6 +3,7 @@
 import math
 import threading
 from collections import Counter
+from collections.abc import Callable, Mapping
 from decimal import Decimal
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -42,6 +43,14 @@ class _Element(NamedTuple):
 def _is_squarable(largest: float, precision: ir.Type) -> bool:
     reach = 2.0 ** (480 if precision == ir.F64 else 40)
     return largest == 0 or 1 / reach < largest < reach
+
+
+def _is_trustworthy(found: dict[str, float], variant: Variant) -> bool:
+    """Totals are not, if their precision may have over- or underflowed, or have hidden an element's failure."""
+    if not all(_is_squarable(found.get(name, 0.0), variant.precision) for name in NORMS):
+        return False
+    may_fail = variant.criterion == "tolerance" and found["score"] > _SURELY_WITHIN
+    return variant.precision == ir.F64 or not (may_fail or found["relative"] == math.inf)
 
 
 class Comparison:
@@ -89,20 +98,31 @@ class Comparison:
             if _is_squarable(found["wanted"], variant.precision):
                 return variant, found, scales
         found = measured()
-        largest = [found.get(name, 0.0) for name in NORMS]
-        fits = [_is_squarable(most, variant.precision) for most in largest]
+        if _is_trustworthy(found, variant):
+            return variant, found, scales
         if variant.precision == ir.F32:
-            may_fail = variant.criterion == "tolerance" and found["score"] > _SURELY_WITHIN
-            if may_fail or not all(fits) or found["relative"] == math.inf:
-                variant = variant._replace(precision=ir.F64)
-                found = measured()
-        elif not all(fits):
-            scales = [
-                1.0 if fit else 2.0**600 if most < 1 else 2.0**-600 for fit, most in zip(fits, largest, strict=True)
-            ]
+            variant = variant._replace(precision=ir.F64)
+        else:
+            largest = [found.get(name, 0.0) for name in NORMS]
+            scales = [1.0 if _is_squarable(most, ir.F64) else 2.0**600 if most < 1 else 2.0**-600 for most in largest]
             variant = variant._replace(is_guarded=True)
-            found = measured()
-        return variant, found, scales
+        return variant, measured(), scales
+
+    def figures_of_each(self, vectors: list[View], count: int) -> list[dict[str, Any] | None]:
+        """The vectors hold `count` small pairs like this one, end to end. A pair that needs more care gives None."""
+        scalars = (self._rule.atol, self._rule.rtol, *[1.0] * len(NORMS))
+
+        def figures(found: dict[str, float]) -> dict[str, Any]:
+            wanted = found["wanted squares"]
+
+            def frobenius(name: str) -> float:
+                error = found[f"{name} squares"]
+                return math.sqrt(error) / math.sqrt(wanted) if wanted else math.inf if error else 0.0
+
+            return self._figures(found, found, frobenius)
+
+        tallies = self._scanner.tally_each(differences.tally(self._variant), vectors, count, scalars)
+        return [figures(found) if _is_trustworthy(found, self._variant) else None for found in tallies]
 
     def _worst_of(self, chunk: Chunk, rows: list[View], variant: Variant) -> list[_Element]:
         """The chunk's worst elements are described in full. Only a chunk that beats the worst so far gets here."""
@@ -176,14 +196,21 @@ class Comparison:
 
     def figures(self) -> dict[str, Any]:
         """The counts and the errors are named as in the record's details."""
+        return self._figures(self.counts, self.greatest, self.frobenius)
+
+    def _figures(
+        self, counts: Mapping[str, float], greatest: Mapping[str, float], frobenius: Callable[[str], float]
+    ) -> dict[str, Any]:
         is_rounded = self._rule.criterion == "rounded norm"
         return {
             "elements": math.prod(self._shape),
-            "failures": self.counts["failures"],
-            "nonfinite_mismatches": self.counts["mismatches"],
-            "frobenius": self.frobenius(),
-            **({"frobenius_rounded": self.frobenius("rounded error")} if is_rounded else {}),
-            **{f"max_{name}": most for name, most in self.greatest.items()},
+            "failures": int(counts["failures"]),
+            "nonfinite_mismatches": int(counts["mismatches"]),
+            "frobenius": frobenius("error"),
+            **({"frobenius_rounded": frobenius("rounded error")} if is_rounded else {}),
+            "max_ulps": greatest["ulps"],
+            "max_error": greatest["error"],
+            "max_relative": greatest["relative"],
         }
 
     def histogram(self) -> list[dict[str, Any]]:

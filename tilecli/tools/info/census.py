@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -50,10 +50,12 @@ def _census(dtype: DType) -> Tally:
 
 
 def _order(view: View) -> str:
-    return "C" if view.storage_order == sorted(view.storage_order) else "Fortran"
+    order = view.storage_order
+    return "C" if order == sorted(order) else "Fortran"
 
 
 def describe(scanner: Scanner, name: str, view: View, progress: Progress | None = None) -> dict[str, Any]:
+    """The array's layout, range and counts are named as in the record's details."""
     counts, lock, dtype = Counter[str](), threading.Lock(), view.dtype
     ends: list[float] = []
 
@@ -61,7 +63,7 @@ def describe(scanner: Scanner, name: str, view: View, progress: Progress | None 
         rows = scanner.rows(chunk)
         found = scanner.tally(_census(dtype), rows)
         least, greatest = found.pop("min"), found.pop("max")
-        if not dtype.is_inexact and (max(-least, greatest) >= 2**53 or (dtype == dtypes.U64 and least < 0)):
+        if _may_be_rounded(dtype, least, greatest):
             from tilecli.reference.workspace import read
 
             values = read(rows[0])  # the kernel's f64 may have rounded them
@@ -73,7 +75,26 @@ def describe(scanner: Scanner, name: str, view: View, progress: Progress | None 
 
     scanner.scan([view], add, progress)
     verify_unchanged([view])
+    return _described(name, view, ends, counts)
+
+
+def describe_each(scanner: Scanner, names: Sequence[str], like: View, vector: View) -> list[dict[str, Any] | None]:
+    """The vector holds small arrays like this one, end to end. One that must be described alone gives None."""
+    described: list[dict[str, Any] | None] = []
+    for name, found in zip(names, scanner.tally_each(_census(like.dtype), [vector], len(names)), strict=True):
+        ends = [found["min"], found["max"]] if found["min"] <= found["max"] else []
+        is_exact = not _may_be_rounded(like.dtype, found["min"], found["max"])
+        described.append(_described(name, like, ends, found) if is_exact else None)
+    return described
+
+
+def _may_be_rounded(dtype: DType, least: float, greatest: float) -> bool:
+    return not dtype.is_inexact and (max(-least, greatest) >= 2**53 or (dtype == dtypes.U64 and least < 0))
+
+
+def _described(name: str, view: View, ends: Sequence[float], counts: Mapping[str, float]) -> dict[str, Any]:
+    dtype = view.dtype
     least, greatest = [end + 0.0 if dtype.is_inexact else int(end) for end in ends] or (None, None)
     layout = {"order": _order(view), "byte_order": "big" if view.swapped else "little", "bytes": view.nbytes}
     described = {"name": name, "dtype": dtype.name, "shape": list(view.shape), "elements": view.size, **layout}
-    return described | {"min": least, "max": greatest} | {key: counts[key] for key in COUNTS}
+    return described | {"min": least, "max": greatest} | {key: int(counts.get(key, 0)) for key in COUNTS}

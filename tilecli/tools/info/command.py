@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,7 +13,7 @@ from tilecli.files import CheckpointError
 from tilecli.jobs.running import Session
 from tilecli.reports.records import Outcome, Record
 from tilecli.runtime.executor import Progress
-from tilecli.tools.info.census import describe
+from tilecli.tools.info.census import describe, describe_each
 from tilecli.tools.scanning import Exclude, Include, Scanner
 
 if TYPE_CHECKING:
@@ -34,25 +35,37 @@ class _Inventory:
             self._note_unreadable(operand.name, error, is_damaged=True)
 
     def add_checkpoint(self, spelling: str, checkpoint: "Checkpoint", selected: Sequence[str]) -> None:
+        from tilecli.checkpoints.joining import joined, stacks
+        from tilecli.checkpoints.reading import verify_checksums
         from tilecli.checkpoints.tasks import Scheduler, Task
 
-        def add_member(member: "Member", progress: Progress) -> None:
-            name = f"{spelling}:{member.name}"
-            try:
-                described = describe(self._scanner, name, member.view(), progress)
-                self.arrays.append(described | {"member": member.name, "bytes": member.nbytes})
-            except InputError as error:
-                self._note_unreadable(name, error, is_damaged=member.dtype is not None)
+        def add_members(members: Sequence["Member"], progress: Progress) -> None:
+            names = [f"{spelling}:{member.name}" for member in members]
+            found: list[dict[str, Any] | None] = [None] * len(members)
+            if len(members) > 1:
+                with suppress(InputError):  # one by one, a damaged member hides no other
+                    views = [member.view() for member in members]
+                    unverified = describe_each(self._scanner, names, views[0], joined(views))
+                    verify_checksums(views)
+                    found = unverified
+            for name, member, described in zip(names, members, found, strict=True):
+                try:
+                    row = described or describe(self._scanner, name, member.view(), progress)
+                    self.arrays.append(row | {"member": member.name, "bytes": member.nbytes})
+                except InputError as error:
+                    self._note_unreadable(name, error, is_damaged=member.dtype is not None)
 
         for path in checkpoint.paths():
             self._session.guard(path)
         counts = len(self.arrays), len(self.unreadable)
         for name in filter(checkpoint.damage.__contains__, selected):
             self._note_unreadable(f"{spelling}:{name}", checkpoint.damage[name], is_damaged=True)
-        members = [checkpoint.members[name] for name in selected if name in checkpoint.members]
-        total, is_free = sum(member.nbytes for member in members), not self._scanner.executor.memory
-        scheduler = Scheduler(total, self._session.progress, side_by_side=is_free)
-        scheduler.run(Task(member.nbytes, partial(add_member, member)) for member in members)
+        members, is_free = checkpoint.members, not self._scanner.executor.memory
+        names = [name for name in selected if name in members]
+        groups = stacks(names, lambda name: [members[name]]) if is_free else ([name] for name in names)
+        stacked = ([members[name] for name in group] for group in groups)
+        scheduler = Scheduler(sum(members[name].nbytes for name in names), self._session.progress, side_by_side=is_free)
+        scheduler.run(Task(sum(each.nbytes for each in stack), partial(add_members, stack)) for stack in stacked)
         for rows, count in zip((self.arrays, self.unreadable), counts, strict=True):
             rows[count:] = sorted(rows[count:], key=lambda row: _with_padded_numbers(row["name"]))
 

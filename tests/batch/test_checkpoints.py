@@ -1,0 +1,61 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from checkpoint_support import INDEX, K, Q, read, small_model
+from support import assert_same
+
+
+@pytest.fixture
+def model(batch, rng):
+    return small_model(rng, "work/model")
+
+
+def statuses(records):
+    return "".join(record["status"][0] for record in records)
+
+
+def test_later_jobs_take_a_checkpoint_and_resume_follows_its_files(batch, model):
+    batch.jobs(
+        "op: cast, inputs: [model], dtype: f16, output: half/, name: half",
+        f"op: mul, inputs: [$half, 2], include: [{Q}, {K}], output: twice.safetensors",
+        f'op: add, inputs: ["half/:{K}[0]", "twice.safetensors:{K}[1]"], output: row.npy',
+        f"op: compare, inputs: [half/{INDEX}, model], norm: 0.01",
+    )
+    assert statuses(batch.run("--dry-run")) == "ssss" and not batch.has("half")
+    assert statuses(batch.run()) == "oooo"
+    half = model[K].astype("f2")
+    assert_same(batch.load("row.npy"), half[0] + 2 * half[1])
+    assert statuses(batch.run("--resume")) == "ssso"
+    os.remove("work/half/tokenizer.json")
+    assert statuses(batch.run("--resume")) == "osso"
+    os.utime("work/model/model-00002-of-00002.safetensors", (0, 0))
+    assert statuses(batch.run("--resume")) == "oooo"
+
+
+@pytest.mark.parametrize("operand", ["half/:nothing", "half/other.safetensors", f"half/:{K}[9]"])
+def test_a_wrong_member_is_found_before_any_job_runs(batch, model, operand):
+    batch.jobs("op: mul, inputs: [model, 2], output: half", f'op: mul, inputs: ["{operand}", 2], output: z.npy')
+    batch.run(code=2)
+    assert not batch.has("half")
+
+
+def test_a_model_that_replaces_itself_is_changed_once(batch, model):
+    batch.jobs("op: mul, inputs: [model, 2], output: model")
+    assert statuses(batch.run() + batch.run("--resume")) == "os"
+    Path("work/model/config.json").touch()
+    assert statuses(batch.run("--resume")) == "s"
+    assert_same(read("work/model")[K], model[K] * 2)
+
+
+def test_a_part_depends_on_its_whole(batch):
+    batch.jobs(
+        'op: mul, inputs: ["x.npy[::-1]", 2], output: z.npy',
+        'op: mul, inputs: ["z.npy[1:]", 1], name: kept',
+        'op: add, inputs: ["$kept[0, ::-2]", 1], output: w.npy',
+    )
+    assert statuses(batch.run() + batch.run("--resume")) == "ooosss"
+    batch.save("x.npy", -batch.x)
+    assert statuses(batch.run("--resume")) == "ooo"
+    assert_same(batch.load("w.npy"), -batch.x[1, ::-2] * 2 + 1)
