@@ -16,7 +16,7 @@ from cupy.cuda import driver, runtime
 from tilecli import host
 from tilecli.backend import tape
 from tilecli.backend.gpu import GpuDevice
-from tilecli.backend.protocol import DeviceInfo
+from tilecli.backend.protocol import ArrayLibrary, DeviceInfo
 from tilecli.errors import DeviceError, DeviceMemoryError, InputError
 from tilecli.host import HostBuffer
 from tilecli.system.threads import core_count
@@ -98,6 +98,14 @@ class CudaDevice(GpuDevice):
         from tilecli_cuda.matrix.engine import CublasEngine, HopperEngine
 
         return (HopperEngine if self.capability == 90 else CublasEngine)(self)
+
+    def array_library(self) -> ArrayLibrary:
+        def array_of(view: View) -> Any:
+            size = view.dtype.size
+            first, strides = view.memory.pointer + view.offset * size, tuple(step * size for step in view.strides)
+            return cupy.ndarray(view.shape, view.dtype.numpy_name, first, strides)
+
+        return ArrayLibrary(cupy, self.selected, array_of)
 
     def holds(self, memory: object) -> bool:
         return isinstance(memory, CudaBuffer) and memory.pointer.device_id == self.info.number

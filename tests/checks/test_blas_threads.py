@@ -2,7 +2,7 @@ import numpy as np
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import tilecli
-from tilecli.reference import matrices, products
+from tilecli.reference import arrays, products
 from tilecli.system.blas_threads import serial_blas
 from tilecli_cpu import libraries
 
@@ -13,7 +13,7 @@ def counts():
 
 def spy(monkeypatch, owner, name):
     seen, function = set(), getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *given: seen.update(counts()) or function(*given))
+    monkeypatch.setattr(owner, name, lambda *given, **named: seen.update(counts()) or function(*given, **named))
     return seen
 
 
@@ -29,7 +29,7 @@ def test_overlapping_blocks_restore_the_setting_once_all_have_ended():
 
 def test_a_check_in_several_blocks_has_a_serial_blas(monkeypatch):
     seen, a = spy(monkeypatch, products.BlockSum, "add_product"), np.ones((70, 70), "f4")
-    monkeypatch.setattr(matrices, "_ELEMENTS_IN_A_BLOCK", 1024)
+    monkeypatch.setattr(arrays, "_ELEMENTS_IN_A_BLOCK", 1024)
     with threadpool_limits(2, "blas"):
         tilecli.gemm(a, a, check=True, backend="cpu")
     assert seen == {1}

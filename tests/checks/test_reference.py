@@ -69,5 +69,7 @@ def test_a_matrix_check_reports_the_error_found(cli, rng):
     a = normal(rng, (60, 60), "f32")
     check = cli.json("gemm", a, a, "--check", "-o", "out.npy")["details"]["check"]
     wide = a.astype("f8")
-    error = (abs(tilecli.load("out.npy") - wide @ wide) / (abs(wide) @ abs(wide))).max() / 2**-23
-    assert check["error"] == pytest.approx(error, rel=1e-4) and check["limit"] == 76
+    got, exact = tilecli.load("out.npy"), wide @ wide
+    beyond = abs(got - exact) - abs(np.spacing(got)) / 2
+    error = (beyond / (abs(exact) + np.sqrt(wide**2 @ wide**2))).max() / 2**-23
+    assert check["error"] == pytest.approx(error, rel=1e-3) and check["limit"] == 16

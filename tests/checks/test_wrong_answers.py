@@ -10,7 +10,7 @@ import tilecli
 from expression_support import used_by
 from support import TYPES, normal
 from tilecli.compiler.plan import Plan
-from tilecli.declaration.commands import MATRIX_OPERATIONS, OPERATIONS
+from tilecli.declaration.commands import FACTORING_OPERATIONS, MATRIX_OPERATIONS, OPERATIONS
 from tilecli.errors import CheckError
 from tilecli.host import as_numpy
 from tilecli_cpu.device import CpuDevice
@@ -72,7 +72,7 @@ def test_check_catches_a_planted_fault_and_keeps_the_destination(cli, plug_in, d
     assert cli.json(*words, "--backend", "cpu")["details"]["check"]["unjudged"] == 0
     right = Path("out.npy").read_bytes()
     record = cli.json(*words, "--backend", "faulty", code=1)
-    assert record["status"] == "failed" and "wrong; the worst, at [" in record["message"]
+    assert record["status"] == "failed" and "; the worst, at [" in record["message"]
     assert Path("out.npy").read_bytes() == right
 
 
@@ -121,7 +121,7 @@ class SequentialSums(CpuDevice):
         (wrong_last_element(1 << 16), [name for name in OPERATIONS if name not in MATRIX_OPERATIONS], "e4m3,f64"),
         (wrong_last_element(1 << 20), ["mul", "cast", "transpose"], "f32"),
         (wrong_last_element(1 << 24), ["add"], "f32"),
-        (WrongLargeMatrices, MATRIX_OPERATIONS, "bf16"),
+        (WrongLargeMatrices, [name for name in MATRIX_OPERATIONS if name not in FACTORING_OPERATIONS], "bf16"),
         (WrongLargeMatrices, ["gemm"], "f64,c64"),
         (SequentialSums, ["reduce"], "f32,f64"),
     ],

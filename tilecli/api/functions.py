@@ -93,7 +93,11 @@ def _by_parameter(
             raise InputError(f"`{command.name}` takes `{name}` by position here", "give each operand once, in order")
         return list(operands), dict(options)
     free = command.parameters.keys() - taken
-    declared = {name: value for name, value in options.items() if name in free and not interop.is_array(value)}
+    declared = {
+        name: value
+        for name, value in options.items()
+        if name in free and (name == "judge" or not interop.is_array(value))
+    }
     return [*operands, *(Named(name, value) for name, value in options.items() if name not in declared)], declared
 
 
@@ -106,4 +110,4 @@ def _call(command: Command, operands: tuple[Any, ...], options: Mapping[str, Any
         rich.print(outcome.display())
     elif repeatable := session.repeatable():
         fast_path.offer(command, operands, options, session.given, *repeatable)
-    return session.returned()
+    return outcome.records[0].details.get("judge") or session.returned()

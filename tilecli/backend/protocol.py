@@ -4,6 +4,7 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple, Protocol
@@ -50,6 +51,17 @@ class DeviceArrays(Protocol):
         """Returns an array's copy on the host."""
 
 
+class ArrayLibrary(NamedTuple):
+    """A NumPy-like library that computes on a device, and shares no arithmetic with the backend's kernels."""
+
+    # Its module, such as `cupy`.
+    namespace: Any
+    # A block in which it computes on this device.
+    selected: AbstractContextManager[None]
+    # Gives a view of the device's memory as one of its arrays, without a copy.
+    array_of: Callable[[View], Any]
+
+
 class Device(ABC):
     """One device. Calls come from several threads at once; those of one thread take effect in order.
 
@@ -81,6 +93,10 @@ class Device(ABC):
 
     def arrays_like(self, array: Any) -> DeviceArrays | None:
         """Returns how it takes and returns arrays of this one's library, if it can. The array has DLPack's methods."""
+        return None
+
+    def array_library(self) -> ArrayLibrary | None:
+        """Returns the library in which `--check` and `--judge` may work out large products. Else they use NumPy."""
         return None
 
     def holds(self, memory: object) -> bool:

@@ -166,6 +166,12 @@ class _Checker:
         if command.is_operation and (request := self._request(task, opener)):
             task.result = View.dense(_UNMADE, request.root.dtype, request.root.shape)
             task.work = sum(view.nbytes for view in (task.result, *request.arrays)) + request.plan.flops
+            if request.settings.judge is not None:
+                task.result = None
+                opener(request.settings.judge)
+            if request.settings.plot:
+                self._culprit = "plot"
+                self._use_path(task, task.job.arguments["plot"], is_read=False)
             if request.replaced is not None:
                 self._replace(task, spellings[request.replaced])
             elif request.destination:

@@ -90,7 +90,7 @@ def _deliver(invocation: Invocation, outcome: Outcome, reports: "Reports | None"
             _print(outcome, invocation.presentation, 1 in map(inherited_descriptor, output_spellings(arguments)))
         except terminal.ClosedPipeError:
             # The reader has seen all that it wants. That matters only if a preview was all that the job had to give.
-            only_previews = invocation.command.is_operation and not arguments.get("check")
+            only_previews = invocation.command.is_operation and not (arguments.get("check") or "judge" in arguments)
             if only_previews and not any(_has_written(record) or record.exit_code for record in outcome.records):
                 raise
     return errors

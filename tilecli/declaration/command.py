@@ -6,7 +6,17 @@ from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from typing import Annotated, Any, NamedTuple, TypeVar, get_origin
 
-from tilecli.declaration.parameter_types import DTYPE, FLAG, PATH, SIZE, TEXT, ParameterType, repeatable
+from tilecli.declaration.parameter_types import (
+    DTYPE,
+    FLAG,
+    OPERAND,
+    PATH,
+    SIZE,
+    TEXT,
+    ParameterType,
+    choice,
+    repeatable,
+)
 from tilecli.errors import InputError, TileError, suggestion
 from tilecli_kernels.dtypes import DType
 
@@ -62,6 +72,9 @@ def _backend_name(given: Any) -> str:
 
 BACKEND = ParameterType("NAME", _backend_name, {"type": "string", "examples": ["auto", "cuda", "opencl", "cpu"]})
 
+_GOT = OPERAND._replace(metavar="GOT")
+_ROUNDED = choice("bf16", "f16", "tf32", "e4m3", "e5m2", bfloat16="bf16", float16="f16", fp16="f16")
+
 Backend = Annotated[str | None, Takes(BACKEND, "auto, cuda, opencl, cpu or a plugin; else TILECLI_BACKEND, else auto.")]
 DeviceName = Annotated[str | None, Takes(TEXT._replace(metavar="N|NAME"), "Its device; else TILECLI_DEVICE.")]
 Memory = Annotated[int | None, Takes(SIZE, "The most that buffers may take, on the host and on the device.")]
@@ -87,6 +100,11 @@ class Settings:
     backend: Backend = None
     device: DeviceName = None
     check: Annotated[bool, Takes(FLAG, "Verify the result against an independent reference.")] = False
+    judge: Annotated[Any, Takes(_GOT, "Judge another program's result instead; no tolerance is needed.")] = None
+    intermediates: Annotated[str | None, Takes(_ROUNDED, "The type that the judged kernel rounds to on its way.")] = (
+        None
+    )
+    plot: Annotated[str | None, Takes(PATH, "Save a map of the wrong elements as .png, .svg or .pdf.")] = None
     memory: Memory = None
     include: Annotated[tuple[str, ...], Takes(_GLOBS, "Of a checkpoint, take only the members that match.")] = ()
     exclude: Annotated[tuple[str, ...], Takes(_GLOBS, "Of a checkpoint, leave matching members as they are.")] = ()

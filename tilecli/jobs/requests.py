@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -27,8 +28,11 @@ from tilecli_kernels.dtypes import DType
 Opener = Callable[[Any], View]
 # A tool's option that names a file to read. One of `parameter_types.PATH` names a file to write.
 READ_PATH = parameter_types.PATH._replace(metavar="FILE")
+_JUDGING = frozenset({"judge", "intermediates", "plot"})
 # These options do not change what is compiled, so they are no part of a program's signature.
-_NOT_COMPILED = frozenset({"output", "backend", "device", "check", "memory", "explain", "include", "exclude"})
+_NOT_COMPILED = _JUDGING | frozenset(
+    {"output", "backend", "device", "check", "memory", "explain", "include", "exclude"}
+)
 _SETTINGS = frozenset(parameter.name for parameter in parameters_of(Settings))
 _NUMBERS = (float, complex)
 
@@ -179,6 +183,8 @@ def make_request(
     output = arguments.get("output")
     if output and arguments.get("in_place"):
         raise _not_in_place("it cannot be combined with -o")
+    if not _JUDGING.isdisjoint(arguments):
+        _check_judging(arguments, folder)
     arrays: list[View] = []
     scalars: list[complex] = []
     opened: dict[str | int, _Array] = {}
@@ -210,6 +216,8 @@ def make_request(
         ]
     )
     settings = Settings(**{name: value for name, value in arguments.items() if name in _SETTINGS})
+    if settings.plot:
+        settings = replace(settings, plot=os.path.join(folder, settings.plot))
     compiling = partial(_compile, command, problem, arrays, scalars, settings, watches)
     program = programs.get((command, problem, watches), scalars, compiling)
     destination, paths = Destination.parse(output, folder) if output else None, dict(saved)
@@ -220,6 +228,24 @@ def make_request(
     if validates and any(destinations):
         validate_outputs(request.files)
     return request
+
+
+def _check_judging(arguments: Mapping[str, Any], folder: str) -> None:
+    """Refuses --judge, --intermediates and --plot where they would be ignored, or would have another option ignored."""
+    if "judge" in arguments:
+        if isinstance(arguments["judge"], _NUMBERS):
+            raise InputError("GOT is a number, and must be an array", "name a file; `./1` is one called 1", "--judge")
+        for name, spelling in {"output": "-o", "in_place": "--in-place", "save": "--save"}.items():
+            if arguments.get(name):
+                raise InputError(f"it writes no result, so it cannot go with {spelling}", "leave one out", "--judge")
+    elif "intermediates" in arguments:
+        raise InputError("it describes the kernel that --judge is given", "add --judge GOT", "--intermediates")
+    elif not arguments.get("check"):
+        raise InputError("it draws what --judge or --check finds", "add one of them", "--plot")
+    if "plot" in arguments:
+        from tilecli.reports import pictures
+
+        pictures.check_path(os.path.join(folder, arguments["plot"]))
 
 
 def _saved_to(name: str, spelling: str | None, folder: str) -> Destination | None:

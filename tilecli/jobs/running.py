@@ -173,6 +173,11 @@ def _run_request(request: Request, job: Job, session: Session, record: Record) -
     executor = session.executor_for(request, record)
     request = request._replace(arrays=[residency.direct(array, executor.device) for array in request.arrays])
     displays = [_explain(request, executor, record)] if job.arguments.get("explain") else []
+    if request.settings.plot:
+        session.guard(request.settings.plot)
+    if request.settings.judge is not None:
+        _judge(request, session.open(request.settings.judge, job.folder), executor, record)
+        return Outcome([record], display=stacked(displays))
     once = session.is_alone and not request.settings.check and request.plan.suited(executor, request.arrays).is_one_pass
     if once:
         files.allow_flow(request.arrays)
@@ -197,6 +202,17 @@ def _run_request(request: Request, job: Job, session: Session, record: Record) -
     return Outcome(
         [record], None if result is targets[0] else residency.portable(result, executor.device), stacked(displays)
     )
+
+
+def _judge(request: Request, got: View, executor: Executor, record: Record) -> None:
+    from tilecli.jobs.checking import judge
+
+    record.dtype, record.bytes = got.dtype.name, sum([view.nbytes for view in (*request.arrays, got)])
+    try:
+        with clock.stage("check"):
+            record.details["judge"] = judge(request, executor, residency.direct(got, executor.device))
+    finally:  # a verdict on files that changed meanwhile is none
+        files.verify_unchanged([*request.arrays, got])
 
 
 def _explain(request: Request, executor: Executor, record: Record) -> Display:

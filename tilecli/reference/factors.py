@@ -1,42 +1,56 @@
 """Each matrix routine is restated as the sum that BLAS defines, over the matrices that its operands stand for."""
 
+import math
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-import numpy as np
-
 from tilecli.matrix import routines
+from tilecli.matrix.problems import diagonal_of
 from tilecli.reference import formats
+from tilecli.reference.arrays import OnHost
 from tilecli.reference.formats import Array
-from tilecli.reference.workspace import Workspace, extents_of, indices, read
+from tilecli.reference.workspace import extents_of
 from tilecli.runtime.chunks import Box
 from tilecli.views import View
 
 
-def read_wide(view: View) -> Array:
-    values = read(view)
-    return values.astype(np.complex128 if view.dtype.is_complex else np.float64, copy=False)
+class Operand(NamedTuple):
+    """A routine's operand. If the kernel computed it out of sight, `radius` says how far each element may be off."""
 
+    view: View
+    radius: View | None = None
 
-def below_diagonal(box: Box) -> Array:
-    """Each element of the box gets its row minus its column."""
-    return indices(box[-2:], (1, -1))
+    def changed(self, change: Callable[[View], View]) -> "Operand":
+        return Operand(change(self.view), self.radius and change(self.radius))
 
 
 class Matrix(NamedTuple):
     """A stored array stands for this matrix. The forms "non-unit", "unit" and "zero" are triangles' diagonals."""
 
-    view: View
+    stored: Operand
     conjugated: bool = False
     form: Literal["general", "non-unit", "unit", "zero", "symmetric", "hermitian"] = "general"
     # The sign of row minus column in the triangle that counts.
     side: int = 1
     # Whether its largest values may stand for larger ones.
     clamped: bool = False
+    # Whether a symmetric or Hermitian matrix has zeros in place of its diagonal.
+    hollow: bool = False
+
+    @property
+    def view(self) -> View:
+        return self.stored.view
+
+    @property
+    def radius(self) -> "Matrix | None":
+        radius, form = self.stored.radius, "zero" if self.form == "unit" else self.form
+        return Matrix(Operand(radius), False, form, self.side, hollow=self.hollow) if radius else None
 
     def op(self, trans: str) -> "Matrix":
         if trans == "n":
             return self
-        return self._replace(view=self.view.transposed, conjugated=self.conjugated != (trans == "c"), side=-self.side)
+        stored = self.stored.changed(lambda view: view.transposed)
+        return self._replace(stored=stored, conjugated=self.conjugated != (trans == "c"), side=-self.side)
 
     def _depths(self, box: Box) -> tuple[int, int]:
         """A block's elements lie from the first to the second of these distances into the triangle."""
@@ -47,23 +61,24 @@ class Matrix(NamedTuple):
     def is_empty(self, box: Box) -> bool:
         return self.form in ("non-unit", "unit", "zero") and self._depths(box)[1] < 0
 
-    def block(self, box: Box) -> tuple[Array, Array]:
+    def block(self, box: Box, on: OnHost) -> tuple[Array, Array]:
         """The block's values come in f64, with a mask of those that take part in a product."""
-        values, counted = read_wide(self.view[box]), np.True_
+        xp, values, counted = on.xp, on.load(self.view[box]), True
         if self.form != "general" and self._depths(box)[0] <= 0:
-            depth = self.side * below_diagonal(box)
+            depth = float(self.side) * on.below_diagonal(box)
             if self.form in ("symmetric", "hermitian"):
-                mirror = read_wide(self.view.transposed[box])
-                values = np.where(depth >= 0, values, mirror.conj() if self.form == "hermitian" else mirror)
-                values = np.where(depth == 0, values.real, values) if self.form == "hermitian" else values
+                mirror = on.load(self.view.transposed[box])
+                values = xp.where(depth >= 0.0, values, mirror.conj() if self.form == "hermitian" else mirror)
+                if self.hollow or self.form == "hermitian":
+                    values = xp.where(depth == 0.0, 0.0 if self.hollow else values.real, values)
             else:
-                counted = depth > 0 if self.form == "zero" else depth >= 0
-                values = np.where(counted, np.where(depth == 0, 1, values) if self.form == "unit" else values, 0)
+                counted = depth > 0.0 if self.form == "zero" else depth >= 0.0
+                values = xp.where(counted, xp.where(depth == 0.0, 1.0, values) if self.form == "unit" else values, 0.0)
         if self.clamped:
             for part in formats.parts_of(values):
-                values = np.where(abs(part) >= self.view.dtype.largest, np.nan, values)
+                values = xp.where(abs(part) >= float(self.view.dtype.largest), math.nan, values)
         values = values.conj() if self.conjugated else values
-        return np.broadcast_to(values, (*values.shape[:-2], *extents_of(box[-2:]))), counted
+        return xp.broadcast_to(values, (*values.shape[:-2], *extents_of(box[-2:]))), counted
 
 
 class Term(NamedTuple):
@@ -73,40 +88,73 @@ class Term(NamedTuple):
 
 
 class Definition(NamedTuple):
-    """result = (the terms + beta * addend) / divisor. Every view has the result's batch, and two more axes."""
+    """result = (the terms + beta * addend + shift * I) / divisor. Every view has the result's batch, and two more axes.
+
+    A solve is defined by the residual of its equation: each unknown is what the others, as they were found, make it.
+    """
 
     result: View
     terms: tuple[Term, ...]
     beta: complex = 0
-    addend: View | None = None
+    addend: Operand | None = None
     divisor: Matrix | None = None
     is_solve: bool = False
-    # If only a triangle is computed, its side; and whether the other mirrors it, rather than keeping the addend.
+    # If only a triangle is computed, its side; and what the other one holds.
     side: int = 0
-    mirrored: bool = False
+    other: Literal["addend", "mirror", "zeros"] = "addend"
     hermitian: bool = False
+    shift: float = 0.0
+    # Whether the result is a Cholesky factor, whose diagonal is positive.
+    is_factor: bool = False
+    # Where an algorithm is stable only in norm: a column and a row whose product, times eps, each residual may add.
+    normwise: tuple[Array, Array] | None = None
+    # Unknowns that all depend on one another would each excuse the others' NaNs. If this row is given, they must be
+    # finite, except in the columns that it marks, which cannot be judged.
+    spoilt: Array | None = None
 
     @property
     def depth(self) -> int:
         return max((term.left.view.shape[-1] for term in self.terms), default=0)
 
+    def batched(self) -> "Definition":
+        """Returns it with every operand broadcast over the result's batch, and without terms that are zero."""
+        shape = self.result.shape
 
-def _as_column(view: View) -> View:
+        def spread(matrix: Matrix) -> Matrix:
+            return matrix._replace(stored=matrix.stored.changed(lambda v: v.broadcast((*shape[:-2], *v.shape[-2:]))))
+
+        def whole(operand: Operand) -> Operand:
+            return operand.changed(lambda view: view.broadcast(shape))
+
+        return self._replace(
+            terms=tuple(Term(scalar, spread(left), spread(right)) for scalar, left, right in self.terms if scalar != 0),
+            addend=self.addend and whole(self.addend),
+            divisor=self.divisor and self.divisor._replace(stored=whole(self.divisor.stored)),
+        )
+
+
+def as_column(view: View) -> View:
     return view.rearranged((*range(len(view.shape)), None))
 
 
-def _as_row(view: View) -> View:
-    return _as_column(view).transposed
+def as_row(view: View) -> View:
+    return as_column(view).transposed
 
 
-def _has_upper_elements(workspace: Workspace, a: View) -> bool:
-    found: list[Box] = []
+def diagonal(a: Operand, lifted: Callable[[View], View]) -> Operand:
+    """Returns a matrix's diagonal as a column or a row."""
+    return a.changed(lambda view: lifted(diagonal_of(view)))
+
+
+def has_elements(on: OnHost, a: View, side: int) -> bool:
+    """Tells whether any element is not zero where row minus column has this sign."""
+    found, beyond = list[Box](), Matrix(Operand(a), form="zero", side=side)
 
     def scan(box: Box) -> None:
-        if not found and box[-1].stop - 1 > box[-2].start and ((read(a[box]) != 0) & (below_diagonal(box) < 0)).any():
+        if not found and not beyond.is_empty(box) and not abs(beyond.block(box, on)[0]).max() == 0.0:  # noqa: SIM201
             found.append(box)
 
-    workspace.each_box(a.shape, workspace.extents(a.shape, [a], 32), scan)
+    on.each_box(a.shape, on.extents(a), scan)
     return bool(found)
 
 
@@ -114,81 +162,77 @@ def _sided(side: str, scalar: complex, a: Matrix, b: Matrix) -> Term:
     return Term(scalar, a, b) if side == "left" else Term(scalar, b, a)
 
 
-def _beside(side: str, b: View, *others: View) -> list[View]:
+def beside(side: str, b: Operand, *others: Operand) -> list[Operand]:
     """If B is a vector, it and the other arrays of the result's shape become columns or rows."""
-    lifted = _as_column if side == "left" else _as_row
-    return [lifted(view) if len(b.shape) == 1 else view for view in (b, *others)]
+    lifted = as_column if side == "left" else as_row
+    return [each.changed(lifted) if len(b.view.shape) == 1 else each for each in (b, *others)]
+
+
+def substitution(a: Matrix, side: str, alpha: complex, b: Operand | None, x: View, saturate: bool) -> Definition:
+    """Defines a solve with a triangle."""
+    others = _sided(side, -1, a._replace(form="zero"), Matrix(Operand(x), clamped=saturate))
+    divisor = Matrix(diagonal(a.stored, as_column if side == "left" else as_row), a.conjugated)
+    return Definition(x, (others,), alpha, b, None if a.form == "unit" else divisor, is_solve=True)
 
 
 def _triangular(
-    routine: routines.TriangularProduct | routines.TriangularSolve, views: list[View], upper: bool, saturate: bool
+    routine: routines.TriangularProduct | routines.TriangularSolve, arrays: list[Operand], on: OnHost, saturate: bool
 ) -> Definition:
-    a = Matrix(views[0], form=routine.diag, side=-1 if upper else 1).op(routine.trans)
-    b, result = _beside(routine.side, *views[1:])
+    upper = routine.uplo == "upper" if routine.uplo else has_elements(on, arrays[0].view, -1)
+    a = Matrix(arrays[0], form=routine.diag, side=-1 if upper else 1).op(routine.trans)
+    b, (result, _) = beside(routine.side, *arrays[1:])
     if isinstance(routine, routines.TriangularProduct) or routine.alpha == 0:
         return Definition(result, (_sided(routine.side, routine.alpha, a, Matrix(b)),))
-    # Each unknown is what substitution makes of the others, as they were found.
-    others = _sided(routine.side, -1, a._replace(form="zero"), Matrix(result, clamped=saturate))
-    diagonal = a.view.laid_out(a.view.shape[:-1], (*a.view.strides[:-2], sum(a.view.strides[-2:])))
-    divisor = Matrix((_as_column if routine.side == "left" else _as_row)(diagonal), a.conjugated)
-    return Definition(result, (others,), routine.alpha, b, None if routine.diag == "unit" else divisor, is_solve=True)
+    return substitution(a, routine.side, routine.alpha, b, result, saturate)
 
 
-def _symmetric(routine: routines.SymmetricProduct, views: list[View]) -> Definition:
-    a = Matrix(views[0], side=-1 if routine.uplo == "upper" else 1)
+def _like_result(arrays: list[Operand]) -> list[Operand]:
+    return [each.changed(lambda view: view.broadcast(arrays[-1].view.shape)) for each in arrays]
+
+
+def _symmetric(routine: routines.SymmetricProduct, arrays: list[Operand]) -> Definition:
+    a = Matrix(arrays[0], side=-1 if routine.uplo == "upper" else 1)
     if routine.hermitian and a.view.dtype.is_complex:
         a = a._replace(form="hermitian")
     elif routine.uplo:
         a = a._replace(form="symmetric")
-    b, *c, result = _beside(routine.side, views[1], *(view.broadcast(views[-1].shape) for view in views[2:]))
+    b, *c, (result, _) = beside(routine.side, arrays[1], *_like_result(arrays[2:]))
     return Definition(result, (_sided(routine.side, routine.alpha, a, Matrix(b)),), routine.beta, c[0] if c else None)
 
 
-def _rank_update(routine: routines.RankUpdate, views: list[View]) -> Definition:
+def _rank_update(routine: routines.RankUpdate, arrays: list[Operand]) -> Definition:
     adjoint, count = "c" if routine.hermitian else "t", 1 + routine.paired
-    given = [Matrix(_as_column(view) if len(view.shape) == 1 else view) for view in views[:count]]
+    given = [Matrix(each.changed(as_column) if len(each.view.shape) == 1 else each) for each in arrays[:count]]
     p, q = (matrix.op("n" if routine.trans == "n" else adjoint) for matrix in (given[0], given[-1]))
     other_alpha = routine.alpha.conjugate() if routine.hermitian else routine.alpha
     terms = (Term(routine.alpha, p, q.op(adjoint)), Term(other_alpha, q, p.op(adjoint)))[:count]
-    *c, result = views[count:]
+    *c, (result, _) = arrays[count:]
     definition = Definition(result, terms, routine.beta, c[0] if c else None, hermitian=routine.hermitian)
-    return definition._replace(side=-1 if routine.uplo == "upper" else 1, mirrored=routine.uplo is None)
+    return definition._replace(side=-1 if routine.uplo == "upper" else 1, other="addend" if routine.uplo else "mirror")
 
 
-def _general(routine: routines.GeneralProduct, views: list[View]) -> Definition:
-    a, b, *others = views
-    others = [view.broadcast(views[-1].shape) for view in others]
-    if len(b.shape) == 1:
-        right, others = Matrix(_as_column(b), routine.trans_b == "c"), [_as_column(view) for view in others]
+def _general(routine: routines.GeneralProduct, arrays: list[Operand]) -> Definition:
+    a, b, others = arrays[0], arrays[1], _like_result(arrays[2:])
+    if len(b.view.shape) == 1:
+        right, others = Matrix(b.changed(as_column), routine.trans_b == "c"), [x.changed(as_column) for x in others]
     else:
         right = Matrix(b).op(routine.trans_b)
-    if len(a.shape) == 1:
-        left, others = Matrix(_as_row(a), routine.trans_a == "c"), [_as_row(view) for view in others]
+    if len(a.view.shape) == 1:
+        left, others = Matrix(a.changed(as_row), routine.trans_a == "c"), [x.changed(as_row) for x in others]
     else:
         left = Matrix(a).op(routine.trans_a)
-    return Definition(others[-1], (Term(routine.alpha, left, right),), routine.beta, others[0] if others[1:] else None)
+    *c, (result, _) = others
+    return Definition(result, (Term(routine.alpha, left, right),), routine.beta, c[0] if c else None)
 
 
-def define(workspace: Workspace, routine: object, operands: list[View], result: View, *, saturate: bool) -> Definition:
-    views = [*operands, result]
+def define_blas(on: OnHost, routine: object, arrays: list[Operand], saturate: bool) -> Definition:
+    """The arrays are the operands, and then the result."""
     if isinstance(routine, routines.TriangularProduct | routines.TriangularSolve):
-        upper = routine.uplo == "upper" if routine.uplo else _has_upper_elements(workspace, operands[0])
-        found = _triangular(routine, views, upper, saturate)
-    elif isinstance(routine, routines.SymmetricProduct):
-        found = _symmetric(routine, views)
-    elif isinstance(routine, routines.RankUpdate):
-        found = _rank_update(routine, views)
-    elif isinstance(routine, routines.GeneralProduct):
-        found = _general(routine, views)
-    else:
-        raise TypeError(f"the reference has no definition of {type(routine).__name__}")
-    shape = found.result.shape
-
-    def batched(matrix: Matrix) -> Matrix:
-        return matrix._replace(view=matrix.view.broadcast((*shape[:-2], *matrix.view.shape[-2:])))
-
-    return found._replace(
-        terms=tuple(Term(scalar, batched(left), batched(right)) for scalar, left, right in found.terms if scalar != 0),
-        addend=found.addend and found.addend.broadcast(shape),
-        divisor=found.divisor and found.divisor._replace(view=found.divisor.view.broadcast(shape)),
-    )
+        return _triangular(routine, arrays, on, saturate)
+    if isinstance(routine, routines.SymmetricProduct):
+        return _symmetric(routine, arrays)
+    if isinstance(routine, routines.RankUpdate):
+        return _rank_update(routine, arrays)
+    if isinstance(routine, routines.GeneralProduct):
+        return _general(routine, arrays)
+    raise TypeError(f"the reference has no definition of {type(routine).__name__}")

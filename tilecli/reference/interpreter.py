@@ -17,6 +17,7 @@ from tilecli.reference.workspace import Workspace, indices, read
 from tilecli.runtime.chunks import Box
 from tilecli.views import Shape, View
 from tilecli_kernels import dtypes, ir
+from tilecli_kernels.dtypes import DType
 from tilecli_kernels.operators import OPERATORS as TYPING
 
 # What one value that is alive, and what one operator's temporaries, take for each real f32 element.
@@ -30,13 +31,13 @@ class _Axis(NamedTuple):
     divisor: int = 1
 
 
-class _Use(NamedTuple):
+class Use(NamedTuple):
     """A node as it lies in the space. An axis that is None stays at index 0."""
 
     node: Node
     axes: tuple[_Axis | None, ...]
 
-    def operands(self) -> "list[_Use]":
+    def operands(self) -> "list[Use]":
         node, axes = self.node, self.axes
         if node.op == "view":
             lined = dict(zip(node.attribute, axes, strict=True))
@@ -44,10 +45,10 @@ class _Use(NamedTuple):
         elif node.op == "spread":
             pairs = zip(axes[-2:], node.attribute, strict=True)
             axes = (*axes[:-2], *(axis and _Axis(axis.along, axis.divisor * side) for axis, side in pairs))
-        return [_Use.of(arg, axes[len(axes) - len(arg.shape) :]) for arg in node.args]
+        return [Use.of(arg, axes[len(axes) - len(arg.shape) :]) for arg in node.args]
 
     @classmethod
-    def of(cls, node: Node, axes: tuple[_Axis | None, ...]) -> "_Use":
+    def of(cls, node: Node, axes: tuple[_Axis | None, ...]) -> "Use":
         return cls(node, tuple(None if extent == 1 else axis for axis, extent in zip(axes, node.shape, strict=True)))
 
     def own_box(self, box: Box) -> Box:
@@ -57,6 +58,10 @@ class _Use(NamedTuple):
             else slice(0, 1)
             for axis in self.axes
         )
+
+    def placed(self, view: View, box: Box) -> Array:
+        """Reads an array of the node's shape, as it lies in a box of the space."""
+        return self.in_space(read(view[self.own_box(box)]), box)
 
     def in_space(self, values: Array, box: Box) -> Array:
         """From the values of `own_box`. They keep at least one axis, so that NumPy makes no scalars of them."""
@@ -97,21 +102,23 @@ class Interpreter:
                 self._reduced[each] = self._reduce(each)
         return Program(self, node)
 
-    def file_of(self, use: _Use, shape: Shape) -> View | None:
+    def file_of(self, use: Use, shape: Shape) -> View | None:
         """How an array is laid out over the space."""
         if use.node not in self.known:
             return None
         along = {axis.along: own for own, axis in enumerate(use.axes) if axis and axis.divisor == 1}
-        return self.known[use.node].rearranged(tuple(along.get(axis) for axis in range(len(shape))), shape)
+        return self.workspace.reachable(self.known[use.node]).rearranged(
+            tuple(along.get(axis) for axis in range(len(shape))), shape
+        )
 
-    def _precision(self, node: Node) -> type:
+    def precision(self, node: Node) -> type:
         return np.float64 if graph.precision(node, self.wide) == ir.F64 else np.float32
 
-    def value(self, use: _Use, box: Box, operands: list[Number]) -> Number:
+    def value(self, use: Use, box: Box, operands: list[Number]) -> Number:
         node = use.node
 
         def placed(view: View) -> Array:
-            return use.in_space(read(view[use.own_box(box)]), box)
+            return use.placed(self.workspace.reachable(view), box)
 
         if node in self.known:
             return tuple(map(exact, formats.parts_of(placed(self.known[node]))))
@@ -129,42 +136,45 @@ class Interpreter:
         if node.op in ("view", "spread"):
             return operands[0]
         if node.op == "cast":
-            return self._cast(operands[0], node)
-        precision, conditions = self._precision(node), TYPING[node.op].conditions if node.op in TYPING else 0
+            return self.cast(operands[0], node)
+        precision, conditions = self.precision(node), TYPING[node.op].conditions if node.op in TYPING else 0
         values = [tuple(part.to(precision) for part in number) for number in operands[conditions:]]
         if node.op == "typed":
             return operators.as_complex(values[0]) if node.dtype.is_complex else values[0]
         return operators.OPERATORS[node.op](*map(operators.truth, operands[:conditions]), *values)
 
-    def _cast(self, number: Number, cast: Node) -> Number:
+    def cast(self, number: Number, cast: Node) -> Number:
         (source,), dtype = cast.args, cast.dtype
         if dtype == dtypes.BOOL:
             return operators.truth(number)
         if source.op == "scalar":  # it is held in the working precision first
-            number = tuple(part.to(self._precision(cast)) for part in number)
+            number = tuple(part.to(self.precision(cast)) for part in number)
         number = tuple(spans.rounded(part, dtype, saturate=self._saturate) for part in number)
         return operators.as_complex(number) if dtype.is_complex else number
 
     def _reduce(self, node: Node) -> list[Held]:
         program = Program(self, node.args[0])
-        form = dtypes.F64 if self._precision(node) == np.float64 else dtypes.F32
-        return Reducer(self.workspace, node, form, program.evaluate, exact_sums=self._exact_sums).run(program.extents)
+        form = dtypes.F64 if self.precision(node) == np.float64 else dtypes.F32
+        return self.reducer(node, form, program).run(program.extents)
+
+    def reducer(self, node: Node, form: DType, program: "Program") -> Reducer:
+        return Reducer(self.workspace, node, form, program.evaluate, exact_sums=self._exact_sums)
 
 
 class _Order(NamedTuple):
     """Each use with the numbers of its operands. It serves every job of one plan."""
 
-    steps: list[tuple[_Use, list[int]]]
+    steps: list[tuple[Use, list[int]]]
     last_use: dict[int, int]
     most_alive: int
 
 
 @lru_cache(maxsize=256)
 def _order(node: Node, known: frozenset[Node]) -> _Order:
-    def operands(use: _Use) -> list[_Use]:
+    def operands(use: Use) -> list[Use]:
         return [] if use.node in known or use.node.op == "reduce" else use.operands()
 
-    uses = ir.postorder([_Use.of(node, tuple(map(_Axis, range(len(node.shape)))))], operands)
+    uses = ir.postorder([Use.of(node, tuple(map(_Axis, range(len(node.shape)))))], operands)
     numbers = {use: number for number, use in enumerate(uses)}
     steps = [(use, [numbers[operand] for operand in operands(use)]) for use in uses]
     last_use = {operand: number for number, (_, given) in enumerate(steps) for operand in given}
@@ -188,10 +198,15 @@ class Program:
         self.extents = interpreter.workspace.extents(node.shape, files, cost)
 
     def evaluate(self, box: Box) -> Number:
+        return self.with_operands(box)[0]
+
+    def with_operands(self, box: Box) -> list[Number]:
+        """Returns the node's value, and then those of its operands."""
         values: dict[int, Number] = {}
         for number, (use, given) in enumerate(self._steps):
-            values[number] = self._interpreter.value(use, box, [values[operand] for operand in given])
+            operands = [values[operand] for operand in given]
+            values[number] = self._interpreter.value(use, box, operands)
             for operand in given:
                 if self._last_use[operand] == number:
                     values.pop(operand, None)
-        return values[len(self._steps) - 1]
+        return [values[len(self._steps) - 1], *operands]

@@ -138,9 +138,9 @@ class Locator:
         reaches_far = all(lines.stop - lines.start > 0.75 * order for lines in (rows, columns)) and order > 2
         if reaches_far and self._depths == (0, 0) and self.count >= 3:
             return "the diagonal"
-        if reaches_far and self.count >= _LEAST_FOR_A_TRIANGLE and order * 2 > max(rows.extent, columns.extent):
-            if self._depths[0] >= 0 or self._depths[1] <= 0:
-                return f"the {'lower' if self._depths[0] >= 0 else 'upper'} triangle"
+        is_squarish, is_one_sided = order * 2 > max(self._full[-2:]), self._depths[0] >= 0 or self._depths[1] <= 0
+        if reaches_far and is_squarish and is_one_sided and self.count >= _LEAST_FOR_A_TRIANGLE:
+            return f"the {'lower' if self._depths[0] >= 0 else 'upper'} triangle"
         if not partial:
             is_rim = self._inset <= order // 4 and self.count >= _LEAST_FOR_A_TRIANGLE
             return "the last rows and columns" if is_rim else None

@@ -1,214 +1,188 @@
-"""A matrix routine's result is held, element by element, to an error bound around the f64 sums of `products`."""
+"""Holds a matrix routine's result, element by element, to the allowances of `estimates`."""
 
-import cmath
 import math
-import threading
-from contextlib import nullcontext
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from tilecli.reference import formats, spans
-from tilecli.reference.factors import Definition, below_diagonal, define, read_wide
+from tilecli.reference import allowances, formats, spans, variants
+from tilecli.reference.allowances import Model
+from tilecli.reference.arrays import OnHost, best_place
+from tilecli.reference.causes import Sample
+from tilecli.reference.equations import define
+from tilecli.reference.estimates import Estimate, Estimator
+from tilecli.reference.factors import Operand
 from tilecli.reference.formats import Array
-from tilecli.reference.products import BlockSum
-from tilecli.reference.spans import Number, Span, exact
-from tilecli.reference.verdicts import Bound, Verdict
-from tilecli.reference.workspace import Workspace, extents_of, filling, read, read_stored
-from tilecli.runtime.chunks import Box, box_count
-from tilecli.system import forks
-from tilecli.system.blas_threads import limited_blas
-from tilecli.views import Shape, View
+from tilecli.reference.specials import SpecialBlock
+from tilecli.reference.verdicts import Terms, Verdict
+from tilecli.reference.workspace import Workspace, extents_of, read_stored
+from tilecli.runtime.chunks import Box
+from tilecli.views import View
 from tilecli_kernels import dtypes
-from tilecli_kernels.dtypes import DType
-
-_ELEMENTS_IN_A_BLOCK = 1 << 20
-# A result is shared among the threads in blocks no smaller than this.
-_LEAST_SHARE = 1 << 17
-# Fewer products than this do not repay waking BLAS's own threads.
-_LEAST_THREADED = 1 << 28
-_BYTES_FOR_EACH = 128
-# Complex products and split operands pass through values a few times larger than the sum.
-_HEADROOM = 4
-
-
-class _Estimate(NamedTuple):
-    """An estimate describes a block of the result, where its terms are finite."""
-
-    centre: Array
-    # G, and the error that underflow and earlier roundings may add.
-    size: Array
-    slack: Array
-    # The largest value that some order of the work passes through.
-    peak: Array
-    # Where nothing can be said.
-    unknown: Array
 
 
 class _Check:
-    """A check turns a routine's definition into the span that each element of its result must lie in."""
+    """A check gives a verdict its findings on each block of one routine's result."""
 
-    def __init__(self, given: Definition, operands: list[View], bound: Bound, saturate: bool) -> None:
-        self._given, self._saturate, self._dtype = given, saturate, given.result.dtype
-        self._working = dtypes.F64 if any(view.dtype.is_wide for view in (*operands, given.result)) else dtypes.F32
-        self._scalars = [self._held(term.scalar) for term in given.terms]
-        self._beta = self._held(given.beta)
-        self._terms = given.depth * len(given.terms)
-        narrow = any(view.dtype.is_narrow for view in operands)
-        self.limit = {
-            # Each addition may truncate, as tensor cores do; in f64, half of this is the reference's own error.
-            "rigorous": (self._terms + 16) * self._dtype.parts,
-            "random": max(16, self._terms if narrow else 2 * math.sqrt(self._terms)),
-            "exact": 0,
-        }[bound]
-        self.error = 0.0
-        self._lock = threading.Lock()
+    def __init__(self, estimator: Estimator, verdict: Verdict, saturate: bool) -> None:
+        self.estimator, self._verdict, self._saturate = estimator, verdict, saturate
+        self._given, self._on, self._dtype = estimator.given, estimator.on, estimator.given.result.dtype
+        # The blocks that a device leaves to the host.
+        self.left_over: list[Box] = []
 
-    def _held(self, scalar: complex) -> complex:
-        real, imag = (float(formats.float_type(self._working)(part)) for part in (scalar.real, scalar.imag))
-        return complex(real, imag) if imag else real
+    def judge(self, box: Box) -> None:
+        if not self._judge_plainly(box):
+            if self._on.is_device:
+                self.left_over.append(box)
+            else:
+                self.judge_carefully(box)
 
-    def expected(self, box: Box, got: Array, step: int) -> Number:
-        given = self._given
-        if not given.side:
-            return self._computed(box, got, step, np.True_)
-        depth = given.side * below_diagonal(box)
-        want = copied = self._copied(box)
-        if (depth >= 0).any():
-            computed = self._computed(box, got, step, depth >= 0)
-            want = tuple(spans.choose(exact(depth >= 0), *pair) for pair in zip(computed, copied, strict=True))
+    def _judge_plainly(self, box: Box) -> bool:
+        """Judges a block of finite sums that lie within their type's range. Any other is left, and gives False."""
+        given, on, xp = self._given, self._on, self._on.xp
+        if self._dtype not in dtypes.FLOATS or self.estimator.model.exact:
+            return False
+        got = xp.broadcast_to(on.load(given.result[box]), extents_of(box))
+        counted: Array | None = None
+        if given.side:
+            depth = float(given.side) * on.below_diagonal(box)
+            if not self._copies_are_right(box, got, depth):
+                return False
+            if float(depth.max()) < 0:
+                return True
+            counted = depth >= 0.0
+        estimate = self.estimator.estimate(box)
+        reach = abs(estimate.centre) + estimate.radius()
+        reach = reach if counted is None else xp.where(counted, reach, 0.0)
+        is_in_range = bool((reach < self._dtype.largest).all())
+        if not is_in_range and given.spoilt is None:
+            return False
+        if given.spoilt is not None and np.any(given.spoilt):
+            sound = ~self.estimator.of_host(given.spoilt, box)
+            self._verdict.leave_unjudged(int(on.to_host(xp.broadcast_to(~sound, got.shape)).sum()))
+            counted = sound if counted is None else counted & sound
+        shares, widening = self._shares(box, estimate, got, counted)
+        worst = int(shares.argmax())
+        self._verdict.note_share(largest := float(shares.reshape(-1)[worst]))
+        if largest > 1:
+            self._report(box, got, shares > 1.0, worst, estimate.centre, estimate.radius(widening))
+        return True
+
+    def _copies_are_right(self, box: Box, got: Array, depth: Array) -> bool:
+        """Tells whether the triangle that is not computed holds the finite values that it should."""
+        given, on, xp = self._given, self._on, self._on.xp
+        kept = given.addend if given.other == "addend" else None
+        source = given.result.transposed if given.other == "mirror" else kept and kept.view
+        values: Array = on.load(source[box]) if source else 0.0
+        values = values.conj() if source and given.other == "mirror" and given.hermitian else values
+        differences = xp.where(depth < 0.0, abs(got - values), 0.0)
         if given.hermitian and self._dtype.is_complex:
-            want = want[0], spans.choose(exact(depth == 0), exact(np.zeros(1, want[1].low.dtype)), want[1])
-        return want
+            differences = xp.where(depth == 0.0, abs(got.imag), differences)
+        return bool((differences == 0.0).all())
 
-    def _copied(self, box: Box) -> Number:
-        """The triangle that is not computed mirrors the other, or keeps the addend's values."""
-        given = self._given
-        source = given.result.transposed if given.mirrored else given.addend
-        values = read(source[box]) if source else np.zeros(1)
-        values = values.conj() if given.mirrored and given.hermitian else values
-        parts = (values.real, values.imag)[: self._dtype.parts]
-        # Two arrays for the ends, as a conjugated zero may have either sign.
-        return tuple(spans.rounded(Span(part, part[...]), self._dtype, saturate=self._saturate) for part in parts)
+    def _shares(self, box: Box, estimate: Estimate, got: Array, counted: Array | None) -> tuple[Array, float]:
+        """Returns each element's error as a share of its allowance, and how much a closer look widened those.
 
-    def _sum(self, box: Box, step: int, *, extended: bool = False) -> BlockSum:
-        given, found = self._given, BlockSum(extents_of(box), extended=extended)
-        for scalar, term in zip(self._scalars, given.terms, strict=True):
-            found.add_product(scalar, term, box, step, self._working)
-        if given.addend and self._beta != 0:
-            values = read_wide(given.addend[box])
-            found.add_values(
-                self._beta, np.where(below_diagonal(box), values, values.real) if given.hermitian else values
-            )
-        in_range = np.isfinite(found.size).all() and np.isfinite(found.leverage).all()
-        return found if in_range or extended else self._sum(box, step, extended=True)
+        The worst elements get allowances of their own. The widest of these then serves the rest of the block.
+        """
+        on, xp = self._on, self._on.xp
 
-    def _estimate(self, found: BlockSum, box: Box) -> _Estimate:
-        given, tiny, touched = self._given, formats.least_subnormal(self._working), found.special != 0
-        most = max([1, *map(abs, self._scalars)])
-        # BLAS may scale a factor before it multiplies.
-        peak = np.maximum(found.peak, most * found.leverage) if most > 1 else found.peak
-        unknown = ~np.isfinite(found.size) & ~touched
-        if given.hermitian and len(given.terms) == 2:  # it may be only the imaginary part, which is dropped
-            unknown = unknown | (touched & (below_diagonal(box) == 0))
-        slack = tiny * (self._terms + 4) * self._dtype.parts * most + tiny * found.leverage
-        estimate = _Estimate(found.total, found.size, slack, peak, unknown)
-        return self._solved(estimate, found, box) if given.is_solve else estimate
+        def excess(values: Array) -> Array:
+            beyond = allowances.excess(values, estimate.centre, self._dtype, xp)
+            return beyond if counted is None else xp.where(counted, beyond, 0.0)
 
-    def _solved(self, estimate: _Estimate, found: BlockSum, box: Box) -> _Estimate:
-        """The estimate of an equation's other terms becomes that of its unknown."""
-        (centre, size, slack, peak, unknown), dtype = estimate, self._dtype
-        if dtype.real != self._working:  # the other unknowns were rounded after they were used
-            slack = slack + dtype.eps * size / 2 + formats.least_subnormal(dtype) * found.leverage
-        if dtype.real != self._working or self._saturate:  # which may be what made them infinite
-            unknown = unknown | (found.special != 0)
-        size = size + abs(centre)
-        if self._given.divisor:
-            divisor = self._given.divisor.block(box)[0]
-            modulus, numpy_type = abs(divisor), np.result_type(centre, divisor)
-            centre = (centre / (divisor.astype(np.clongdouble) if dtype.is_complex else divisor)).astype(numpy_type)
-            size, slack = size / modulus, slack / modulus + formats.least_subnormal(self._working) * (self._terms + 4)
-            peak = np.where(size > peak, size, peak)
-            unknown = unknown | np.isinf(size) | (~np.isfinite(modulus) & dtype.is_complex)
-        return _Estimate(centre, size, slack, peak, unknown)
+        def own_shares(beyond: Array, places: Array) -> tuple[Array, Array]:
+            widenings = self.estimator.widening(box, estimate, places)
+            values = (xp.broadcast_to(x, beyond.shape).reshape(-1) for x in (beyond, estimate.rounding, slack))
+            errors, rounding, others = (on.picked(each, places) for each in values)
+            return allowances.shares(errors, widenings * rounding + others), widenings
 
-    def _computed(self, box: Box, got: Array, step: int, wanted: Array) -> Number:
-        given, dtype, working, found = self._given, self._dtype, self._working, self._sum(box, step)
-        centre, size, slack, peak, unknown = self._estimate(found, box)
-        touched, overflows = found.special != 0, ~(peak < working.largest / _HEADROOM)
-        radius = self.limit * working.eps * size + slack if self.limit else 0.0
-        escaped = self._escaped(got)
-        self._note_error(got, centre, size, slack, wanted & ~(touched | unknown | escaped))
-        if touched.any():
-            centre = np.where(touched, np.nan if dtype.is_complex else found.special, centre)
-        # Where the order of the operations decides between an infinity and NaN, either will do.
-        vague = dtype.is_complex or given.is_solve or not all(map(cmath.isfinite, [*self._scalars, self._beta]))
-        vague = vague | (np.isnan(got) & any(scalar != 1 for scalar in self._scalars))
-        settled = escaped & touched & vague
-        exact_parts = (centre.real, centre.imag)[: dtype.parts]
-        fits = (abs(exact_parts[0]) <= dtype.largest) & (abs(exact_parts[-1]) <= dtype.largest)
-        # A narrow solve's centre comes from unknowns that were rounded after use, so it is not the exact value.
-        must_be_finite = fits & (not given.is_solve or dtype.real == working)
-        want, owns = [], formats.parts_of(got)
-        for part, own in zip(exact_parts, owns, strict=True):
-            span = spans.rounded(spans.around(part, radius, np.float64), dtype, saturate=self._saturate)
-            span = span.finite(must_be_finite, dtype.largest)
-            span = spans.choose(exact(settled), exact(own), span) if settled.any() else span
-            # Where the exact value overflows too, the order of the terms decides which infinity or NaN comes out.
-            arbitrary = escaped & overflows & ~(fits | settled)
-            want.append(span.opened(unknown | (arbitrary & ~span.admits(own) if arbitrary.any() else arbitrary)))
-        return tuple(want)
+        slack, beyond = estimate.radius(0.0), excess(got)
+        if self._verdict.doubts_zeros:
+            of_zeros = excess(xp.zeros(got.shape, got.dtype))
+            furthest = np.array([int(allowances.shares(of_zeros, estimate.radius(), xp).argmax())])
+            self._verdict.doubts_zeros &= not own_shares(of_zeros, furthest)[0][0] > 1
+        shares = allowances.shares(beyond, estimate.radius(), xp)
+        if not float(shares.max()) > 1:
+            return shares, 1.0
+        places = self._suspects(shares)
+        own, widenings = own_shares(beyond, places)
+        shares = allowances.shares(beyond, estimate.radius(widening := float(widenings.max())), xp)
+        flat = shares.reshape(-1)
+        flat[xp.asarray(places)] = xp.asarray(own)
+        return flat.reshape(shares.shape), widening
 
-    def _escaped(self, got: Array) -> Array:
-        """An element has escaped its type's range if it is not finite, or was clamped."""
-        escaped = ~np.isfinite(got)
-        for part in formats.parts_of(got) if self._saturate else ():
-            escaped = escaped | (abs(part) == self._dtype.largest)
-        return escaped
+    def _suspects(self, shares: Array) -> Array:
+        """Returns the flat places of the worst element of some rows: the worst rows, and a spread of others."""
+        on, count = self._on, self.estimator.examined_count
+        lines = shares.reshape(-1, shares.shape[-1] if math.prod(shares.shape[:-1]) >= count else 1)
+        peaks = on.to_host(lines.max(1))
+        places = on.to_host(lines.argmax(1)) + lines.shape[1] * np.arange(len(peaks))
+        ranked = places[np.argsort(-peaks)[: np.count_nonzero(peaks > 1)]]
+        rest = ranked[count // 2 :]
+        return np.concatenate([ranked[: count // 2], rest[:: max(-(-2 * len(rest) // count), 1)]])
 
-    def _note_error(self, got: Array, centre: Array, size: Array, slack: Array, counted: Array) -> None:
-        if self._dtype.real != self._working:
-            slack = slack + sum(formats.spacing(part, self._dtype) for part in formats.parts_of(got)) / 2
-        error = float(np.fmax.reduce((abs(got - centre) - slack) / size, None, where=counted & (size > 0), initial=0))
-        with self._lock:
-            self.error = max(self.error, error / self._working.eps)
+    def _report(self, box: Box, got: Array, wrong: Array, worst: int, centre: Array, radius: Array) -> None:
+        on, xp, dtype = self._on, self._on.xp, self._dtype
+        blank = (int((wrong & each).sum()) for each in (got != got, got == 0.0))
+        self._verdict.locate(box, on.to_host(wrong), *blank)
+        own, middle, reach = (
+            on.picked(xp.broadcast_to(each, got.shape).reshape(-1), np.array([worst])) for each in (got, centre, radius)
+        )
+        index = np.unravel_index(worst, got.shape)
+        point = tuple(slice(span.start + int(i), span.start + int(i) + 1) for span, i in zip(box, index, strict=True))
+        parts = (middle.real, middle.imag)[: dtype.parts]
+        want = tuple(spans.rounded(spans.around(x, reach, np.float64), dtype, saturate=self._saturate) for x in parts)
+        self._verdict.describe(point, np.ones((1,) * len(box), bool), formats.encoded(own, dtype), want)
 
+    def judge_carefully(self, box: Box) -> None:
+        stored = read_stored(self._given.result[box])
+        got, estimate = formats.decoded(stored, self._dtype), self.estimator.estimate(box, "careful")
+        block = SpecialBlock(self.estimator, box, estimate, got, self._saturate)
+        widening: Array = 1.0
+        wide = np.complex128 if self._dtype.is_complex else np.float64
+        values = np.broadcast_to(got.astype(wide), extents_of(box))
+        plain = estimate._replace(centre=estimate.centre.astype(wide))
+        if not self.estimator.model.exact:
+            shares, widening = self._shares(box, plain, values, block.ordinary)
+            self._verdict.note_share(float(shares.max()))
+            # An element that its own, narrower allowance convicts stays wrong.
+            widening = np.where(shares > 1, 1.0, widening)
+        self._verdict.judge(box, block.expected(estimate.radius(widening)), stored)
 
-def _blocks(given: Definition, area: int) -> tuple[Shape, int]:
-    """The extents of a block of the result, and the step along K, are such that no array exceeds `area` elements."""
-    *batch, rows, columns = (max(extent, 1) for extent in given.result.shape)
-    side = math.isqrt(area)
-    step = max(min(given.depth, area // min(max(rows, columns), side)), 1)
-    rows = min(rows, area // max(step, min(columns, side)))
-    columns = min(columns, area // max(step, rows))
-    return (*filling(tuple(batch), area // max(rows * columns, rows * step, step * columns)), rows, columns), step
+    def sample(self, box: Box) -> Sample:
+        on, estimate = self._on, self.estimator.estimate(box)
+        radius = self.estimator.safe_radius(box, estimate)
+        arrays = (on.load(self._given.result[box]), estimate.centre, radius)
+        got, centre, radius = (np.broadcast_to(on.to_host(each), extents_of(box)) for each in arrays)
+        return Sample(got, centre, radius, partial(variants.suspected, self.estimator, box))
 
 
 def check_routine(
-    workspace: Workspace,
-    routine: object,
-    operands: list[View],
-    result: View,
-    subject: str,
-    *,
-    saturate: bool,
-    bound: Bound,
+    workspace: Workspace, routine: Any, operands: list[Operand], result: View, model: Model, terms: Terms
 ) -> dict[str, Any]:
-    """The details' `error` is the largest beyond the result's rounding, and `limit` the most allowed, in eps * G."""
-    given = define(workspace, routine, operands, result, saturate=saturate)
-    check, verdict = _Check(given, operands, bound, saturate), Verdict(given.result, result.shape, subject)
-    dtype: DType = result.dtype
-    area = workspace.elements(_BYTES_FOR_EACH * dtype.parts, _ELEMENTS_IN_A_BLOCK)
-    if result.size > _LEAST_SHARE:
-        area = min(area, max(result.size // workspace.workers, _LEAST_SHARE))
-    extents, step = _blocks(given, area)
+    """Returns the details of a pass, or raises the verdict's error."""
 
-    def judge(box: Box) -> None:
-        stored = read_stored(given.result[box])
-        verdict.judge(box, check.expected(box, formats.decoded(stored, dtype), step), stored)
+    def estimator_on(on: OnHost) -> Estimator:
+        given = define(on, routine, operands, on.prepared(result), model, terms.saturate)
+        if terms.is_foreign and given.other == "mirror":  # another program may compute both triangles
+            given = given._replace(side=0)
+        rounded_after_use = given.is_solve and result.dtype.real.eps > model.working.eps
+        return Estimator(given, model.rounding(*[result.dtype] * (1 + given.is_factor) * rounded_after_use), on)
 
-    # Our threads share the blocks. BLAS's threads serve only a lone block of long sums.
-    threaded = box_count(given.result.shape, extents) == 1 and result.size * given.depth >= _LEAST_THREADED
-    with limited_blas(workspace.workers if threaded else 1), forks.postponed if threaded else nullcontext():
-        workspace.each_box(given.result.shape, extents, judge)
-    return verdict.close() | {"error": min(check.error, 1e300), "limit": check.limit}
+    with best_place(workspace, [result, *(each.view for each in operands)], routine.flops) as on:
+        estimator = estimator_on(on)
+        verdict = Verdict(estimator.given.result, result.shape, terms)
+        check = _Check(estimator, verdict, terms.saturate)
+        estimator.each_block(check.judge)
+        if check.left_over:
+            on_host = _Check(estimator_on(OnHost(workspace)), verdict, terms.saturate)
+            for box in check.left_over:
+                on_host.estimator.each_block(on_host.judge, box)
+        if trace := variants.fingerprinted(estimator):
+            verdict.condemn(trace)
+        # A solve's exact values rest on its other unknowns, so a fault's imitation would not match them.
+        sampler = None if estimator.given.is_solve else check.sample
+        limit = model.limit(estimator.terms)
+        return verdict.close(sampler, exact=False, limit=limit, error=verdict.share * limit)

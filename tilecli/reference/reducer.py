@@ -101,13 +101,19 @@ class Reducer:
             self._workspace.each_box(extents_of(region), steps, absorb)
         else:
             absorb(tuple(map(slice, [0] * len(region), extents_of(region))))
-        number = self._rule.conclude([*map(np.atleast_1d, totals.values())], self._count, self._form, self._limit)
+        number = self._rule.conclude(
+            [*map(np.atleast_1d, totals.values())], self._count, self._form, self.limit(region, steps)
+        )
         with self._lock:
             self._held = self._held or [self._room(span) for span in number]
         for span, (ends, nan) in zip(number, self._held, strict=True):
             for view, values in zip((*ends, nan), (*span.ends, span.nan), strict=True):
                 if view:
                     write(view[target], values)
+
+    def limit(self, region: Box, steps: Shape) -> Array:
+        """Returns the allowance, in eps * G, of the sums over a region of the operand."""
+        return self._limit
 
     def _room(self, span: Span) -> Held:
         ends = tuple(self._workspace.temporary(self._form, self._node.shape) for _ in span.ends)

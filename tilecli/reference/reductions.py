@@ -18,7 +18,7 @@ Tallies = list[tuple[np.ufunc, Array]]
 class Rule(NamedTuple):
     tallies: Callable[[Number], Tallies]
     # From the combined tallies, the elements in each, the working precision and the sums' allowance in eps * G.
-    conclude: Callable[[list[Array], int, DType, float], Number]
+    conclude: Callable[[list[Array], int, DType, Array], Number]
 
 
 def sum_limit(count: int) -> float:
@@ -37,7 +37,7 @@ def _sum_tallies(x: Number) -> Tallies:
 def _sum_span(low: Array, high: Array, gains: Array, losses: Array, nan: Array, form: DType, limit: float) -> Span:
     """A sum must be finite if its exact value is, although some order of its terms may overflow."""
     numpy_type = formats.float_type(form)
-    radius = limit * form.eps * gains - limit * form.eps * losses if limit else 0.0
+    radius = limit * form.eps * gains - limit * form.eps * losses if np.any(limit) else 0.0
     lowest, highest = spans.around(low, radius, numpy_type).low, spans.around(high, radius, numpy_type).high
     # Beside an infinite term, finite ones of the other sign may overflow first.
     clashes = ~np.isfinite(low + high) & (gains >= form.largest / 2) & (losses <= -form.largest / 2)

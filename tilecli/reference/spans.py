@@ -118,7 +118,7 @@ def choose(condition: Span, a: Span, b: Span) -> Span:
 
 def rounded(x: Span, dtype: DType, *, saturate: bool) -> Span:
     span = x.each_end(lambda end: formats.rounded(end, dtype, saturate=saturate))
-    if span.is_exact or dtype.has_infinity or saturate:
+    if span.is_exact or dtype.has_infinity or saturate or not dtype.has_nan:
         return span
     # An end that overflows is NaN in this type, while the numbers up to the largest remain possible.
     overflows = np.isnan(span.low) | np.isnan(span.high)

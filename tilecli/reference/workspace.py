@@ -24,12 +24,15 @@ _ELEMENTS_IN_A_BOX = 1 << 18
 _LEAST_ELEMENTS = 1 << 10
 
 
+def distinct(view: View) -> View:
+    """Returns the view with extent 1 on each broadcast axis."""
+    pairs = zip(view.shape, view.strides, strict=True)
+    return replace(view, shape=tuple(extent if stride else min(extent, 1) for extent, stride in pairs))
+
+
 def read_stored(view: View) -> Array:
     """A view of host memory or a file is read in native byte order. A broadcast axis gets extent 1."""
-    distinct = tuple(
-        extent if stride else min(extent, 1) for extent, stride in zip(view.shape, view.strides, strict=True)
-    )
-    view = replace(view, dtype=formats.stored_as(view.dtype), shape=distinct)
+    view = replace(distinct(view), dtype=formats.stored_as(view.dtype))
     if not isinstance(view.memory, HostBuffer):
         space = np.empty(view.nbytes, np.uint8)
         if view.nbytes:
@@ -67,6 +70,13 @@ def clipped_boxes(shape: Shape, extents: Shape) -> Iterator[Box]:
         yield tuple(slice(span.start, min(span.stop, whole)) for span, whole in zip(box, shape, strict=True))
 
 
+def box_around(index: Sequence[int], shape: Shape, side: int) -> Box:
+    """Returns a box in one matrix that starts at the index, or as near to it as leaves room for the side."""
+    starts = [*index[:-2], *(max(min(i, n - side), 0) for i, n in zip(index[-2:], shape[-2:], strict=True))]
+    sides = [1] * (len(shape) - 2) + [side] * len(shape[-2:])
+    return tuple(slice(i, min(i + count, n)) for i, count, n in zip(starts, sides, shape, strict=True))
+
+
 def filling(shape: Shape, elements: int) -> Shape:
     """The extents are those of a box of at most so many elements, which fills the last axes first."""
     extents = []
@@ -80,12 +90,13 @@ class Workspace:
     """A workspace shares one check's memory budget among its threads and temporary arrays."""
 
     def __init__(self, executor: Executor, *, for_matrices: bool) -> None:
-        self._executor = executor
+        self.executor = executor
         self.budget = min(
             executor.memory or (_MATRIX_BUDGET if for_matrices else _DEFAULT_BUDGET), limits.memory_budget()
         )
         self.workers = threads.core_count()
         self._kept = 0
+        self._copies: dict[View, View] = {}
         # Once a block this large has been freed, glibc keeps smaller ones for reuse. Faulting each temporary's pages in
         # afresh took as long as the arithmetic.
         np.empty(min(self.budget // 8, 1 << 24), np.uint8)
@@ -102,12 +113,17 @@ class Workspace:
         """A view that lies on a device becomes the same view of a copy of its bytes. Any other is unchanged."""
         if not view.size:
             return replace(view, memory=HostBuffer.allocate(0))
-        if isinstance(view.memory, HostBuffer) or not self._executor.device.holds(view.memory):
+        if isinstance(view.memory, HostBuffer) or not self.executor.device.holds(view.memory):
             return view
+        if view not in self._copies:
+            self._copies[view] = self._copied(view)
+        return self._copies[view]
+
+    def _copied(self, view: View) -> View:
         reaches = [stride * (extent - 1) for stride, extent in zip(view.strides, view.shape, strict=True)]
         first, count = view.offset + sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + 1
         copy = self.temporary(dtypes.U8, (count * view.dtype.size,))
-        self._executor.store(View(view.memory, dtypes.U8, copy.shape, (1,), first * view.dtype.size), copy)
+        self.executor.store(View(view.memory, dtypes.U8, copy.shape, (1,), first * view.dtype.size), copy)
         return replace(view, memory=copy.memory, offset=view.offset - first)
 
     def elements(self, bytes_for_each: int, most: int = _ELEMENTS_IN_A_BOX) -> int:
@@ -132,7 +148,7 @@ class Workspace:
                 for box in boxes:
                     work(box)
                     done += 1
-                    if self._executor.progress:
-                        self._executor.progress(done / count)
+                    if self.executor.progress:
+                        self.executor.progress(done / count)
 
         threads.share(clipped_boxes(shape, extents), worker, min(self.workers, count))

@@ -86,6 +86,9 @@ def _markdown_text(text: str) -> str:
     return re.sub(marks, lambda mark: _ENTITIES.get(mark[0], "\\" + mark[0]), printable(text).strip(), flags=re.I)
 
 
+_SHOWN_ELSEWHERE = ("check", "judge", "map", "plan", "samples")
+
+
 def _problem(record: Record) -> list[str]:
     hint = [f"hint: {record.hint}"] if record.hint else []
     return [printable(line) for line in (record.message or "", *(record.excerpt or "").splitlines(), *hint)]
@@ -97,7 +100,7 @@ def _markdown_details(record: Record) -> Iterator[str]:
     def said(facts: Mapping[str, Any]) -> str:
         return ", ".join(f"{name} {value}" for name, value in _flattened(facts) if value is not None)
 
-    details = {name: value for name, value in record.details.items() if name not in ("check", "plan", "samples")}
+    details = {name: value for name, value in record.details.items() if name not in _SHOWN_ELSEWHERE}
     lists = {name: v for name, v in details.items() if isinstance(v, list) and all(isinstance(i, dict) for i in v)}
     figures = said({name: value for name, value in details.items() if name not in lists})
     if figures or lists:

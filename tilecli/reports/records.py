@@ -52,7 +52,7 @@ class Record:
     overlapped: list[str] = field(default_factory=list)
     # What went wrong, or why it was skipped.
     message: str | None = None
-    # The user's text that is at fault, with carets below it.
+    # The user's text that is at fault, with carets below it, or the map of a wrong result.
     excerpt: str | None = None
     hint: str | None = None
     exit_code: int = 0
@@ -70,7 +70,8 @@ class Record:
         """Notes the error in this record, and returns the record."""
         self.status = "failed" if isinstance(error, CheckError) else "error"
         self.message, self.hint, self.exit_code = str(error), error.hint, error.exit_code
-        self.excerpt = "\n".join(getattr(error, "excerpt", None) or ()) or None
+        self.excerpt = "\n".join(getattr(error, "excerpt", None) or getattr(error, "drawing", ())) or None
+        self.details |= getattr(error, "details", {})
         return self
 
 

@@ -1,11 +1,12 @@
 """What the timing table says: its cells, notes and summary, as text for the terminal and for reports."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from tilecli.reports.records import Outcome, Record
 from tilecli.reports.text import counted, duration, printable, three_digits
+from tilecli.reports.verdicts import sentence, verdict
 from tilecli.system.clock import STAGES
 
 _OVERLAPPED = "*"
@@ -22,8 +23,10 @@ class Grid(NamedTuple):
 
 
 def rate(record: Record) -> str:
-    """Returns useful flops over the kernel's time, or else the bytes read and written over the whole job's."""
+    """Returns a verdict, or useful flops over the kernel's time, or else the bytes moved over the whole job's."""
     kernel, total = record.seconds["kernel"], record.seconds["total"]
+    if figure := verdict(record):
+        return figure
     if record.status != "ok":
         return record.status
     if "rate" in record.details:  # a benchmark's, whose total counts all its samples
@@ -62,8 +65,10 @@ def timing_grid(records: Sequence[Record]) -> Grid:
     ]
     if len(records) > 1:
         rows.append(["sum", *[""] * len(places), *times(sums), ""])
+    judged = [bool(verdict(record)) for record in records]
+    last = "verdict" if all(judged) else "rate or verdict" if any(judged) else "rate"
     headings = [_HEADINGS.get(stage, stage) for stage in stages[:-1]]
-    return Grid(["job", *places, *headings, f"total {unit}", "rate"], rows, 1 + len(places))
+    return Grid(["job", *places, *headings, f"total {unit}", last], rows, 1 + len(places))
 
 
 def _device_labels(records: Sequence[Record]) -> dict[tuple[str | None, str | None], str]:
@@ -125,17 +130,11 @@ def _percent(share: float) -> str:
 def summary(outcome: Outcome) -> str:
     """Returns the last line: what a check found, and for many jobs how many ended in each way."""
     records = outcome.records
-    checks = [record.details["check"] for record in records if record.status == "ok" and "check" in record.details]
-    unjudged = sum(check.get("unjudged", 0) for check in checks)
+    passes = [r.details[kind] for r in records for kind in ("check", "judge") if r.status == "ok" and kind in r.details]
+    unjudged = sum(check.get("unjudged", 0) for check in passes)
     caveat = f"; {counted(unjudged, 'element')} could not be judged" if unjudged else ""
     if outcome.seconds is None:
-        return _verdict(checks[0]) + caveat if checks else ""
+        return sentence(records[0]) + caveat if passes else ""
     statuses = ", ".join(f"{count:,} {status}" for status, count in Counter(r.status for r in records).items())
-    agreed = f"; {len(checks):,} checked against the reference" if checks else ""
+    agreed = f"; {len(passes):,} checked against the reference" if passes else ""
     return f"{counted(len(records), 'job')} in {duration(outcome.seconds)}: {statuses}{agreed}{caveat}"
-
-
-def _verdict(check: Mapping[str, Any]) -> str:
-    if "error" in check:
-        return f"the result agrees with the reference: error {check['error']:.3g} eps*G, of {check['limit']:g} allowed"
-    return "the result matches the reference bit for bit" if check["exact"] else "the result agrees with the reference"

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from tilecli.declaration.commands import MATRIX_OPERATIONS, OPERATIONS
-from tilecli.tools.smoke import elementwise, matrices
+from tilecli.declaration.commands import FACTORING_OPERATIONS, MATRIX_OPERATIONS, OPERATIONS
+from tilecli.tools.smoke import elementwise, factoring, matrices
 from tilecli.tools.smoke.trials import Maker, Trial
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
@@ -25,10 +25,14 @@ def sampled(operations: Sequence[str]) -> list[tuple[str, DType]]:
 
 def small_trials(op: str, dtype: DType) -> Iterator[Trial]:
     make = Maker(op, dtype)
+    if op in FACTORING_OPERATIONS:
+        return factoring.small_trials(make)
     return matrices.small_trials(make) if op in MATRIX_OPERATIONS else elementwise.small_trials(make)
 
 
 def large_trials(op: str, dtype: DType, *, is_gpu: bool) -> Iterator[Trial]:
     """Each trial's operands are made only when it is reached."""
     make = Maker(op, dtype)
+    if op in FACTORING_OPERATIONS:
+        return factoring.large_trials(make, is_gpu=is_gpu)
     return matrices.large_trials(make, is_gpu=is_gpu) if op in MATRIX_OPERATIONS else elementwise.large_trials(make)

@@ -11,9 +11,10 @@ from tilecli.backend.protocol import Device
 from tilecli.compiler.graph import Node
 from tilecli.declaration import commands
 from tilecli.errors import as_tile_error
+from tilecli.jobs.checking import subject_of
 from tilecli.jobs.requests import make_request
 from tilecli.jobs.running import Session
-from tilecli.reference import verify
+from tilecli.reference.judging import verify
 from tilecli.reports.records import Record
 from tilecli.runtime.executor import Executor
 from tilecli.system import clock, threads
@@ -58,7 +59,9 @@ class _Case:
         def check() -> None:
             self.record.shape = result.shape
             with clock.stage("check"):
-                self.record.details["check"] = verify(request, result, executor, kept, trial.bound)
+                self.record.details["check"] = verify(
+                    subject_of(request, request.root), result, executor, kept, trial.bound
+                )
 
         return check
 

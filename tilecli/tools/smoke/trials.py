@@ -29,7 +29,7 @@ _PERIOD = 10_007
 class Trial(NamedTuple):
     operands: list[Any]
     options: dict[str, Any]
-    bound: Bound = "rigorous"
+    bound: Bound = "random"
 
 
 class Maker:

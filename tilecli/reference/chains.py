@@ -1,0 +1,162 @@
+"""Works out what a kernel's hidden matrices may be: a routine's computed operands, and its result if more follows."""
+
+from typing import Any
+
+import numpy as np
+
+from tilecli.compiler.graph import Node
+from tilecli.errors import InputError
+from tilecli.matrix import routines, structure
+from tilecli.matrix.factoring import checks
+from tilecli.matrix.factoring.routines import Factorization, Inversion, LinearSolve
+from tilecli.reference import allowances, formats, spans
+from tilecli.reference.allowances import Model
+from tilecli.reference.arrays import OnHost, best_place
+from tilecli.reference.equations import define, system_of
+from tilecli.reference.estimates import Estimator
+from tilecli.reference.factors import Definition, Matrix, Operand
+from tilecli.reference.foreign import ForeignInterpreter
+from tilecli.reference.formats import Array
+from tilecli.reference.products import Carried
+from tilecli.reference.workspace import Workspace, write
+from tilecli.runtime.chunks import Box
+from tilecli.runtime.executor import Executor
+from tilecli.views import View
+from tilecli_kernels import dtypes, ir
+
+# A solve's forward error takes about this many whole arrays in f64.
+_ARRAYS_FOR_A_SOLVE = 16
+
+
+def _room(workspace: Workspace, node: Node) -> View:
+    return workspace.temporary(dtypes.C128 if node.dtype.is_complex else dtypes.F64, node.shape)
+
+
+def operand_of(interpreter: ForeignInterpreter, node: Node) -> Operand:
+    """Returns a routine's operand: an input as it is, and anything else as the middle and radius of its spans."""
+    if node.op == "view":
+        return operand_of(interpreter, node.args[0]).changed(lambda view: view.rearranged(node.attribute, node.shape))
+    if node.op == "input":
+        return Operand(interpreter.known[node])
+    workspace, program, declared = interpreter.workspace, interpreter.program(node), interpreter.declared
+    centres, radii, loose = _room(workspace, node), workspace.temporary(dtypes.F64, node.shape), list[Box]()
+
+    def fill(box: Box) -> None:
+        number = tuple(part.to(np.float64) for part in program.evaluate(box))
+        centre, radius = spans.disc(number)
+        radius = np.where(np.isnan(radius), np.inf, radius)
+        if declared and not all(part.is_exact for part in number):
+            radius = np.fmax(
+                radius, np.where(np.isfinite(centre), allowances.operand_rounding(declared) * abs(centre), 0)
+            )
+        write(centres[box], np.where(radius < np.inf, centre, 0))
+        write(radii[box], radius)
+        loose.extend([box][: not loose and bool(radius.any())])
+
+    workspace.each_box(node.shape, program.extents, fill)
+    return Operand(centres, radii if loose else None)
+
+
+def model_of(interpreter: ForeignInterpreter, node: Node, operands: list[Operand]) -> Model:
+    """Returns what another program's kernel may do in a routine."""
+    declared, factors = interpreter.declared, list(zip(node.args[:2], operands, strict=False))
+    model = interpreter.model(dtypes.F64 if interpreter.wide else dtypes.F32)
+    is_narrow = any(arg.dtype.is_narrow for arg, _ in factors)
+    model = model._replace(tensor_cores=bool(is_narrow or declared) and not interpreter.wide)
+    if not declared:
+        return model
+    # A syrk's one operand is both factors, and a solve's second factor is its result.
+    rounded = [not (operand.radius or allowances.holds(declared, arg.dtype.real)) for arg, operand in factors]
+    # The bound of one rounding is tight, but that of an earlier product has its own margin.
+    earlier = sum(each.op == "routine" for each in ir.in_order(node.args))
+    spread = allowances.ROUNDING_SPREAD / (1 if earlier < 2 else 2)
+    return model._replace(spread=spread).rounding(*[declared] * (rounded[0] + rounded[-1]))
+
+
+def require_structure(executor: Executor, routine: Any, operands: list[Operand]) -> None:
+    """Refuses the operands that the routine itself would refuse: a triangle that is not one, for instance."""
+    a, is_computed = operands[0].view, bool(operands[0].radius)
+    place = structure.path_of(a)
+    if getattr(routine, "uplo", None) or is_computed or not a.size:
+        return
+    if isinstance(routine, routines.TriangularProduct | routines.TriangularSolve):
+        structure.is_lower(executor, a, place)
+    elif isinstance(routine, routines.SymmetricProduct):
+        structure.require_symmetric(executor, a, routine.hermitian and a.dtype.is_complex, "A", place)
+    elif isinstance(routine, Factorization):
+        checks.require_hermitian(executor, a, place)
+    elif isinstance(routine, LinearSolve | Inversion):
+        checks.triangle_of(executor, a, place, is_factor=routine.factor)
+
+
+def result_of(workspace: Workspace, node: Node, routine: Any, operands: list[Operand], model: Model) -> Operand:
+    """Returns the exact result of a routine in the middle of a chain, and how far a right kernel's may be from it."""
+    room = _room(workspace, node)
+    is_solve = isinstance(routine, routines.TriangularSolve) and routine.alpha != 0
+    if is_solve or isinstance(routine, Factorization | LinearSolve | Inversion):
+        return _solved(OnHost(workspace), routine, operands, room, model)
+    with best_place(workspace, [each.view for each in operands], routine.flops) as on:
+        radius = Estimator(define(on, routine, operands, room, model, False), model, on).stored().radius
+    assert radius
+    return Operand(room, View.dense(radius.memory, radius.dtype, room.shape))
+
+
+def _whole(on: OnHost, matrix: Matrix) -> Array:
+    return matrix.block(tuple(slice(0, extent) for extent in matrix.view.shape), on)[0]
+
+
+def _system(on: OnHost, routine: Any, operands: list[Operand], given: Definition, model: Model) -> Array:
+    """Returns the matrix of a solve's equation, with its diagonal."""
+    if isinstance(routine, LinearSolve | Inversion):
+        return _whole(on, system_of(on, routine, operands[0].changed(on.prepared), model))
+    (term,) = given.terms
+    return _whole(on, (term.left if routine.side == "left" else term.right)._replace(form=routine.diag))
+
+
+def _solved(on: OnHost, routine: Any, operands: list[Operand], room: View, model: Model) -> Operand:
+    """A solve's error is the inverse matrix times its residual, so these are worked out whole, in memory."""
+    largest = max(room.size, operands[0].view.size) * room.dtype.size
+    if largest * _ARRAYS_FOR_A_SOLVE > on.workspace.budget:
+        hint = f"judge that step's own result, or raise --memory to {-(-largest * _ARRAYS_FOR_A_SOLVE >> 20)}M"
+        raise InputError(
+            "a solve or factor this large cannot be judged in the middle of an expression", hint, "--judge"
+        )
+    radii = on.workspace.temporary(dtypes.F64, room.shape)
+    if not room.size:
+        return Operand(room, radii)
+    given = define(on, routine, operands, room, model, False)
+    box = tuple(slice(0, extent) for extent in given.result.shape)
+    addend: Array = Estimator(given, model, on).addend(box)
+    known = np.broadcast_to(addend, given.result.shape)
+    from_the_right = getattr(routine, "side", "left") == "right"
+    try:
+        if isinstance(routine, Factorization):
+            system = values = np.linalg.cholesky(known, upper=given.side < 0)
+        else:
+            system = _system(on, routine, operands, given, model)
+        inverse = np.linalg.inv(system)
+    except np.linalg.LinAlgError:
+        raise InputError("a matrix in the expression is singular, or not positive definite", place="--judge") from None
+    if not isinstance(routine, Factorization):
+        axes = (-1, -2) if from_the_right else (-1, -1)
+        values = np.linalg.solve(system.swapaxes(*axes), given.beta * known.swapaxes(*axes)).swapaxes(*axes)
+    write(given.result, values)
+    estimator = Estimator(define(on, routine, operands, room, model, False), model, on)
+    estimate = estimator.estimate(box)
+    residual = estimator.safe_radius(box, estimate) * estimate.modulus
+    if isinstance(routine, Factorization):
+        radius = _factor_radius(values, inverse, residual, given.side)
+    else:
+        carried = Carried(np, model.spread)
+        carried.add(known, residual, inverse, 0.0, on_the_right=not from_the_right)
+        radius = carried.radius()
+    write(View.dense(radii.memory, radii.dtype, given.result.shape), radius + formats.least_subnormal(model.working))
+    return Operand(room, radii)
+
+
+def _factor_radius(factor: Array, inverse: Array, residual: Array, side: int) -> Array:
+    """A change E in A moves its factor by L tril(L^-1 E L^-H). Independent errors add as the root of their squares."""
+    factor, inverse, residual = (abs(x if side > 0 else x.swapaxes(-1, -2)) ** 2 for x in (factor, inverse, residual))
+    residual = np.tril(residual) + np.tril(residual, -1).swapaxes(-1, -2)
+    radius = np.sqrt(factor @ np.tril(inverse @ residual @ inverse.swapaxes(-1, -2)))
+    return radius if side > 0 else radius.swapaxes(-1, -2)

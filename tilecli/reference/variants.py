@@ -1,0 +1,187 @@
+"""Imitates the usual faults of matrix kernels on a small block, to recognise one by the very errors that it makes."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from tilecli.reference import formats
+from tilecli.reference.allowances import MMA_DEPTH, TF32
+from tilecli.reference.causes import Variant
+from tilecli.reference.estimates import Estimator
+from tilecli.reference.formats import Array
+from tilecli.reference.products import panels
+from tilecli.reference.workspace import box_around, extents_of
+from tilecli.runtime.chunks import Box
+from tilecli_kernels import dtypes
+from tilecli_kernels.dtypes import DType
+
+_SIDE = 32
+# A fingerprint needs this many distinct errors, and must stand out from the others by this many standard errors.
+_LEAST_EVIDENCE, _CERTAINTY = 48, 8
+# Longer sums are not imitated step by step, which takes a call of NumPy for each.
+_MOST_STEPS = 4096
+_DECLARE = "if that is meant, declare it with --intermediates"
+
+
+def _to_digits(values: Array, dtype: DType, rounding: Callable[[Array], Array] = np.rint) -> Array:
+    """Rounds to a type's digits, without regard to its largest value."""
+    steps = [formats.spacing(part, dtype) for part in formats.parts_of(values)]
+    return formats.joined([rounding(x / step) * step for x, step in zip(formats.parts_of(values), steps, strict=True)])
+
+
+class _Imitator:
+    """An imitator computes one block of one matrix, on the host, as faulty kernels would."""
+
+    def __init__(self, estimator: Estimator, box: Box) -> None:
+        self._estimator, self._box, self.depth = estimator, box, estimator.given.depth
+        addend = estimator.addend(box)
+        self._addend = 0.0 if addend is None else estimator.beta * estimator.on.to_host(addend)
+        side = max(extents_of(box))
+        self._step = max(estimator.on.area(estimator.given.result.dtype) // side // 64, 1) * 64
+        self._kept = list(self._loaded()) if self.depth <= self._step else None
+
+    def _loaded(self) -> Iterator[tuple[complex, int, Array, Array]]:
+        estimator, on = self._estimator, self._estimator.on
+        for scalar, term in zip(estimator.scalars, estimator.given.terms, strict=True):
+            for left, right in panels(term, self._box, self._step):
+                a, b = term.left.block(left, on)[0], term.right.block(right, on)[0]
+                yield scalar, left[-1].start, on.to_host(a), on.to_host(b)
+
+    def _panels(self) -> Iterator[tuple[complex, int, Array, Array]]:
+        return iter(self._kept or self._loaded())
+
+    def with_factors(self, change: Callable[[Array], Array]) -> Array:
+        return sum(scalar * (change(a) @ change(b)) for scalar, _, a, b in self._panels()) + self._addend
+
+    def within(self, start: int, stop: int) -> Array:
+        """Sums only these terms."""
+        total = self._addend
+        for scalar, first, a, b in self._panels():
+            kept = slice(max(start - first, 0), max(stop - first, 0))
+            total = total + scalar * (a[..., kept] @ b[..., kept, :])
+        return total
+
+    def with_sums(self, dtype: DType, step: int) -> Array:
+        """Rounds the running sum to the type after each so many terms."""
+        totals: dict[complex, Array] = {}
+        for scalar, _, a, b in self._panels():
+            for k in range(0, a.shape[-1], step):
+                total = totals.get(scalar, 0.0) + a[..., k : k + step] @ b[..., k : k + step, :]
+                is_f32 = dtype == dtypes.F32 and total.dtype.kind == "f"
+                totals[scalar] = total.astype(np.float32) if is_f32 else _to_digits(total, dtype)
+        return (
+            sum(scalar * total.astype(np.result_type(total, np.float64)) for scalar, total in totals.items())
+            + self._addend
+        )
+
+
+def _rounded_factors(estimator: Estimator, imitator: _Imitator) -> Iterator[Variant]:
+    """Gives the roundings of the factors that would change some of them, and that were not declared."""
+    declared = estimator.model.declared
+    stored = [matrix.view.dtype.real for term in estimator.given.terms for matrix in term[1:]]
+    for dtype, rounding, cause in (
+        (TF32, np.rint, "the factors were rounded to TF32 or f16"),
+        (TF32, np.trunc, "the factors were truncated to TF32"),
+        (dtypes.BF16, np.rint, "the factors were rounded to bf16"),
+        (dtypes.F32, np.rint, "the factors were rounded to f32"),
+    ):
+        is_allowed = dtype == estimator.model.working or (declared and declared.eps >= dtype.eps)
+        if not is_allowed and any(each.eps < dtype.eps for each in stored):
+            values = imitator.with_factors(partial(_to_digits, dtype=dtype, rounding=rounding))
+            yield Variant(cause, values, None if dtype == dtypes.F32 else f"{_DECLARE} {dtype.name}")
+
+
+def _without_last(imitator: _Imitator, count: int) -> Variant:
+    terms = "term of each sum is" if count == 1 else f"{count} terms of each sum are"
+    return Variant(f"the last {terms} missing", imitator.within(0, imitator.depth - count))
+
+
+def _is_imitable(estimator: Estimator) -> bool:
+    given = estimator.given
+    is_exact = not any(matrix.radius for term in given.terms for matrix in term[1:])
+    return bool(given.terms and given.depth and given.result.size) and is_exact and not given.is_solve
+
+
+def suspected(estimator: Estimator, box: Box) -> Iterator[Variant]:
+    """Gives what each usual fault would make of a block, the cheapest to imitate first."""
+    if not _is_imitable(estimator):
+        return
+    imitator = _Imitator(estimator, box)
+    depth = imitator.depth
+    yield from _rounded_factors(estimator, imitator)
+    tails = {1, *(depth % size or size for size in (2, 4, 8, 16, 32, 64, 128))}
+    yield from (_without_last(imitator, count) for count in sorted(tails) if count < depth)
+    if depth > 1:
+        yield Variant("the first term of each sum is missing", imitator.within(1, depth))
+    for parts in (2, 3, 4, 8, 16) if depth >= 256 else ():
+        edges = [depth * part // parts for part in range(parts + 1)]
+        partials = [imitator.within(*pair) for pair in itertools.pairwise(edges)]
+        for dtype in (dtypes.F16, dtypes.BF16) if estimator.addend(box) is None else ():
+            values = sum(_to_digits(each, dtype) for each in partials)
+            cause = f"the partial sums of split-K were kept in {dtype.name}"
+            yield Variant(cause, values, f"{_DECLARE} {dtype.name}", chaotic=True)
+    for step, dtype in itertools.product((MMA_DEPTH, 64, 32, 8, 1), (dtypes.F16, dtypes.BF16)):
+        if step < depth <= step * _MOST_STEPS // (4 if step < MMA_DEPTH else 1):
+            hint = f"{_DECLARE} {dtype.name}" if step >= MMA_DEPTH else None
+            yield Variant(f"the sums were kept in {dtype.name}", imitator.with_sums(dtype, step), hint, chaotic=True)
+
+
+def _slope(errors: Array, pattern: Array) -> tuple[float, float]:
+    """Returns how many times the pattern the errors hold, and that figure's standard error.
+
+    What whole rows and columns share is taken out first, as any bias would look like any other.
+    """
+    for axis in (-1, -2):
+        if errors.shape[axis] > 4:
+            errors, pattern = (x - x.mean(axis, keepdims=True) for x in (errors, pattern))
+    energy = float(np.vdot(pattern, pattern).real)
+    if not energy > 0:
+        return 0.0, math.inf
+    slope = float(np.vdot(pattern, errors).real) / energy
+    return slope, math.sqrt(float(np.mean(abs(errors - slope * pattern) ** 2)) / energy)
+
+
+def fingerprinted(estimator: Estimator) -> Variant | None:
+    """Returns the fault whose errors the result has although each is within its allowance, if there is one.
+
+    In a long sum of one sign, TF32 errs no more than some order of f32 additions does. But its errors follow from the
+    operands' last bits, with which a right kernel's have nothing to do.
+    """
+    given, model, on = estimator.given, estimator.model, estimator.on
+    dtype, shape = given.result.dtype, given.result.shape
+    if model.exact or model.working.is_wide or not _is_imitable(estimator) or dtype not in dtypes.FLOATS:
+        return None
+    if math.prod(shape[-2:]) < _LEAST_EVIDENCE or estimator.terms < 64:  # shorter sums leave a fault no room
+        return None
+    # The middle of a triangle's last rows or first columns has the longest sums.
+    corner = (
+        (shape[-2] // 2, shape[-1] // 2) if not given.side else (shape[-2], 0) if given.side > 0 else (0, shape[-1])
+    )
+    side = _SIDE if min(shape[-2:]) >= 8 else 8 * _SIDE
+    box = box_around((*(0 for _ in shape[:-2]), *corner), shape, side)
+    estimate, imitator = estimator.estimate(box), _Imitator(estimator, box)
+    got, centre, size = (on.to_host(x) for x in (on.load(given.result[box]), estimate.centre, estimate.sums.size))
+    counted = np.isfinite(got) & np.isfinite(centre) & (size > 0)
+    counted &= given.side * on.to_host(on.below_diagonal(box)) >= 0
+
+    def errors(values: Array, exact: Array = centre) -> Array:
+        return np.where(counted, (values - exact) / size, 0)
+
+    def distance(values: Array) -> float:
+        return float(np.linalg.norm(errors(got, _to_digits(values, dtype.real))))
+
+    candidates = list(_rounded_factors(estimator, imitator))
+    candidates += [] if model.narrow_sums else [_without_last(imitator, 1)]
+    for variant in candidates:
+        pattern = errors(variant.values)
+        slope, doubt = _slope(errors(got), pattern)
+        if not (0.7 < slope < 1.3 and slope > _CERTAINTY * doubt and distance(variant.values) < distance(centre)):
+            continue
+        # Adding to a large sum drops a term's last bits too, so a right kernel must be seen to leave no such trace.
+        is_varied = len(np.unique(pattern.astype(np.complex64))) >= max(_LEAST_EVIDENCE, counted.sum() // 4)
+        if is_varied and _slope(errors(imitator.with_sums(dtypes.F32, 1)), pattern)[0] < 0.35:
+            return variant
+    return None
