@@ -106,6 +106,7 @@ def test_untyped_floats_are_not_passed_over_in_silence(cli):
         ("mul model 2 -o .", "current"),
         ("mul model 2 -o mine/notes.txt/", "is a file"),
         ("mul model 2 -o one.safetensors", "`other`"),
+        ("mul model/:scale 2 -o model/:scale", "written whole"),
         ("mul model/:nothing 2 -o x.npy", "no member `nothing`"),
     ],
 )

@@ -156,8 +156,8 @@ def as_checkpoint(operand: object) -> Checkpoint | None:
 
     An archive of one member counts too. Returns None for any other operand.
     """
-    if isinstance(operand, View) and isinstance(storage := operand.memory, FileStorage) and storage.is_whole_archive:
-        return _read_archive(storage.source.disk_file or storage.source)
+    if isinstance(operand, View) and isinstance(storage := operand.memory, FileStorage) and storage.whole_archive:
+        return _read_archive(storage.whole_archive)
     if not isinstance(operand, CheckpointError):
         return None
     if isinstance(operand.planned, Checkpoint):

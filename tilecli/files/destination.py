@@ -38,6 +38,9 @@ class Destination(NamedTuple):
             raise InputError(f"{member!r} cannot be the name of a member", "end it with a name, as in `:weights`", path)
         if "]" in spelling and not os.path.lexists(path if member is None else f"{path}:{member}"):
             _refuse_a_part(spelling, member)
+        if member is None and os.path.basename(path).startswith(":") and not os.path.lexists(path):
+            hint = "to change one member, run on the whole model with --include NAME"
+            raise InputError("a model's folder is written whole, not one member of it", hint, path)
         name = path.lower()
         form: formats.Format = "npz" if name.endswith(".npz") else "npy"
         return cls(path, "safetensors" if name.endswith(".safetensors") else form, member or _DEFAULT_MEMBER)

@@ -105,7 +105,7 @@ def _open(source: ByteSource, path_spelling: str, rest: str) -> View:
         raise InputError(error.message, error.hint) from None
     if indexes:
         storage: FileStorage = view.memory
-        storage.is_part, storage.is_whole_archive, storage.read_ahead = True, False, None
+        storage.is_part, storage.whole_archive, storage.read_ahead = True, None, None
         storage.irreplaceable = "a part of an array"
     return part_of(view, indexes)
 
@@ -152,7 +152,7 @@ def _open_whole(source: ByteSource, path_spelling: str, rest: str) -> View:
         raise InputError(error.message, error.hint) if rest else error from None
     with placed(f"{source.path}:{name}"):
         layout, storage = _open_member(index, source, name)
-        storage.is_whole_archive = not rest
+        storage.whole_archive = None if rest else source
         return view_of(layout, storage, retyping, f"{path_spelling}:{name}")
 
 

@@ -20,8 +20,8 @@ class FileStorage(Storage):
 
     # Whether the operand is an indexed part of the array.
     is_part = False
-    # Whether the operand names an archive, of which this is the only member.
-    is_whole_archive = False
+    # The archive that the operand names, if it names no member and this is the only one.
+    whole_archive: ByteSource | None = None
 
     def __init__(self, source: ByteSource, start: int = 0, irreplaceable: str | None = None) -> None:
         self.source, self.start = source, start

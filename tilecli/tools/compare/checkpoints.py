@@ -130,7 +130,8 @@ def _stacked_rows(
     got, want, rule = gots[0], wants[0], rule_for(gots[0].dtype, given)
     if got.shape != want.shape:
         return [None] * len(names)
-    found = Comparison(scanner, rule, got, want).figures_of_each([joined(gots), joined(wants)], len(names))
+    comparison = Comparison(scanner, rule, got, want, is_detailed=False)
+    found = comparison.figures_of_each([joined(gots), joined(wants)], len(names))
     verify_checksums([*gots, *wants])
     return [figures and _judged(rule, got, want, figures) for figures in found]
 
@@ -142,7 +143,7 @@ def _judged(rule: Rule, got: View, want: View, figures: Row) -> Row:
 
 
 def _figures(scanner: Scanner, rule: Rule, got: View, want: View, progress: Progress) -> Row:
-    found = Comparison(scanner, rule, got, want, ranks=False)
+    found = Comparison(scanner, rule, got, want, is_detailed=False)
     scanner.scan([got, want], found.add, progress)
     verify_checksums([got, want])
     return found.figures()

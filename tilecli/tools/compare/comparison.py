@@ -56,14 +56,19 @@ def _is_trustworthy(found: dict[str, float], variant: Variant) -> bool:
 class Comparison:
     """A comparison accumulates the figures of each chunk that `add` is given, from any thread."""
 
-    def __init__(self, scanner: Scanner, rule: Rule, got: View, want: View, *, ranks: bool = True) -> None:
-        """Without `ranks`, it does not look for the worst elements."""
-        self._ranks = ranks
+    def __init__(self, scanner: Scanner, rule: Rule, got: View, want: View, *, is_detailed: bool = True) -> None:
+        """Unless it `is_detailed`, it finds neither the worst elements nor the histogram."""
+        self._is_detailed = is_detailed
         self._scanner, self._rule, self._shape, self._lock = scanner, rule, got.shape, threading.Lock()
         # f32 would round a larger count of ULPs, and might overflow on a larger tolerance.
         is_wide = got.dtype.is_wide or want.dtype.is_wide or max(rule.atol, rule.rtol) >= 1 << 24
         self._variant = Variant(
-            rule.criterion, got.dtype, want.dtype, rule.allows_overflow, ir.F64 if is_wide else ir.F32
+            rule.criterion,
+            got.dtype,
+            want.dtype,
+            rule.allows_overflow,
+            ir.F64 if is_wide else ir.F32,
+            has_histogram=is_detailed,
         )
         self._is_one_type = self._seems_equal = got.dtype == want.dtype and got.dtype.is_inexact
         self.counts, self.greatest = Counter[str](), dict.fromkeys(("ulps", "error", "relative"), 0.0)
@@ -81,7 +86,7 @@ class Comparison:
             self.greatest = {name: max(most, found.get(name, 0.0)) for name, most in self.greatest.items()}
             self.counts.update({name: int(count) for name, count in found.items() if name.startswith(_COUNTS)})
             is_contender = len(self.worst) < WORST_SHOWN or (-score, chunk.offsets.offset) < self.worst[-1][:2]
-        if score and is_contender and self._ranks:
+        if score and is_contender and self._is_detailed:
             elements = self._worst_of(chunk, rows, variant)
             with self._lock:
                 self.worst = sorted(self.worst + elements)[:WORST_SHOWN]

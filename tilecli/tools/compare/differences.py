@@ -32,6 +32,7 @@ class Variant(NamedTuple):
     precision: ir.Type
     # Whether the kernel takes the time to keep f64 errors and moduli from overflowing.
     is_guarded: bool = False
+    has_histogram: bool = True
 
 
 class Difference(NamedTuple):
@@ -201,7 +202,7 @@ def tally(variant: Variant) -> Tally:
         totals = {
             "failures": count_of(found.fails),
             "mismatches": count_of(found.mismatch),
-            **{f"over {end}": count_of(found.ulps.to(F32) > float(end)) for end in BIN_ENDS},
+            **{f"over {end}": count_of(found.ulps.to(F32) > float(end)) for end in BIN_ENDS if variant.has_histogram},
             "ulps": peak_of(found.ulps),
             "relative": peak_of(select(size > 0.0, error / size, 0.0)),
             "score": peak_of(found.score),
