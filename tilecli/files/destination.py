@@ -13,7 +13,7 @@ from tilecli.files.failures import absolute, changed
 from tilecli.files.layout import NamedArray
 from tilecli.files.outputs import OutputFile
 from tilecli.files.sources import DiskFile
-from tilecli.files.spelling import split_indexes, split_output
+from tilecli.files.spelling import looks_like_a_model, split_indexes, split_output
 from tilecli.files.storage import FileStorage, verify_unchanged
 from tilecli.views import Shape, View
 from tilecli_kernels.dtypes import DType
@@ -38,10 +38,11 @@ class Destination(NamedTuple):
             raise InputError(f"{member!r} cannot be the name of a member", "end it with a name, as in `:weights`", path)
         if "]" in spelling and not os.path.lexists(path if member is None else f"{path}:{member}"):
             _refuse_a_part(spelling, member)
-        if member is None and os.path.basename(path).startswith(":") and not os.path.lexists(path):
+        parent, name = os.path.split(path)
+        if name.startswith(":") and parent and looks_like_a_model(parent) and not os.path.lexists(path):
             hint = "to change one member, run on the whole model with --include NAME"
             raise InputError("a model's folder is written whole, not one member of it", hint, path)
-        name = path.lower()
+        name = name.lower()
         form: formats.Format = "npz" if name.endswith(".npz") else "npy"
         return cls(path, "safetensors" if name.endswith(".safetensors") else form, member or _DEFAULT_MEMBER)
 

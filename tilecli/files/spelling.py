@@ -62,9 +62,12 @@ def split_operand(spelling: str, folder: str = "") -> tuple[str, str]:
 
 def _names_a_member(folder: str, rest: str) -> bool:
     """Without the slash of `model/:NAME`, the folder must look like a model's, as `data:x.npy` may be a new file."""
+    return rest.startswith(":") and (folder.endswith("/") or looks_like_a_model(folder))
+
+
+def looks_like_a_model(folder: str) -> bool:
     marks = ("config.json", "model.safetensors", f"model{INDEX_SUFFIX}")
-    is_model = folder.endswith("/") or any(os.path.exists(os.path.join(folder, mark)) for mark in marks)
-    return rest.startswith(":") and is_model
+    return any(os.path.exists(os.path.join(folder, mark)) for mark in marks)
 
 
 def split_indexes(text: str, is_name: Callable[[str], bool] = lambda text: False) -> tuple[str, list[str]]:
