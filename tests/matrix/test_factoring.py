@@ -220,3 +220,24 @@ def test_the_portable_leaves_compile_for_cuda(nvrtc, name, working, order):
     dialect = replace(dialects.with_ptx(dialects.CUDA, 75), clusters=False)
     source = factoring.source(dialect, name, working, factoring.cyclic_layout(working, order, 1024), Port(working))
     assert nvrtc(source.text, "75").startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    "words", [["cholesky", "--shape", "9x6x6"], ["solve", "--shape", "40x3", "--options=--factor"]]
+)
+def test_bench_makes_operands_that_can_be_factored(cli, words):
+    (record,) = cli.json("bench", *words, "--backend", "cpu")["jobs"]
+    assert record["status"] == "ok"
+
+
+def test_a_factor_that_cancels_passes_its_check(cli, rng):
+    low = smooth_factor(rng, 200, 1e-10)
+    a, b = low @ low.T, normal(rng, (200, 2), "f64")
+    for words in (
+        ["cholesky", a],
+        ["solve", a, b],
+        ["solve", low.T, b, "--factor"],
+        ["inverse", a],
+        ["inverse", low.T],
+    ):
+        assert cli.json(*words, "--check", "--backend", "cpu")["status"] == "ok"
