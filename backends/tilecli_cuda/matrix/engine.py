@@ -15,7 +15,7 @@ from tilecli_cuda.device import CudaDevice
 from tilecli_cuda.matrix import factoring, gemm_f16, gemm_f64, ozaki, split_f32
 from tilecli_cuda.matrix.costs import LEAST_RANK_UPDATE, repays_residues, repays_split, suits_cublas
 from tilecli_cuda.matrix.cublas import cublas_of
-from tilecli_cuda.matrix.layouts import groups_of
+from tilecli_cuda.matrix.layouts import groups_of, has_runs
 from tilecli_cuda.matrix.rehearsal import Rehearsal
 from tilecli_cuda.matrix.status import PinnedStatus
 from tilecli_kernels import dtypes
@@ -204,7 +204,11 @@ class HopperEngine(CublasEngine):
             return super().take_product(product)
         if by_cublas:
             return self._rank_update(product)
-        if self.is_small(product) and (not narrow or max(rows, depth) < 16):
+        # Writing a thin update takes all its time, and the portable tiles write rows that are not aligned faster.
+        thin = (
+            depth <= 32 and product.upper != "product" and not narrow and columns > 1024 and not has_runs(product.out)
+        )
+        if thin or (self.is_small(product) and (not narrow or max(rows, depth) < 16)):
             return TiledEngine.take_product(self, product)
         if narrow:
             self.note(f"{narrow.name} tensor cores", product)
@@ -248,7 +252,7 @@ class HopperEngine(CublasEngine):
         self._rehearse(factoring_blocks.cholesky, problem)
         if not (factoring.fits_a_warp(problem) or self._factors_whole(problem)):
             return super().take_cholesky(problem)
-        self.note("a lane to each row" if factoring.fits_a_warp(problem) else "f64 tensor cores", problem)
+        self.note("a warp to each matrix" if factoring.fits_a_warp(problem) else "f64 tensor cores", problem)
         factoring.cholesky(self, problem)
         return True
 

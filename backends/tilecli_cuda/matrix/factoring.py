@@ -8,28 +8,35 @@ from tilecli_cuda.matrix import gemm_f64
 from tilecli_cuda.matrix.layouts import layout_of
 from tilecli_kernels import dtypes
 from tilecli_kernels.geometry import ceiling_power_of_two
-from tilecli_kernels.matrix.hopper.gemm_f64 import SMALL_THREADS, Tile, Variant, cholesky_source, small_cholesky_source
+from tilecli_kernels.matrix.hopper import potrf
+from tilecli_kernels.matrix.hopper.gemm_f64 import Tile, Variant
+from tilecli_kernels.matrix.hopper.potrf import WARP
 
-# Up to this order, a lane holds a row. Up to the next, small tiles let more matrices hide each other's latency.
-_IN_ONE_WARP, _IN_SMALL_TILES = 32, 128
+# The bytes of a row up to which a lane holds it in registers, and up to which a warp's matrix is in shared memory.
+_ROW_IN_A_LANE, _ROW_IN_A_WARP = 256, 512
+# Up to this order, small tiles let more matrices hide each other's latency.
+_IN_SMALL_TILES = 256
 
 
 def fits_a_warp(problem: Cholesky) -> bool:
-    return problem.out.shape[-1] * max(problem.working.size, 8) <= 8 * _IN_ONE_WARP
+    return problem.out.shape[-1] * problem.working.size <= _ROW_IN_A_WARP
 
 
 def cholesky(engine: TiledEngine, problem: Cholesky) -> None:
     a, out, working, jitter = problem
     device, dialect, (batch, order, _) = engine.device, engine.device.target.dialect, out.shape
     counters = status = engine.alarm.arm()
-    if fits_a_warp(problem):
+    if order <= min(WARP, _ROW_IN_A_LANE // working.size):
         lanes = max(ceiling_power_of_two(order), 2)
-        source, groups = small_cholesky_source(dialect, working, lanes, a.port), -(-batch * lanes // SMALL_THREADS)
+        source = potrf.small_source(dialect, working, lanes, a.port)
+        groups = -(-batch * lanes // source.threads)
+    elif fits_a_warp(problem):
+        source, groups = potrf.medium_source(dialect, working, -(-order // WARP), a.port), batch
     else:
         small = Tile(32, 32, 2, 1, 2, 48 // max(working.size, 6))
         tile = small if order <= _IN_SMALL_TILES else gemm_f64.fitted((64, 64), working, order)
         variant = Variant(working, tile, layout_of(out, working.is_complex), layout_of(out))
-        source, tiles = cholesky_source(dialect, variant, a.port), -(-order // tile.rows)
+        source, tiles = potrf.tiled_source(dialect, variant, a.port), -(-order // tile.rows)
         groups = batch * tiles * (tiles + 1) // 2
         counters = device.zeros(dtypes.I32, (1 + batch * tiles,)) if tiles > 1 else status
     lower = Factor(a, form="triangular")

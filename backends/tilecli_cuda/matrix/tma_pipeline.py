@@ -50,8 +50,20 @@ def choose(device: CudaDevice, product: Product, factors: DType, slices: int) ->
     width = widest = 256 if slices == 1 else 128
     while width > BOX and (columns <= width // 2 or row_blocks * -(-columns // width) < device.processors * 3 // 4):
         width //= 2
+    if width == 256 and product.a.form == "general":
+        # A last wave of wide tiles may leave most multiprocessors idle. Half as wide, a tile takes 0.56 of the time.
+        wide, narrow = (-(-_tile_count(product, side) // device.processors) for side in (256, 128))
+        width = 128 if 0.56 * narrow < 0.8 * wide else 256
     clustered = width == widest and rows >= 4 * LARGEST_TILE and device.target.dialect.clusters
     return Pipeline(factors.name, slices, width, 1 + clustered)
+
+
+def _tile_count(product: Product, width: int) -> int:
+    """Of thread blocks' tiles of real numbers. In a triangle, a cluster takes a whole square on the diagonal."""
+    batch, rows, columns = product.out.shape
+    across = -(-columns // width)
+    count = -(-rows // width) * across if product.upper == "product" else across * (across + 1) // 2
+    return batch * count * width // GROUP_ROWS
 
 
 def tiling_of(product: Product, pipeline: Pipeline) -> Tiling:

@@ -1,4 +1,4 @@
-"""The product, the solve and Cholesky on Hopper's f64 tensor cores, for matrices of the working type."""
+"""The product and the solve on Hopper's f64 tensor cores, for matrices of the working type."""
 
 from functools import cache
 from typing import NamedTuple
@@ -10,7 +10,9 @@ from tilecli_kernels.kernel import Port
 from tilecli_kernels.matrix.template import Layout, Template
 
 _DEPTH = 16
-SMALL_THREADS = 64
+# What a kernel needs that goes through its tile by panels.
+PANEL_FILES = "substitution.cu", "hopper/panels_f64.cu"
+PANEL_STRIDES = {"A_DOWN": "ATile::line_step", "A_ACROSS": "ATile::term_step", "X_DOWN": "BTile::term_step"}
 
 
 class Tile(NamedTuple):
@@ -71,29 +73,6 @@ def multiply_source(dialect: Dialect, variant: Variant, symmetric: bool, c: Port
 @cache
 def solve_source(dialect: Dialect, variant: Variant, inverting: bool) -> Source:
     """Takes the buffers of a, b, x, the status flag and the counters, then trsm_f64.cu's `Arguments`."""
-    return _by_panels(dialect, variant, "trsm_f64", {}, INVERTING=inverting)
-
-
-@cache
-def cholesky_source(dialect: Dialect, variant: Variant, a: Port) -> Source:
-    """Takes the buffers of a, out, the status flag and the counters, then potrf_f64.cu's `Arguments`."""
-    return _by_panels(dialect, variant, "potrf_f64", {"A": a})
-
-
-@cache
-def small_cholesky_source(dialect: Dialect, working: DType, lanes: int, a: Port) -> Source:
-    """Takes what `cholesky_source` does. A matrix has so many lanes, a power of two up to 32."""
-    template = Template(dialect, working, THREADS=SMALL_THREADS, TEAM=lanes)
-    template.reads({"A": a})
-    template.writes(working)
-    return template.completed("potrf_small", SMALL_THREADS, "tiles.cu", "hopper/potrf_warp.cu", "hopper/potrf_small.cu")
-
-
-def _by_panels(dialect: Dialect, variant: Variant, name: str, ports: dict[str, Port], **constants: object) -> Source:
-    strides = {"A_DOWN": "ATile::line_step", "A_ACROSS": "ATile::term_step", "X_DOWN": "BTile::term_step"}
-    template = variant.template(dialect, **strides, **constants)
-    if ports:
-        template.reads(ports)
+    template = variant.template(dialect, INVERTING=inverting, **PANEL_STRIDES)
     template.writes(variant.dtype)
-    files = "substitution.cu", "hopper/panels_f64.cu", *["hopper/potrf_warp.cu"] * bool(ports), f"hopper/{name}.cu"
-    return variant.completed(template, name, *files)
+    return variant.completed(template, "trsm_f64", *PANEL_FILES, "hopper/trsm_f64.cu")

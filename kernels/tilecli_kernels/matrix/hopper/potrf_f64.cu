@@ -25,11 +25,12 @@ DEVICE void start_sums(Sums& sums, Real* diagonal, const u8* a_base, const Matri
 // that block for itself in half of its lanes, beside 16 other lines in the rest.
 DEVICE void factor_panel(Stage& stage, int first, u8* status) {
     const int lane = THREAD % 32, line = lane < DEPTH ? first + lane : WARP * DEPTH + lane - DEPTH;
-    Number row[DEPTH];
+    Number rows[1][DEPTH];
+    auto& row = rows[0];
     UNROLL for (int term = 0; term < DEPTH; term++) row[term] = stage.b.at(line, term);
     __syncthreads();
     if (WARP * DEPTH < first) return;
-    if (!factor_rows(row, 32)) *status = 1;
+    if (!factor_rows(rows, 32)) *status = 1;
     if ((lane < DEPTH) != (WARP * DEPTH == first)) return;
     UNROLL for (int term = 0; term < DEPTH; term++) stage.a.at(line, term) = stage.b.at(line, term) = row[term];
 }

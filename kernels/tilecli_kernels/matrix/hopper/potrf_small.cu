@@ -13,14 +13,15 @@ KERNEL(THREADS) void potrf_small(const u8* a_base, u8* out_base, u8* status, u32
     const i64 own = (i64)GROUP * (THREADS / TEAM) + THREAD / TEAM, index = min(own, p.batch - 1);
     const Matrix a = in_batch(p.a, index), out = in_batch(p.out, index);
 
-    Number row[TEAM];
+    Number rows[1][TEAM];
+    auto& row = rows[0];
     fetch(row, TEAM, TEAM, PORT_A, a_base, a, 0, 0);
     stash(row, TEAM, TEAM, a, tile, LINE);
     __syncwarp();
     Number& pivot = tile[MEMBER * (LINE + 1)];
     pivot = real_number(MEMBER < a.rows ? real_part(pivot) + (Real)p.jitter : 1);
     UNROLL for (int k = 0; k < TEAM; k++) row[k] = tile[MEMBER * LINE + k];
-    const bool definite = factor_rows(row, TEAM);
+    const bool definite = factor_rows(rows, TEAM);
     UNROLL for (int k = 0; k < TEAM; k++) tile[MEMBER * LINE + k] = k <= MEMBER ? row[k] : real_number(0);
     __syncwarp();
     if (own >= p.batch) return;
