@@ -116,12 +116,8 @@ class Case(NamedTuple):
 
     def _definite(self, named: dict[str, Any]) -> list[Operand]:
         """Returns a positive definite A, or a triangle with --factor, and then any B."""
-        structure = "lower" if named.get("factor") else "spd"
-        if self.op == "solve":
-            return [Operand(self._square(-2), self.dtype, 1, structure), Operand(self.shape, self.dtype, 0)]
-        if self.shape != self._square(-2):
-            raise InputError(f"`{self.op}` needs a square shape", "write it like 4096x4096", "--shape")
-        return [Operand(self.shape, self.dtype, 1, structure)]
+        a = Operand(self._square(-2), self.dtype, 1, "lower" if named.get("factor") else "spd")
+        return [a, Operand(self.shape, self.dtype, 0)] if self.op == "solve" else [a]
 
     def _square(self, axis: int) -> Shape:
         """Returns the shape of the square matrices whose order is this extent of the case's shape."""
