@@ -1,11 +1,12 @@
-"""gen, info, compare and --check as whole processes, beside the NumPy scripts that they replace."""
+"""gen, info, compare and --check beside the NumPy scripts that they replace, and the judge's verdicts and speed."""
 
+import itertools
 import subprocess
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from measure import heading, process, python, report, run_sections
+from measure import has_backend, heading, installed, process, python, report, run_sections
 
 SHAPE = (8192, 8192)
 WORD = "x".join(map(str, SHAPE))
@@ -84,5 +85,46 @@ def check():
             race(case, folder, [*words, "--check", "-o", "out.npy"], script(name, judged.format(formula)))
 
 
+def verdicts(seeds=20):
+    """Each imitated kernel is judged on each kind of data, and those judged wrongly are listed."""
+    from suspects import DATA, RIGHT, WRONG
+
+    print(f"\n## Imitated kernels, on {len(DATA)} kinds of data and {seeds} seeds\n")
+    for label, group, should_pass in (("right", RIGHT, True), ("wrong", WRONG, False)):
+        trials = list(itertools.product(group, DATA, range(seeds)))
+        mistakes = [(k.name, data, seed) for k, data, seed in trials if k.verdict(data, seed)[0] != should_pass]
+        print(
+            f"{len(group)} {label} kernels: {len(mistakes)} of {len(trials):,} verdicts mistaken",
+            *mistakes,
+            sep="\n",
+            flush=True,
+        )
+
+
+def real():
+    """PyTorch's kernels, and so cuBLAS's where there is a GPU."""
+    if installed("torch"):
+        import real_kernels
+
+        real_kernels.main()
+
+
+def speed(order=12000):
+    """The peer is the plain job, so the target of a third means at most three times as long."""
+    if not has_backend("cuda"):
+        return
+    heading(f"--check and --judge on the GPU, order {order}, from file to file")
+    with tempfile.TemporaryDirectory() as folder:
+        for seed, (name, *structure) in enumerate((("a.npy", "--structure", "lower"), ("b.npy",))):
+            words = tilecli("gen", f"{order}x{order}", "--seed", str(seed), *structure, "-o", name, "--backend", "cuda")
+            subprocess.run(words, cwd=folder, check=True)
+        for operation in ("trmm", "trsm"):
+            job = tilecli(operation, "a.npy", "b.npy", "--backend", "cuda")
+            plain = process([*job, "-o", "out.npy"], folder, 1)[0]
+            for label, words in (("--check", ["--check", "-o", "out.npy"]), ("--judge", ["--judge", "out.npy"])):
+                seconds, peak = process([*job, *words], folder, 1)
+                report(f"{operation} f32 {label}", seconds, "the plain job", plain, 1 / 3, f"{peak:.0f} MiB")
+
+
 if __name__ == "__main__":
-    run_sections(__doc__, gen=gen, inspection=inspection, check=check)
+    run_sections(__doc__, gen=gen, inspection=inspection, check=check, verdicts=verdicts, real=real, speed=speed)

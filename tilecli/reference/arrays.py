@@ -89,11 +89,11 @@ class OnDevice(OnHost):
         """An array is brought over whole while half of the budget lasts. Later ones come block by block."""
         if view not in self._fetched and not self._executor.holds(view) and view.nbytes <= self._room:
             self._room -= view.nbytes
-            self._fetched[view] = self._executor.fetch(view)
+            self._fetched[view] = self._fetch(view)
         return self._fetched.get(view, view)
 
     def load(self, view: View) -> Array:
-        dtype, view = view.dtype, self._executor.fetch(distinct(view))
+        dtype, view = view.dtype, self._fetch(distinct(view))
         if dtype.is_narrow:
             if dtype not in self._tables:
                 codes = np.arange(1 << 8 * dtype.size, dtype=formats.stored_as(dtype).numpy_name)
@@ -104,6 +104,11 @@ class OnDevice(OnHost):
         strides = (*(2 * stride for stride in view.strides), 1)
         pairs = self._widened(View(view.memory, dtype.real, (*view.shape, 2), strides, 2 * view.offset))
         return self.xp.ascontiguousarray(pairs).view(np.complex128)[..., 0]
+
+    def _fetch(self, view: View) -> View:
+        if not self._executor.holds(view):
+            self._executor.device.wait()  # the room that it gets may be an array's that the library is still reading
+        return self._executor.fetch(view)
 
     def _widened(self, view: View) -> Array:
         """CuPy converts an f32 subnormal to zero, so those are taken from their bits."""
@@ -124,11 +129,22 @@ class OnDevice(OnHost):
                 progress(done / box_count(shape, extents))
 
 
+def _works(library: ArrayLibrary) -> bool:
+    """CuPy needs cuBLAS and CUDA's headers, which a machine that runs tilecli's own kernels may lack."""
+    try:
+        with library.selected:
+            one = library.namespace.asarray(np.ones((2, 2)))
+            return float(library.namespace.matmul(one + one, one).max()) == 4
+    except Exception:
+        return False
+
+
 @contextmanager
 def best_place(workspace: Workspace, views: Sequence[View], flops: float) -> Iterator[OnHost]:
     """Gives the device's arrays if it has any and the routine is large, and otherwise the host's."""
     library = workspace.executor.device.array_library() if flops >= _LEAST_FLOPS_FOR_A_DEVICE else None
-    if library and all(view.size and view.dtype in dtypes.FLOATS and not view.swapped for view in views):
+    is_loadable = all(view.size and view.dtype in dtypes.FLOATS and not view.swapped for view in views)
+    if library and is_loadable and _works(library):
         with library.selected:
             yield OnDevice(workspace, library)
     else:

@@ -185,4 +185,4 @@ def check_routine(
         # A solve's exact values rest on its other unknowns, so a fault's imitation would not match them.
         sampler = None if estimator.given.is_solve else check.sample
         limit = model.limit(estimator.terms)
-        return verdict.close(sampler, exact=False, limit=limit, error=verdict.share * limit)
+        return verdict.close(sampler, exact=False, limit=limit, error=verdict.share * limit, library=on.xp.__name__)

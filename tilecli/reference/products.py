@@ -54,7 +54,8 @@ class BlockSum:
     def _add(self, scalar: complex, total: Array, powers: Array, special: Array) -> None:
         if not cmath.isfinite(scalar):
             # With nothing to multiply, an infinite scalar may or may not come into play.
-            self.special = self.special + self._on.xp.where((powers != 0) | (special != 0), math.nan, 0.0)
+            if self._care != "plain":
+                self.special = self.special + np.where((powers != 0) | (special != 0), np.nan, 0)
             self._powers = self._powers + math.inf
             return
         self.total = self.total + (total if scalar == 1 else scalar * total)

@@ -11,6 +11,7 @@ from tilecli.views import Shape
 from tilecli_kernels import dtypes
 
 _FUNCTIONS = ("exp", "exp2", "log", "log2", "tanh", "sigmoid", "rsqrt")
+_MORE_FUNCTIONS = ("erf", "sin", "cos", "log1p", "expm1", "round", "floor", "ceil", "trunc", "sign")
 # These have just over 2**18, 2**20 and 2**24 elements, and each leaves a ragged tail.
 _LARGE, _LARGER, _LARGEST = (521, 509), (1031, 1021), (4099, 4097)
 _LONG_SUM = 300_007
@@ -41,6 +42,10 @@ def _cast(make: Maker) -> Iterator[Trial]:
     source = make.cast_source
     options = {"dtype": make.dtype, "saturate": make.rotating(True, False, False)}
     yield Trial([make.array(make.edge(dtype=source), source)], options)
+    if not make.dtype.is_complex:  # the six real types between them meet every storage-only one, and six integers
+        turn, x = dtypes.REALS.index(make.dtype), make.array(make.edge())
+        for others in (dtypes.STORAGE_ONLY, dtypes.INTEGERS):
+            yield Trial([x], {"dtype": others[turn], "saturate": True})
 
 
 def _triangle(make: Maker) -> Iterator[Trial]:
@@ -66,8 +71,10 @@ def _evaluate(make: Maker) -> Iterator[Trial]:
     softmax = "m = tril(x, 0, -inf); e = exp(m - row_max(m)); e / row_sum(e)"
     yield Trial([softmax, Named("x", make.array(make.normal(SMALL)))], {})
     if not make.dtype.is_narrow:
-        bands = "".join(f"where(row < {8 * band}, {name}(x), " for band, name in enumerate(_FUNCTIONS, 1))
-        yield Trial([f"{bands}sqrt(x){')' * len(_FUNCTIONS)}", Named("x", make.array(make.edge()))], {})
+        for names, last in ((_FUNCTIONS, "sqrt(x)"), (_MORE_FUNCTIONS, "x % 0.7")):
+            height = SMALL[0] // (len(names) + 1)
+            bands = "".join(f"where(row < {height * band}, {name}(x), " for band, name in enumerate(names, 1))
+            yield Trial([f"{bands}{last}{')' * len(names)}", Named("x", make.array(make.edge()))], {})
 
 
 def _gen(make: Maker) -> Iterator[Trial]:
