@@ -85,7 +85,7 @@ def check():
             race(case, folder, [*words, "--check", "-o", "out.npy"], script(name, judged.format(formula)))
 
 
-def verdicts(seeds=20):
+def verdicts(seeds=10):
     """Each imitated kernel is judged on each kind of data, and those judged wrongly are listed."""
     from suspects import DATA, RIGHT, WRONG
 

@@ -1,4 +1,4 @@
-"""PyTorch's kernels before the judge, on a GPU if there is one. Each row has the verdict that is due, and the one given."""
+"""PyTorch's kernels before the judge, on a GPU if there is one, each with the verdict that is due."""
 
 from contextlib import contextmanager
 from functools import partial
@@ -52,10 +52,8 @@ def row(label, is_right, got, expression, intermediates=None, **operands):
         found, passed = error.details["judge"], False
     label += f", {intermediates} declared" if intermediates else ""
     given = ("pass" if passed else "fail") + ("" if passed == is_right else " (MISTAKEN)")
-    print(
-        f"| {label} | {'pass' if is_right else 'fail'} | {given} | {found.get('share', 0):.2g} | {found.get('cause') or ''} |",
-        flush=True,
-    )
+    cells = label, "pass" if is_right else "fail", given, f"{found.get('share', 0):.2g}", found.get("cause") or ""
+    print(f"| {' | '.join(cells)} |", flush=True)
     return passed == is_right
 
 

@@ -195,6 +195,7 @@ WRONG = [
     product("tail of K dropped", F32, lambda a, b: a[:, :992] @ b[:992], k=1000),
     product("truncating cast", BF16, lambda a, b: truncated(plain(a, b))),
     product("rounded twice", BF16, lambda a, b: plain(a, b).astype(F16).astype(BF16)),
+    product("rounded twice, long", BF16, lambda a, b: plain(a, b).astype(F16).astype(BF16), k=32768, m=32, n=32),
     product("one element off by 1%", F32, lambda a, b: changed(a @ b, (7, 9), lambda x: x + 0.01 * (a @ b).std())),
     product("transposed tile", F32, lambda a, b: changed(a @ b, np.s_[16:32, 8:24], np.transpose)),
     product("last row unwritten", F32, lambda a, b: changed(a @ b, -1, np.zeros_like)),

@@ -136,7 +136,7 @@ def test_integers_and_conditions(rng):
 
 def test_a_full_rank_update_need_not_be_exactly_symmetric(rng):
     a = normal(rng, (30, 300), "f32")
-    got = np.tril(stepwise(a, a.T)) + np.triu(a @ a.T, 1)
+    got = np.tril(stepwise(a, a.T)) + np.triu(suspects.split_k(a, a.T), 1)
     assert (got != got.T).any() and tilecli.syrk(a, judge=got)["wrong"] == 0
 
 

@@ -72,7 +72,14 @@ def _backend_name(given: Any) -> str:
 
 BACKEND = ParameterType("NAME", _backend_name, {"type": "string", "examples": ["auto", "cuda", "opencl", "cpu"]})
 
-_GOT = OPERAND._replace(metavar="GOT")
+
+def _parse_got(given: Any) -> Any:
+    """A NumPy scalar is a result like any other, and its type counts."""
+    is_scalar = hasattr(given, "__array__") and not hasattr(given, "__len__")
+    return given.__array__() if is_scalar else OPERAND.parse(given)
+
+
+_GOT = OPERAND._replace(metavar="GOT", parse=_parse_got)
 _ROUNDED = choice("bf16", "f16", "tf32", "e4m3", "e5m2", bfloat16="bf16", float16="f16", fp16="f16")
 
 Backend = Annotated[str | None, Takes(BACKEND, "auto, cuda, opencl, cpu or a plugin; else TILECLI_BACKEND, else auto.")]

@@ -57,11 +57,16 @@ def _constant_factor(sample: Sample, dtype: DType, wrong: Array) -> Iterator[Var
     got, centre = sample.got[wrong], sample.centre[wrong]
     factor = np.vdot(centre, got) / np.vdot(centre, centre)
     # Values that are all alike would fit any other fault as well.
+    left, before = (np.linalg.norm(allowances.excess(got, each * centre, dtype)) for each in (factor, 1))
     is_varied = np.std(centre) > 0.01 * np.mean(abs(centre))
-    if np.isfinite(factor) and factor != 0 and abs(factor - 1) > dtype.eps / 2 and is_varied:
+    if np.isfinite(factor) and factor != 0 and abs(factor - 1) > dtype.eps / 2 and is_varied and left < 0.05 * before:
         shown = factor.real if abs(factor.imag) < 1e-4 * abs(factor) else factor
         digits = int(np.clip(3 - np.log10(abs(factor - 1) + 1e-16), 4, 12))
         yield Variant(f"a constant factor of {shown:.{digits}g}", factor * sample.centre)
+
+
+def _truncation(got: Array, dtype: DType) -> Variant:
+    return Variant(f"the last cast to {dtype.name} truncates, and should round to nearest", got)
 
 
 def _last_casts(sample: Sample, dtype: DType, wrong: Array) -> Variant | None:
@@ -87,9 +92,14 @@ def _last_casts(sample: Sample, dtype: DType, wrong: Array) -> Variant | None:
             if first.eps > dtype.eps:
                 return Variant(f"the result was rounded to {first.name} on its way", got)
             return Variant(f"rounding twice, through {first.name} to {dtype.name}", got)
+    if dtype.is_inexact and not radius.any() and np.array_equal(_rounded(centre, dtype), centre, equal_nan=True):
+        # All that is known is the rounded result, and the exact one lay within half a ULP of it.
+        low, high = spans.around(centre, formats.spacing(centre, dtype) / 2, np.float64)[:2]
+        is_about_half = 0.35 < wrong.mean() < 0.65
+        return _truncation(got, dtype) if is_about_half and explains(truncated) else None
     # Truncation gets about half of the inexact elements wrong, and a slight bias far fewer.
     if explains(truncated) and wrong.sum() >= 0.25 * np.count_nonzero(abs(got - centre) > radius):
-        return Variant(f"the last cast to {dtype.name} truncates, and should round to nearest", got)
+        return _truncation(got, dtype)
     return None
 
 
@@ -110,11 +120,12 @@ def likely(sample: Sample, dtype: DType) -> Variant | None:
         reach = radius.max(where=known, initial=0) if "transposed" in variant.cause else scaled
         if "factor of" in variant.cause:  # which was fitted to rounded values
             reach = reach + abs(variant.values) * dtype.eps / 16
+        # Short sums often land on a tie, which must not be taken to explain both of its neighbours.
         left, without = (
             np.count_nonzero((allowances.excess(got, np.broadcast_to(values, got.shape), dtype) > reach) & known)
-            for values in (variant.values, centre)
+            for values in (_rounded(variant.values, dtype) if variant.chaotic else variant.values, centre)
         )
-        return bool(without >= _LEAST_EVIDENCE and left <= (0.4 if variant.chaotic else 0.02) * without)
+        return bool(without >= _LEAST_EVIDENCE and left <= (0.3 if variant.chaotic else 0.02) * without)
 
     if found := _last_casts(sample, dtype, wrong):
         return found

@@ -113,7 +113,7 @@ class Estimator:
         given, model, on = self.given, self.model, self.on
         found, slack = BlockSum(box, on, model.power, care), self._other_errors(box)
         for scalar, term in zip(self.scalars, given.terms, strict=True):
-            found.add_product(scalar, term, self.step, with_leverage=scalar != 1 or model.underflow > 0)
+            found.add_product(scalar, term, self.step, with_leverage=abs(scalar) != 1 or model.underflow > 0)
         if (addend := self.addend(box)) is not None:
             found.add_values(self.beta, addend)
         if care == "careful" and not (np.isfinite(found.size).all() and np.isfinite(found.leverage).all()):

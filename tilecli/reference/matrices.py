@@ -21,6 +21,9 @@ from tilecli.runtime.chunks import Box
 from tilecli.views import View
 from tilecli_kernels import dtypes
 
+# An error over this share of its first allowance gets a closer look, so that a pass does not seem a near miss.
+_SUSPECT_FROM = 0.5
+
 
 class _Check:
     """A check gives a verdict its findings on each block of one routine's result."""
@@ -104,7 +107,7 @@ class _Check:
             furthest = np.array([int(allowances.shares(of_zeros, estimate.radius(), xp).argmax())])
             self._verdict.doubts_zeros &= not own_shares(of_zeros, furthest)[0][0] > 1
         shares = allowances.shares(beyond, estimate.radius(), xp)
-        if not float(shares.max()) > 1:
+        if not float(shares.max()) > _SUSPECT_FROM:
             return shares, 1.0
         places = self._suspects(shares)
         own, widenings = own_shares(beyond, places)
@@ -119,7 +122,7 @@ class _Check:
         lines = shares.reshape(-1, shares.shape[-1] if math.prod(shares.shape[:-1]) >= count else 1)
         peaks = on.to_host(lines.max(1))
         places = on.to_host(lines.argmax(1)) + lines.shape[1] * np.arange(len(peaks))
-        ranked = places[np.argsort(-peaks)[: np.count_nonzero(peaks > 1)]]
+        ranked = places[np.argsort(-peaks)[: np.count_nonzero(peaks > _SUSPECT_FROM)]]
         rest = ranked[count // 2 :]
         return np.concatenate([ranked[: count // 2], rest[:: max(-(-2 * len(rest) // count), 1)]])
 

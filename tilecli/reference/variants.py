@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -70,12 +70,19 @@ class _Imitator:
         for scalar, _, a, b in self._panels():
             for k in range(0, a.shape[-1], step):
                 total = totals.get(scalar, 0.0) + a[..., k : k + step] @ b[..., k : k + step, :]
-                is_f32 = dtype == dtypes.F32 and total.dtype.kind == "f"
-                totals[scalar] = total.astype(np.float32) if is_f32 else _to_digits(total, dtype)
-        return (
-            sum(scalar * total.astype(np.result_type(total, np.float64)) for scalar, total in totals.items())
-            + self._addend
-        )
+                totals[scalar] = _to_digits(total, dtype)
+        return sum(scalar * total for scalar, total in totals.items()) + self._addend
+
+    @cached_property
+    def one_by_one(self) -> Array:
+        """What a right kernel gives that adds each term in turn, in f32."""
+        single = np.complex64 if self._estimator.given.result.dtype.is_complex else np.float32
+        total = np.zeros(extents_of(self._box), single)
+        for scalar, _, a, b in self._panels():
+            columns, rows = np.moveaxis(scalar * a, -1, 0).astype(single), np.moveaxis(b, -2, 0).astype(single)
+            for column, row in zip(columns[..., None], rows[..., None, :], strict=True):
+                total += column * row
+        return total + self._addend
 
 
 def _rounded_factors(estimator: Estimator, imitator: _Imitator) -> Iterator[Variant]:
@@ -144,6 +151,18 @@ def _slope(errors: Array, pattern: Array) -> tuple[float, float]:
     return slope, math.sqrt(float(np.mean(abs(errors - slope * pattern) ** 2)) / energy)
 
 
+def _rounded_twice(got: Array, centre: Array, dtype: DType) -> Variant | None:
+    """A right kernel's errors take a value across either kind of tie, and a second rounding only towards the even."""
+    if not dtype.is_narrow or dtype.eps <= dtypes.F16.eps:
+        return None
+    once, twice = (_to_digits(values, dtype) for values in (centre, _to_digits(centre, dtypes.F16)))
+    telling = once != twice
+    up, down = (len(np.unique(centre[telling & (got == twice) & side])) for side in (twice > once, twice < once))
+    if min(up, down) >= 12 and np.count_nonzero(got != twice) <= (up + down) // 10:
+        return Variant(f"it was rounded twice, through f16 to {dtype.name}", twice)
+    return None
+
+
 def fingerprinted(estimator: Estimator) -> Variant | None:
     """Returns the fault whose errors the result has although each is within its allowance, if there is one.
 
@@ -182,6 +201,8 @@ def fingerprinted(estimator: Estimator) -> Variant | None:
             continue
         # Adding to a large sum drops a term's last bits too, so a right kernel must be seen to leave no such trace.
         is_varied = len(np.unique(pattern.astype(np.complex64))) >= max(_LEAST_EVIDENCE, counted.sum() // 4)
-        if is_varied and _slope(errors(imitator.with_sums(dtypes.F32, 1)), pattern)[0] < 0.35:
+        if is_varied and _slope(errors(imitator.one_by_one), pattern)[0] < 0.35:
             return variant
-    return None
+    return (
+        None if model.declared else _rounded_twice(np.broadcast_to(got, centre.shape)[counted], centre[counted], dtype)
+    )

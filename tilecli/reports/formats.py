@@ -1,5 +1,6 @@
 """Records as JSON, CSV, Markdown and JUnit XML. In each, users' text stays text."""
 
+import io
 import json
 import math
 import os
@@ -30,7 +31,7 @@ def versions() -> dict[str, str]:
 def _strict(value: Any) -> Any:
     """JSON has no NaN, no infinity and no undecodable bytes, so these become text."""
     if isinstance(value, str):
-        return value.encode(errors="backslashreplace").decode()
+        return value if value.isascii() else value.encode(errors="backslashreplace").decode()
     if isinstance(value, float):
         return value if math.isfinite(value) else str(float(value))
     if isinstance(value, dict):
@@ -45,7 +46,9 @@ def as_json(outcome: Outcome) -> str:
     elif document is None:
         records = [vars(record) for record in outcome.records]
         document = {"jobs": records, "seconds": outcome.seconds, "exit_code": outcome.exit_code, "versions": used}
-    return json.dumps(_strict(document), indent=2, allow_nan=False) + "\n"
+    text = io.StringIO()  # `dumps` would keep a list of all its pieces
+    json.dump(_strict(document), text, indent=2, allow_nan=False)
+    return text.getvalue() + "\n"
 
 
 def _flattened(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
