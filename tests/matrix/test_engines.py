@@ -17,11 +17,11 @@ from matrix_support import (
     skip_on_pocl,
     wide,
 )
-from support import TYPES, normal
+from support import TYPES, assert_same, normal
 from tilecli import host
 from tilecli.matrix import blocks, tiled
 from tilecli.matrix.engine import Engine
-from tilecli.matrix.problems import Factor
+from tilecli.matrix.problems import Factor, Product
 from tilecli.matrix.tiled import TiledEngine
 from tilecli.runtime.executor import Executor
 from tilecli_kernels import dtypes
@@ -165,3 +165,14 @@ import scipy.linalg
 assert scipy.linalg.cython_blas.__pyx_capi__ and scipy.linalg.solve([[2.0]], [1.0]) == 0.5
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(("upper", "order"), [("product", "C"), ("kept", "F"), ("mirrored", "C")])
+def test_a_library_s_result_is_finished_in_place(rng, needs, upper, order):
+    executor, given = Executor(needs("opencl")), np.asarray(normal(rng, (1, 70, 70), "c64"), order=order)
+    given[0, 40, 3] = given[0, 3, 50] = -np.nan
+    out = executor.fetch(host.from_numpy(given))
+    product = Product(Factor(out), Factor(out), out, out.dtype, upper=upper, hermitian=upper == "mirrored")
+    TiledEngine(executor.device).finish_in_place(product)
+    above = {"product": given, "kept": 0, "mirrored": given.conj().swapaxes(1, 2)}[upper]
+    assert_same(host.as_numpy(executor.to_host(out)), np.where(np.tri(70, dtype=bool), given, above))

@@ -9,7 +9,7 @@ from tilecli.views import View
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.geometry import rounded_up
-from tilecli_kernels.matrix.portable import factoring, tiles
+from tilecli_kernels.matrix.portable import factoring, library_epilogue, tiles
 from tilecli_kernels.matrix.template import EPILOGUE, EVERYWHERE, MATRIX, UPPERS
 
 # One warp runs the substitution, unrolled; a longer one waits on the instruction cache.
@@ -146,6 +146,13 @@ class TiledEngine(Engine):
         arguments += epilogue_arguments(product) + struct.pack("q", strips)
         self.note("a thread to each column", product)
         self.device.launch(source, -(-strips // teams.number), buffers, arguments)
+
+    def finish_in_place(self, product: Product) -> None:
+        """Finishes a product without c whose alpha a b, or the lower triangle of it, a library has written to out."""
+        out, side = product.out, library_epilogue.SIDE
+        groups = out.shape[0] * -(-out.shape[1] // side) * -(-out.shape[2] // side)
+        source = library_epilogue.source(self.device.target.dialect, out.dtype)
+        self.device.launch(source, groups, [out.memory], matrix_arguments(out) + epilogue_arguments(product))
 
     def tile(self, working: DType, rows: int, columns: int, few: bool = False) -> tiles.Tile:
         return tiles.choose_tile(working, rows, columns, self.device.target.max_threads, few)

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from tilecli.backend import tape
 from tilecli.matrix import blocks, column_major, elements
+from tilecli.matrix.column_major import PREFIXES
 from tilecli.matrix.engine import Engine
 from tilecli.matrix.factoring import blocks as factoring_blocks
 from tilecli.matrix.problems import ALL, Cholesky, Factor, Inverse, Product, Solve
@@ -68,8 +69,12 @@ class CublasEngine(TiledEngine):
         self.device, self.alarm = device, PinnedStatus(device)
 
     def went_wrong(self, result: View) -> bool:
-        if self.misspelt and not self.unchecked:
-            elements.copy(self.device, result, result)  # respells them; a scan for NaNs would have to be waited for
+        if self.misspelt and not self.unchecked:  # a scan for NaNs would have to be waited for
+            if len(result.shape) == 2 and result.dtype in PREFIXES and not result.swapped:
+                whole = result.broadcast((1, *result.shape))
+                self.finish_in_place(Product(Factor(whole), Factor(whole), whole, result.dtype))
+            else:
+                elements.copy(self.device, result, result)
         self.misspelt = False
         return super().went_wrong(result)
 
@@ -97,9 +102,12 @@ class CublasEngine(TiledEngine):
 
     def _rank_update(self, product: Product) -> bool:
         order, _, depth = product.extents
-        suits = (
-            product.is_bare and product.out.shape[0] == 1 and order >= LEAST_RANK_UPDATE and not narrow_type(product)
-        )
+        suits = product.out.shape[0] == 1 and order >= LEAST_RANK_UPDATE and not narrow_type(product)
+        if suits and not product.is_bare:
+            plain = product.c is None and not product.saturate and blocks.has_type(product.out, product.working)
+            if taken := plain and self._rank_update(product.bare(product.out)):
+                self.finish_in_place(product)
+            return taken
         found = column_major.rank_update(self.device, product) if suits else None
         if found:
             name, a, out = found
