@@ -28,19 +28,23 @@ _STUB_HEAD = '''"""Written by scripts/generate.py from the commands' declaration
 # ruff: noqa: E501
 
 from os import PathLike
-from typing import Any, Literal, TypeAlias, TypedDict, Unpack
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict, Unpack
 
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-# A CuPy array where an operand is one; None where the result goes to a file.
+# An array of the operands' library; None where the result goes to a file.
 _Result: TypeAlias = NDArray[Any] | Any
 _Path: TypeAlias = str | PathLike[str]
-_Operand: TypeAlias = ArrayLike | _Path
+
+class _SupportsDLPack(Protocol):
+    def __dlpack_device__(self) -> Any: ...
+
+_Operand: TypeAlias = ArrayLike | _SupportsDLPack | _Path
 
 __version__: str
 
 def load(spelling: _Path) -> NDArray[Any]: ...
-def save(path: _Path, array: ArrayLike) -> None: ...
+def save(path: _Path, array: ArrayLike | _SupportsDLPack) -> None: ...
 '''
 _PYTHON_TYPES = {
     parse_scalar: "complex",
@@ -48,21 +52,23 @@ _PYTHON_TYPES = {
     parse_integer: "int",
     parse_shape: "tuple[int, ...] | int | str",
     parse_size: "int | str",
-    parse_dtype: "DTypeLike",
+    parse_dtype: "DTypeLike | Any",
     parse_flag: "bool",
 }
+_BY_METAVAR = {"N|NAME": "int | str", "N": "int", "NUMBER": "float"}
 
 
 def _python_type(parameter):
     given = parameter.type
-    if given.is_operand or given is PATH:
+    if given.is_operand or given is PATH or parameter.name == "file":
         named = "_Operand" if given.is_operand else "_Path"
     elif given.metavar.split("|") == given.schema.get("examples"):
         named = f"Literal{given.schema['examples']}".replace("'", '"')
     else:
-        named = _PYTHON_TYPES.get(given.parse, "int | str" if parameter.name == "device" else "str")
+        named = _PYTHON_TYPES.get(given.parse) or _BY_METAVAR.get(given.metavar, "str")
     if given.is_repeatable:
-        named = f"{named} | list[{named}]" + " | dict[str, Any]" * ("object" in given.schema["type"])
+        takes_mapping = "object" in given.schema["type"] or parameter.name == "set"
+        named = f"{named} | list[{named}]" + " | dict[str, Any]" * takes_mapping
     return named + " | None" * (parameter.default is None)
 
 
@@ -74,19 +80,19 @@ def _declared(parameter):
 def _stub(command):
     name = {declared: public for public, declared in functions.RENAMED.items()}.get(command.name, command.name)
     own = parameters_of(command.function)
-    rest = "**settings: Unpack[_Settings]"
+    rest, returned = ("**settings: Unpack[_Settings]", "_Result") if command.is_operation else ("", "dict[str, Any]")
     if name in functions.RENAMED:
         own, rest = [parameter for parameter in own if not parameter.variadic], "**arrays_and_settings: Any"
     named = [_declared(p) for p in own if not p.positional]
     star = ["*"] * (bool(named) and not any(p.variadic for p in own))
     listed = [*(_declared(p) for p in own if p.positional), *star, *named, rest]
     summary = command.description.partition("\n")[0]
-    return f'def {name}({", ".join(listed)}) -> _Result:\n    """{summary}"""\n'
+    return f'def {name}({", ".join(filter(None, listed))}) -> {returned}:\n    """{summary}"""\n'
 
 
 def type_stub():
     settings = "".join(f"    {p.name}: {_python_type(p)}\n" for p in parameters_of(Settings))
-    operations = [command for command in map(commands.find, commands.NAMES) if command.is_operation]
+    operations = map(commands.find, (*commands.OPERATIONS, *functions.TOOLS))
     return "\n".join([_STUB_HEAD, f"class _Settings(TypedDict, total=False):\n{settings}", *map(_stub, operations)])
 
 

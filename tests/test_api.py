@@ -14,7 +14,7 @@ def test_functions_carry_their_declaration():
     assert list(inspect.signature(tilecli.axpby).parameters)[:5] == ["x", "y", "alpha", "beta", "mask"]
     assert "alpha: The factor of X." in tilecli.axpby.__doc__
     assert {"axpby", "evaluate", "load"} <= set(dir(tilecli))
-    assert not any(hasattr(tilecli, name) for name in ("eval", "compare", "nothing"))
+    assert not any(hasattr(tilecli, name) for name in ("eval", "smoke", "nothing"))
 
 
 def test_a_repeated_call_is_not_planned_again(monkeypatch, rng):

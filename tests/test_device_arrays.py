@@ -8,6 +8,7 @@ from support import assert_same
 from tilecli import host
 from tilecli.api import interop
 from tilecli.backend import registry
+from tilecli.backend.arrays import Arrays
 from tilecli_cpu.device import CpuDevice
 
 
@@ -22,6 +23,9 @@ class CardArray:
         for name in ("dtype", "shape", "strides", "ndim", "flags", "itemsize")
     )
 
+    def __dlpack__(self, **options):
+        raise BufferError
+
     def __dlpack_device__(self):
         return 12, 0
 
@@ -31,21 +35,15 @@ class UnknownArray(CardArray):
         return self.values
 
 
-class CardArrays:
-    def locate(self, array):
-        return 0, array.values.ctypes.data
+class CardArrays(Arrays):
+    def layout(self, array):
+        return array.dtype, array.shape, array.strides
 
     def view_of(self, array):
         return host.from_numpy(array.values)
 
-    def memory_of(self, array):
-        return host.memory_of(array.values)
-
-    def empty(self, shape, numpy_type):
-        return CardArray(np.empty(shape, numpy_type))
-
-    def to_numpy(self, array):
-        return array.values.copy()
+    def maker(self, dtype, shape):
+        return lambda: CardArray(np.empty(shape, host.numpy_dtype(dtype)))
 
 
 class Card(CpuDevice):
@@ -60,7 +58,7 @@ def card(monkeypatch):
     monkeypatch.setattr(registry, "plugins", lambda: {"cpu": None, "card": None})
     monkeypatch.setattr(registry, "devices", lambda name: [card.info if name == "card" else own.info])
     monkeypatch.setattr(registry, "open_device", lambda info: card if info.is_gpu else own)
-    monkeypatch.setattr(interop, "libraries", {})
+    monkeypatch.setattr(interop, "seen", {})
 
 
 def test_results_are_of_the_operands_library(tmp_path):

@@ -1,7 +1,6 @@
 """One NVIDIA GPU. Kernels go on CuPy's current stream; each thread transfers on a stream of its own."""
 
 import ctypes
-import math
 import struct
 import threading
 from collections.abc import Callable, Sequence
@@ -13,14 +12,13 @@ from typing import TYPE_CHECKING, Any
 import cupy
 from cupy.cuda import driver, runtime
 
-from tilecli import host
 from tilecli.backend import tape
 from tilecli.backend.gpu import GpuDevice
 from tilecli.backend.protocol import ArrayLibrary, DeviceInfo
-from tilecli.errors import DeviceError, DeviceMemoryError, InputError
+from tilecli.errors import DeviceError, DeviceMemoryError
 from tilecli.host import HostBuffer
 from tilecli.system.threads import core_count
-from tilecli.views import Shape, View
+from tilecli.views import View
 from tilecli_cuda import capabilities
 from tilecli_cuda.compiler import compile_source, nearest_capability
 from tilecli_kernels.gpu import dialects
@@ -29,6 +27,7 @@ from tilecli_kernels.gpu.unit import Source
 from tilecli_kernels.kernel import Kernel
 
 if TYPE_CHECKING:
+    from tilecli.backend.arrays import Arrays
     from tilecli.matrix.engine import Engine
 
 
@@ -102,8 +101,13 @@ class CudaDevice(GpuDevice):
     def array_library(self) -> ArrayLibrary:
         def array_of(view: View) -> Any:
             size = view.dtype.size
-            first, strides = view.memory.pointer + view.offset * size, tuple(step * size for step in view.strides)
-            return cupy.ndarray(view.shape, view.dtype.numpy_name, first, strides)
+            span = (1 + sum(abs(step) * max(n - 1, 0) for step, n in zip(view.strides, view.shape, strict=True))) * size
+            # The buffer may be another library's, without a pointer of CuPy's.
+            memory = cupy.cuda.UnownedMemory(
+                view.memory.address + view.offset * size, span, view.memory, self.info.number
+            )
+            strides = tuple(step * size for step in view.strides)
+            return cupy.ndarray(view.shape, view.dtype.numpy_name, cupy.cuda.MemoryPointer(memory, 0), strides)
 
         return ArrayLibrary(cupy, self.selected, array_of)
 
@@ -136,6 +140,17 @@ class CudaDevice(GpuDevice):
     def clear(self, buffer: CudaBuffer, nbytes: int) -> None:
         with self.selected:
             buffer.pointer.memset_async(0, nbytes)
+
+    def _first_bytes(self, buffer: CudaBuffer, nbytes: int) -> bytes:
+        """The copy queues behind the kernels that set the flags, so one wait serves both."""
+        copy = getattr(self._thread, "flags", None)
+        if copy is None or copy.nbytes < nbytes:
+            copy = self._thread.flags = self.staging(max(nbytes, 256))
+        with self.selected:
+            stream = cupy.cuda.get_current_stream()
+            runtime.memcpyAsync(copy.address, buffer.address, nbytes, runtime.memcpyDeviceToHost, stream.ptr)
+            stream.synchronize()
+        return ctypes.string_at(copy.address, nbytes)
 
     def _transfer(self, target: int, source: int, nbytes: int, direction: int) -> None:
         tape.spoil()
@@ -211,33 +226,7 @@ class CudaDevice(GpuDevice):
             ended.synchronize()
             return float(cupy.cuda.get_elapsed_time(began, ended)) / 1e3
 
-    def arrays_like(self, array: Any) -> "CupyArrays | None":
-        return CupyArrays(self.selected) if isinstance(array, cupy.ndarray) else None
+    def arrays_like(self, array: Any) -> "Arrays | None":
+        from tilecli_cuda.arrays import arrays_like
 
-
-class CupyArrays:
-    """The `DeviceArrays` of CuPy on one GPU."""
-
-    def __init__(self, selected: Selected) -> None:
-        self._selected = selected
-
-    def locate(self, array: Any) -> tuple[int, int]:
-        data = array.data
-        return data.device_id, data.ptr
-
-    def view_of(self, array: Any) -> View:
-        dtype, strides = host.element_layout(array.dtype, array.strides)
-        if strides is None or array.data.ptr % dtype.size:
-            raise InputError("a CuPy array's elements are not aligned", "pass a copy of it")
-        return View(self.memory_of(array), dtype, array.shape, strides)
-
-    def memory_of(self, array: Any) -> CudaBuffer:
-        return CudaBuffer(array.data, array.nbytes)
-
-    def empty(self, shape: Shape, numpy_type: Any) -> Any:
-        """CuPy holds fp8 only in memory that it is given."""
-        with self._selected:
-            return cupy.ndarray(shape, numpy_type, cupy.cuda.alloc(math.prod(shape) * numpy_type.itemsize or 1))
-
-    def to_numpy(self, array: Any) -> Any:
-        return array.get()
+        return arrays_like(self, array)

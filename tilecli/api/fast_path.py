@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilecli import host
 from tilecli.api import interop
+from tilecli.api.session import ArraySession
 from tilecli.backend import slots
-from tilecli.compiler.program import ALIGNMENT, Capture
+from tilecli.backend.arrays import Arrays
+from tilecli.compiler.program import Capture
 from tilecli.declaration.command import Command
 from tilecli.declaration.parameter_types import OPERAND, SCALAR
 from tilecli.jobs.requests import Request
-from tilecli.views import Shape
 
 # Larger numbers go the long way, which refuses those that f32 or f64 cannot hold.
 _LIMITS = dict.fromkeys((float, np.float64, np.float32), 1e38) | dict.fromkeys((int, np.int64, np.int32), 2.0**53)
@@ -30,38 +30,54 @@ class _FastCall(NamedTuple):
     """A fast call turns the values of one kind of call into the arguments of a capture."""
 
     capture: Capture
-    new_array: Callable[..., Any]
-    memory_of: Callable[[Any], Any]
-    # Which of the call's values are its arrays.
-    picks: list[int]
+    # The result's library, and the function that makes a new result.
+    arrays: Arrays
+    new_array: Callable[[], Any]
+    # Which of the call's values are its arrays, each with the function that gives its memory.
+    picks: list[tuple[int, Callable[[Any], Any]]]
     scalars: Sequence[complex]
     # The scalars that each call gives anew: their indices, and their places among its values.
     fresh: list[tuple[int, int]]
-    shape: Shape
-    numpy_type: "np.dtype[Any]"
     # In place, the array to replace; and for each other one, the distances from it at which the two overlap.
     replaced: int | None
     clashes: list[tuple[int, range]]
+    # For arrays on the host, what the environment said of the device.
+    environment: tuple[str | None, ...] | None
 
     def take(self, values: Sequence[Any]) -> Any:
         """Returns the call's result, or None if it must go the long way."""
-        capture, new_array, memory_of, picks, scalars, fresh, shape, numpy_type, replaced, clashes = self
+        capture, arrays, new_array, picks, scalars, fresh, replaced, clashes, environment = self
+        if environment and environment != _environment():
+            return None
         if fresh:
             scalars = list(scalars)
             for index, place in fresh:
                 scalars[index] = float(values[place])
         buffers: list[Any] = [scalars]
-        for pick in picks:
+        for pick, memory_of in picks:
             buffers.append(memory_of(values[pick]))
         if replaced is not None:
-            array, own = values[picks[replaced]], buffers[1 + replaced]
+            array, own = values[picks[replaced][0]], buffers[1 + replaced]
             overlaps = any([buffers[1 + other].address - own.address in gaps for other, gaps in clashes])  # noqa: C419
-            if overlaps or not getattr(array.flags, "writeable", True):
+            if overlaps or not arrays.is_writable(array):
                 return None
             buffers.append(own)
         else:
-            buffers.append(memory_of(array := new_array(shape, numpy_type)))
-        return array if capture.replay(buffers) else None
+            buffers.append(arrays.memory_of(array := new_array()))
+        entered = None if environment else arrays.enter()
+        try:
+            if not capture.replay(buffers):
+                return None
+        finally:
+            if entered is not None:
+                arrays.leave(entered)
+        if replaced is not None:
+            arrays.modified(array)
+        return array
+
+
+def _environment() -> tuple[str | None, ...]:
+    return os.environ.get("TILECLI_BACKEND"), os.environ.get("TILECLI_DEVICE")
 
 
 _calls: dict[Hashable, _FastCall] = {}
@@ -82,7 +98,6 @@ def _fingerprint(
     marks: list[Any] = [command, tuple(options)]
     reals: tuple[Any, ...] = ()
     seen: dict[int, int] = {}
-    on_host = True
     for value in values:
         kind = type(value)
         if kind is np.ndarray:
@@ -92,16 +107,14 @@ def _fingerprint(
             reals += (value,)
         elif isinstance(value, _NAMES):
             marks.append(value)
-        elif kind in interop.libraries:
-            on_host, (number, address) = False, interop.libraries[kind].locate(value)
-            place = kind, number, address % ALIGNMENT
-            marks += value.dtype, value.shape, value.strides, place, seen.setdefault(id(value), len(seen))
+        elif kind in interop.seen and (layout := interop.seen[kind].layout(value)):
+            marks += kind, layout, seen.setdefault(id(value), len(seen))
         elif isinstance(value, (float, complex, np.number)) or (kind is int and not value):
             marks.append((value, repr(value)))  # the text tells -0.0 from 0.0
+        elif kind.__name__ == "dtype" and isinstance(value, Hashable):  # another library's
+            marks.append(value)
         else:
             return None, ()
-    if on_host:
-        marks += os.environ.get("TILECLI_BACKEND"), os.environ.get("TILECLI_DEVICE")
     return tuple(marks), reals
 
 
@@ -114,29 +127,32 @@ def offer(
     command: Command,
     operands: tuple[Any, ...],
     options: Mapping[str, Any],
-    given: Sequence[Any],
+    session: ArraySession,
     request: Request,
     capture: Capture,
 ) -> None:
-    """Remembers a call whose launches have been captured. `given` has its arrays in the request's order."""
+    """Remembers a call whose launches have been captured."""
     values, arrays, replaced = (*operands, *options.values()), request.arrays, request.replaced
     marks, reals = key = _fingerprint(command, options, values)
     places = {id(value): place for place, value in enumerate(values) if interop.is_array(value)}
-    # A 0-d array may also have served as an option's value, and an array with odd strides was copied.
-    if marks is None or places.keys() != set(map(id, given)):
+    if marks is None or places.keys() != set(map(id, session.given)):
         return
-    if not all(array.ndim and host.element_layout(array.dtype, array.strides)[1] for array in given):
+    # A 0-d array may also have served as an option's value. In `evaluate`, an array is an operand by any name.
+    as_options = [options[name] for name, p in command.parameters.items() if name in options and not p.type.is_operand]
+    if command.name != "eval" and any(map(interop.is_array, as_options)):
         return
-    new_array, memory_of = interop.makers(given)
+    library = session.home if replaced is None else session.libraries[replaced]
     call = _FastCall(
         capture,
-        new_array,
-        memory_of,
-        picks=[places[id(array)] for array in given],
+        library.arrays,
+        library.arrays.maker(request.root.dtype, request.root.shape),
+        picks=[
+            (places[id(array)], each.arrays.memory_of)
+            for each, array in zip(session.libraries, session.given, strict=True)
+        ],
         scalars=request.plan.scalars,
         fresh=[],
-        shape=request.root.shape,
-        numpy_type=host.numpy_dtype(request.root.dtype),
+        environment=None if library.device else _environment(),
         replaced=replaced,
         clashes=[
             (other, interop.clashes(arrays[replaced], view))

@@ -1,5 +1,6 @@
 """The Python door: each operation as a function on arrays, on the host or on a device."""
 
+import json
 import os
 from collections.abc import Mapping
 from inspect import Parameter, Signature
@@ -9,37 +10,49 @@ import numpy as np
 
 from tilecli import files, host
 from tilecli.api import fast_path, interop
-from tilecli.api.session import ArraySession
+from tilecli.api.session import ArraySession, ToolSession
 from tilecli.backend import registry
 from tilecli.declaration import commands
 from tilecli.declaration.command import Command
 from tilecli.declaration.parameter_types import Named
 from tilecli.errors import InputError
-from tilecli.jobs.running import Job, run_operation
+from tilecli.jobs.running import Job, run_job, run_operation
 from tilecli.reports.records import Record
 from tilecli.runtime.executor import Executor
 
 # `eval` would hide Python's own.
 RENAMED = {"evaluate": "eval"}
+TOOLS = ("compare", "info", "run")
+
+
+class Report(dict[str, Any]):
+    """A tool's record, as `--json` prints it. It is false if the command would fail, so `assert` judges it."""
+
+    def __bool__(self) -> bool:
+        return not self["exit_code"]
 
 
 def public_names() -> list[str]:
     public = {declared: name for name, declared in RENAMED.items()}
-    return ["load", "save", *(public.get(name, name) for name in commands.OPERATIONS)]
+    return ["load", "save", *(public.get(name, name) for name in commands.OPERATIONS), *TOOLS]
 
 
 def public(name: str) -> object:
     if name in ("load", "save"):
         return globals()[name]
     declared = RENAMED.get(name, name)
-    if declared not in commands.OPERATIONS or name in RENAMED.values():
+    if declared not in (*commands.OPERATIONS, *TOOLS) or name in RENAMED.values():
         raise AttributeError(f"module 'tilecli' has no attribute '{name}'")
     command = commands.find(declared)
 
-    def function(*operands: Any, **options: Any) -> Any:
+    def operation(*operands: Any, **options: Any) -> Any:
         array = fast_path.result(command, operands, options)
         return _call(command, operands, options) if array is None else array
 
+    def tool(*operands: Any, **options: Any) -> Any:
+        return _call_tool(command, operands, options)
+
+    function = operation if command.is_operation else tool
     function.__name__ = function.__qualname__ = name
     function.__module__, function.__doc__ = "tilecli", documentation(command)
     vars(function)["__signature__"] = signature(command)
@@ -64,22 +77,14 @@ def documentation(command: Command) -> str:
 
 def load(spelling: str | os.PathLike[str]) -> Any:
     """Reads any operand that the command takes, as a NumPy array of its own type in native byte order."""
-    view = files.open_array(os.fspath(spelling))
-    array = host.as_numpy(_on_host().to_host(view))
-    view.memory.verify_unchanged()
-    return array
+    return interop.to_numpy(os.fspath(spelling))
 
 
 def save(path: str | os.PathLike[str], array: Any) -> None:
     """Writes an array, bit for bit, as the command writes a result: whole or not at all."""
-    view = _on_host().to_host(interop.view_of(interop.to_numpy(array) if interop.on_gpu(array) else array))
-    view = host.from_numpy(np.asarray(host.as_numpy(view), order="C"))
+    view = host.from_numpy(np.asarray(interop.to_numpy(array), order="C"))
     with files.Destination.parse(os.fspath(path)).create(view.dtype, view.shape, []) as target:
-        _on_host().store(view, target)
-
-
-def _on_host() -> Executor:
-    return Executor(registry.host_device())
+        Executor(registry.host_device()).store(view, target)
 
 
 def _by_parameter(
@@ -103,11 +108,26 @@ def _by_parameter(
 
 def _call(command: Command, operands: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
     job, session = Job(command.name, command.bind(*_by_parameter(command, operands, options))), ArraySession()
-    outcome = run_operation(command, job, session, Record(command.name))
+    try:
+        outcome = run_operation(command, job, session, Record(command.name))
+    finally:
+        session.close()
     if outcome.display:
         import rich
 
         rich.print(outcome.display())
     elif repeatable := session.repeatable():
-        fast_path.offer(command, operands, options, session.given, *repeatable)
+        fast_path.offer(command, operands, options, session, *repeatable)
     return outcome.records[0].details.get("judge") or session.returned()
+
+
+def _call_tool(command: Command, operands: tuple[Any, ...], options: Mapping[str, Any]) -> Report:
+    from tilecli.reports.formats import as_json
+
+    if isinstance(variables := options.get("set"), Mapping):
+        options = {**options, "set": [f"{name}={value}" for name, value in variables.items()]}
+    job, session = Job(command.name, command.bind(*_by_parameter(command, operands, options))), ToolSession()
+    try:
+        return Report(json.loads(as_json(run_job(job, session))))
+    finally:
+        session.close()

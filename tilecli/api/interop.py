@@ -1,29 +1,80 @@
-"""The arrays that Python callers pass: NumPy's, device arrays that a backend takes, or what NumPy can convert."""
+"""Finds the library and the device of each array that a Python caller passes."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilecli import files, host
-from tilecli.backend import registry
-from tilecli.backend.protocol import Device, DeviceArrays
+from tilecli.backend import dlpack, registry
+from tilecli.backend.arrays import Arrays, DlpackArrays, TorchArrays, is_tensor
+from tilecli.backend.protocol import Device
 from tilecli.declaration.parameter_types import is_array_type
 from tilecli.errors import InputError, TileError
-from tilecli.views import View
+from tilecli.runtime.executor import Executor
+from tilecli.views import Shape, View
+from tilecli_kernels import dtypes
+from tilecli_kernels.dtypes import DType
 
-# DLPack's device types for plain and pinned host memory.
-_DLPACK_HOST = (1, 3, 11)
-
-
-class _Library(NamedTuple):
-    backend: str
-    locate: Callable[[Any], tuple[int, int]]
+_BITS = {1: dtypes.U8, 2: dtypes.U16}
 
 
-# The types of device array that have been seen, each with the backend that takes it.
-libraries: dict[type, _Library] = {}
+class NumpyArrays(Arrays):
+    """NumPy's arrays, and every operand that no other library claims: paths, lists and what NumPy can convert."""
+
+    memory_of = staticmethod(host.memory_of)
+
+    def view_of(self, array: Any) -> View:
+        if type(array) is np.ndarray:
+            return host.from_numpy(array)
+        if isinstance(array, str | os.PathLike):
+            return files.open_array(os.fspath(array))
+        if isinstance(array, np.ma.MaskedArray):
+            raise InputError("a masked array's mask would be lost", "pass array.filled(value) instead")
+        try:
+            return host.from_numpy(np.asarray(array))
+        except InputError:
+            raise
+        except (TypeError, ValueError, RuntimeError) as error:
+            if place := _dlpack_place(array):
+                _on_device(array, place[1], failures := list[TileError]())
+                reasons = "; ".join(
+                    [f"no backend takes arrays on {getattr(array, 'device', place)}", *map(str, failures)]
+                )
+                raise InputError(reasons, "see `tilecli backends`, or move the array to the CPU") from error
+            raise InputError(f"an operand is not an array: {error}", "pass an array, or a file's path") from error
+
+    def is_shared(self, array: Any) -> bool:
+        return isinstance(array, np.ndarray) and host.element_layout(array.dtype, array.strides)[1] is not None
+
+    def maker(self, dtype: DType, shape: Shape) -> Callable[[], Any]:
+        return partial(np.empty, shape, host.numpy_dtype(dtype))
+
+    def is_writable(self, array: Any) -> bool:
+        return isinstance(array, np.ndarray) and array.flags.writeable
+
+    def assign(self, target: Any, values: Any) -> None:
+        if target.dtype.isnative and target.itemsize <= 2:  # NumPy cannot convert between spellings of narrow types
+            target, values = target.view(f"u{target.itemsize}"), values.view(f"u{target.itemsize}")
+        target[...] = values
+
+
+class Library(NamedTuple):
+    """One library's arrays, and the GPU that holds them. It is None for host memory."""
+
+    arrays: Arrays
+    device: Device | None = None
+
+
+NUMPY = Library(NumpyArrays())
+# For each type of array that has been seen, its library on one of the devices; and then on each of them.
+seen: dict[type, Arrays] = {}
+_libraries: dict[tuple[type, Hashable], Library] = {}
+# A forked child cannot use its parent's GPU.
+os.register_at_fork(after_in_child=_libraries.clear)
 
 
 def is_array(value: object) -> bool:
@@ -31,82 +82,59 @@ def is_array(value: object) -> bool:
     return is_array_type(kind)
 
 
-def on_gpu(value: Any) -> bool:
-    """Tells whether a value is a device array that a backend takes."""
-    return type(value) in libraries or (type(value) is not np.ndarray and _find_library(value, []))
+def library_of(operand: Any) -> Library:
+    kind = type(operand)
+    if kind is np.ndarray or not hasattr(kind, "__dlpack__") or isinstance(operand, np.ndarray | np.generic):
+        return NUMPY
+    try:
+        return _libraries[kind, seen[kind].place(operand)]
+    except (KeyError, BufferError, RuntimeError, TypeError, ValueError):
+        pass
+    if (place := _dlpack_place(operand)) is None:
+        return NUMPY
+    if place[0] in dlpack.HOST_TYPES:
+        found = Library((TorchArrays if is_tensor(operand) else DlpackArrays)(operand))
+    elif (found := _on_device(operand, place[1], [])) is NUMPY:
+        return NUMPY
+    seen[kind], _libraries[kind, found.arrays.place(operand)] = found.arrays, found
+    return found
 
 
-def owner(array: Any) -> Device:
-    """Returns the device that holds an array for which `on_gpu` holds."""
-    backend, locate = libraries[type(array)]
-    return registry.open_device(registry.devices(backend)[locate(array)[0]])
-
-
-def _find_library(array: Any, failures: list[TileError]) -> bool:
-    """Asks each backend's GPU with the array's DLPack device number whether it takes such arrays."""
+def _dlpack_place(array: Any) -> dlpack.Place | None:
+    """Returns None for an array that is on no one device, such as a sharded or a traced one."""
     try:
         device_type, number = array.__dlpack_device__()
-    except (AttributeError, BufferError, TypeError, ValueError):
-        return False
-    for name in () if device_type in _DLPACK_HOST else registry.plugins():
+    except (AttributeError, BufferError, RuntimeError, TypeError, ValueError):
+        return None
+    return int(getattr(device_type, "value", device_type)), int(number)
+
+
+def _on_device(array: Any, number: int, failures: list[TileError]) -> Library:
+    """Asks each backend's GPU with this number whether it takes such arrays."""
+    for name in registry.plugins():
         try:
             for info in registry.devices(name)[number : number + 1]:
-                if info.is_gpu and (arrays := registry.open_device(info).arrays_like(array)):
-                    libraries[type(array)] = _Library(name, arrays.locate)
-                    return True
+                if info.is_gpu and (arrays := (device := registry.open_device(info)).arrays_like(array)):
+                    return Library(arrays, device)
         except TileError as failure:
             failures.append(failure)
-    return False
+    return NUMPY
 
 
-def _arrays_like(array: Any) -> DeviceArrays:
-    arrays = on_gpu(array) and owner(array).arrays_like(array)
-    assert arrays
-    return arrays
-
-
-def makers(operands: Sequence[Any]) -> tuple[Callable[..., Any], Callable[[Any], Any]]:
-    """Returns the functions that make a result beside these operands, and that give an array's memory."""
-    for array in filter(on_gpu, operands):
-        arrays = _arrays_like(array)
-        return arrays.empty, arrays.memory_of
-    return np.empty, host.memory_of
-
-
-def view_of(operand: Any) -> View:
-    if type(operand) is np.ndarray:
-        return host.from_numpy(operand)
-    if on_gpu(operand):
-        return _arrays_like(operand).view_of(operand)
-    if isinstance(operand, str | os.PathLike):
-        return files.open_array(os.fspath(operand))
-    if isinstance(operand, np.ma.MaskedArray):
-        raise InputError("a masked array's mask would be lost", "pass array.filled(value) instead")
+def to_numpy(operand: Any) -> Any:
+    """Returns any operand's elements, bit for bit, as a NumPy array in native byte order."""
+    arrays, device = library_of(operand)
+    entered = arrays.enter()
     try:
-        array = np.asarray(operand)
-    except (TypeError, ValueError) as error:
-        _find_library(operand, failures := list[TileError]())
-        reasons = "; ".join(map(str, [error, *failures]))
-        raise InputError(f"an operand is not an array: {reasons}", "pass an array, or a file's path") from error
-    return host.from_numpy(array)
-
-
-def _as_bits(array: Any) -> Any:
-    """Views a narrow type as integers, as array libraries cannot all copy or convert such types."""
-    return array.view(f"u{array.itemsize}") if array.itemsize <= 2 else array
-
-
-def to_numpy(array: Any) -> Any:
-    """Returns a device array's copy on the host."""
-    return _arrays_like(array).to_numpy(_as_bits(array)).view(array.dtype)
-
-
-def assign(target: Any, values: Any) -> None:
-    """Fills an array from another of the same type and shape, which may be on the GPU if it is not."""
-    values = to_numpy(values) if on_gpu(values) and not on_gpu(target) else values
-    if target.dtype.isnative:
-        target, values = _as_bits(target), _as_bits(values)
-    target[...] = values
+        view = arrays.view_of(operand)
+        # A kernel that gathers a narrow type would give each NaN the same bits.
+        bits = replace(view, dtype=_BITS.get(view.dtype.size, view.dtype)) if device else view
+        copy = replace(Executor(device or registry.host_device()).to_host(bits), dtype=view.dtype)
+    finally:
+        if entered is not None:
+            arrays.leave(entered)
+    files.verify_unchanged([view])
+    return host.as_numpy(copy)
 
 
 def clashes(a: View, b: View) -> range:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from importlib import import_module
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from tilecli.backend import tape
 from tilecli.host import HostBuffer
@@ -15,6 +15,9 @@ from tilecli.system import limits
 from tilecli.views import Shape, View
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.kernel import Kernel
+
+if TYPE_CHECKING:
+    from tilecli.backend.arrays import Arrays
 
 PROTOCOL_VERSION = 1
 
@@ -27,28 +30,6 @@ class DeviceInfo(NamedTuple):
     memory: int
     # Why this device cannot keep tilecli's promises, if it cannot.
     problem: str | None = None
-
-
-class DeviceArrays(Protocol):
-    """Shares memory between one device and another library's arrays, without a copy.
-
-    Work on them must be in order with that library's current stream.
-    """
-
-    def locate(self, array: Any) -> tuple[int, int]:
-        """Returns the number of whichever device holds an array, and its address. Every Python call pays for this."""
-
-    def view_of(self, array: Any) -> View:
-        """Returns an array as a view, or raises `InputError`."""
-
-    def memory_of(self, array: Any) -> Any:
-        """Returns the memory of that view, quickly."""
-
-    def empty(self, shape: Shape, numpy_type: Any) -> Any:
-        """Returns a new array of that library, uninitialised and in C order."""
-
-    def to_numpy(self, array: Any) -> Any:
-        """Returns an array's copy on the host."""
 
 
 class ArrayLibrary(NamedTuple):
@@ -91,7 +72,7 @@ class Device(ABC):
         module, _, name = self.engine_class.partition(":")
         return getattr(import_module(module), name)(self)
 
-    def arrays_like(self, array: Any) -> DeviceArrays | None:
+    def arrays_like(self, array: Any) -> "Arrays | None":
         """Returns how it takes and returns arrays of this one's library, if it can. The array has DLPack's methods."""
         return None
 

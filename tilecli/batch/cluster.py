@@ -43,6 +43,9 @@ def run_there(log: RunLog, state: State, count: int | None, address: str | None,
     for task in log.due:
         if task.streams:
             raise InputError("a worker cannot read this process's pipe", "save it to a file first", task.place)
+        if task.job.arguments.get("print"):
+            hint = "give it an output, or take a 0-d result from `details.value` in --json"
+            raise InputError("a worker cannot print to this process's standard output", hint, task.place)
     say("connecting to the scheduler" if address else "starting the workers")
     passing = os.path.join(state.folder, f"passing-{os.urandom(8).hex()}")
     try:

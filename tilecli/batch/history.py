@@ -25,7 +25,7 @@ from tilecli.batch.tasks import File, Task, with_producers
 from tilecli.errors import InputError
 
 # An in-place job is the same job wherever it runs.
-_HOW_IT_RUNS = frozenset({"backend", "device", "memory", "check", "explain", "allow_overflow"})
+_HOW_IT_RUNS = frozenset({"backend", "device", "memory", "check", "explain", "print", "allow_overflow"})
 
 
 class History:

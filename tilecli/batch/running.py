@@ -77,7 +77,7 @@ class RunLog:
 
     def __init__(self, agenda: Agenda, session: Session, *, keep_going: bool) -> None:
         self.agenda, self.due = agenda, agenda.due
-        self._session, self.keeps_going = session, keep_going
+        self._session, self.printer, self.keeps_going = session, session.printer, keep_going
         self._outcomes = {task: Outcome([task.skipped(reason)]) for task, reason in agenda.skipped.items()}
         self._missing: set[Task] = set()
         self._first_failure: Task | None = None
@@ -160,7 +160,9 @@ def run_here(log: RunLog) -> None:
         views = {name: live[link.producer] for name, link in links if link.producer in live and not link.needs_file}
         item = log.work_item(task, keeps_result=uses[task] > 0)
         try:
-            outcome = item.perform(views | task.streams, progress=log.progress, live_bytes=live_bytes)
+            outcome = item.perform(
+                views | task.streams, progress=log.progress, live_bytes=live_bytes, printer=log.printer
+            )
         except Interrupted as interruption:
             log.note(task, interruption.outcome)
             raise

@@ -13,7 +13,7 @@ from tilecli.declaration.parameter_types import FLAG
 REPORTING = "Reporting"
 # The panel of each option that many commands share. A command's own options come first, under "Options".
 _PANELS = {
-    **dict.fromkeys(("output", "in_place", "dtype", "saturate", "allow_overflow"), "Result"),
+    **dict.fromkeys(("output", "print", "in_place", "dtype", "saturate", "allow_overflow"), "Result"),
     **dict.fromkeys(("check", "judge", "intermediates", "plot"), "Checking"),
     **dict.fromkeys(("backend", "device", "memory"), "Device"),
     **{parameter.name: REPORTING for parameter in parameters_of(Presentation)},

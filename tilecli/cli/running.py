@@ -1,14 +1,14 @@
 """Runs a command line's job, delivers its outcome to reports and the terminal, and settles the exit code."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from tilecli.cli import terminal
 from tilecli.cli.invocation import Invocation, Presentation
 from tilecli.cli.progress import ProgressBar
-from tilecli.errors import TileError, as_tile_error
+from tilecli.errors import DiskError, TileError, as_tile_error
 from tilecli.files.atomic import inherited_descriptor
 from tilecli.jobs.requests import files_named, output_spellings
 from tilecli.jobs.running import Job, Session, run_job
@@ -18,6 +18,26 @@ if TYPE_CHECKING:
     from tilecli.reports.file import Reports
 
 
+class _Printer:
+    """Writes the values of --print. If standard output fails, the job still goes on to write its files."""
+
+    def __init__(self) -> None:
+        self.is_used = False
+        self.failure: DiskError | None = None
+        self.bar: ProgressBar | None = None
+
+    def __call__(self, pieces: Iterable[str]) -> None:
+        self.is_used = True
+        if self.bar and sys.stdout.isatty():
+            self.bar.close()
+        for piece in () if self.failure else pieces:
+            try:
+                terminal.write(piece, sys.stdout)
+            except DiskError as error:
+                self.failure = error
+                return
+
+
 def run(invocation: Invocation) -> int:
     """Returns the exit code. An interruption is raised again, once the reports are written."""
     try:
@@ -25,8 +45,9 @@ def run(invocation: Invocation) -> int:
     except TileError as error:
         terminal.show_errors([Record(invocation.command.name).fail(error)])
         return error.exit_code
-    outcome = _outcome(invocation, reports)
-    undelivered = _deliver(invocation, outcome, reports)
+    printer = _Printer()
+    outcome = _outcome(invocation, reports, printer)
+    undelivered = _deliver(invocation, outcome, reports, printer)
     failures = [record for record in outcome.records if record.exit_code]
     # Whoever sees a failure may run the job again, and so apply an update twice.
     if any(_has_written(record) and record.status == "ok" for record in outcome.records):
@@ -57,18 +78,19 @@ def _reports(invocation: Invocation) -> "Reports | None":
     return reports
 
 
-def _outcome(invocation: Invocation, reports: "Reports | None") -> Outcome:
+def _outcome(invocation: Invocation, reports: "Reports | None", printer: _Printer) -> Outcome:
     command, job, presentation, _ = invocation
     if isinstance(job, TileError):
         return Outcome([Record(command.name).fail(job)], seconds=0.0 if command.many_records else None)
-    session = Session(previews=not (presentation.quiet or presentation.json), is_alone=True)
+    previews = not (presentation.quiet or presentation.json or job.arguments.get("print"))
+    session = Session(previews=previews, is_alone=True, printer=printer)
     if reports:
         session.guard = reports.guard
     with ExitStack() as stack:
         if session.previews:
             stack.enter_context(terminal.preloading_rich())
         if sys.stderr.isatty() and not presentation.quiet:
-            bar = ProgressBar(command.name)
+            printer.bar = bar = ProgressBar(command.name)
             stack.callback(bar.close)
             session.progress, session.announce = bar.update, bar.announce
         try:
@@ -77,7 +99,7 @@ def _outcome(invocation: Invocation, reports: "Reports | None") -> Outcome:
             return interruption.outcome
 
 
-def _deliver(invocation: Invocation, outcome: Outcome, reports: "Reports | None") -> list[TileError]:
+def _deliver(invocation: Invocation, outcome: Outcome, reports: "Reports | None", printer: _Printer) -> list[TileError]:
     """Writes each report and prints the outcome, and returns what went wrong. One failure does not stop the rest."""
     errors: list[TileError] = []
     if reports:
@@ -87,9 +109,13 @@ def _deliver(invocation: Invocation, outcome: Outcome, reports: "Reports | None"
     arguments = invocation.job.arguments if isinstance(invocation.job, Job) else {}
     with _noting_failure(errors):
         try:
-            _print(outcome, invocation.presentation, 1 in map(inherited_descriptor, output_spellings(arguments)))
+            outcome.shows_table &= not arguments.get("print")
+            is_taken = printer.is_used or 1 in map(inherited_descriptor, output_spellings(arguments))
+            _print(outcome, invocation.presentation, is_taken)
+            if printer.failure:
+                raise printer.failure
         except terminal.ClosedPipeError:
-            # The reader has seen all that it wants. That matters only if a preview was all that the job had to give.
+            # The reader has seen all that it wants. That matters only if showing values was all of the job.
             only_previews = invocation.command.is_operation and not (arguments.get("check") or "judge" in arguments)
             if only_previews and not any(_has_written(record) or record.exit_code for record in outcome.records):
                 raise

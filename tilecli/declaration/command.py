@@ -100,6 +100,7 @@ class Settings:
     """The options of every operation."""
 
     output: Annotated[str | None, Takes(PATH, "Where the result goes; without it, a preview.", "-o")] = None
+    print: Annotated[bool, Takes(FLAG, "Print only the values, a line for each row, with the fewest digits.")] = False
     in_place: Annotated[bool, Takes(FLAG, "Replace an operand, keeping its type and shape.")] = False
     dtype: Annotated[DType | None, Takes(DTYPE, "The result's type, such as bf16, f32, e4m3, c64 or uint16.")] = None
     saturate: Annotated[bool, Takes(FLAG, "Clamp to the largest finite value instead of overflowing.")] = False

@@ -78,7 +78,7 @@ def _real_from_object(given: Any) -> float:
 @cache
 def is_array_type(cls: type) -> bool:
     """Tells arrays from NumPy's scalars, which have strides too, but are numbers or text."""
-    return hasattr(cls, "strides") and not issubclass(cls, numbers.Number | str)
+    return (hasattr(cls, "strides") or hasattr(cls, "__dlpack__")) and not issubclass(cls, numbers.Number | str)
 
 
 def is_number(text: str) -> bool:
@@ -157,7 +157,8 @@ def parse_dtype(given: Any) -> DType:
     if isinstance(given, type) and given in _PYTHON_TYPES:
         return _PYTHON_TYPES[given]
     name = str(getattr(given, "name", getattr(given, "__name__", given))).lower()
-    dtype = dtypes.BY_NAME.get(name)
+    # Other libraries' types print as `torch.bfloat16` does.
+    dtype = dtypes.BY_NAME.get(name if isinstance(given, str) else name.rpartition(".")[2])
     if dtype not in dtypes.RESULTS:
         raise InputError(f"`{name}` is not a result type", f"choose from {', '.join(t.name for t in dtypes.RESULTS)}")
     return dtype

@@ -18,6 +18,7 @@ from tilecli.declaration import parameter_types
 from tilecli.declaration.command import Command, Saved, Settings, parameters_of
 from tilecli.errors import InputError
 from tilecli.files import CheckpointError, Destination, FileStorage, Output, operand_path, validate_outputs
+from tilecli.files.atomic import inherited_descriptor
 from tilecli.files.spelling import split_output
 from tilecli.runtime.executor import Executor
 from tilecli.views import Shape, View
@@ -31,7 +32,7 @@ READ_PATH = parameter_types.PATH._replace(metavar="FILE")
 _JUDGING = frozenset({"judge", "intermediates", "plot"})
 # These options do not change what is compiled, so they are no part of a program's signature.
 _NOT_COMPILED = _JUDGING | frozenset(
-    {"output", "backend", "device", "check", "memory", "explain", "include", "exclude"}
+    {"output", "print", "backend", "device", "check", "memory", "explain", "include", "exclude"}
 )
 _SETTINGS = frozenset(parameter.name for parameter in parameters_of(Settings))
 _NUMBERS = (float, complex)
@@ -207,6 +208,8 @@ def make_request(
     for name, path in saved:
         if path is None and not returns_arrays:
             raise InputError(f"`{name}` has no file to go to", f"write it like {name}={name}.npy", "--save")
+    if arguments.get("print") and 1 in map(inherited_descriptor, output_spellings(arguments)):
+        raise InputError("a file goes to standard output already", "name another file, or leave --print out", "--print")
     compiled = {name: value for name, value in arguments.items() if name not in _NOT_COMPILED}
     compiled |= {"save": tuple([each._replace(path=None) for each in saved])} if saved else {}
     problem = tuple(

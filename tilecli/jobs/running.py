@@ -1,8 +1,9 @@
 """Runs one job, whichever door it came in by, and records it."""
 
 import os
+import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -53,6 +54,10 @@ class Session:
     is_alone: bool = False
     # Told what a command with many jobs is doing now.
     announce: Callable[[str], None] = lambda text: None
+    # Takes the text of --print, piece by piece.
+    printer: Callable[[Iterable[str]], None] = lambda pieces: sys.stdout.writelines(pieces)
+    # Whether `run_job` raises a failure, instead of noting it in the record.
+    raises: bool = False
 
     def executor(self, record: Record, backend: str | None, device: str | None, memory: int | None) -> Executor:
         """Chooses a device for the record's flops, and notes it there."""
@@ -91,6 +96,8 @@ class Session:
             return executor.lasting(dtype, shape, file)
         if file:
             return file
+        if request.settings.print and index == 0:
+            return executor.temporary(dtype, shape, request.arrays)
         if request.settings.check or request.plan.flops:
             return executor.temporary(dtype, shape)
         return View.dense(Corners(dtype, shape), dtype, shape)
@@ -108,6 +115,8 @@ def run_job(job: Job, session: Session) -> Outcome:
         try:
             outcome = (run_operation if command.is_operation else _run_tool)(command, job, session, record)
         except Exception as error:
+            if session.raises:
+                raise as_tile_error(error) from error.__cause__
             outcome = Outcome([record.fail(as_tile_error(error))])
         except KeyboardInterrupt as signal:
             interruption = signal if isinstance(signal, Interrupted) else Interrupted.during(record)
@@ -181,8 +190,11 @@ def _run_request(request: Request, job: Job, session: Session, record: Record) -
     once = session.is_alone and not request.settings.check and request.plan.suited(executor, request.arrays).is_one_pass
     if once:
         files.allow_flow(request.arrays)
-    # A pipe is fed early only if no other file has yet to succeed.
-    creating = files.create_outputs(outputs, request.arrays, once=once and len(outputs) == 1) if outputs else None
+    # A record that nobody sees is not worth waiting for a GPU.
+    has_value, prints = not root.shape and clock.current() is not None, request.settings.print
+    # A pipe is fed early only if no other file has yet to succeed, and the result is not read back.
+    flows = once and len(outputs) == 1 and not (has_value or prints)
+    creating = files.create_outputs(outputs, request.arrays, once=flows) if outputs else None
     with clock.stage("write" if outputs else "kernel"), creating or nullcontext([]) as created:
         remaining = iter(created)
         targets = [next(remaining) if destination else None for destination in request.destinations]
@@ -190,13 +202,23 @@ def _run_request(request: Request, job: Job, session: Session, record: Record) -
         inputs = [request.arrays[node.attribute] for node in request.plan.inputs]
         record.bytes = sum([view.nbytes for view in (*inputs, *results)])
         record.details |= execute(request, executor, *results)
+        if has_value or prints:
+            from tilecli.jobs import printing
+
+            if has_value:
+                record.details["value"] = printing.value_of(results[0], executor)
+            if prints:
+                files.verify_unchanged(request.arrays)
+                session.printer(printing.text_of(results[0], executor))
+            elif session.previews:
+                displays.append(printing.display(results[0], executor))
         for result, file in zip(results, targets, strict=True):
             executor.deliver(result, file or result)
         if outputs and session.before_commit:
             session.before_commit(targets)
     if not outputs:
         files.verify_unchanged(request.arrays)
-    if session.previews and not request.destination:
+    if session.previews and not (request.destination or has_value or prints):
         displays.append(preview(results[0], executor))
     result = results[0]
     return Outcome(
