@@ -118,12 +118,13 @@ def _cached_weight_map(index_path: str, stamp: Stamp, change_time: int) -> dict[
     return weight_map(index_path)
 
 
-def model_files(path: str) -> dict[str, str] | None:
+def model_files(path: str, *, only_shards: bool = False) -> dict[str, str] | None:
     """Returns the files that make up a folder's or an index's version, by name. Any other path gives None."""
     if not (os.path.isdir(path) or (path.endswith(INDEX_SUFFIX) and os.path.isfile(path))):
         return None
     folder, names = (_snapshot(path), []) if os.path.isdir(path) else (os.path.dirname(path), [os.path.basename(path)])
     with suppress(TileError, OSError):  # the job that reads it says what is wrong
         names = names or [name for name in os.listdir(folder) if not name.startswith(".")]
-        names += shards.names if (shards := find_shards(path)) else []
+        if shards := find_shards(path):
+            names = shards.names if only_shards else names + shards.names
     return {name: file for name in sorted(names) if os.path.isfile(file := os.path.join(folder, name))}
