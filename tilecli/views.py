@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from tilecli_kernels.dtypes import DType
+from tilecli_kernels.geometry import Geometry
 from tilecli_kernels.kernel import Port
 
 MOST_AXES = 32
@@ -92,6 +93,23 @@ class View:
 
     def broadcast(self, shape: Shape) -> "View":
         return self.rearranged(broadcast_axes(self.shape, len(shape)), shape)
+
+    def reshaped(self, shape: Shape) -> "View | None":
+        """Returns the same elements, in C order, in another shape, if strides can describe that."""
+        if shape == self.shape:
+            return self
+        if self.size <= 1:
+            return self.laid_out(shape, c_strides(shape))
+        merged = Geometry(self.shape, (self.strides,)).merged()
+        runs, strides, left, step = list(zip(merged.shape, merged.strides[0], strict=True)), [], 1, 1
+        for extent in reversed(shape):
+            if left == 1 and extent > 1:
+                left, step = runs.pop()
+            if left % extent:
+                return None
+            strides.append(step)
+            left, step = left // extent, step * extent
+        return self.laid_out(shape, tuple(reversed(strides)))
 
     def packed(self, memory: Any) -> "View":
         """Returns the same elements without gaps at the start of other memory, in the same storage order."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Literal, NamedTuple
 
-from tilecli_kernels import arithmetic, ir
+from tilecli_kernels import arithmetic, ir, search_keys
 from tilecli_kernels.arithmetic import Number, from_parts, parts
 from tilecli_kernels.ir import Value
 from tilecli_kernels.kernel import Kernel
@@ -52,6 +52,8 @@ class Fold(NamedTuple):
         if len(operands) == 1:
             return operands[0]
         a, b = self.combined(operands[: len(operands) // 2]), self.combined(operands[len(operands) // 2 :])
+        if self.kind == "max" and search_keys.is_key(self.terms[0]):  # keys order as their bits do
+            return (ir.at_least(a[0].bits, b[0].bits).as_float,)
         if self.kind in ("min", "max"):
             return ((arithmetic.minimum if self.kind == "min" else arithmetic.maximum)(*a, *b),)
         return parts((arithmetic.add if self.kind == "sum" else arithmetic.mul)(from_parts(*a), from_parts(*b)))

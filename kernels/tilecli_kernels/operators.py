@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from tilecli_kernels import arithmetic, functions, integers, ir, packing, remainders, trigonometry
+from tilecli_kernels import arithmetic, functions, integers, ir, packing, remainders, search_keys, trigonometry
 from tilecli_kernels.arithmetic import Number
 
 
@@ -57,6 +57,9 @@ OPERATORS: dict[str, Operator] = {
     "unpack_e8m0": Operator(packing.unpack_e8m0),
     "power_below": Operator(packing.power_below),
     "power_above": Operator(packing.power_above),
+    "key_of_least": Operator(lambda x, index: search_keys.key(x, index, of_least=True)),
+    "key_of_greatest": Operator(lambda x, index: search_keys.key(x, index, of_least=False)),
+    "index_in_key": Operator(search_keys.index_in),
     "lt": Operator(lambda a, b: a < b, "bool"),
     "le": Operator(lambda a, b: a <= b, "bool"),
     "eq": Operator(arithmetic.equal, "bool", takes_complex=True),

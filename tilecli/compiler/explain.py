@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tilecli.backend import slots
+from tilecli.compiler.assembly import JoinStep, ViewStep
 from tilecli.compiler.graph import Node
-from tilecli.compiler.plan import Plan
-from tilecli.compiler.steps import BlockStep, MapStep, ReduceStep, RoutineStep, RowStep, Scalars, Step
+from tilecli.compiler.plan import Plan, Step
+from tilecli.compiler.steps import BlockStep, MapStep, ReduceStep, RoutineStep, RowStep, Scalars
 from tilecli.reports.text import printable
 from tilecli.runtime.executor import Executor
 from tilecli.views import Shape, View
@@ -23,6 +24,8 @@ _KINDS = {
     RowStep: "map with row reductions",
     ReduceStep: "reduction",
     RoutineStep: "matrix routine",
+    ViewStep: "view",
+    JoinStep: "join of pieces written in place",
 }
 
 
@@ -66,7 +69,9 @@ def describe(plan: Plan, executor: Executor, arrays: Sequence[View], saved: Sequ
     described = []
     for step in plan.steps:
         rehearsal.sources = []
-        if not isinstance(step, RoutineStep):
+        if isinstance(step, ViewStep):
+            stored[step.nodes[0]] = step.view(stored) or step.copy(rehearsal, stored)
+        elif not isinstance(step, RoutineStep | JoinStep):
             step.run(rehearsal, stored, plan.scalars, None)
         described.append(
             {
@@ -84,6 +89,8 @@ def _statements(step: Step, stored: Mapping[Node, str], scalars: Scalars) -> lis
     if isinstance(step, RoutineStep):
         operands = ", ".join(stored[placed.node] for placed in step.reads)
         return [f"{stored[step.nodes[0]]} = {slots.filled(step.nodes[0].attribute, scalars)}({operands})"]
+    if isinstance(step, JoinStep):
+        return [f"{stored[step.nodes[0]]} = join({', '.join(stored[placed.node] for placed in step.reads)})"]
     names, lines = {node: name for node, name in stored.items() if node not in step.nodes}, list[str]()
     for node in ir.postorder(step.nodes, lambda node: () if node in names else node.args):
         if node.op in ("scalar", "typed") and node not in stored:
@@ -101,7 +108,7 @@ def _call(node: Node, args: list[str]) -> str:
         name, options = node.attribute.kind, [f"over={tuple(side or extent for side, extent in sides)}"]
     elif node.op == "position":
         options = [f"start={node.attribute.start}", f"steps={node.attribute.steps}"]
-    elif node.attribute is not None:
+    elif node.attribute is not None and node.op != "cast":
         options = [str(node.attribute)]
     return f"{name}({', '.join([*args, *options])})"
 

@@ -163,7 +163,7 @@ class Fusion:
             return [placed.compact]
         if node.op == "reduce" and node in self._own:
             return [whole(node.args[0]).source]
-        return [operand.source for operand in placed.operands]
+        return [operand.source for operand in placed.operands[: 1 if node.op == "typed" else None]]
 
     def _lower(self, placed: Placed) -> Number:
         node, operands = placed.node, self._operands(placed)
@@ -172,7 +172,7 @@ class Fusion:
         if node.op == "position":
             (index,) = parts(self._read(placed, position_view(node).port))
             return index >= 0 if node.dtype == dtypes.BOOL else index
-        if node.op == "spread" and node.dtype == dtypes.BOOL:
+        if node.op in ("spread", "cast", "typed") and node.dtype == dtypes.BOOL:
             return self._truth(operands[0])
         if node.op == "cast":
             exact = parts(self._unrounded(placed, operands[0]))
@@ -201,12 +201,12 @@ class Fusion:
     def _unrounded(self, cast: Placed, operand: Placed) -> Number:
         """Returns what a cast rounds, and watches it. Between integer types, no bit passes through f64."""
         dtype, source = cast.node.dtype, operand.node.dtype
-        if dtype.is_integer and source in _LONG_INTEGERS:
+        if dtype.is_integer and source in _LONG_INTEGERS and not parts(self._numbers[operand])[0].type.is_float:
             (integer,) = parts(self._numbers[operand])
             self._watch(cast, integers.watched(integer, source, dtype))
             return integers.from_integer(integer, source, dtype)
         number = self._float(operand, cast.node)
-        if dtype in _LONG_INTEGERS and _is_integer_arithmetic(operand.node):
+        if dtype in _LONG_INTEGERS and not cast.node.whole and _is_integer_arithmetic(operand.node):
             (value,) = parts(number)
             self._flags[(abs(value) >= 2.0**53) & (abs(value) <= float(dtype.largest))] = cast.node
         self._watch(cast, number)

@@ -13,6 +13,8 @@ from tilecli_kernels.dtypes import DType
 from tilecli_kernels.operators import OPERATORS
 
 _KEEP_WHOLE = ("add", "sub", "mul", "neg", "abs", "min", "max", "where", "mod")
+# These move their operand's values and change none.
+LAYOUTS = ("view", "spread", "part", "reshape")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -23,6 +25,9 @@ class Node:
     scalar    its value, or a `Slot` for that
     position  `Position`
     view      `Axes` of its operand
+    part      `layouts.Part` of its operand
+    reshape   its operand's elements, in C order
+    concat    the axis along which its operands are joined; each is a `typed` or a `cast` that nothing else uses
     typed     its operand's values under another nominal type, not rounded
     cast      its operand rounded to the type
     routine   a `Routine`, which runs apart from the elementwise kernels around it
@@ -82,6 +87,23 @@ class Reduced(NamedTuple):
     block: tuple[int, int] | None = None
 
 
+class Squares(NamedTuple):
+    """Marks a `typed` node that is a sum or mean of so many squares, for the judge of other programs' results.
+
+    Its second operand, which kernels ignore, is the square of the mean about which they were taken.
+    """
+
+    terms: int
+
+
+class Within(NamedTuple):
+    """Marks a cast that a plan has made of a piece of a root, with its place among the root's C-order offsets."""
+
+    root: Node
+    strides: Shape
+    offset: int
+
+
 class Routine(Protocol):
     """Work on whole arrays, such as a matrix product. One with scalars is a dataclass, for `slots.filled`."""
 
@@ -121,15 +143,16 @@ def rearranged(x: Node, axes: Axes, shape: Shape | None = None) -> Node:
     """Returns a view of x with its axes permuted, added or dropped, as `View.rearranged` gives."""
     if shape is None:
         shape = tuple(1 if axis is None else x.shape[axis] for axis in axes)
-    return _placed("view", x, shape, axes)
+    return placed("view", x, shape, axes)
 
 
 def spread(x: Node, block: tuple[int, int], matrix: Shape) -> Node:
     """Repeats one value for each block over a matrix of this shape."""
-    return _placed("spread", x, (*x.shape[:-2], *matrix), block)
+    return placed("spread", x, (*x.shape[:-2], *matrix), block)
 
 
-def _placed(op: str, x: Node, shape: Shape, attribute: Any) -> Node:
+def placed(op: str, x: Node, shape: Shape, attribute: Any) -> Node:
+    """Returns a node that has x's values and type, in another arrangement."""
     reduced = x.reduced and x.reduced._replace(block=None)
     return replace(x, op=op, args=(x,), shape=shape, attribute=attribute, reduced=reduced)
 
@@ -178,7 +201,8 @@ def cast(x: Node, dtype: DType, *, asked: bool = False) -> Node:
         x = typed(replace(x, dtype=dtypes.promote([x.dtype, dtypes.F32, dtype])))
     if x.op == "fma" and dtype.is_narrow:
         x = replace(x, op="fma_for_narrowing")
-    return Node("cast", (x,), dtype, x.shape, reduced=x.reduced and x.reduced._replace(dtype=dtype), asked=asked)
+    reduced, is_index = x.reduced and x.reduced._replace(dtype=dtype), x.whole and x.dtype == dtype == dtypes.I64
+    return Node("cast", (x,), dtype, x.shape, reduced=reduced, whole=is_index, asked=asked)
 
 
 def routine(work: Routine, operands: tuple[Node, ...], dtype: DType, shape: Shape) -> Node:
@@ -272,13 +296,27 @@ def broadcast(*shapes: Shape) -> Shape:
 
 def finished(x: Node, dtype: DType | None = None) -> Node:
     """Returns the root of a job: x rounded to the type asked for, or to its own."""
-    source = x
-    while source.op in ("view", "spread"):
-        (source,) = source.args
-    is_mask = x.dtype == dtypes.BOOL and source.op != "input"
-    is_chosen = source.op in ("cast", "routine") or (source.op == "input" and x.dtype.is_storage_only)
+    sources = {node.op for node in _sources(x)}
+    is_mask = x.dtype == dtypes.BOOL and sources != {"input"}
+    is_chosen = is_rounded(x) and ("input" not in sources or x.dtype.is_storage_only)
     dtype = dtype or (x.dtype if is_mask or is_chosen else common_type(x))
     return x if x.op == "cast" and x.dtype == dtype else cast(x, dtype)
+
+
+def _sources(x: Node) -> list[Node]:
+    """Returns the nodes whose values x only rearranges."""
+
+    def moved(node: Node) -> Sequence[Node]:
+        if node.op == "concat":
+            return [piece.args[0] if piece.op == "cast" else piece for piece in node.args]
+        return node.args if node.op in LAYOUTS else ()
+
+    return [node for node in ir.postorder([x], moved) if not moved(node)]
+
+
+def is_rounded(x: Node) -> bool:
+    """Tells whether x's values are already of its type, rather than in the working precision."""
+    return all(node.op in ("input", "cast", "routine") for node in _sources(x))
 
 
 def is_condition(node: Node) -> bool:
@@ -298,11 +336,11 @@ def values_under(root: Node) -> list[Node]:
 def works_in_f64(root: Node) -> bool:
     """Tells whether the result or an operand has 64-bit parts, or all of them are integers.
 
-    An array that serves only in a condition does not count.
+    An array that serves only in a condition does not count, nor does the type of a result that is an index.
     """
     inputs = [node.dtype for node in values_under(root) if node.op == "input"]
     is_integer_job = root.dtype.is_integer and not any(dtype.is_inexact for dtype in inputs)
-    return root.dtype.is_wide or is_integer_job or any(dtype.is_wide for dtype in inputs)
+    return (root.dtype.is_wide and not root.whole) or is_integer_job or any(dtype.is_wide for dtype in inputs)
 
 
 def precision(node: Node, wide_job: bool) -> ir.Type:

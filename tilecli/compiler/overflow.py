@@ -24,7 +24,7 @@ from tilecli_kernels.kernel import Kernel, Port, input_element, trace
 from tilecli_kernels.operators import OPERATORS
 
 # These give one of their operands' values, or its negative. So do the magnitude of a real number, and min and max.
-_SELECTING = ("view", "spread", "typed", "neg", "conj", "real", "imag", "where", "min", "max")
+_SELECTING = (*graph.LAYOUTS, "concat", "typed", "neg", "conj", "real", "imag", "where", "min", "max")
 
 
 def _selected(node: Node) -> Sequence[Node]:
@@ -52,7 +52,7 @@ def _reach(node: Node) -> float:
 def may_overflow(cast: Node, precision: ir.Type) -> bool:
     """Tells whether the types leave room for this cast to overflow, from a value in this precision."""
     dtype, source = cast.dtype, cast.args[0].dtype
-    if dtype == dtypes.BOOL or not codecs.has_less_range(dtype, precision):
+    if dtype == dtypes.BOOL or cast.whole or not codecs.has_less_range(dtype, precision):
         return False
     if not dtype.has_nan or dtype == dtypes.E8M0:  # a value need not be large to have no place in these
         is_inside = not source.is_inexact and dtype.lowest <= source.lowest and source.largest <= dtype.largest
@@ -85,6 +85,11 @@ class Rounding(NamedTuple):
         return kernel._replace(outputs=(Port(self.unrounded),), results=((found,),))
 
     @property
+    def whole(self) -> Node:
+        """Returns the node as the user knows it, of which the plan may have made several."""
+        return self.node.attribute.root if isinstance(self.node.attribute, graph.Within) else self.node
+
+    @property
     def unrounded(self) -> DType:
         return dtypes.F64 if self.values[0].type == ir.F64 else dtypes.F32
 
@@ -108,7 +113,10 @@ class Survey(Storage):
     def places(self, shape: Shape) -> View:
         """Returns each value's offset, over a kernel's index space."""
         node, axes, *_ = self.rounding
-        return View.dense(None, self.rounding.unrounded, node.shape).rearranged(axes, shape)
+        view = View.dense(None, self.rounding.unrounded, node.shape)
+        if isinstance(node.attribute, graph.Within):
+            view = view.laid_out(node.shape, node.attribute.strides, node.attribute.offset)
+        return view.rearranged(axes, shape)
 
     def scan(
         self, executor: Executor, kernel: Kernel, inputs: Sequence[View], places: View, scalars: Sequence[float]
@@ -155,6 +163,7 @@ class Overflows:
     # Whether overflow is an error in a node's rounding. It always is in a cast that an expression spells out.
     is_strict: Callable[[Node], bool]
     _counts: dict[Node, int] = field(default_factory=dict)
+    _of_pieces: list[Survey] = field(default_factory=list)
 
     @property
     def count(self) -> int:
@@ -162,9 +171,18 @@ class Overflows:
 
     def note(self, surveys: Sequence[Survey]) -> None:
         """Counts what one step found, or raises it as an error."""
+        self._of_pieces += [each for each in surveys if each.rounding.whole is not each.rounding.node]
+        self._judge([each for each in surveys if each.rounding.whole is each.rounding.node])
+
+    def note_pieces(self) -> None:
+        """Does the same for results that were computed in pieces, once all of those are known."""
+        surveys, self._of_pieces = self._of_pieces, []
+        self._judge(surveys)
+
+    def _judge(self, surveys: Sequence[Survey]) -> None:
         surveys = [survey for survey in surveys if survey.count]
         self._counts |= {survey.rounding.node: survey.count for survey in surveys}
-        refused = [each for each in surveys if (node := each.rounding.node).asked or self.is_strict(node)]
+        refused = [each for each in surveys if (node := each.rounding.whole).asked or self.is_strict(node)]
         if refused and not self.is_allowed:
             dtype = refused[0].rounding.dtype
             raise _error([survey for survey in refused if survey.rounding.dtype == dtype], dtype)
@@ -203,7 +221,7 @@ def _is_not_finite(x: Number) -> list[Value]:
 
 def _error(surveys: Sequence[Survey], dtype: DType) -> InputError:
     count, earliest = sum(survey.count for survey in surveys), min(surveys, key=lambda survey: survey.first)
-    index = _index(earliest.first.offset, earliest.rounding.node.shape)
+    index = _index(earliest.first.offset, earliest.rounding.whole.shape)
     found = f"{earliest.first.value:.9g}" + f" at index {index}" * bool(index)
     subject = "1 value overflows" if count == 1 else f"{count:,} values overflow"
     if dtype.is_integer:

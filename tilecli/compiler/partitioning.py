@@ -17,8 +17,12 @@ _MOST_REDUCTIONS = _MOST_OUTPUTS = 8
 _MOST_REPEATS = 4
 # These keep a kernel's arguments under the 4 KiB that GPUs allow, and its compile time in seconds.
 _MOST_WEIGHT = 480
-_WEIGHTS = {"input": 6, "position": 6, "div": 3} | dict.fromkeys(("exp", "exp2", "log", "log2", "tanh", "sigmoid"), 8)
-_NOT_ELEMENTWISE = ("reduce", "spread", "routine")
+_WEIGHTS = {**dict.fromkeys(("input", "position", "part", "reshape", "concat"), 6), "div": 3} | dict.fromkeys(
+    ("exp", "exp2", "log", "log2", "tanh", "sigmoid"), 8
+)
+# Each of these is a step of its own, between stored operands and a stored result.
+APART = ("routine", "part", "reshape", "concat")
+_NOT_ELEMENTWISE = ("reduce", "spread", *APART)
 # From this size, a launch of its own costs less than recomputing a column's statistic for each element.
 _WORTH_A_LAUNCH = 1 << 20
 
@@ -68,7 +72,7 @@ def is_row_reduction(node: Node) -> bool:
 def cut(
     roots: Sequence[Node], operands: Mapping[Node, tuple[Placed, ...]], *, fuse: bool, rows: bool
 ) -> dict[Node, Partition]:
-    """Returns the partition that computes each stored node. `operands` holds what each routine reads.
+    """Returns the partition that computes each stored node. `operands` holds what each node that is `APART` reads.
 
     No node may use a root, so roots can share a kernel without making a cycle.
     """
@@ -110,7 +114,7 @@ def _cut(
     rows: bool,
 ) -> dict[Node, Partition]:
     rows = rows and fuse and not any(node.op == "spread" for node in nodes)
-    depths, summaries = _depths(nodes), _summaries(nodes)
+    depths, summaries = _depths(ir.in_order(nodes)), _summaries(nodes)
     wanted = {*roots, *_too_heavy(nodes), *(placed.node for reads in operands.values() for placed in reads)}
     wanted |= {whole(node.args[0]).source.node for node in nodes if node.op == "spread"}
     partitions: dict[Node, Partition] = {}
@@ -141,7 +145,7 @@ def _cut(
         return shared[key]
 
     for node in reversed(nodes):  # so each node comes after all that use it
-        if node.op in ("view", "routine", "input", "scalar", "position"):
+        if node.op in ("view", "input", "scalar", "position", *APART):
             continue
         if not fits(node):
             own = partitions[node] = own_partition(node)
@@ -172,7 +176,7 @@ def _summaries(nodes: list[Node]) -> set[Node]:
     for node in nodes:
         if node.op == "reduce":
             (by_rows if is_row_reduction(node) else others).add(node)
-        for found in () if node.op in ("reduce", "routine") else (by_rows, others):
+        for found in () if node.op in ("reduce", *APART) else (by_rows, others):
             found.update([node] if found.intersection(node.args) else [])
     return others - by_rows
 
@@ -182,7 +186,7 @@ def _too_heavy(nodes: list[Node]) -> set[Node]:
     heavy, below = set[Node](), dict[Node, dict[Node, int]]()
 
     def weights(node: Node) -> dict[Node, int]:
-        inside = (item for arg in node.args if node.op != "routine" for item in below.get(arg, {}).items())
+        inside = (item for arg in node.args if node.op not in APART for item in below.get(arg, {}).items())
         return {node: _WEIGHTS.get(node.op, 1), **dict(inside)}
 
     for node in nodes:

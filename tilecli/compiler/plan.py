@@ -1,22 +1,26 @@
 """A graph as a list of steps. A plan holds no data, so it serves any arrays of the same types and shapes."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
-from tilecli.compiler import graph, partitioning
+from tilecli.compiler import assembly, graph, partitioning
+from tilecli.compiler.assembly import JoinStep, ViewStep
 from tilecli.compiler.fusion import Fused, Fusion, Placed, whole
 from tilecli.compiler.graph import Node
 from tilecli.compiler.overflow import Overflows
 from tilecli.compiler.partitioning import Partition
-from tilecli.compiler.steps import BlockStep, MapStep, ReduceStep, RoutineStep, RowStep, Step
+from tilecli.compiler.steps import BlockStep, MapStep, ReduceStep, RoutineStep, RowStep
 from tilecli.runtime.executor import Executor
 from tilecli.views import View
 from tilecli_kernels import dtypes, ir
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.kernel import Port
+
+Step = MapStep | BlockStep | RowStep | ReduceStep | RoutineStep | ViewStep | JoinStep
 
 
 class Plan(NamedTuple):
@@ -25,6 +29,8 @@ class Plan(NamedTuple):
     # How each stored node is stored, and those that go straight into the job's outputs.
     ports: Mapping[Node, Port]
     outlets: tuple[Node, ...]
+    # For each node that is a piece of another, that one's step and the piece's number.
+    pieces: Mapping[Node, tuple[JoinStep, int]]
     # For each step, the nodes that no later one reads.
     spent: tuple[tuple[Node, ...], ...]
     flops: float
@@ -43,13 +49,18 @@ class Plan(NamedTuple):
         if self.apart is None:
             return self
         stored = {node: arrays[node.attribute] for node in self.inputs}
+        for step in self.steps:
+            if isinstance(step, ViewStep) and step.reads[0].node in stored and (view := step.view(stored)):
+                stored[step.nodes[0]] = view
         suits = all(step.suits(executor, stored) for step in self.steps if isinstance(step, RowStep))
         return self if suits else self.apart().given(self.scalars)
 
     @property
     def is_one_pass(self) -> bool:
         """Tells whether the plan, once suited, goes through its inputs and outputs just once."""
-        return len(self.steps) == 1 and isinstance(self.steps[0], MapStep | RowStep)
+        first, *others = self.steps
+        only_reshape = all(isinstance(step, JoinStep) and step.places == (None,) for step in others)
+        return only_reshape and isinstance(first, MapStep | RowStep)
 
     def run(
         self,
@@ -65,16 +76,26 @@ class Plan(NamedTuple):
         `intermediates` receives each routine's result and operands, for a check. `overflows` is told of overflow.
         """
         plan = self.suited(executor, arrays)
-        stored = {node: arrays[node.attribute] for node in plan.inputs}
+        stored: dict[Node, View] = {node: arrays[node.attribute] for node in plan.inputs}
         for node, view in zip(plan.outlets, (result, *saved), strict=True):
             stored[node] = view if view.shape else view.broadcast(node.shape)
         # Matrix routines pass over their operands many times, so those stay in memory where they fit.
         beside = () if plan.flops else arrays
+
+        def room_for(node: Node) -> View:
+            if node not in stored:
+                join, index = plan.pieces.get(node, (None, 0))
+                inside = join and join.room_of(index, room_for(join.nodes[0]))
+                stored[node] = inside or executor.temporary(plan.ports[node].dtype, node.shape, beside)
+            return stored[node]
+
         for step, spent in zip(plan.steps, plan.spent, strict=True):
-            for node in step.nodes:
-                if node not in stored:
-                    stored[node] = executor.temporary(plan.ports[node].dtype, node.shape, beside)
-            step.run(executor, stored, self.scalars, overflows)
+            if isinstance(step, ViewStep):
+                stored[step.nodes[0]] = step.view(stored) or step.copy(executor, stored)
+            else:
+                for node in step.nodes:
+                    room_for(node)
+                step.run(executor, stored, self.scalars, overflows)
             if intermediates is not None and isinstance(step, RoutineStep):
                 (node,) = step.nodes
                 intermediates[node] = stored[node]
@@ -82,6 +103,8 @@ class Plan(NamedTuple):
                     intermediates[whole(operand).source.node] = stored[read.node]
             for node in spent:
                 del stored[node]
+        if overflows:
+            overflows.note_pieces()
 
 
 def separated(roots: Sequence[Node]) -> list[Node]:
@@ -117,47 +140,75 @@ def make_plan(
     `ports` describe the job's arrays. With `watches`, the steps notice overflow. Without `fuse`, each node is a kernel
     of its own. Without `rows`, no reduction joins the map above it.
     """
-    roots = [root, *saved]
+    outputs = [assembly.assembled(each) for each in (root, *saved)]
+    roots = assembly.leaves(outputs)
     nodes, wide = ir.in_order(roots), graph.works_in_f64(root)
     inputs = tuple(node for node in nodes if node.op == "input")
-    rounded = cache(lambda node: node if node.op in ("input", "routine") else graph.finished(node))
-    operands = {
-        node: tuple(Placed(rounded(source.node), source.axes) for source in (whole(arg).source for arg in node.args))
-        for node in nodes
-        if node.op == "routine"
-    }
+    routines = [node for node in nodes if node.op == "routine"]
+    operands = _operands_apart(nodes)
     cuts = partitioning.cut(roots, operands, fuse=fuse, rows=rows)
     stored = {node: ports[node.attribute] for node in inputs}
-    stored |= {node: Port(_stored_type(node, wide)) for node in (*operands, *cuts)}
+    stored |= {node: Port(_stored_type(node, wide)) for node in (*routines, *cuts)}
+    for node, reads in operands.items():
+        stored.setdefault(node, stored[reads[0].node] if reads else Port(node.dtype))
     watches = watches and not saturate
     fusion = partial(Fusion, stored, guarded=set() if watches else None, wide=wide, saturate=saturate)
     made = {partition: _step(partition, fusion(partition.writes).fuse()) for partition in dict.fromkeys(cuts.values())}
     writers: dict[Node, Step] = {node: made[partition] for node, partition in cuts.items()}
-    writers |= {node: RoutineStep((node,), reads, saturate, watches) for node, reads in operands.items()}
+    writers |= {node: _step_apart(node, reads, saturate, watches) for node, reads in operands.items()}
     owners = Counter(node for each in roots for node in ir.in_order([each]))
-    outlets = {_outlet(each, writers, stored, owners, saturate): each for each in roots}
-    for node in operands:
-        node.attribute.validate(tuple(arg.dtype for arg in node.args), outlets.get(node, node).dtype)
+    outlets = {each: _outlet(each, writers, stored, owners, saturate) for each in roots}
+    rounded_to = {outlet: each.dtype for each, outlet in outlets.items()}
+    for node in routines:
+        node.attribute.validate(tuple(arg.dtype for arg in node.args), rounded_to.get(node, node.dtype))
+    for node in ir.postorder(outputs, lambda each: each.args if each.op == "join" else ()):
+        if node.op == "join":
+            outlets[node], stored[node] = node, Port(node.dtype)
+            writers[node] = _step_apart(node, tuple(whole(outlets[arg]) for arg in node.args), saturate, watches)
 
     def needs(first: Node) -> list[Node]:
         return [writers[placed.node].nodes[0] for placed in writers[first].reads if placed.node in writers]
 
-    steps = tuple(writers[first] for first in ir.postorder([writers[outlet].nodes[0] for outlet in outlets], needs))
+    last = tuple(outlets[each] for each in outputs)
+    steps = tuple(writers[first] for first in ir.postorder([writers[outlet].nodes[0] for outlet in last], needs))
+    joins = [step for step in steps if isinstance(step, JoinStep)]
     last_read = {
         placed.node: index for index, step in enumerate(steps) for placed in step.reads if placed.node in writers
     }
-    spent = tuple(tuple(node for node, last in last_read.items() if last == index) for index in range(len(steps)))
+    spent = tuple(tuple(node for node, at in last_read.items() if at == index) for index in range(len(steps)))
     apart = cache(partial(make_plan, root, ports, saved, saturate=saturate, watches=watches, rows=False))
     return Plan(
         inputs,
         steps,
         stored,
-        tuple(outlets),
+        last,
+        {placed.node: (step, index) for step in joins for index, placed in enumerate(step.reads)},
         spent,
-        flops=sum(node.attribute.flops for node in operands),
+        flops=sum(node.attribute.flops for node in routines),
         apart=apart if any(isinstance(step, RowStep) for step in steps) else None,
-        replays_any_scalars=not operands,
+        replays_any_scalars=not routines,
     )
+
+
+def _operands_apart(nodes: Sequence[Node]) -> dict[Node, tuple[Placed, ...]]:
+    """Returns what each node that is a step of its own reads. A routine's operands are first rounded to their types."""
+
+    @cache
+    def rounded(node: Node) -> Node:
+        is_ready = node.op in ("input", *partitioning.APART) and graph.is_rounded(node)
+        return node if is_ready else graph.finished(node)
+
+    def read(node: Node, arg: Node) -> Placed:
+        source = whole(arg).source
+        return Placed(rounded(source.node), source.axes) if node.op == "routine" else source
+
+    return {node: tuple(read(node, arg) for arg in node.args) for node in nodes if node.op in partitioning.APART}
+
+
+def _step_apart(node: Node, reads: tuple[Placed, ...], saturate: bool, watches: bool) -> Step:
+    if node.op == "routine":
+        return RoutineStep((node,), reads, saturate, watches)
+    return ViewStep((node,), reads) if node.op in graph.LAYOUTS else JoinStep((node,), reads, assembly.places_in(node))
 
 
 def _stored_type(node: Node, wide: bool) -> DType:
@@ -185,7 +236,7 @@ def _outlet(
     (below,) = root.args
     if below.op == "routine":
         return below if owners[below] == 1 else root
-    if below.op == "view" and not below.shape:
+    if below.op == "view" and not below.shape and math.prod(below.args[0].shape) == 1:
         below = below.args[0]
     step = writers.get(below)
     written_whole = isinstance(step, ReduceStep) and not step.sides and owners[below] == len(writers[root].nodes) == 1

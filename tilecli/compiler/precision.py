@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
-from tilecli.compiler.graph import Node, is_condition, values_under, works_in_f64
+from tilecli.compiler.graph import LAYOUTS, Node, is_condition, values_under, works_in_f64
 from tilecli_kernels import ir
 from tilecli_kernels.operators import OPERATORS
 
 # A node, and whether the job or condition that it serves works in f64.
 _Use = tuple[Node, bool]
-_LEAVES = ("input", "scalar", "position")
+_STORED_ALIKE = ("input", "scalar", "position", "view", "part", "reshape", "concat", "routine", "cast")
 
 
 def _condition_works_in_f64(condition: Node) -> bool:
@@ -23,7 +23,7 @@ def _condition_works_in_f64(condition: Node) -> bool:
         return False
     # Short integers that are only compared with whole numbers give the same answers in f32, which is faster.
     operands = [node for node in nodes if node is not condition or not is_condition(node)]
-    is_plain = all(node.op in ("input", "view", "spread") or (node.op == "scalar" and node.whole) for node in operands)
+    is_plain = all(node.op in ("input", *LAYOUTS) or (node.op == "scalar" and node.whole) for node in operands)
     return bool(operands) and not (is_plain and inputs)
 
 
@@ -52,7 +52,9 @@ def assign_precisions(roots: Sequence[Node]) -> list[Node]:
     for use in ir.postorder(outputs, operands):
         (node, wide), args = use, tuple(made[operand] for operand in operands(use))
         # Stored values are the same in either precision, but a cast holds a scalar in the working one first.
-        computes = node.op not in (*_LEAVES, "view", "routine", "cast") or (node.op == "cast" and args[0].weak)
+        computes = node.op not in _STORED_ALIKE or (node.op == "cast" and args[0].weak)
+        if node.op == "concat" and args != node.args:  # no two may share a piece
+            args = tuple(map(replace, args))
         if computes and (marks_all or wide != wide_job):
             made[use] = replace(node, args=args, works_wide=wide)
         else:

@@ -19,24 +19,32 @@ _MOST_PROGRAMS, _MOST_CAPTURES = 4096, 256
 class Capture:
     """A program's launches on one device, for buffers in one layout. Most programs run once, so the second run is
     the one that is captured, and later ones are replayed.
+
+    A replay may fail late, if the data calls for other launches. After the nth failure in a row, 4**n runs are plain.
     """
 
     def __init__(self) -> None:
-        self._has_run = False
+        self._plain_runs, self._failures = 1, 0
         self.tape: tape.Tape | None = None
 
     def replay(self, arguments: Sequence[Any]) -> bool:
         """Takes the scalars and then the buffers, and tells whether the replay did the work."""
-        if (taped := self.tape) and taped.replay(arguments):
+        if not (taped := self.tape):
+            return False
+        if taped.replay(arguments):
+            self._failures = 0
             return True
-        self.tape = None
+        self.tape, self._failures = None, self._failures + 1
+        self._plain_runs = 4**self._failures
         return False
 
     def run(self, arguments: Sequence[Any], work: Callable[[], None]) -> None:
-        if not self._has_run:
+        if self.replay(arguments):
+            return
+        if self._plain_runs > 0:
             work()
-            self._has_run = True
-        elif not self.replay(arguments):
+            self._plain_runs -= 1
+        else:
             self.tape = tape.record(arguments, work)
 
 

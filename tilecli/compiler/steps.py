@@ -231,6 +231,3 @@ class RoutineStep(NamedTuple):
             run_watched(routine, node, executor, operands, stored[node], overflows)
         else:
             routine.run(executor, operands, stored[node], saturate=self.saturate)
-
-
-Step = MapStep | BlockStep | RowStep | ReduceStep | RoutineStep

@@ -1,7 +1,6 @@
 """Walks an expression's syntax tree, and builds its graph."""
 
 import ast
-import inspect
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -13,7 +12,7 @@ from tilecli.declaration import commands
 from tilecli.declaration.command import Command, parameters_of
 from tilecli.declaration.parameter_types import SCALAR, ParameterType, parse_scalar
 from tilecli.errors import InputError, nearest, suggestion
-from tilecli.expressions import vocabulary
+from tilecli.expressions import axes, layout, options, vocabulary
 from tilecli.expressions.source import Source
 from tilecli.expressions.terms import Place, Term, Terms
 from tilecli.expressions.vocabulary import FUNCTIONS, Function, logical, ordered
@@ -50,9 +49,10 @@ _INSTEAD: dict[type[ast.AST], str] = {
     ast.BoolOp: _BRACKETS,
     ast.Not: _BRACKETS,
     ast.IfExp: "use where(condition, a, b)",
-    ast.Attribute: "call functions by their bare names, as in exp(x) or transpose(x)",
-    ast.Subscript: "choose elements with where, row and col: where(row < 2, x, 0)",
+    ast.Attribute: "call functions by their bare names, as in sum(x) or reshape(x, -1); only .T and .mT follow a dot",
+    ast.Subscript: "change some elements with where, row and col: x = where(row < 2, 0, x)",
 }
+_ATTRIBUTES = {"T": Function(axes.reversed_axes, "arrays"), "mT": Function(layout.transpose, "arrays")}
 _OTHER_NAMES = {
     "minimum": "min",
     "maximum": "max",
@@ -60,6 +60,9 @@ _OTHER_NAMES = {
     "matmul": "gemm",
     "ln": "log",
     "rint": "round",
+    "cat": "concat",
+    "concatenate": "concat",
+    "diagonal": "diag",
     "swish": "silu",
 }
 
@@ -162,8 +165,13 @@ class _Reader:
                 return [operand]
             case ast.Compare(left, _, others):
                 return [left, *others]
+            case ast.Subscript(array, index):
+                return [array, *options.numbers_in([index])]
+            case ast.Attribute(array, name) if name in _ATTRIBUTES:
+                return [array]
             case ast.Call(ast.Name(name), args, keywords) if name in FUNCTIONS:
-                return [*args, *(keyword.value for keyword in keywords)]
+                given = [*args, *(keyword.value for keyword in keywords)]
+                return options.numbers_in(given) if FUNCTIONS[name].works_on == "axes" else given
             case ast.Call(ast.Name(name), args) if name in commands.MATRIX_OPERATIONS:
                 return args
         return []
@@ -178,6 +186,11 @@ class _Reader:
                 raise InputError("this is not a number", "give an array as NAME=FILE, and use its name")
             case ast.Attribute(attr="npy" | "npz" | "safetensors"):
                 raise InputError("a file cannot be named here", "give it after the expression: eval '2 * x' x=x.npy")
+            case ast.Attribute(attr=name) if name in _ATTRIBUTES:
+                return self._terms.call(_ATTRIBUTES[name], operands, node)
+            case ast.Subscript(array, entries):
+                x, index = self._settled(array), options.index_of(entries, self._settled)
+                return self._terms.once((x, repr(index)), lambda: axes.indexed(x, index))
             case ast.Name(name):
                 return self._named(name, node)
             case ast.BinOp(op=op) | ast.UnaryOp(op=op):
@@ -189,8 +202,20 @@ class _Reader:
             case ast.Call(ast.Name(name) as called):
                 with self._source.at(called):
                     function = _function(name)
-                return self._terms.call(function, self._arguments(name, operands, node), node)
+                if function.works_on == "axes":
+                    bound = options.bound_with_options(name, node, self._settled)
+                    key = (
+                        name,
+                        *(each if isinstance(each, Node) else repr(each) for each in (*bound.args, bound.kwargs)),
+                    )
+                    return self._terms.once(key, lambda: function.build(*bound.args, **bound.kwargs))
+                count = len(node.args)
+                named = {keyword.arg or "**": x for keyword, x in zip(node.keywords, operands[count:], strict=True)}
+                return self._terms.call(function, options.bound(name, operands[:count], named).args, node)
         raise _unsupported(getattr(node, "func", node), "this")
+
+    def _settled(self, node: ast.expr) -> Node:
+        return self._terms.settled(self._values[node])
 
     def _named(self, name: str, place: Place) -> Term:
         if name in self._names:
@@ -217,32 +242,13 @@ class _Reader:
         for side in self._operands(node):
             # In Python's syntax, `a < b & c < d` compares with `b & c`.
             if isinstance(side, ast.BinOp) and isinstance(side.op, ast.BitAnd | ast.BitOr):
-                joined = [self._terms.settled(self._values[each]) for each in (side.left, side.right)]
+                joined = [self._settled(each) for each in (side.left, side.right)]
                 if len(operands) > 2 or any(each.dtype != dtypes.BOOL for each in joined):
                     raise InputError("& and | bind more tightly than a comparison", _BRACKETS)
         result, *others = (self._operate(op, operands[n : n + 2], node) for n, op in enumerate(node.ops))
         for other in others:
             result = self._terms.call(_AND, [result, other], node)
         return result
-
-    def _arguments(self, name: str, operands: list[Term], call: ast.Call) -> list[Term]:
-        """Returns a call's arguments in the order of the function's parameters."""
-        signature = inspect.signature(FUNCTIONS[name].build)
-        parameters = list(signature.parameters.values())[FUNCTIONS[name].works_on == "frame" :]
-        named = {
-            keyword.arg or "**": term for keyword, term in zip(call.keywords, operands[len(call.args) :], strict=True)
-        }
-        try:
-            bound = signature.replace(parameters=parameters).bind(*operands[: len(call.args)], **named)
-        except TypeError as error:
-            usage = f"write {name}({', '.join('...' if p.kind == p.VAR_POSITIONAL else p.name for p in parameters)})"
-            if f"row_{name}" in FUNCTIONS:
-                usage += f"; row_{name}(x) and col_{name}(x) reduce one axis" + f", and a{name}(x) all" * (
-                    name in ("min", "max")
-                )
-            raise InputError(f"`{name}`: {error}", usage) from None
-        bound.apply_defaults()
-        return list(bound.args)
 
     def _matrix(self, command: Command, operands: list[Term], keywords: Sequence[ast.keyword]) -> Node:
         """Builds a call of a matrix function, whose options are those of its command."""

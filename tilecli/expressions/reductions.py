@@ -1,15 +1,20 @@
-"""The graphs of reductions over rows, columns, blocks and whole arrays."""
+"""The graphs of reductions over axes and over blocks."""
 
 import math
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
 from tilecli.compiler import graph
 from tilecli.compiler.graph import Node, Reduction
+from tilecli.errors import InputError
 from tilecli.expressions.broadcasts import require_axes
+from tilecli.views import Shape
 from tilecli_kernels import dtypes
 
 KINDS = ("sum", "prod", "mean", "min", "max", "absmax")
+# These are over whole axes only.
+STATISTICS = ("var", "std", "norm", "argmin", "argmax")
 
 
 def _reduced(kind: str, x: Node, box: tuple[int | None, ...]) -> Node:
@@ -18,17 +23,44 @@ def _reduced(kind: str, x: Node, box: tuple[int | None, ...]) -> Node:
     return graph.reduce(graph.apply("abs", x) if kind == "absmax" else x, Reduction(combining, box))
 
 
-def of_lines(kind: str, x: Node, by: str | None) -> Node:
-    """The result is (..., M, 1) by row, (..., 1, N) by column, and otherwise 0-d. A vector is one row."""
-    rank = len(x.shape)
-    axes = range(rank) if by is None else [rank - 1 if by == "row" else rank - 2]
-    if by:
-        require_axes(x.shape, rank - axes[0], "rows" if by == "row" else "columns to reduce")
-    result = _reduced(kind, x, tuple(None if axis in axes else 1 for axis in range(rank)))
-    if by is None:
-        result = graph.rearranged(result, ())
-    count = math.prod(x.shape[axis] for axis in axes)
+def axes_named(given: Sequence[int], shape: Shape) -> tuple[int, ...]:
+    """Returns the axes that these numbers stand for. A negative one counts from the last."""
+    rank = len(shape)
+    for axis in given:
+        if not -rank <= axis < rank:
+            hint = f"its axes are 0 to {rank - 1}, or -{rank} to -1" if rank else "it has none"
+            raise InputError(f"an array of shape {shape} has no axis {axis}", hint)
+    axes = tuple(axis % rank for axis in given)
+    if len(set(axes)) < len(axes):
+        raise InputError(f"the axes {tuple(given)} name one axis twice", "name each once")
+    return axes
+
+
+def over_axes(kind: str, x: Node, axes: Collection[int] | None, *, keepdims: bool, ddof: float = 0) -> Node:
+    """Reduces these axes, or all if there are none named."""
+    box = tuple(None if axes is None or axis in axes else 1 for axis in range(len(x.shape)))
+    if kind in STATISTICS:
+        from tilecli.expressions import statistics
+
+        if kind in ("var", "std"):
+            result = statistics.variance(x, box, ddof, root=kind == "std")
+        elif kind == "norm":
+            result = statistics.norm(x, box)
+        else:
+            result = statistics.place_of_extreme(x, box, least=kind == "argmin")
+    else:
+        result = _reduced(kind, x, box)
+    if not keepdims:
+        result = graph.rearranged(result, tuple(axis for axis, side in enumerate(box) if side))
+    count = math.prod(extent for extent, side in zip(x.shape, box, strict=True) if side is None)
     return graph.apply("div", result, graph.scalar(count)) if kind == "mean" else result
+
+
+def of_lines(kind: str, x: Node, by: str, ddof: float = 0) -> Node:
+    """The result is (..., M, 1) by row, and (..., 1, N) by column. A vector is one row."""
+    from_last = 1 if by == "row" else 2
+    require_axes(x.shape, from_last, "rows" if by == "row" else "columns to reduce")
+    return over_axes(kind, x, [len(x.shape) - from_last], keepdims=True, ddof=ddof)
 
 
 def of_blocks(kind: str, x: Node, block: tuple[int, int]) -> Node:

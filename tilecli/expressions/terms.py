@@ -94,8 +94,14 @@ class Terms:
         return self.once((x, rank), lambda: graph.rearranged(x, broadcast_axes(x.shape, rank)))
 
 
+def _keeps_axes(shape: Shape, reduced: graph.Reduced) -> bool:
+    """Tells whether a reduction still lines up with its operand, as it does until it loses axes or is indexed."""
+    pairs = zip(shape, reduced.shape, strict=False)
+    return not reduced.block and len(shape) in (0, len(reduced.shape)) and all(n in (1, own) for n, own in pairs)
+
+
 def _frame(arrays: Sequence[Node]) -> Shape:
     """Returns the arrays' broadcast shape or, if all are reductions, the shape of their operand."""
     shape = graph.broadcast((), *(x.shape for x in graph.lined_up(*arrays)))
-    operands = [x.reduced.shape for x in arrays if x.reduced and not x.reduced.block]
+    operands = [x.reduced.shape for x in arrays if x.reduced and _keeps_axes(x.shape, x.reduced)]
     return max(operands, key=math.prod) if operands and len(operands) == len(arrays) else shape

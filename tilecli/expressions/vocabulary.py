@@ -10,7 +10,7 @@ from tilecli.backend import slots
 from tilecli.compiler import graph
 from tilecli.compiler.graph import Node, Position
 from tilecli.errors import InputError
-from tilecli.expressions import broadcasts, layout
+from tilecli.expressions import axes, broadcasts, layout
 from tilecli.expressions.reductions import KINDS, of_blocks, of_lines
 from tilecli.views import Shape
 from tilecli_kernels import dtypes, ir
@@ -29,8 +29,8 @@ _ON_NUMBERS: dict[str, Callable[..., complex]] = {
 class Function(NamedTuple):
     build: Callable[..., Node]
     # "elements": it works element by element. "arrays": it needs whole operands. "frame": it first takes the shape of
-    # what it is combined with.
-    works_on: Literal["elements", "arrays", "frame"] = "elements"
+    # what it is combined with. "axes": it needs whole operands, and takes its options as Python's own values.
+    works_on: Literal["elements", "arrays", "frame", "axes"] = "elements"
 
 
 def number_of(x: Node) -> complex | None:
@@ -193,18 +193,12 @@ def _gelu(x: Node) -> Node:
     return _real(x, "gelu") * _HALF * (_ONE + graph.apply("erf", x * _ROOT_OF_HALF))
 
 
-def _softmax(x: Node) -> Node:
-    powers = graph.apply("exp", graph.apply("sub", _real(x, "softmax"), of_lines("max", x, "row")))
-    return graph.apply("div", powers, of_lines("sum", powers, "row"))
-
-
 def _extreme(op: str) -> Function:
     return Function(lambda a, b, *more: reduce(partial(graph.apply, op), [a, b, *more]))
 
 
 def _reductions(kind: str) -> dict[str, Function]:
     return {
-        f"a{kind}" if kind in ("min", "max") else kind: Function(lambda x: of_lines(kind, x, None), "arrays"),
         f"row_{kind}": Function(lambda x: of_lines(kind, x, "row"), "arrays"),
         f"col_{kind}": Function(lambda x: of_lines(kind, x, "col"), "arrays"),
         f"block_{kind}": Function(lambda x, r, c: of_blocks(kind, x, _block(r, c)), "arrays"),
@@ -217,7 +211,6 @@ FUNCTIONS: dict[str, Function] = {
     **{op: _unary(op) for op in ("expm1", "log1p", "erf", "sin", "cos", "round", "floor", "ceil", "trunc", "sign")},
     "gelu": Function(_gelu),
     "silu": Function(lambda x: _real(x, "silu") * graph.apply("sigmoid", x)),
-    "softmax": Function(_softmax, "arrays"),
     "fma": Function(lambda a, b, c: graph.apply("fma", a, b, c)),
     "min": _extreme("min"),
     "max": _extreme("max"),
@@ -231,5 +224,6 @@ FUNCTIONS: dict[str, Function] = {
     "triu": _triangle(layout.triu),
     "transpose": Function(layout.transpose, "arrays"),
     **{name: function for kind in KINDS for name, function in _reductions(kind).items()},
+    **{name: Function(build, "axes") for name, build in axes.FUNCTIONS.items()},
     **{dtype.name: _cast(dtype) for dtype in dtypes.RESULTS},
 }

@@ -36,8 +36,8 @@ def operand_of(interpreter: ForeignInterpreter, node: Node) -> Operand:
     """Returns a routine's operand: an input as it is, and anything else as the middle and radius of its spans."""
     if node.op == "view":
         return operand_of(interpreter, node.args[0]).changed(lambda view: view.rearranged(node.attribute, node.shape))
-    if node.op == "input":
-        return Operand(interpreter.known[node])
+    if view := interpreter.view_of(node):
+        return Operand(view)
     workspace, program, declared = interpreter.workspace, interpreter.program(node), interpreter.declared
     centres, radii, loose = _room(workspace, node), workspace.temporary(dtypes.F64, node.shape), list[Box]()
 

@@ -29,14 +29,14 @@ from tilecli_kernels.operators import OPERATORS
 _EXACT = frozenset(
     ("neg", "abs", "conj", "real", "imag", "min", "max", "where", "round", "floor", "ceil", "trunc", "sign")
 )
-_EXACT_FAMILIES = ("pack_", "unpack_", "power_")
+_EXACT_FAMILIES = ("pack_", "unpack_", "power_", "key_of_", "index_in_key")
 # These are correctly rounded, so a job of just one has one right result.
 _BASIC = ("add", "sub", "mul", "fma", "fma_for_narrowing")
 # What a quotient or a function may err by beyond tilecli's own, in eps of its value.
 _QUOTIENT_EPS, _FUNCTION_EPS = 2, 4
 # These are usually computed through exp2 of a rounded product, which errs by eps times the argument.
 _EXPONENTIALS = ("exp", "exp2", "sigmoid", "expm1")
-_PLACINGS = ("view", "typed", "spread")
+_PLACINGS = ("view", "typed", "spread", "part", "reshape")
 
 
 def rounds(node: Node) -> bool:
@@ -49,7 +49,7 @@ def rounds(node: Node) -> bool:
 def beneath(node: Node) -> Node:
     """Returns the node whose values this one only rearranges."""
     while node.op in _PLACINGS:
-        (node,) = node.args
+        node = node.args[0]
     return node
 
 
@@ -118,6 +118,9 @@ class ForeignInterpreter(Interpreter):
     def _is_sum(node: Node) -> bool:
         return node.op == "reduce" and node.attribute.kind in ("sum", "prod")
 
+    def is_given(self, node: Node) -> bool:
+        return node in self.known and node not in self.radii
+
     def model(self, working: DType) -> Model:
         narrow_sums = self.is_lone_sum and self.declared in (dtypes.F16, dtypes.BF16)
         return Model(working, declared=self.declared, narrow_sums=narrow_sums)
@@ -128,6 +131,8 @@ class ForeignInterpreter(Interpreter):
             centre, radius = use.placed(self.known[node], box), use.placed(self.radii[node], box)
             parts = (spans.around(part, radius, self.precision(node)) for part in formats.parts_of(centre))
             return self._stored(node, tuple(part.opened(~(radius < np.inf)) for part in parts))
+        if isinstance(node.attribute, graph.Squares) and not self.wide:
+            return self._in_f32(node.attribute.terms, *(number[0].to(np.float64) for number in operands))
         if self._is_sum(node):
             return self._stored(node, super().value(use, box, operands))
         if node.op == "cast" and not node.asked and node is not self._root and rounds(beneath(node.args[0])):
@@ -140,6 +145,13 @@ class ForeignInterpreter(Interpreter):
         else:
             number = super().value(use, box, self._prepared(node, operands))
         return number if self._is_one_rounding else self._stored(node, self._loosened(node, number, operands))
+
+    def _in_f32(self, count: int, squares: Span, mean_square: Span) -> Number:
+        """tilecli sums squares in f64. Another kernel may do so in f32, about a mean that has its own error."""
+        eps, sum_error = dtypes.F32.eps, (4 + 2 * math.sqrt(count)) * dtypes.F32.eps
+        from_mean = 4 * eps * np.sqrt(mean_square.high * squares.high) + sum_error**2 * mean_square.high
+        low, high, nan = _widened(squares, sum_error * squares.high + from_mean)
+        return (Span(np.maximum(low, 0), high, nan),)
 
     @staticmethod
     def _either(a: Number, b: Number) -> Number:

@@ -1,6 +1,6 @@
 """Evaluates the typed graph on spans, one box of a node at a time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -9,11 +9,11 @@ import numpy as np
 from tilecli.backend import slots
 from tilecli.compiler import graph
 from tilecli.compiler.graph import Node
-from tilecli.reference import formats, operators, spans
+from tilecli.reference import formats, layouts, operators, spans
 from tilecli.reference.formats import Array
 from tilecli.reference.reducer import Held, Reducer
 from tilecli.reference.spans import Number, Span, exact
-from tilecli.reference.workspace import Workspace, indices, read
+from tilecli.reference.workspace import Workspace, indices, read, write
 from tilecli.runtime.chunks import Box
 from tilecli.views import Shape, View
 from tilecli_kernels import dtypes, ir
@@ -84,7 +84,7 @@ class Interpreter:
     def __init__(
         self,
         workspace: Workspace,
-        known: Mapping[Node, View],
+        known: dict[Node, View],
         scalars: Sequence[complex],
         *,
         wide: bool,
@@ -93,14 +93,45 @@ class Interpreter:
     ) -> None:
         self.workspace, self.known, self._scalars = workspace, known, scalars
         self.wide, self._saturate, self._exact_sums = wide, saturate, exact_sums
-        self._reduced: dict[Node, list[Held]] = {}
+        self.held: dict[Node, list[Held]] = {}
 
     def program(self, node: Node) -> "Program":
-        """Every reduction under the node is computed here, each in one pass."""
+        """Every reduction, part, reshape and join under the node is computed here, each in one pass."""
         for each in ir.postorder([node], lambda vertex: () if vertex in self.known else vertex.args):
-            if each.op == "reduce" and each not in self._reduced:
-                self._reduced[each] = self._reduce(each)
+            if each in self.known or each in self.held:
+                continue
+            if each.op == "reduce":
+                self.held[each] = self._reduce(each)
+            elif each.op in layouts.OPS and (view := self.view_of(each)):
+                self.known[each] = view
+            elif each.op in layouts.OPS:
+                programs = [Program(self, arg) for arg in each.args]
+                pieces = [layouts.Piece(program.evaluate, program.extents) for program in programs]
+                self.held[each] = layouts.stored(self.workspace, each, pieces)
+            elif each.op == "index_in_key" and (best := self.held.get(each.args[0])) and best[0].nan:
+                self.held[each] = self._candidates(each.args[0])
         return Program(self, node)
+
+    def is_given(self, node: Node) -> bool:
+        """Tells whether a node's values are exactly those of a known array."""
+        return node in self.known
+
+    def view_of(self, node: Node) -> View | None:
+        """Returns a node as a view of a known array, if it is one."""
+        if self.is_given(node):
+            return self.known[node]
+        operand = self.view_of(node.args[0]) if node.op in ("view", "part", "reshape") else None
+        return operand and layouts.view_of(node, operand)
+
+    def _candidates(self, best: Node) -> list[Held]:
+        """Where rounding leaves it open which key is the greatest, the index may be from the first to the last such."""
+        (keys,), ends = best.args, list[View]()
+        for op, kind in (("first_candidate", "min"), ("last_candidate", "max")):
+            places = Node(op, (keys, best), dtypes.F64, keys.shape)
+            ends += self._reduce(graph.reduce(places, best.attribute._replace(kind=kind)))[0].ends
+        never = self.workspace.temporary(dtypes.BOOL, ())
+        write(never, np.zeros(1, bool))
+        return [Held(tuple(ends), never.broadcast(best.shape))]
 
     def file_of(self, use: Use, shape: Shape) -> View | None:
         """How an array is laid out over the space."""
@@ -122,10 +153,10 @@ class Interpreter:
 
         if node in self.known:
             return tuple(map(exact, formats.parts_of(placed(self.known[node]))))
-        if node.op == "reduce":
+        if node in self.held:
             return tuple(
                 Span(*map(placed, (*held.ends, held.nan))) if held.nan else exact(placed(held.ends[0]))
-                for held in self._reduced[node]
+                for held in self.held[node]
             )
         if node.op == "scalar":
             value = slots.filled(node.attribute, self._scalars)
@@ -172,7 +203,7 @@ class _Order(NamedTuple):
 @lru_cache(maxsize=256)
 def _order(node: Node, known: frozenset[Node]) -> _Order:
     def operands(use: Use) -> list[Use]:
-        return [] if use.node in known or use.node.op == "reduce" else use.operands()
+        return [] if use.node in known else use.operands()
 
     uses = ir.postorder([Use.of(node, tuple(map(_Axis, range(len(node.shape)))))], operands)
     numbers = {use: number for number, use in enumerate(uses)}
@@ -189,7 +220,7 @@ class Program:
 
     def __init__(self, interpreter: Interpreter, node: Node) -> None:
         self._interpreter = interpreter
-        self._steps, self._last_use, most_alive = _order(node, frozenset(interpreter.known))
+        self._steps, self._last_use, most_alive = _order(node, frozenset((*interpreter.known, *interpreter.held)))
         uses = [use for use, _ in self._steps]
         files = [view for use in uses if (view := interpreter.file_of(use, node.shape))]
         types = [use.node.dtype for use in uses]

@@ -63,11 +63,11 @@ def verify(
         """The array is returned as the routine read it. One that a kernel computed is judged first."""
         if node.op == "view":
             return operand_of(node.args[0]).rearranged(node.attribute, node.shape)
-        if node not in known:
-            last = graph.finished(node, kept[node].dtype)
-            passes.append(_check_elements(interpreter, last, kept[node], terms._replace(subject="a matrix operand")))
-            return kept[node]
-        return known[node]
+        if view := interpreter.view_of(node):
+            return view
+        last = graph.finished(node, kept[node].dtype)
+        passes.append(_check_elements(interpreter, last, kept[node], terms._replace(subject="a matrix operand")))
+        return kept[node]
 
     with np.errstate(all="ignore"):
         for node in subject.routines():

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from tilecli.reference import formats, functions, fused, spans
+from tilecli.reference import formats, functions, fused, search_keys, spans
 from tilecli.reference.formats import Array
 from tilecli.reference.spans import Number, Span, corners, exact
 from tilecli_kernels import dtypes
@@ -215,6 +215,11 @@ OPERATORS: dict[str, Callable[..., Number]] = {
     "unpack_e8m0": partial(_unpacked, dtypes.E8M0, 0),
     "power_below": partial(_power_of_two, above=False),
     "power_above": partial(_power_of_two, above=True),
+    "key_of_least": partial(search_keys.key, of_least=True),
+    "key_of_greatest": partial(search_keys.key, of_least=False),
+    "first_candidate": partial(search_keys.candidate, otherwise=np.inf),
+    "last_candidate": partial(search_keys.candidate, otherwise=0),
+    "index_in_key": lambda key: (exact(search_keys.index_in(key[0].low)),),
     "lt": partial(_ordered, np.less),
     "le": partial(_ordered, np.less_equal),
     "eq": lambda a, b: _all(*(_equal(x, y) for x, y in _paired(a, b))),

@@ -46,6 +46,8 @@ def _sum_span(low: Array, high: Array, gains: Array, losses: Array, nan: Array, 
 
 
 def _sum(tallies: list[Array], count: int, form: DType, limit: float) -> Number:
+    if not count:
+        return tuple(exact(zeros.astype(formats.float_type(form))) for zeros in tallies[::5])
     parts = (tallies[start : start + 5] for start in range(0, len(tallies), 5))
     return tuple(_sum_span(low, high, gains, losses, nan, form, limit) for low, high, gains, losses, nan in parts)
 

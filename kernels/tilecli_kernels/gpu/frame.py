@@ -149,6 +149,8 @@ class Frame(Unit):
         }
         flags = [n for n, port in enumerate(ports) if port.role == "alarm"]
         lines = [f"{pointer} a{n} = buffer{n} + p.start[{n}];" for n, pointer in pointers.items()]
-        lines += [*(f"bool flag{n} = false;" for n in flags), *body, *(f"if (flag{n}) *a{n} = 1;" for n in flags)]
+        # Stores to one byte take turns, so a flag that is set already is only read.
+        setting = (f"if (flag{n} && !*a{n}) *a{n} = 1;" for n in flags)
+        lines += [*(f"bool flag{n} = false;" for n in flags), *body, *setting]
         parameters = [*(f"{pointer} buffer{n}" for n, pointer in pointers.items()), "const Arguments p"]
         return self.source(name, threads, parameters, lines, head)
