@@ -1,4 +1,4 @@
-"""A right answer never fails --check, whatever the operation, types, layout and data, unless it overflows."""
+"""A right answer never fails --check or --judge, whatever the operation, types, layout and data, unless it overflows."""
 
 import os
 
@@ -67,14 +67,20 @@ def may_overflow(values):
 def passes(operation, *operands, **options):
     """The result, unless the operands are refused for a reason that random ones may well give."""
     try:
-        return getattr(tilecli, operation)(*operands, check=True, **options)
+        function = getattr(tilecli, operation)
+        result = function(*operands, check=True, **options)
+        # tilecli keeps a chain's matrices in their own types, which another kernel would have to declare.
+        arrays = [value for value in options.values() if isinstance(value, np.ndarray)]
+        if operation != "evaluate" or len({array.real.dtype.itemsize for array in (*arrays, result)} - {4}) == 0:
+            function(*operands, judge=result, **options)
+        return result
     except InputError as error:
         if not any(cause in error.message for cause in ("singular", "complex", "no values")):
             raise
     except CheckError as error:
-        if "could be judged" in error.message:
+        if "could be judged" in error.message or "zeros would pass" in error.message:
             return None
-        if "overflowed" in error.hint and may_overflow([*operands, *options.values()]):
+        if "overflowed" in str(error.hint) and may_overflow([*operands, *options.values()]):
             return None
         given = {name: getattr(value, "dtype", value) for name, value in [*enumerate(operands), *options.items()]}
         pytest.fail(f"{operation} {given}: {error}")

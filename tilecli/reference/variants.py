@@ -158,7 +158,7 @@ def _rounded_twice(got: Array, centre: Array, dtype: DType) -> Variant | None:
     once, twice = (_to_digits(values, dtype) for values in (centre, _to_digits(centre, dtypes.F16)))
     telling = once != twice
     up, down = (len(np.unique(centre[telling & (got == twice) & side])) for side in (twice > once, twice < once))
-    if min(up, down) >= 12 and np.count_nonzero(got != twice) <= (up + down) // 10:
+    if min(up, down) >= 12 and np.count_nonzero(got != twice) <= (up + down) // 2:
         return Variant(f"it was rounded twice, through f16 to {dtype.name}", twice)
     return None
 
