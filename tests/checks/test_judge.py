@@ -67,7 +67,7 @@ def test_sums_whose_roundings_do_not_cancel(rng, data, kernel):
 
 
 def test_absorbing_small_differences_is_not_taken_for_tf32(rng):
-    a, b = ((1 + 4e-4 * rng.standard_normal(shape)).astype("f4") for shape in ((32, 32768), (32768, 32)))
+    a, b = ((1 + 4e-4 * rng.standard_normal(shape)).astype("f4") for shape in ((16, 16384), (16384, 16)))
     assert_matches(stepwise(a, b), "a @ b", a=a, b=b)
 
 

@@ -1,4 +1,4 @@
-"""A right answer never fails --check or --judge, whatever the operation, types, layout and data, unless it overflows."""
+"""A right answer never fails --check or --judge, whatever the operation, types and data, unless it overflows."""
 
 import os
 

@@ -113,6 +113,14 @@ def _system(on: OnHost, routine: Any, operands: list[Operand], given: Definition
     return _whole(on, (term.left if routine.side == "left" else term.right)._replace(form=routine.diag))
 
 
+def _divided(a: Array, b: Array) -> Array:
+    """Pivoting would spoil a graded triangle. An upper one needs none, and a lower one is upper when read backwards."""
+    b = np.broadcast_to(b, (*a.shape[:-2], *b.shape[-2:]))
+    if np.triu(a, 1).any():
+        return np.linalg.solve(a, b)
+    return np.linalg.solve(a[..., ::-1, ::-1], b[..., ::-1, :])[..., ::-1, :]
+
+
 def _solved(on: OnHost, routine: Any, operands: list[Operand], room: View, model: Model) -> Operand:
     """A solve's error is the inverse matrix times its residual, so these are worked out whole, in memory."""
     largest = max(room.size, operands[0].view.size) * room.dtype.size
@@ -134,12 +142,12 @@ def _solved(on: OnHost, routine: Any, operands: list[Operand], room: View, model
             system = values = np.linalg.cholesky(known, upper=given.side < 0)
         else:
             system = _system(on, routine, operands, given, model)
-        inverse = np.linalg.inv(system)
+        inverse = _divided(system, np.eye(system.shape[-1]))
     except np.linalg.LinAlgError:
         raise InputError("a matrix in the expression is singular, or not positive definite", place="--judge") from None
     if not isinstance(routine, Factorization):
         axes = (-1, -2) if from_the_right else (-1, -1)
-        values = np.linalg.solve(system.swapaxes(*axes), given.beta * known.swapaxes(*axes)).swapaxes(*axes)
+        values = _divided(system.swapaxes(*axes), given.beta * known.swapaxes(*axes)).swapaxes(*axes)
     write(given.result, values)
     estimator = Estimator(define(on, routine, operands, room, model, False), model, on)
     estimate = estimator.estimate(box)

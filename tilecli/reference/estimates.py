@@ -213,8 +213,8 @@ class Estimator:
             estimate = self.estimate(box, "plain" if on.is_device else "careful")
             radius = self.safe_radius(box, estimate)
             centre, radius, special = on.to_host(estimate.centre), on.to_host(radius), estimate.sums.special
-            # A plain sum cannot tell what an infinity should reach, so it leaves those elements open.
-            radius = np.where(np.isfinite(centre), radius, np.inf)
+            # The order of its terms decides what a sum that overflows gives, so it is left open.
+            radius = np.where(abs(centre) <= self.model.working.largest, radius, np.inf)
             if not on.is_device and np.any(special != 0):
                 centre = np.where(special != 0, special, centre)
                 radius = np.where(special != 0, np.inf if given.result.dtype.is_complex else 0, radius)

@@ -253,4 +253,4 @@ class _AnyOrderSum(Reducer):
         else:
             sums = allowances.examined(chunks, self._model)
         limits = self._model.allowance(self._count, sums) / (self._model.working.eps * magnitudes)
-        return np.nan_to_num(limits, posinf=0).max(0)
+        return np.where(np.isfinite(limits), limits, self._count).max(0)  # no order errs by more than k eps G

@@ -1,6 +1,7 @@
 """Judges a job's result: tilecli's own with `verify`, and another program's with `judge`."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from tilecli.reference.allowances import Model
 from tilecli.reference.causes import Sample
 from tilecli.reference.interpreter import Interpreter
 from tilecli.reference.spans import Number
-from tilecli.reference.verdicts import Bound, Terms, Verdict
+from tilecli.reference.verdicts import Bound, Terms, Verdict, VerdictError
 from tilecli.reference.workspace import Workspace, extents_of, read
 from tilecli.runtime.chunks import Box
 from tilecli.runtime.executor import Executor
@@ -101,27 +102,43 @@ def judge(
 
     None of that kernel's intermediate values is known, so each one's allowance is carried into the next.
     """
+    terms = Terms(subject.saturate, is_foreign=True, subject="GOT", plot=plot)
+    subject = subject._replace(root=_rounded_to(subject.root, got, terms))
+    types = [node.dtype for node in graph.values_under(subject.root) if node.op == "input"]
+    wide = any(dtype.is_wide for dtype in types) or (got.dtype.is_wide and not any(t.is_inexact for t in types))
+    declared = allowances.INTERMEDIATES[intermediates] if intermediates else None
+    try:
+        return _judge_in(subject, got, executor, terms, declared, wide=wide)
+    except VerdictError:
+        if wide or not got.dtype.is_wide:
+            raise
+        # A kernel that widened its operands first has other scalars, and neither overflows nor underflows.
+        with suppress(VerdictError):
+            found = _judge_in(subject, got, executor, terms._replace(plot=None), declared, wide=True)
+            return _judge_in(subject, got, executor, terms, declared, wide=True) if plot else found
+        raise
+
+
+def _judge_in(
+    subject: Subject, got: View, executor: Executor, terms: Terms, declared: DType | None, *, wide: bool
+) -> dict[str, Any]:
     from tilecli.reference import chains
     from tilecli.reference.foreign import ForeignInterpreter
     from tilecli.reference.matrices import check_routine
 
-    terms, known = Terms(subject.saturate, is_foreign=True, subject="GOT", plot=plot), subject.inputs()
-    root, workspace = _rounded_to(subject.root, got, terms), Workspace(executor, for_matrices=bool(subject.routines()))
-    types = [node.dtype for node in graph.values_under(root) if node.op == "input"]
-    wide = any(dtype.is_wide for dtype in types) or (got.dtype.is_wide and not any(t.is_inexact for t in types))
-    declared = allowances.INTERMEDIATES[intermediates] if intermediates else None
+    root, known, workspace = subject.root, subject.inputs(), Workspace(executor, for_matrices=bool(subject.routines()))
     interpreter = ForeignInterpreter(
         workspace, root, known, subject.scalars, wide=wide, saturate=subject.saturate, declared=declared
     )
     with np.errstate(all="ignore"):
-        for node in subject._replace(root=root).routines():
+        for node in subject.routines():
             routine = slots.filled(node.attribute, subject.scalars)
             if isinstance(routine, Generator):
                 return _check_generated(workspace, routine, got, terms)
             operands = [chains.operand_of(interpreter, arg) for arg in node.args]
             chains.require_structure(executor, routine, operands)
             model = chains.model_of(interpreter, node, operands)
-            if root.args == (node,) and node.dtype.is_complex == got.dtype.is_complex:
+            if root.args == (node,):
                 return check_routine(workspace, routine, operands, got, model, terms)
             known[node], radius = chains.result_of(workspace, node, routine, operands, model)
             assert radius
