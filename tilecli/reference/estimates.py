@@ -217,7 +217,8 @@ class Estimator:
             radius = np.where(abs(centre) <= self.model.working.largest, radius, np.inf)
             if not on.is_device and np.any(special != 0):
                 centre = np.where(special != 0, special, centre)
-                radius = np.where(special != 0, np.inf if given.result.dtype.is_complex else 0, radius)
+                is_vague = given.result.dtype.is_complex or any(x.radius for term in given.terms for x in term[1:])
+                radius = np.where(special != 0, np.inf if is_vague else 0, radius)
             if given.side and given.other == "addend":
                 computed = given.side * on.to_host(on.below_diagonal(box)) >= 0
                 kept = [on.to_host(on.load(view[box])) if view else 0.0 for view in given.addend or (None, None)]

@@ -18,6 +18,7 @@ from tilecli.reference.specials import SpecialBlock
 from tilecli.reference.verdicts import Terms, Verdict
 from tilecli.reference.workspace import Workspace, extents_of, read_stored
 from tilecli.runtime.chunks import Box
+from tilecli.system.blas_threads import limited_blas
 from tilecli.views import View
 from tilecli_kernels import dtypes
 
@@ -183,9 +184,10 @@ def check_routine(
             on_host = _Check(estimator_on(OnHost(workspace)), verdict, terms.saturate)
             for box in check.left_over:
                 on_host.estimator.each_block(on_host.judge, box)
-        if trace := variants.fingerprinted(estimator):
-            verdict.condemn(trace)
-        # A solve's exact values rest on its other unknowns, so a fault's imitation would not match them.
-        sampler = None if estimator.given.is_solve else check.sample
-        limit = model.limit(estimator.terms)
-        return verdict.close(sampler, exact=False, limit=limit, error=verdict.share * limit, library=on.xp.__name__)
+        with limited_blas(1):  # the blocks that remain are too small for threads
+            if trace := variants.fingerprinted(estimator):
+                verdict.condemn(trace)
+            # A solve's exact values rest on its other unknowns, so a fault's imitation would not match them.
+            sampler = None if estimator.given.is_solve else check.sample
+            limit = model.limit(estimator.terms)
+            return verdict.close(sampler, exact=False, limit=limit, error=verdict.share * limit, library=on.xp.__name__)
