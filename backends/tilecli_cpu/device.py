@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from tilecli.backend import slots, tape
+from tilecli.backend import tape
 from tilecli.backend.protocol import Device, DeviceInfo
 from tilecli.host import HostBuffer
 from tilecli.system import threads
@@ -68,7 +68,7 @@ class CpuDevice(Device):
         function = self.threads.sharing(self.jit.function(launch.source), units, nbytes)
         offsets = [view.offset * (1 if view.memory is None else view.dtype.size) for view in views]
         ports = [port for port, view in enumerate(views) if view.memory is not None]
-        job, arguments = slots.unfilled(scalars)
+        job, arguments = tape.unfilled(scalars)
 
         def start(job: Sequence[complex], *buffers: HostBuffer) -> None:
             starts = offsets.copy()

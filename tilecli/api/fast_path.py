@@ -80,21 +80,20 @@ def _environment() -> tuple[str | None, ...]:
     return os.environ.get("TILECLI_BACKEND"), os.environ.get("TILECLI_DEVICE")
 
 
+# All that a call's launches depend on, and its real numbers. The first is None if that is slow to find.
+Fingerprint = tuple[Hashable, tuple[Any, ...]]
+
 _calls: dict[Hashable, _FastCall] = {}
 
 
-def result(command: Command, operands: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
+def result(key: Fingerprint, values: Sequence[Any]) -> Any:
     """Returns the call's result, or None if it must go the long way."""
-    values = (*operands, *options.values())
-    marks, reals = key = _fingerprint(command, options, values)
-    call = _calls.get(key) or (_calls.get(_for_any(marks, reals)) if reals else None)
+    call = _calls.get(key) or (_calls.get(_for_any(*key)) if key[1] else None)
     return call.take(values) if call else None
 
 
-def _fingerprint(
-    command: Command, options: Mapping[str, Any], values: Sequence[Any]
-) -> tuple[Hashable, tuple[Any, ...]]:
-    """Returns all that a call's launches depend on, and its real numbers; or None if that is slow to find."""
+def fingerprint(command: Command, options: Mapping[str, Any], values: Sequence[Any]) -> Fingerprint:
+    """Returns the fingerprint of a call, whose `values` are its operands and then its options' values."""
     marks: list[Any] = [command, tuple(options)]
     reals: tuple[Any, ...] = ()
     seen: dict[int, int] = {}
@@ -111,6 +110,8 @@ def _fingerprint(
             marks += kind, layout, seen.setdefault(id(value), len(seen))
         elif isinstance(value, (float, complex, np.number)) or (kind is int and not value):
             marks.append((value, repr(value)))  # the text tells -0.0 from 0.0
+        elif kind is tuple and all([type(each) is int for each in value]):  # noqa: C419  (axes, or a shape)
+            marks.append((tuple, value))
         elif kind.__name__ == "dtype" and isinstance(value, Hashable):  # another library's
             marks.append(value)
         else:
@@ -124,21 +125,18 @@ def _for_any(marks: Hashable, reals: Sequence[Any]) -> Hashable:
 
 
 def offer(
-    command: Command,
-    operands: tuple[Any, ...],
-    options: Mapping[str, Any],
-    session: ArraySession,
-    request: Request,
-    capture: Capture,
+    key: Fingerprint, command: Command, options: Mapping[str, Any], values: Sequence[Any], session: ArraySession
 ) -> None:
-    """Remembers a call whose launches have been captured."""
-    values, arrays, replaced = (*operands, *options.values()), request.arrays, request.replaced
-    marks, reals = key = _fingerprint(command, options, values)
+    """Remembers a call that has run, if its launches have been captured."""
+    if key[0] is None or not (repeatable := session.repeatable()):
+        return
+    request, capture = repeatable
+    arrays, replaced = request.arrays, request.replaced
     places = {id(value): place for place, value in enumerate(values) if interop.is_array(value)}
-    if marks is None or places.keys() != set(map(id, session.given)):
+    if places.keys() != set(map(id, session.given)):
         return
     # A 0-d array may also have served as an option's value. In `evaluate`, an array is an operand by any name.
-    as_options = [options[name] for name, p in command.parameters.items() if name in options and not p.type.is_operand]
+    as_options = [value for name, value in options.items() if name not in command.operands]
     if command.name != "eval" and any(map(interop.is_array, as_options)):
         return
     library = session.home if replaced is None else session.libraries[replaced]
@@ -164,7 +162,7 @@ def offer(
         _calls.clear()
     _calls[key] = call
     if request.plan.replays_any_scalars and (fresh := _fresh(command, options, values, request)):
-        _calls[_for_any(marks, reals)] = call._replace(fresh=fresh)
+        _calls[_for_any(*key)] = call._replace(fresh=fresh)
 
 
 def _fresh(
@@ -174,7 +172,7 @@ def _fresh(
     scalars, found = request.plan.scalars, []
     names = [""] * (len(values) - len(options)) + list(options)
     for place, (name, value) in enumerate(zip(names, values, strict=True)):
-        if not _fingerprint(command, {}, [value])[1] or abs(value) == 1:  # 1 and -1 have keys of their own
+        if not fingerprint(command, {}, [value])[1] or abs(value) == 1:  # 1 and -1 have keys of their own
             continue
         kind = command.parameters[name].type if name in command.parameters else OPERAND
         indices = [index for index, scalar in enumerate(scalars) if scalar == float(value)]

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from functools import lru_cache
 from inspect import Parameter, Signature
 from typing import Any
 
@@ -46,8 +47,10 @@ def public(name: str) -> object:
     command = commands.find(declared)
 
     def operation(*operands: Any, **options: Any) -> Any:
-        array = fast_path.result(command, operands, options)
-        return _call(command, operands, options) if array is None else array
+        values = (*operands, *options.values())
+        if (array := fast_path.result(key := fast_path.fingerprint(command, options, values), values)) is not None:
+            return array
+        return _call(command, operands, options, key)
 
     def tool(*operands: Any, **options: Any) -> Any:
         return _call_tool(command, operands, options)
@@ -87,14 +90,20 @@ def save(path: str | os.PathLike[str], array: Any) -> None:
         Executor(registry.host_device()).store(view, target)
 
 
+@lru_cache(256)
+def _taken(command: Command, count: int) -> frozenset[str]:
+    """Returns the parameters that so many positional values fill."""
+    positional = [parameter for parameter in command.parameters.values() if parameter.positional]
+    return frozenset(p.name for index, p in enumerate(positional) if p.variadic or index < count)
+
+
 def _by_parameter(
     command: Command, operands: tuple[Any, ...], options: Mapping[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
     """Sorts values by Python's rules. For `evaluate`, a keyword that is an array, or is no option, is an operand."""
-    positional = [parameter for parameter in command.parameters.values() if parameter.positional]
-    taken = {p.name for index, p in enumerate(positional) if p.variadic or index < len(operands)}
+    taken = _taken(command, len(operands))
     if command.name not in RENAMED.values():
-        for name in taken & options.keys():
+        for name in taken.intersection(options):
             raise InputError(f"`{command.name}` takes `{name}` by position here", "give each operand once, in order")
         return list(operands), dict(options)
     free = command.parameters.keys() - taken
@@ -106,7 +115,7 @@ def _by_parameter(
     return [*operands, *(Named(name, value) for name, value in options.items() if name not in declared)], declared
 
 
-def _call(command: Command, operands: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
+def _call(command: Command, operands: tuple[Any, ...], options: Mapping[str, Any], key: fast_path.Fingerprint) -> Any:
     job, session = Job(command.name, command.bind(*_by_parameter(command, operands, options))), ArraySession()
     try:
         outcome = run_operation(command, job, session, Record(command.name))
@@ -116,8 +125,8 @@ def _call(command: Command, operands: tuple[Any, ...], options: Mapping[str, Any
         import rich
 
         rich.print(outcome.display())
-    elif repeatable := session.repeatable():
-        fast_path.offer(command, operands, options, session, *repeatable)
+    else:
+        fast_path.offer(key, command, options, (*operands, *options.values()), session)
     return outcome.records[0].details.get("judge") or session.returned()
 
 

@@ -54,7 +54,7 @@ class Device(ABC):
     workers: int = 1
     chunk_bytes: int = 1 << 22
     # Whether it tells `tape` of each launch, allocation and transfer, so that a repeated job can be replayed.
-    # Its launches must then take their scalars through `slots.unfilled`, as one tape serves any values.
+    # Its launches must then take their scalars through `tape.unfilled`, as one tape serves any values.
     replays: bool = False
     # The class of its matrix engines, spelt as an entry point is. Only a matrix routine imports it.
     engine_class: str = "tilecli.matrix.engine:Engine"

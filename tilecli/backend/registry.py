@@ -196,7 +196,7 @@ def choose(backend: str | None = None, device: str | None = None, flops: float =
     name, wanted = requested(backend, device)
     if name != AUTO:
         return _first_to_start(_matching(name, wanted))
-    if wanted is None and flops < GPU_FROM_FLOPS_PER_CORE * core_count():
+    if wanted is None and (not flops or flops < GPU_FROM_FLOPS_PER_CORE * core_count()):
         return Choice(host_device(), "too little arithmetic to repay a GPU's start-up and transfers")
     if wanted is None and any(limit.free < _ROOM_FOR_DRIVERS for limit in host.ulimits()):
         return Choice(host_device(), "a ulimit leaves too little memory for a GPU's driver")

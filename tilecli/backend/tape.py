@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from tilecli.backend.slots import unfilled as unfilled
 from tilecli.errors import DeviceMemoryError
 
 Result = TypeVar("Result")

@@ -37,6 +37,8 @@ from tilecli.views import View
 
 # The memory of a result that does not exist yet.
 _UNMADE = object()
+# The most operands whose headers are remembered, for the jobs that share them.
+_MOST_OPEN = 16
 
 
 def checked(
@@ -64,7 +66,7 @@ class _Checker:
 
     def __init__(self, batch: BatchFile, folder: str, guard: Callable[[str], None]) -> None:
         self._batch, self._folder, self._guard = batch, folder, guard
-        self._real_folder, self._open = cache(os.path.realpath), lru_cache(16)(files.open_array)
+        self._real_folder, self._open = cache(os.path.realpath), lru_cache(_MOST_OPEN)(files.open_array)
         # The files so far, by their real paths and by each spelling.
         self._files: dict[str, File] = {}
         self._spelt: dict[str, File] = {}
@@ -74,6 +76,8 @@ class _Checker:
         self._tasks: list[Task] = []
         # The index of the first task of the entry at hand, and the operand or key that is being checked.
         self._entry_start = 0
+        # The .npy operands that have been opened, by spelling. Each holds until a job writes its file or its folder.
+        self._unwritten: dict[str, tuple[File, View]] = {}
         self._culprit: str | None = None
         # The files that the entry's `each` matches and leaves out, with the names that it found them by.
         self._passed_over: dict[File, str] = {}
@@ -246,6 +250,9 @@ class _Checker:
             if producer.checkpoint:
                 return self._future_operand(task, spelling, producer, "")
             return self._link(task, spelling, producer)
+        if (known := self._unwritten.get(spelling)) and not known[0].writers:
+            self._read(task, known[0])
+            return known[1]
         path, rest = split_operand(spelling, self._folder)
         file = self._file(path)
         if file.writers:
@@ -269,6 +276,8 @@ class _Checker:
             task.streams[spelling] = view
         else:
             self._read(task, file)
+            if path.endswith(".npy") and len(self._unwritten) < _MOST_OPEN:
+                self._unwritten[spelling] = file, view
         return view
 
     def _require_no_new_shards(self, folder: str) -> None:
@@ -353,6 +362,8 @@ class _Checker:
             raise InputError("no such file", "paths are relative to the batch file", path)
 
     def _write(self, task: Task, spelling: str, path: str) -> None:
+        if task.checkpoint:
+            self._unwritten.clear()
         if inherited_descriptor(path) is not None:
             raise InputError(f"`{spelling}` is no file, and a batch's output is its table", "name a file")
         if spelling.startswith("$"):

@@ -95,7 +95,7 @@ class Saved(NamedTuple):
     path: str | None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)  # a frozen one takes five times as long to make
 class Settings:
     """The options of every operation."""
 
@@ -146,6 +146,11 @@ class Command:
     def parameters(self) -> dict[str, Parameter]:
         common = parameters_of(Settings) if self.is_operation else ()
         return {parameter.name: parameter for parameter in (*parameters_of(self.function), *common)}
+
+    @cached_property
+    def operands(self) -> dict[str, bool]:
+        """Returns the names of the parameters that take operands, each with whether it takes several."""
+        return {name: each.variadic for name, each in self.parameters.items() if each.type.is_operand}
 
     def bind(self, positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
         """Parses what was given, by parameter. Positional values fill the positional parameters that are not named."""

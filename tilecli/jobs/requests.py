@@ -35,6 +35,7 @@ _NOT_COMPILED = _JUDGING | frozenset(
     {"output", "print", "backend", "device", "check", "memory", "explain", "include", "exclude"}
 )
 _SETTINGS = frozenset(parameter.name for parameter in parameters_of(Settings))
+_PLAIN = Settings()
 _NUMBERS = (float, complex)
 
 
@@ -66,6 +67,8 @@ class Request(NamedTuple):
     @property
     def files(self) -> list[Output]:
         """Returns the outputs that go to files."""
+        if not any(self.destinations):
+            return []
         pairs = zip(self.destinations, self.outputs, strict=True)
         return [Output(destination, node.dtype, node.shape) for destination, node in pairs if destination]
 
@@ -119,16 +122,13 @@ _Problem = tuple[tuple[str, Any], ...]
 
 def map_operands(command: Command, arguments: Mapping[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
     """Returns the arguments with each operand converted. An operand that comes with a name keeps it."""
-
-    def converted(operand: Any) -> Any:
-        is_named = isinstance(operand, parameter_types.Named)
-        return parameter_types.Named(operand.name, convert(operand.operand)) if is_named else convert(operand)
-
-    mapped = dict(arguments)
+    named, mapped = parameter_types.Named, dict(arguments)
     for name, value in arguments.items():
-        parameter = command.parameters[name]
-        if parameter.type.is_operand:
-            mapped[name] = tuple(map(converted, value)) if parameter.variadic else converted(value)
+        if (is_variadic := command.operands.get(name)) is not None:
+            converted = []
+            for each in value if is_variadic else (value,):
+                converted.append(named(each.name, convert(each.operand)) if type(each) is named else convert(each))
+            mapped[name] = tuple(converted) if is_variadic else converted[0]
     return mapped
 
 
@@ -218,15 +218,19 @@ def make_request(
             for name, value in map_operands(command, compiled, described).items()
         ]
     )
-    settings = Settings(**{name: value for name, value in arguments.items() if name in _SETTINGS})
+    settings = _PLAIN
+    if not _SETTINGS.isdisjoint(arguments):
+        settings = Settings(**{name: value for name, value in arguments.items() if name in _SETTINGS})
     if settings.plot:
         settings = replace(settings, plot=os.path.join(folder, settings.plot))
     compiling = partial(_compile, command, problem, arrays, scalars, settings, watches)
     program = programs.get((command, problem, watches), scalars, compiling)
-    destination, paths = Destination.parse(output, folder) if output else None, dict(saved)
+    destination = Destination.parse(output, folder) if output else None
     if program.replaced is not None and isinstance(arrays[program.replaced].memory, FileStorage):
         destination = Destination.replacing(arrays[program.replaced])
-    destinations = [destination, *(_saved_to(name, paths.get(name), folder) for name in program.names[1:])]
+    destinations = [destination]
+    for name in program.names[1:]:
+        destinations.append(_saved_to(name, dict(saved).get(name), folder))
     request = Request(program.outputs[0], arrays, program, program.plan.given(scalars), settings, destinations)
     if validates and any(destinations):
         validate_outputs(request.files)
@@ -238,7 +242,7 @@ def _check_judging(arguments: Mapping[str, Any], folder: str) -> None:
     if "judge" in arguments:
         if isinstance(arguments["judge"], _NUMBERS):
             raise InputError("GOT is a number, and must be an array", "name a file; `./1` is one called 1", "--judge")
-        for name, spelling in {"output": "-o", "in_place": "--in-place", "save": "--save"}.items():
+        for name, spelling in {"output": "-o", "in_place": "--in-place", "save": "--save", "print": "--print"}.items():
             if arguments.get(name):
                 raise InputError(f"it writes no result, so it cannot go with {spelling}", "leave one out", "--judge")
     elif "intermediates" in arguments:

@@ -4,7 +4,6 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,6 +21,8 @@ from tilecli.runtime import residency
 from tilecli.runtime.executor import Executor, Progress
 from tilecli.system import clock
 from tilecli.views import View
+
+_WRITING = frozenset({"output", "in_place", "save"})
 
 
 class Job(NamedTuple):
@@ -161,6 +162,8 @@ def run_operation(command: Command, job: Job, session: Session, record: Record) 
     if job.arguments.get("include") or job.arguments.get("exclude"):
         return _run_on_checkpoints(command, job, session, record)
     try:
+        if _WRITING.isdisjoint(job.arguments):  # it has no file to wait its turn for
+            return _run_request(session.request(command, job), job, session, record)
         with files.in_turn(partial(session.request, command, job), lambda request: request.destinations) as request:
             return _run_request(request, job, session, record)
     except files.CheckpointError:  # while it is being handled, the pipes that were opened so far stay open
@@ -174,56 +177,69 @@ def _run_on_checkpoints(command: Command, job: Job, session: Session, record: Re
 
 
 def _run_request(request: Request, job: Job, session: Session, record: Record) -> Outcome:
-    root, outputs = request.root, request.files
+    root, outputs, settings = request.root, request.files, request.settings
     for output in outputs:
         session.guard(output.destination.path)
     record.dtype, record.shape, record.flops = root.dtype.name, root.shape, request.plan.flops
     record.output = request.destination.path if request.destination else None
     executor = session.executor_for(request, record)
-    request = request._replace(arrays=[residency.direct(array, executor.device) for array in request.arrays])
+    request.arrays[:] = [residency.direct(array, executor.device) for array in request.arrays]
     displays = [_explain(request, executor, record)] if job.arguments.get("explain") else []
-    if request.settings.plot:
-        session.guard(request.settings.plot)
-    if request.settings.judge is not None:
-        _judge(request, session.open(request.settings.judge, job.folder), executor, record)
+    if settings.plot:
+        session.guard(settings.plot)
+    if settings.judge is not None:
+        _judge(request, session.open(settings.judge, job.folder), executor, record)
         return Outcome([record], display=stacked(displays))
-    once = session.is_alone and not request.settings.check and request.plan.suited(executor, request.arrays).is_one_pass
+    once = session.is_alone and not settings.check and request.plan.suited(executor, request.arrays).is_one_pass
     if once:
         files.allow_flow(request.arrays)
-    # A record that nobody sees is not worth waiting for a GPU.
-    has_value, prints = not root.shape and clock.current() is not None, request.settings.print
-    # A pipe is fed early only if no other file has yet to succeed, and the result is not read back.
-    flows = once and len(outputs) == 1 and not (has_value or prints)
-    creating = files.create_outputs(outputs, request.arrays, once=flows) if outputs else None
-    with clock.stage("write" if outputs else "kernel"), creating or nullcontext([]) as created:
-        remaining = iter(created)
-        targets = [next(remaining) if destination else None for destination in request.destinations]
-        results = [session.room_for(request, executor, index, file) for index, file in enumerate(targets)]
-        inputs = [request.arrays[node.attribute] for node in request.plan.inputs]
-        record.bytes = sum([view.nbytes for view in (*inputs, *results)])
-        record.details |= execute(request, executor, *results)
-        if has_value or prints:
-            from tilecli.jobs import printing
+    # A Python call is not timed, and its record is not seen, so it does not wait for a GPU to give a 0-d value.
+    is_recorded = clock.current() is not None
+    reads_back = settings.print or (is_recorded and not root.shape)
 
-            if has_value:
-                record.details["value"] = printing.value_of(results[0], executor)
-            if prints:
-                files.verify_unchanged(request.arrays)
-                session.printer(printing.text_of(results[0], executor))
-            elif session.previews:
-                displays.append(printing.display(results[0], executor))
-        for result, file in zip(results, targets, strict=True):
-            executor.deliver(result, file or result)
-        if outputs and session.before_commit:
-            session.before_commit(targets)
-    if not outputs:
-        files.verify_unchanged(request.arrays)
-    if session.previews and not (request.destination or has_value or prints):
-        displays.append(preview(results[0], executor))
-    result = results[0]
+    def fill(targets: Sequence[View | None]) -> View | None:
+        """Computes the outputs, and returns the result if it is anywhere but in its file."""
+        results = [session.room_for(request, executor, index, file) for index, file in enumerate(targets)]
+        if is_recorded:
+            inputs = [request.arrays[node.attribute] for node in request.plan.inputs]
+            record.bytes = sum([view.nbytes for view in (*inputs, *results)])
+        record.details |= execute(request, executor, *results)
+        if settings.print or not outputs:
+            files.verify_unchanged(request.arrays)
+        if reads_back:
+            displays.extend(_show_values(results[0], executor, session, record, prints=settings.print))
+        for index, file in enumerate(targets):
+            if file:
+                executor.deliver(results[index], file)
+        return None if results[0] is targets[0] else results[0]
+
+    if outputs:
+        # A pipe is fed early only if no other file has yet to succeed, and the result is not read back.
+        flows = once and len(outputs) == 1 and not reads_back
+        with clock.stage("write"), files.create_outputs(outputs, request.arrays, once=flows) as created:
+            remaining = iter(created)
+            targets = [next(remaining) if destination else None for destination in request.destinations]
+            result = fill(targets)
+            if session.before_commit:
+                session.before_commit(targets)
+    else:
+        result = fill([None] * len(request.outputs))
+    if result and session.previews and not (request.destination or reads_back):
+        displays.append(preview(result, executor))
     return Outcome(
-        [record], None if result is targets[0] else residency.portable(result, executor.device), stacked(displays)
+        [record], result and residency.portable(result, executor.device), stacked(displays) if displays else None
     )
+
+
+def _show_values(result: View, executor: Executor, session: Session, record: Record, *, prints: bool) -> list[Display]:
+    """Prints the values if it is asked to, notes a 0-d result's in the record, and returns what people see of that."""
+    from tilecli.jobs import printing
+
+    if not result.shape:
+        record.details["value"] = printing.value_of(result, executor)
+    if prints:
+        session.printer(printing.text_of(result, executor))
+    return [printing.display(result, executor)] if session.previews and not prints else []
 
 
 def _judge(request: Request, got: View, executor: Executor, record: Record) -> None:
