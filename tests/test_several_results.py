@@ -7,6 +7,7 @@ import pytest
 
 import tilecli
 from support import assert_same, normal
+from tilecli.errors import InputError
 
 # The last statement is the result, and `a` and `b` are saved.
 EXPRESSIONS = [
@@ -108,3 +109,10 @@ def test_results_share_an_archive_and_may_replace_an_input(cli):
     y = x.copy()
     assert tilecli.evaluate(words[1], x=y, in_place=True, save={"s": "t.npy"}) is y
     assert_same(y * tilecli.load("t.npy"), x)
+
+
+def test_in_place_refuses_an_operand_that_only_a_saved_value_uses():
+    x, y = np.ones(2), np.zeros(2)
+    with pytest.raises(InputError, match="does not use"):
+        tilecli.evaluate("s = 2*x; y + 5", x=x, y=y, save=["s"], in_place=True)
+    assert x.tolist() == [1, 1]

@@ -282,6 +282,8 @@ def _compile(
     dtype = replaced.dtype if replaced else settings.dtype
     built = command.call(nodes, **({"dtype": dtype} if _takes_dtype(command.function) else {}))
     (_, result), *named = built.items() if isinstance(built, dict) else [("", built)]
+    if replaced and named and replaced not in ir.in_order([result]):
+        raise _not_in_place("it replaces the first operand, which the result does not use")
     root, *saved = separated(assign_precisions([graph.finished(result, dtype), *(graph.finished(x) for _, x in named)]))
     if replaced and root.shape != replaced.shape:
         message = f"the result has shape {root.shape}, but the operand to replace has {replaced.shape}"
