@@ -213,7 +213,7 @@ def _bound(command: Command, named: dict[str, Any]) -> dict[str, Any]:
     if isinstance(inputs, dict) and set(map(option_name, inputs)) <= _operand_names(command) - named.keys():
         named, inputs = named | {option_name(key): operand for key, operand in inputs.items()}, []
     positional = list(inputs.values()) if isinstance(inputs, dict) else inputs if isinstance(inputs, list) else [inputs]
-    operands = list(positional) if any(p.type.is_operand for p in command.parameters.values()) else []
+    operands = list(positional) if any(p.type.is_operand and p.positional for p in command.parameters.values()) else []
     for key, value in named.items():
         parameter = command.parameters[key]
         if parameter.type.metavar in _NUMERIC and isinstance(value, str) and _OTHER_BASE.fullmatch(value):
