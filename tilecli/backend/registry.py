@@ -40,7 +40,7 @@ class Choice(NamedTuple):
 
 
 @cache
-def _built_in() -> dict[str, str]:
+def built_in() -> dict[str, str]:
     """Returns the module of each backend that tilecli's own package registers. The first is the default.
 
     The list is cached on disk, as importing `importlib.metadata` and searching with it is a fifth of a small job.
@@ -61,7 +61,7 @@ def plugins() -> "dict[str, EntryPoint]":
     """Returns every backend's entry point, tilecli's own first. Of two with one name, the earlier counts."""
     from importlib.metadata import EntryPoint, entry_points
 
-    found = {name: EntryPoint(name, module, _GROUP) for name, module in _built_in().items()}
+    found = {name: EntryPoint(name, module, _GROUP) for name, module in built_in().items()}
     for entry in entry_points(group=_GROUP):
         found.setdefault(entry.name, entry)
     return found
@@ -69,7 +69,7 @@ def plugins() -> "dict[str, EntryPoint]":
 
 def default_backend() -> str:
     """Returns the name of the backend that computes in host memory, and needs no driver."""
-    return next(iter(_built_in()))
+    return next(iter(built_in()))
 
 
 def host_device() -> Device:
@@ -79,7 +79,7 @@ def host_device() -> Device:
 
 def backend_name(given: str, place: str | None = None) -> str:
     """Returns a backend's name as it is registered, or `auto`, whatever the letter case."""
-    if given == AUTO or given in _built_in():
+    if given == AUTO or given in built_in():
         return given
     names = {name.lower(): name for name in (AUTO, *plugins())}
     if given.lower() not in names:
@@ -107,7 +107,7 @@ def _calling_plugin(name: str) -> Iterator[None]:
 def _backend(name: str) -> Backend:
     libraries.obey_limits()
     with redirect_stdout(sys.stderr):  # standard output may be carrying an array or JSON
-        backend = cast(Backend, import_module(_built_in()[name]) if name in _built_in() else plugins()[name].load())
+        backend = cast(Backend, import_module(built_in()[name]) if name in built_in() else plugins()[name].load())
     if backend.PROTOCOL_VERSION != PROTOCOL_VERSION:
         message = f"it speaks protocol {backend.PROTOCOL_VERSION}, and this tilecli speaks {PROTOCOL_VERSION}"
         raise DeviceError(message, "upgrade the older of the two")
@@ -184,7 +184,7 @@ def requested(backend: str | None, device: str | None) -> tuple[str, str | None]
 
 def _on_accelerator(name: str, wanted: str | None, failures: list[TileError]) -> Choice:
     """Starts a backend's first GPU that works. With a device named, a built-in backend may offer a processor too."""
-    candidates = [info for info in _matching(name, wanted) if info.is_gpu or (wanted and name in _built_in())]
+    candidates = [info for info in _matching(name, wanted) if info.is_gpu or (wanted and name in built_in())]
     if not candidates:
         raise DeviceError("it has no GPU", place=f"backend {name}")
     reason = f"it has device `{wanted}`" if wanted else "enough arithmetic to repay a GPU's start-up"

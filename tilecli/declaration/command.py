@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from typing import Annotated, Any, NamedTuple, TypeVar, get_origin
 
+from tilecli.backend import registry
 from tilecli.declaration.parameter_types import (
     DTYPE,
     FLAG,
@@ -64,13 +65,10 @@ def parameters_of(declared: Callable[..., Any]) -> tuple[Parameter, ...]:
     )
 
 
-def _backend_name(given: Any) -> str:
-    from tilecli.backend.registry import backend_name
-
-    return backend_name(str(given))
-
-
-BACKEND = ParameterType("NAME", _backend_name, {"type": "string", "examples": ["auto", "cuda", "opencl", "cpu"]})
+_BACKENDS = [registry.AUTO, *registry.built_in()]
+BACKEND = ParameterType(
+    "NAME", lambda given: registry.backend_name(str(given)), {"type": "string", "examples": _BACKENDS}
+)
 
 
 def _parse_got(given: Any) -> Any:
@@ -82,7 +80,7 @@ def _parse_got(given: Any) -> Any:
 _GOT = OPERAND._replace(metavar="GOT", parse=_parse_got)
 _ROUNDED = choice("bf16", "f16", "tf32", "e4m3", "e5m2", bfloat16="bf16", float16="f16", fp16="f16")
 
-Backend = Annotated[str | None, Takes(BACKEND, "auto, cuda, opencl, cpu or a plugin; else TILECLI_BACKEND, else auto.")]
+Backend = Annotated[str | None, Takes(BACKEND, f"{', '.join(_BACKENDS)} or a plugin; else TILECLI_BACKEND, else auto.")]
 DeviceName = Annotated[str | None, Takes(TEXT._replace(metavar="N|NAME"), "Its device; else TILECLI_DEVICE.")]
 Memory = Annotated[int | None, Takes(SIZE, "The most that buffers may take, on the host and on the device.")]
 _GLOBS = repeatable(TEXT._replace(metavar="GLOB"))

@@ -37,7 +37,7 @@ def value_of(result: View, executor: Executor) -> float | str:
 
 def display(result: View, executor: Executor) -> Display:
     """Reads a 0-d result now, and returns a function that shows it."""
-    line = f"{''.join(text_of(result, executor)).strip()} ({result.dtype.name})"
+    line = f"{result.dtype.name} (): {''.join(text_of(result, executor)).strip()}"
     return lambda: line
 
 
