@@ -15,8 +15,11 @@ from tilecli.views import Shape, Storage, View
 from tilecli_kernels.dtypes import DType
 
 
-class FileStorage(Storage):
-    """An array's elements in a source, with element 0 at byte `start`."""
+class FileStorage:
+    """An array's elements in a source, with element 0 at byte `start`.
+
+    It is a `Storage`, but does not inherit from that protocol, which would make `isinstance` slow.
+    """
 
     # Whether the operand is an indexed part of the array.
     is_part = False

@@ -69,9 +69,7 @@ class Scanner:
     """A scanner always runs on the CPU: a pass is bound by reading, and a device should not judge itself."""
 
     def __init__(self, session: Session, record: Record, memory: int | None) -> None:
-        self.executor: Executor = session.executor_on(
-            registry.Choice(registry.choose("cpu", "0").device), record, memory
-        )
+        self.executor: Executor = session.executor_on(registry.Choice(registry.host_device()), record, memory)
         self._thread = threading.local()
 
     def scan(self, views: Sequence[View], visit: Callable[[Chunk], None], progress: Progress | None = None) -> None:

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 
 from rich import box
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.segment import Segment
+from rich.style import StyleType
 from rich.table import Table
 from rich.text import Text
 
@@ -24,22 +27,26 @@ def table(headings: Sequence[str], rows: Iterable[Row], left: Sequence[int] = (0
     return drawn
 
 
-@dataclass
 class LongTable:
-    """A table of any number of rows, each on one line. rich's own takes a millisecond to lay out each row."""
+    """A table of any number of rows, each on one line. rich's own takes a millisecond and kilobytes for each row."""
 
-    headings: Sequence[str]
-    rows: Sequence[Row]
-    left: Sequence[int] = (0,)
+    def __init__(self, headings: Sequence[str], rows: Iterable[Row], left: Sequence[int] = (0,)) -> None:
+        self._headings, self._left, self._widths = headings, left, [*map(len, headings)]
+        # Each row's style, and its cells with tabs between them. A printable cell has no tab.
+        self._rows: list[tuple[StyleType, str]] = []
+        for row in rows:
+            cells = [printable(str(cell)) for cell in row]
+            self._widths = [*map(max, self._widths, map(len, cells))]
+            style = next((cell.style for cell in row if isinstance(cell, Text) and cell.style), "")
+            self._rows.append((style, "\t".join(cells)))
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        texts = [self.headings, *([printable(str(cell)) for cell in row] for row in self.rows)]
-        widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
-        line = "  ".join(f"{{:{'<' if index in self.left else '>'}{width}}}" for index, width in enumerate(widths))
-        yield Segment(line.format(*self.headings).rstrip() + "\n", console.get_style("table.header"))
-        for row, cells in zip(self.rows, texts[1:], strict=True):
-            style = next((cell.style for cell in row if isinstance(cell, Text) and cell.style), None)
-            yield Segment(line.format(*cells).rstrip() + "\n", console.get_style(style) if style else None)
+        sides = (f"{'<' if index in self._left else '>'}{width}" for index, width in enumerate(self._widths))
+        line = "  ".join(f"{{:{side}}}" for side in sides)
+        yield Segment(line.format(*self._headings).rstrip() + "\n", console.get_style("table.header"))
+        for style, rows in groupby(self._rows, key=itemgetter(0)):
+            text = "".join(line.format(*cells.split("\t")).rstrip() + "\n" for _, cells in rows)
+            yield Segment(text, console.get_style(style) if style else None)
 
 
 @dataclass

@@ -60,7 +60,7 @@ def _verdict(record: Record) -> Text:
 
 
 def _member(row: Mapping[str, Any]) -> Row:
-    status = Text(row["status"], style="" if row["status"] == "ok" else "red")
+    status = "ok" if row["status"] == "ok" else Text(row["status"], style="red")
     if "frobenius" not in row:
         return [row["name"], status, *"----"]
     errors = f"{row['frobenius']:.3g}", f"{row['max_error']:.3g}", _ulps(row["max_ulps"])
@@ -72,9 +72,10 @@ def members(record: Record) -> RenderableType:
     details = record.details
     subject = printable(f"{details['got']} against {details['want']}")
     count = counted(len(details["members"]), "member")
-    heading = Text.assemble(_verdict(record), f": {subject}, {count}; rule: {details['rule']}")
+    rule = f"; rule: {details['rule']}" if details["rule"] else ""
+    heading = Text.assemble(_verdict(record), f": {subject}, {count}{rule}")
     headings = ("member", "verdict", "Frobenius", "largest", "ULPs", "failures")
-    return Group(heading, LongTable(headings, [*map(_member, details["members"])], left=(0, 1)), "")
+    return Group(heading, LongTable(headings, map(_member, details["members"]), left=(0, 1)), "")
 
 
 def comparison(record: Record) -> RenderableType:

@@ -31,7 +31,7 @@ def _row(array: Mapping[str, Any]) -> Row:
         "big-endian " * (array["byte_order"] == "big") + array["order"],
         _size(array["bytes"]),
         *ends,
-        *(Text(f"{count:,}", style="red" if count else "") for count in specials),
+        *(Text(f"{count:,}", style="red") if count else "0" for count in specials),
         f"{array['subnormal']:,}",
         f"{array['zero']:,}",
     ]
@@ -57,14 +57,14 @@ def inventory(
     arrays: Sequence[Mapping[str, Any]], unreadable: Sequence[Mapping[str, Any]], totals: Mapping[str, Any]
 ) -> RenderableType:
     """Each array gets a row, then each type. Each member that could not be read gets a line below them."""
-    rows, left = [_row(array) for array in arrays], (0, 1, 2, 3)
+    left = (0, 1, 2, 3)
     headings = ("array", "shape", "type", "order", "size", "min", "max", *_CLASSES)
     listed: list[RenderableType] = []
-    if len(rows) > _MOST_PARAGRAPHS:
-        listed.append(LongTable(headings, rows, left))
-    elif rows:
+    if len(arrays) > _MOST_PARAGRAPHS:
+        listed.append(LongTable(headings, map(_row, arrays), left))
+    elif rows := [*map(_row, arrays)]:
         listed.append(WideOrNarrow(table(headings, rows, left), Group(*map(_paragraph, rows))))
-    if len(rows) > 1:
+    if len(arrays) > 1:
         listed += ["", _totals(totals)]
     lines = "\n".join(printable(f"{member['name']}: not read: {member['reason']}") for member in unreadable)
     return Group(*listed, *[Text(lines, style="yellow")] * bool(lines))
