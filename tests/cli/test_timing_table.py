@@ -21,7 +21,7 @@ def busy(name, backend="cuda", device="H100"):
 
 def test_the_table_says_what_a_check_found(cli):
     assert "matches the reference bit for bit" in cli.run("add", X, 1, "--check").out
-    assert "error 0 eps*G, of" in cli.run("gemm", X, X.T, "--check").out
+    assert "no error exceeds 1% of its allowance" in cli.run("gemm", X, X.T, "--check").out
     doubtful = Outcome([Record("add", details={"check": {"exact": False, "unjudged": 2}})] * 2, seconds=1.0)
     assert table_lines(doubtful, 80)[-1].endswith("; 4 elements could not be judged")
 
