@@ -10,6 +10,7 @@ from tilecli.backend import slots
 from tilecli.compiler import graph
 from tilecli.compiler.graph import Node, Position
 from tilecli.compiler.overflow import Rounding, may_overflow
+from tilecli.compiler.whole_numbers import may_be_wrong
 from tilecli.runtime.executor import ALARM
 from tilecli.views import Axes, Shape, View, broadcast_axes
 from tilecli_kernels import codecs, dtypes, integers, ir, products
@@ -76,7 +77,7 @@ class Fused(NamedTuple):
     # What each input reads: a stored node or a position.
     reads: tuple[Placed, ...]
     scalars: tuple[slots.Scalar, ...]
-    # For each status flag, the array of 64-bit integers that it watches.
+    # For each status flag, the array of 64-bit integers, or the arithmetic on integers, that it watches.
     watched: tuple[Node, ...]
     # The roundings that might overflow. If there are any, they share one more status flag.
     roundings: tuple[Rounding, ...]
@@ -179,6 +180,8 @@ class Fusion:
             rounded = from_parts(*(codecs.round_to(value, node.dtype, saturate=self._saturate) for value in exact))
             return as_complex(rounded) if node.dtype.is_complex else rounded
         precision = graph.precision(node, self._wide)
+        if node.exact_operands:
+            self._flags[may_be_wrong(node, [parts(self._working(each, precision))[0] for each in operands])] = node
         if node.op in ("typed", "spread", "reduce"):
             number = self._working(operands[0], precision)
             number = as_complex(number) if node.dtype.is_complex else number

@@ -52,6 +52,8 @@ class Node:
     asked: bool = False
     # Within a condition whose precision is not the job's: whether that is f64.
     works_wide: bool | None = None
+    # The indices of its operands that are whole numbers, and must not have been rounded.
+    exact_operands: tuple[int, ...] = ()
 
     def __add__(self, other: "Node") -> "Node":
         return apply("add", self, other)

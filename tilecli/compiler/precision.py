@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache
 
 from tilecli.compiler.graph import LAYOUTS, Node, is_condition, values_under, works_in_f64
+from tilecli.compiler.whole_numbers import mark_exact
 from tilecli_kernels import ir
 from tilecli_kernels.operators import OPERATORS
 
@@ -33,6 +34,7 @@ def assign_precisions(roots: Sequence[Node]) -> list[Node]:
     The first root sets the job's precision, and another that needs f64 gets it without changing the first. A node that
     serves two precisions is computed in both.
     """
+    roots = mark_exact(roots)
     wide_job = works_in_f64(roots[0])
     outputs = [(root, wide_job or works_in_f64(root)) for root in roots]
     # The reference takes each root for a job of its own, so the nodes must then say what they compute in.

@@ -60,8 +60,11 @@ class _KernelStep(NamedTuple):
         if (flag := raised.index(True)) == len(self.fused.watched):
             return True
         node = self.fused.watched[flag]
-        place = getattr(stored[node].memory, "path", None) if node.op == "input" else None
-        hint = "convert it to floating point first if rounding is acceptable"
+        if node.op != "input":
+            hint = "if rounding is acceptable, choose a floating-point result, and write f64(x) for x in an expression"
+            raise InputError("this arithmetic on integers reaches a number too large to be held exactly", hint)
+        place = getattr(stored[node].memory, "path", None)
+        hint = "if rounding is acceptable, convert it first with NumPy's `.astype(float)`"
         raise InputError("a 64-bit integer is too large for f64 to hold exactly", hint, place)
 
     def _survey(self, executor: Executor, stored: Stored, scalars: Scalars, overflows: Overflows | None) -> None:
