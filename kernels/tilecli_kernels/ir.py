@@ -4,7 +4,7 @@ Floats round to nearest even, with subnormals. Integers wrap, and compare and co
 """
 
 import struct
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cache, wraps
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
@@ -213,3 +213,12 @@ def postorder(roots: Iterable[Vertex], children: Callable[[Vertex], Sequence[Ver
 def in_order(roots: Iterable[Linked]) -> list[Linked]:
     """Lists everything that the roots depend on, and the roots, in an order fit to compute them."""
     return postorder(roots, lambda vertex: vertex.args)
+
+
+def substituted(roots: Sequence[Value], replacements: Mapping[Value, Value]) -> tuple[Value, ...]:
+    """Returns the roots computed with other values in the place of some of their leaves."""
+    made = dict(replacements)
+    for value in in_order(roots):
+        if value not in made:
+            made[value] = node(value.op, value.type, tuple(made[arg] for arg in value.args), value.attribute)
+    return tuple(made[root] for root in roots)

@@ -150,3 +150,19 @@ def test_the_judge_tells_right_from_wrong(text, right, wrong):
 def test_mistakes_are_named(options, message):
     with pytest.raises(InputError, match=message):
         tilecli.reduce("sum", np.ones((2, 3)), **options)
+
+
+@pytest.mark.parametrize("kind", ["mean", "max", "std", "norm", "argmin"])
+@pytest.mark.parametrize("axis", ["0", "1", "-1", "0,2"])
+def test_a_statistic_is_one_pass(cli, kind, axis):
+    tilecli.save("x.npy", normal((20, 30, 40), ml_dtypes.bfloat16))
+    function = f"a{kind}" if kind == "max" else kind
+    plan = cli.json("eval", f"{function}(x, axis=({axis},))", "x=x.npy", "--explain")["details"]["plan"]
+    assert sum(bool(step["sources"]) for step in plan) == 1
+
+
+def test_a_repeated_call_takes_new_scalars_before_and_after_a_reduction(backend):
+    x = np.round(normal((3000, 5)) * 9)
+    for a in (2, 3, 4, 5, 6):
+        got = tilecli.evaluate("sum(a * x, axis=0) + b", x=x, a=a, b=a + 7, backend=backend)
+        np.testing.assert_array_equal(got, (a * x).sum(0) + a + 7)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from tilecli.backend import slots
 from tilecli.compiler.assembly import JoinStep, ViewStep
+from tilecli.compiler.epilogues import EpilogueStep
 from tilecli.compiler.graph import Node
 from tilecli.compiler.plan import Plan, Step
 from tilecli.compiler.steps import BlockStep, MapStep, ReduceStep, RoutineStep, RowStep, Scalars
@@ -24,6 +25,7 @@ _KINDS = {
     RowStep: "map with row reductions",
     ReduceStep: "reduction",
     RoutineStep: "matrix routine",
+    EpilogueStep: "reduction with a map of its results",
     ViewStep: "view",
     JoinStep: "join of pieces written in place",
 }
@@ -92,12 +94,14 @@ def _statements(step: Step, stored: Mapping[Node, str], scalars: Scalars) -> lis
     if isinstance(step, JoinStep):
         return [f"{stored[step.nodes[0]]} = join({', '.join(stored[placed.node] for placed in step.reads)})"]
     names, lines = {node: name for node, name in stored.items() if node not in step.nodes}, list[str]()
-    for node in ir.postorder(step.nodes, lambda node: () if node in names else node.args):
+    for node in ir.postorder(
+        step.nodes, lambda node: () if node in names else node.args[: 1 if node.op == "typed" else None]
+    ):
         if node.op in ("scalar", "typed") and node not in stored:
             names[node] = names[node.args[0]] if node.args else repr(slots.filled(node.attribute, scalars))
         elif node not in names:
             names[node] = stored.get(node, f"t{len(lines)}")
-            lines.append(f"{names[node]} = {_call(node, [names[arg] for arg in node.args])}")
+            lines.append(f"{names[node]} = {_call(node, [names[arg] for arg in node.args if arg in names])}")
     return lines
 
 
@@ -108,7 +112,7 @@ def _call(node: Node, args: list[str]) -> str:
         name, options = node.attribute.kind, [f"over={tuple(side or extent for side, extent in sides)}"]
     elif node.op == "position":
         options = [f"start={node.attribute.start}", f"steps={node.attribute.steps}"]
-    elif node.attribute is not None and node.op != "cast":
+    elif node.attribute is not None and node.op not in ("cast", "typed"):
         options = [str(node.attribute)]
     return f"{name}({', '.join([*args, *options])})"
 

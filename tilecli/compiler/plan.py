@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tilecli.compiler import assembly, graph, partitioning
 from tilecli.compiler.assembly import JoinStep, ViewStep
+from tilecli.compiler.epilogues import EpilogueStep, with_epilogues
 from tilecli.compiler.fusion import Fused, Fusion, Placed, whole
 from tilecli.compiler.graph import Node
 from tilecli.compiler.overflow import Overflows
@@ -20,7 +21,7 @@ from tilecli_kernels import dtypes, ir
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.kernel import Port
 
-Step = MapStep | BlockStep | RowStep | ReduceStep | RoutineStep | ViewStep | JoinStep
+Step = MapStep | BlockStep | RowStep | ReduceStep | RoutineStep | ViewStep | JoinStep | EpilogueStep
 
 
 class Plan(NamedTuple):
@@ -171,6 +172,7 @@ def make_plan(
 
     last = tuple(outlets[each] for each in outputs)
     steps = tuple(writers[first] for first in ir.postorder([writers[outlet].nodes[0] for outlet in last], needs))
+    steps = tuple(with_epilogues(steps, [step.reads for step in steps], last)) if fuse else steps
     joins = [step for step in steps if isinstance(step, JoinStep)]
     last_read = {
         placed.node: index for index, step in enumerate(steps) for placed in step.reads if placed.node in writers

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tilecli.runtime.executor import Executor
 from tilecli.views import Shape, View, c_strides
-from tilecli_kernels import folds, products
+from tilecli_kernels import folds, ir, products
 from tilecli_kernels.arithmetic import parts
 from tilecli_kernels.folds import Fold
 from tilecli_kernels.geometry import Geometry, floor_power_of_two, leading_input
@@ -60,10 +60,12 @@ def reduce_axes(
     scalars: Sequence[float] = (),
     *,
     shape: Shape | None = None,
+    epilogue: Kernel | None = None,
 ) -> list[bool]:
     """Runs a kernel whose outputs are unrounded reductions over these axes. Returns which status flags were set.
 
-    The inputs share one shape, and the outputs have it on the other axes.
+    The inputs share one shape, and the outputs have it on the other axes. With an `epilogue`, which takes the same
+    scalars, the outputs are what that map makes of the reductions.
     """
     shape = inputs[0].shape if shape is None else shape
     remaining = tuple([axis for axis in range(len(shape)) if axis not in axes])
@@ -72,18 +74,30 @@ def reduce_axes(
         return executor.run(_of_nothing(kernel), [], outputs)
     given = Geometry(shape, tuple([view.strides for view in inputs]) or (c_strides(shape),))
     longest = longest_row(executor, inputs)
-    stage = first_stage(kernel, given, remaining, min(longest, products.LONGEST) if multiplies(kernel) else longest)
+    stage = first_stage(
+        kernel,
+        given,
+        remaining,
+        min(longest, products.longest(kernel.outputs[0].dtype)) if multiplies(kernel) else longest,
+    )
     if not stage.shape:
         (piece,) = stage.pieces
         targets = [view.laid_out(piece.shape, (*view.strides, 0, 0, 0)) for view in outputs]
-        return executor.run(kernel, _parts(inputs, piece), targets, scalars, whole_axes=1)
-    partials = [executor.temporary(view.dtype, stage.shape, inputs) for view in outputs]
+        last = _followed_by(kernel, epilogue) if epilogue else kernel
+        return executor.run(last, _parts(inputs, piece), targets, scalars, whole_axes=1)
+    partials = [executor.temporary(port.dtype, stage.shape, inputs) for port in _fold_outputs(kernel)]
     partials = [view.laid_out(stage.shape, stage.strides) for view in partials]
     raised = []
     for piece in stage.pieces:
         targets = [view.laid_out(piece.shape, *piece.output) for view in partials]
         raised.append(executor.run(kernel, _parts(inputs, piece), targets, scalars, whole_axes=1))
-    reduce_axes(executor, refolding(kernel), partials, outputs, range(len(remaining), len(stage.shape)))
+    further, axes = refolding(kernel), range(len(remaining), len(stage.shape))
+    if epilogue:
+        reduce_axes(
+            executor, further._replace(scalars=kernel.scalars), partials, outputs, axes, scalars, epilogue=epilogue
+        )
+    else:
+        reduce_axes(executor, further, partials, outputs, axes)
     return [any(flags) for flags in zip(*raised, strict=True)]
 
 
@@ -173,6 +187,17 @@ def refolding(kernel: Kernel) -> Kernel:
     kinds = [Fold.behind(result[0]).kind for result in kernel.results[: len(ports)]]
     results = (parts(folds.fold(kind, input_element(n, ports[n]))) for n, kind in enumerate(kinds))
     return Kernel(ports, ports, (), tuple(results))
+
+
+@cache
+def _followed_by(kernel: Kernel, epilogue: Kernel) -> Kernel:
+    """Returns a kernel that stores a map of this one's reductions in their place, and keeps its status flags."""
+    elements = (part for number, port in enumerate(epilogue.inputs) for part in parts(input_element(number, port)))
+    reductions, count = dict(zip(elements, kernel.roots, strict=False)), len(epilogue.inputs)
+    results = (ir.substituted(result, reductions) for result in epilogue.results)
+    return kernel._replace(
+        outputs=epilogue.outputs + kernel.outputs[count:], results=(*results, *kernel.results[count:])
+    )
 
 
 def _of_nothing(kernel: Kernel) -> Kernel:

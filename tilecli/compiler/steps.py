@@ -193,12 +193,29 @@ class ReduceStep(_KernelStep):
         for significand, exponent, result in zip(outputs, outputs[count:], results, strict=False):
             executor.map(products.joined, [significand, exponent], [result])
 
-    def _reduce(self, executor: Executor, stored: Stored, scalars: Scalars, outputs: list[View]) -> bool:
+    def run_with_epilogue(
+        self,
+        executor: Executor,
+        stored: Stored,
+        scalars: Scalars,
+        overflows: Overflows | None,
+        epilogue: Kernel,
+        outputs: list[View],
+    ) -> None:
+        """Fills the outputs of a map of its results, rather than its own nodes."""
+        if self._reduce(executor, stored, scalars, outputs, epilogue):
+            self._survey(executor, stored, scalars, overflows)
+
+    def _reduce(
+        self, executor: Executor, stored: Stored, scalars: Scalars, outputs: list[View], epilogue: Kernel | None = None
+    ) -> bool:
         """Fills one view for each fold, and tells whether a rounding overflowed."""
 
         def reduce(inputs: list[View], outputs: list[View], axes: list[int], shape: Shape) -> bool:
             kernel, arguments = self.fused.kernel, self._arguments(scalars)
-            raised = reducing.reduce_axes(executor, kernel, inputs, outputs, axes, arguments, shape=shape)
+            raised = reducing.reduce_axes(
+                executor, kernel, inputs, outputs, axes, arguments, shape=shape, epilogue=epilogue
+            )
             return self._has_overflowed(raised, stored)
 
         inputs, box, overflowed = self._inputs(stored), self.nodes[0].attribute.box, False

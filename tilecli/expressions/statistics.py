@@ -68,7 +68,7 @@ def variance(x: Node, box: Box, ddof: float, *, root: bool) -> Node:
     n = scalar(count)
     if _is_short_integer(x) and count <= _MOST_EXACT_SQUARES:
         total = _sum(wide, box)
-        shift = apply("round", apply("div", total, n))
+        shift = apply("round", total * scalar(1 / max(count, 1)))
         excess = apply("sub", total, n * shift)
         squares = apply("sub", _sum(wide * wide, box), shift * (total + excess))
     else:
