@@ -45,8 +45,26 @@ def test_a_model_that_replaces_itself_is_changed_once(batch, model):
     batch.jobs("op: mul, inputs: [model, 2], output: model")
     assert statuses(batch.run() + batch.run("--resume")) == "os"
     Path("work/model/config.json").touch()
+    Path("work/model/NOTES.md").write_text("doubled")
     assert statuses(batch.run("--resume")) == "s"
     assert_same(read("work/model")[K], model[K] * 2)
+
+
+def test_a_shard_of_a_model_that_a_job_reads_is_no_output(batch, model):
+    batch.jobs("op: mul, inputs: [model, 2], output: model/model-00002-of-00002.safetensors")
+    batch.run(code=2)
+    assert_same(read("work/model")[K], model[K])
+
+
+def test_a_saved_file_can_be_changed_in_place(batch):
+    batch.jobs(
+        'op: eval, expr: "s = -x; 2*s", inputs: {x: x.npy}, save: {s: s.npy}, output: z.npy',
+        "op: add, inputs: [s.npy, 1], in_place: true",
+    )
+    assert statuses(batch.run() + batch.run("--resume")) == "ooss"
+    os.remove("work/z.npy")
+    batch.run("--resume")
+    assert_same(batch.load("s.npy"), 1 - batch.x)
 
 
 def test_a_part_depends_on_its_whole(batch):

@@ -19,6 +19,7 @@ from tilecli.declaration import commands
 from tilecli.errors import InputError, TileError, suggestion
 from tilecli.files import CheckpointError, Destination
 from tilecli.files.atomic import Target, inherited_descriptor
+from tilecli.files.models import find_shards
 from tilecli.files.operands import part_of
 from tilecli.files.sources import DiskFile
 from tilecli.files.spelling import INDEX_SUFFIX, split_indexes, split_operand, split_output, split_type
@@ -72,6 +73,8 @@ class _Checker:
         self._spelt: dict[str, File] = {}
         # The folders that hold outputs, by their real paths, each with the first job that writes there.
         self._folders: dict[str, Task] = {}
+        # The real paths of the folders whose models the jobs read from the disk.
+        self._models: set[str] = set()
         self._named: dict[str, list[Task]] = {}
         self._tasks: list[Task] = []
         # The index of the first task of the entry at hand, and the operand or key that is being checked.
@@ -282,6 +285,7 @@ class _Checker:
 
     def _require_no_new_shards(self, folder: str) -> None:
         """A model is checked as it is on the disk, so no earlier job may change its shards one by one."""
+        self._models.add(folder)
         for file in self._files.values() if folder in self._folders else ():
             if file.writers and os.path.dirname(file.real_path) == folder and file.real_path.endswith(".safetensors"):
                 message = f"the job at {file.writers[-1].place} writes `{file.spelling}`, a part of this model"
@@ -380,10 +384,19 @@ class _Checker:
             if split_output(spelling, self._folder)[1]:
                 hint = "a job writes an archive whole, so give each its own file"
             raise InputError(f"`{spelling}` is also the output of job `{other.label}`, at {other.place}", hint)
+        self._require_no_shard(spelling, path)
         self._claim_folders(task, spelling, file)
         task.output, task.path = spelling, path
         if not _is_stream(path):
             self._claim(task, file)
+
+    def _require_no_shard(self, spelling: str, path: str) -> None:
+        """--resume follows a model as a whole, and would take it for a new input once a job had replaced a shard."""
+        parent, name = os.path.split(path)
+        is_in_model = name.endswith(".safetensors") and (folder := self._real_folder(parent)) in self._models
+        if is_in_model and (shards := find_shards(folder)) and name in shards.names:
+            message = f"`{spelling}` is a part of a model that this job or an earlier one reads"
+            raise InputError(message, "write the whole folder, or read that file by its own name")
 
     def _claim_folders(self, task: Task, spelling: str, file: File) -> None:
         """No job's output may be a folder on the way to another's."""
@@ -401,7 +414,8 @@ class _Checker:
             raise InputError(f"`in_place` replaces a .npy file, and `{spelling}` is a part of an array", "use `output`")
         if link := task.links.get(spelling):
             producer = link.producer
-            if link.needs_file or not producer.output or Destination.parse(producer.output, self._folder).form != "npy":
+            is_part = link.needs_file and split_operand(spelling, self._folder)[1]
+            if is_part or not producer.output or Destination.parse(producer.output, self._folder).form != "npy":
                 raise InputError(f"`in_place` replaces a .npy file, and `{spelling}` is not one", "use `output`")
             task.links[spelling] = Link(producer, needs_file=True)
             task.output, task.path = producer.output, producer.path

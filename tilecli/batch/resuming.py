@@ -85,6 +85,11 @@ def _due(history: History, scope: Collection[Task], forced: Collection[Task]) ->
             continue
         seen.add(item)
         pending += [(producer, is_saved) for producer in task.producers if not producer.writes]
+        # A job writes all its files again, which undoes what later jobs have done to them in place.
+        for each in task.runner.with_saves:
+            if (file := each.writes) and file.writers[0] is each and not file.is_input and done.get(file, 0) > 1:
+                done[file] = 0
+                pending += [(writer, True) for writer in file.writers if writer in scope]
         for file, version in task.reads:
             if version and file not in history.changed_in_place and done.get(file, 0) > version:
                 done[file] = 0

@@ -53,7 +53,8 @@ def checksum(descriptor: int) -> str:
 
 
 def checksum_of(path: str) -> str:
-    if (parts := model_files(path)) is not None:
+    """A model goes by its weights alone, or a new README would make an in-place job apply twice."""
+    if (parts := model_files(path, only_shards=True)) is not None:
         return digest([(name, _file_checksum(file)) for name, file in parts.items()])
     return _file_checksum(path)
 
