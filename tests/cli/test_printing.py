@@ -73,6 +73,8 @@ def test_print_goes_with_other_options(run):
 
 def test_people_see_a_0d_value(run):
     assert "0.30000000000000004" in run("reduce sum x.npy -o s.npy", x=np.array([0.1, 0.2])).out
+    Path("b.yaml").write_text("jobs: [{name: total, op: reduce, inputs: [sum, x.npy], output: s.npy}]")
+    assert "total = 0.30000000000000004" in run("run b.yaml").out
 
 
 def test_a_batch_prints_only_values(run):

@@ -82,7 +82,7 @@ def _device_labels(records: Sequence[Record]) -> dict[tuple[str | None, str | No
 
 
 def notes(outcome: Outcome) -> list[str]:
-    """Returns the lines below the table: the devices and why they were chosen, routes, skipped jobs and overflows."""
+    """Returns the lines below the table: the devices and their reasons, routes, values, skipped jobs and overflows."""
     records, found = outcome.records, []
     for key, label in _device_labels(records).items():
         reasons = dict.fromkeys(r.reason for r in records if (r.backend, r.device) == key and r.reason)
@@ -90,6 +90,9 @@ def notes(outcome: Outcome) -> list[str]:
     if any(record.overlapped for record in records):
         found.append(f"{_OVERLAPPED} overlapped: the mean of the threads that ran side by side")
     found.append(_route_note(records))
+    if outcome.seconds is not None:  # a single job shows its value above the table
+        valued = [record for record in records if "value" in record.details and record.output]
+        found += [f"{record.label} = {record.details['value']}" for record in valued[:8]]
     skipped = Counter(record.message for record in records if record.status == "skipped" and record.message)
     found += [f"{count:,} skipped: {message}" for message, count in skipped.most_common(8)]
     return [printable(note) for note in (*found, overflow_note(records)) if note]
