@@ -24,6 +24,7 @@ def carrier(dtype: DType) -> Type:
 
 
 def decode(raw: Value, dtype: DType, *, swapped: bool = False) -> Value:
+    dtype = dtype.part
     if swapped and dtype.size > 1:
         raw = swap_bytes(raw)
     if dtype.is_narrow:
@@ -39,6 +40,7 @@ def decode(raw: Value, dtype: DType, *, swapped: bool = False) -> Value:
 
 def encode(value: Value, dtype: DType) -> Value:
     """Returns the bits of a carrier value rounded to nearest even. Every NaN becomes the positive quiet one."""
+    dtype = dtype.part
     if dtype.is_narrow:
         return call(f"encode_{dtype.name}", _NARROW_ENCODERS[dtype], value)
     if dtype.is_inexact:
@@ -48,6 +50,9 @@ def encode(value: Value, dtype: DType) -> Value:
 
 def to_carrier(value: Value, dtype: DType, *, saturate: bool = False) -> Value:
     """Returns a value as the type's carrier, such that encoding it rounds the original once."""
+    dtype = dtype.part
+    if dtype == dtypes.U8 and (byte := byte_behind(value)) is not None:
+        return byte
     if dtype.is_integer and value.type.is_float:
         return integers.from_float(value, dtype).to(carrier(dtype))
     if dtype.is_wide:
@@ -58,6 +63,14 @@ def to_carrier(value: Value, dtype: DType, *, saturate: bool = False) -> Value:
     return narrow_to_odd(value) if dtype.is_narrow and value.type == F64 else value.to(carrier(dtype))
 
 
+def byte_behind(value: Value) -> Value | None:
+    """Returns the integer from 0 to 255 that a float was converted from, if it plainly was."""
+    source = value.args[0] if value.op == "convert" else value
+    is_masked = source.op == "and" and source.args[1].op == "constant" and source.args[1].attribute == 0xFF
+    is_read = source.op == "input" and source.attribute.dtype == dtypes.U8
+    return source if source.type == I32 and (is_masked or is_read) else None
+
+
 def round_to(value: Value, dtype: DType, *, saturate: bool = False) -> Value:
     """Returns the nearest value of the type, as its carrier."""
     value = to_carrier(value, dtype, saturate=saturate)
@@ -66,7 +79,7 @@ def round_to(value: Value, dtype: DType, *, saturate: bool = False) -> Value:
 
 def has_less_range(dtype: DType, precision: Type) -> bool:
     """Tells whether a value in this precision can overflow the type."""
-    return dtype.is_narrow or dtype.is_integer or (precision == F64 and not dtype.is_wide)
+    return dtype.part.is_narrow or dtype.is_integer or (precision == F64 and not dtype.is_wide)
 
 
 def overflows(value: Value, dtype: DType) -> Value:
@@ -74,6 +87,7 @@ def overflows(value: Value, dtype: DType) -> Value:
 
     Where the type has no NaN to show them by, NaN and infinities count too.
     """
+    dtype = dtype.part
     if dtype.is_integer:
         return integers.overflows(value, dtype)
     midpoint = dtype.largest + 2.0 ** (math.frexp(dtype.largest)[1] - dtype.fraction_bits - 2)

@@ -64,6 +64,11 @@ class DType(NamedTuple):
         return (F64 if self.is_wide else F32) if self.is_complex else self
 
     @property
+    def part(self) -> "DType":
+        """The type in which one part is stored. It differs from `real` only in `PAIRS`."""
+        return _PAIRED[self] if self.is_complex else self
+
+    @property
     def complex(self) -> "DType":
         return C128 if self.is_wide else C64
 
@@ -128,6 +133,15 @@ I32 = DType("int32", "int32", "int", 4, 6, 31)
 U32 = DType("uint32", "uint32", "uint", 4, 6, 31)
 I64 = DType("int64", "int64", "int", 8, 7, 52)
 U64 = DType("uint64", "uint64", "uint", 8, 7, 52)
+
+# Two neighbouring elements as one, so that a kernel can pack both into a byte. No file or operand has the first two.
+PAIRS = {
+    F16: DType("f16_pair", "", "complex", 4, 5, 10),
+    BF16: DType("bf16_pair", "", "complex", 4, 8, 7),
+    F32: C64,
+    F64: C128,
+}
+_PAIRED = {pair: part for part, pair in PAIRS.items()}
 
 REALS = (E4M3, E5M2, F16, BF16, F32, F64)
 # The types that arithmetic promotes to.

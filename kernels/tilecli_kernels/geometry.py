@@ -102,6 +102,28 @@ def row_geometry(kernel: Kernel, given: Geometry) -> Geometry:
     )
 
 
+def reduction_geometry(kernel: Kernel, given: Geometry) -> tuple[Geometry, int]:
+    """Returns the `row_geometry` in which a block of several rows is one long row, and the length of its runs.
+
+    That is 0 if each port runs straight through. Otherwise an axis of extent 1 comes first, whose strides lead from
+    one run to the next.
+    """
+    if kernel.reduced_axes == 1:
+        return row_geometry(kernel, given), 0
+    *outer, runs, run = given.shape
+    strides = tuple((*each[:-2], each[-1 if run > 1 else -2]) for each in given.strides)
+    rows = row_geometry(kernel, Geometry((*outer, runs * run), strides))
+    if runs == 1 or run == 1 or all(each[-2] == each[-1] * run for each in given.strides):
+        return rows, 0
+    pairs = zip(given.strides, rows.strides, strict=True)
+    return Geometry((1, *rows.shape), tuple((own[-2], *rest) for own, rest in pairs)), run
+
+
+def varying_ports(geometry: Geometry, run: int) -> tuple[bool, ...]:
+    """Tells which ports of a `reduction_geometry` have more than one element for each reduction."""
+    return tuple(bool(strides[-1] or (run and strides[0])) for strides in geometry.strides)
+
+
 def floor_power_of_two(count: int) -> int:
     """Returns the greatest power of two that is no larger than the count, and at least 1."""
     return 1 << max(count.bit_length() - 1, 0)

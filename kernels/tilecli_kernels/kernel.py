@@ -29,6 +29,8 @@ class Kernel(NamedTuple):
     outputs: tuple[Port, ...]
     scalars: tuple[Type, ...]
     results: tuple[tuple[Value, ...], ...]
+    # How many of the last axes its reductions span, if it has any: 2 for blocks of several rows.
+    reduced_axes: int = 1
 
     @property
     def ports(self) -> tuple[Port, ...]:

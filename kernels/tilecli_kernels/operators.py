@@ -50,6 +50,7 @@ OPERATORS: dict[str, Operator] = {
     "trunc": Operator(integers.trunc),
     "sign": Operator(integers.sign),
     "mod": Operator(remainders.floored_remainder),
+    "pair": Operator(arithmetic.from_parts),
     "pack_e2m1": Operator(packing.pack_e2m1),
     "unpack_e2m1_even": Operator(lambda byte: packing.unpack_e2m1(byte, odd=False)),
     "unpack_e2m1_odd": Operator(lambda byte: packing.unpack_e2m1(byte, odd=True)),

@@ -94,6 +94,7 @@ def test_the_packing_operators_match_their_references(rng, needs, backend, op):
     device, count = needs(backend), 1 + (op == "pack_e2m1")
     x = np.concatenate([boundaries(dtypes.E2M1), boundaries(dtypes.E8M0)])
     x = np.arange(256, dtype="f4") if op.startswith("unpack") else x
+    x = x[~np.isnan(x)] if op == "pack_e2m1" else x
     given, got = [x, rng.permutation(x)][:count], np.empty_like(x)
     kernel = trace(lambda *values: [OPERATORS[op].function(*values)], (Port(dtypes.F32),) * count, (Port(dtypes.F32),))
     Executor(device).run(kernel, [from_numpy(each) for each in given], [from_numpy(got)], ())

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from tilecli.backend import slots
 from tilecli.compiler.assembly import JoinStep, ViewStep
+from tilecli.compiler.block_fusion import FusedBlockStep
 from tilecli.compiler.epilogues import EpilogueStep
 from tilecli.compiler.graph import Node
 from tilecli.compiler.plan import Plan, Step
@@ -23,6 +24,7 @@ _KINDS = {
     MapStep: "map",
     BlockStep: "map over blocks",
     RowStep: "map with row reductions",
+    FusedBlockStep: "map with block reductions",
     ReduceStep: "reduction",
     RoutineStep: "matrix routine",
     EpilogueStep: "reduction with a map of its results",

@@ -162,7 +162,7 @@ class Fusion:
             return []
         if node.op == "spread":
             return [placed.compact]
-        if node.op == "reduce" and node in self._own:
+        if node.op == "reduce" and (node in self._own or None not in node.attribute.box):
             return [whole(node.args[0]).source]
         return [operand.source for operand in placed.operands[: 1 if node.op == "typed" else None]]
 

@@ -123,7 +123,7 @@ class Survey(Storage):
     ) -> None:
         """Looks for overflows in what a kernel computes from these inputs, which are a box like `places`."""
         kernel, views = self.rounding.locating(kernel), [*inputs, replace(places, memory=self)]
-        whole_axes = int(has_folds(kernel))
+        whole_axes = kernel.reduced_axes * has_folds(kernel)
         cut = len(places.shape) - whole_axes
         shape = tuple(n if places.strides[axis] or axis >= cut else min(n, 1) for axis, n in enumerate(places.shape))
         *inputs, output = (view.laid_out(shape, view.strides) for view in views)

@@ -88,6 +88,16 @@ def cut(
     return _cut(nodes, roots, _sharing(fusible, with_rows=False), operands, fuse, rows)
 
 
+def cut_below(wanted: Sequence[Node], operands: Mapping[Node, tuple[Placed, ...]]) -> dict[Node, Partition]:
+    """Returns the partitions that store these reductions and `APART` nodes, for a kernel planned elsewhere."""
+    nodes = ir.postorder(wanted, lambda node: [p.node for p in operands[node]] if node in operands else node.args)
+    return _cut(nodes, wanted, {}, operands, fuse=True, rows=True)
+
+
+def fits_one_kernel(nodes: Sequence[Node]) -> bool:
+    return sum(_WEIGHTS.get(node.op, 1) for node in nodes) <= _MOST_WEIGHT
+
+
 def _sharing(roots: Sequence[Node], *, with_rows: bool) -> dict[Node, Partition]:
     """Groups outputs of one shape into one pass, and `with_rows` also those with one value for each of its rows."""
     partitions: dict[Node, Partition] = {}

@@ -7,8 +7,9 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
-from tilecli.compiler import assembly, graph, partitioning
+from tilecli.compiler import assembly, block_fusion, graph, partitioning
 from tilecli.compiler.assembly import JoinStep, ViewStep
+from tilecli.compiler.block_fusion import BlockPartition, FusedBlockStep
 from tilecli.compiler.epilogues import EpilogueStep, with_epilogues
 from tilecli.compiler.fusion import Fused, Fusion, Placed, whole
 from tilecli.compiler.graph import Node
@@ -61,7 +62,7 @@ class Plan(NamedTuple):
         """Tells whether the plan, once suited, goes through its inputs and outputs just once."""
         first, *others = self.steps
         only_reshape = all(isinstance(step, JoinStep) and step.places == (None,) for step in others)
-        return only_reshape and isinstance(first, MapStep | RowStep)
+        return only_reshape and type(first) in (MapStep, RowStep)
 
     def run(
         self,
@@ -147,7 +148,8 @@ def make_plan(
     inputs = tuple(node for node in nodes if node.op == "input")
     routines = [node for node in nodes if node.op == "routine"]
     operands = _operands_apart(nodes)
-    cuts = partitioning.cut(roots, operands, fuse=fuse, rows=rows)
+    in_blocks = block_fusion.cut(roots, operands) if fuse and rows else None
+    cuts = in_blocks or partitioning.cut(roots, operands, fuse=fuse, rows=rows)
     stored = {node: ports[node.attribute] for node in inputs}
     stored |= {node: Port(_stored_type(node, wide)) for node in (*routines, *cuts)}
     for node, reads in operands.items():
@@ -224,6 +226,8 @@ def _stored_type(node: Node, wide: bool) -> DType:
 def _step(partition: Partition, fused: Fused) -> Step:
     nodes = tuple(partition.nodes)
     common = nodes, tuple(partition.writes), fused.reads, fused, partition.shape, partition.blocks
+    if isinstance(partition, BlockPartition):
+        return FusedBlockStep(*common)
     if nodes[0].op == "reduce":
         return ReduceStep(*common)
     if partition.blocks:

@@ -27,7 +27,7 @@ from tilecli_kernels.operators import OPERATORS
 
 # Every kernel gives these operators the same value, and those that pack bits or take a power of two.
 _EXACT = frozenset(
-    ("neg", "abs", "conj", "real", "imag", "min", "max", "where", "round", "floor", "ceil", "trunc", "sign")
+    ("neg", "abs", "conj", "real", "imag", "pair", "min", "max", "where", "round", "floor", "ceil", "trunc", "sign")
 )
 _EXACT_FAMILIES = ("pack_", "unpack_", "power_", "key_of_", "index_in_key")
 # These are correctly rounded, so a job of just one has one right result.

@@ -208,6 +208,7 @@ OPERATORS: dict[str, Callable[..., Number]] = {
     "cos": functions.cos,
     **{name: partial(_stepwise, getattr(np, name)) for name in ("round", "floor", "ceil", "trunc", "sign")},
     "mod": functions.remainder,
+    "pair": lambda a, b: (*a, *b),
     "pack_e2m1": lambda a, b: _byte(_codes(a[0], dtypes.E2M1) + 16 * _codes(b[0], dtypes.E2M1), *a, *b),
     "unpack_e2m1_even": partial(_unpacked, dtypes.E2M1, 0),
     "unpack_e2m1_odd": partial(_unpacked, dtypes.E2M1, 4),

@@ -3,9 +3,10 @@
 A task is one row, or one vector of neighbouring rows. Some threads of a block, or a cluster of blocks, reduce each.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
-from tilecli_kernels.geometry import Geometry, ceiling_power_of_two, floor_power_of_two, leading_input
+from tilecli_kernels.geometry import Geometry, ceiling_power_of_two, floor_power_of_two, leading_input, varying_ports
 from tilecli_kernels.gpu.frame import Target, is_aligned, shifts_with, vector_lanes
 from tilecli_kernels.kernel import Kernel
 from tilecli_kernels.passes import schedule
@@ -39,6 +40,8 @@ class ReductionConfig(NamedTuple):
 
     rank: int
     narrow_index: bool
+    # The length of the runs that a row is made of, as `reduction_geometry` gives it.
+    run: int
     # Whether a vector's lanes are neighbouring rows, rather than neighbours in one row.
     across: bool
     # The threads of a block, and of a task. A task with more than a block has is given a cluster of blocks.
@@ -81,25 +84,27 @@ class ReductionConfig(NamedTuple):
 
 
 def choose_config(
-    kernel: Kernel, geometry: Geometry, misalignments: tuple[int, ...], target: Target
+    kernel: Kernel, geometry: Geometry, run: int, misalignments: tuple[int, ...], target: Target
 ) -> ReductionConfig:
     ports, (*_, rows, length) = kernel.ports, geometry.shape
     *_, row_stride, step = geometry.strides[leading_input(kernel, geometry)]
-    across = step != 1 and row_stride == 1 and rows > 1
+    across = step != 1 and row_stride == 1 and rows > 1 and not run
     axis = len(geometry.shape) - 1 - across
     steps = tuple(geometry.inner_step(n, axis) for n in range(len(ports)))
-    varies = tuple(strides[-1] != 0 for strides in geometry.strides)
+    varies = varying_ports(geometry, run)
     full = [n for n, port in enumerate(ports) if port.role == "memory" and all(geometry.strides[n])]
 
     def is_whole(n: int, lanes: int) -> bool:
-        others = [s for a, s in enumerate(geometry.strides[n]) if a != axis and geometry.shape[a] > 1]
+        others = [s for a, s in enumerate(geometry.strides[n]) if a != axis and (run or geometry.shape[a] > 1)]
         contiguous = steps[n] == 1 and is_aligned(ports[n].dtype.size, lanes, misalignments[n], others)
         return ports[n].role == "memory" and (lanes == 1 or contiguous)
 
     widest = lanes = vector_lanes(kernel, full)
-    while lanes > 1 and (geometry.shape[axis] % lanes or not all(is_whole(n, lanes) for n in full)):
+    if not (across or run) and _is_small_block(kernel, full, varies, length, lanes, is_whole):
+        lanes *= 2
+    while lanes > 1 and ((run or geometry.shape[axis]) % lanes or not all(is_whole(n, lanes) for n in full)):
         lanes //= 2
-    peeled = lanes < widest and not across and length >= _LEAST_PEELED * widest and target.max_threads >= WARP
+    peeled = lanes < widest and not (across or run) and length >= _LEAST_PEELED * widest and target.max_threads >= WARP
     peeled = peeled and bool(full) and all(shifts_with(geometry, misalignments, n, full[0], widest) for n in full)
     lanes = widest if peeled else lanes
     streamed = tuple(n for n in full if n < len(kernel.inputs))
@@ -108,7 +113,7 @@ def choose_config(
     batch = min(-(-BYTES_IN_FLIGHT * (1 + across) // loaded), MOST_IN_A_BATCH)
     held = lanes * _held_bytes(kernel, varies, streamed)
     is_short = length <= (LONGEST_STAGED_IF_NARROW if loaded < 4 else LONGEST_STAGED if held else 0)
-    staged = is_short and lanes < widest and not (across or peeled)
+    staged = is_short and lanes < widest and not (across or peeled or run)
     staged = staged and _can_stage(kernel, geometry, misalignments, target, full)
     threads = floor_power_of_two(min(THREADS_BETWEEN_PASSES if held or staged else THREADS, target.max_threads))
     if across:
@@ -126,6 +131,7 @@ def choose_config(
         most = MOST_THREADS if loaded >= 4 * lanes else MOST_THREADS_IF_NARROW
         most = floor_power_of_two(min(most, target.max_threads)) if held else threads
         task_threads = min(max(ceiling_power_of_two(wanted_threads), least), most)
+        task_threads = length // lanes if lanes > widest else task_threads
         threads = max(threads, task_threads)
         if held and target.dialect.clusters and wanted_threads > LEAST_CLUSTERED:
             threads = min(max(ceiling_power_of_two(-(-wanted_threads // MOST_IN_A_CLUSTER)), CLUSTER_THREADS), most)
@@ -139,6 +145,7 @@ def choose_config(
     return ReductionConfig(
         rank=len(geometry.shape),
         narrow_index=geometry.fits_32_bits,
+        run=run,
         across=across,
         threads=threads,
         task_threads=task_threads,
@@ -154,6 +161,21 @@ def choose_config(
         staged=tuple(full) if staged else (),
         rounds=rounds,
     )
+
+
+def _is_small_block(
+    kernel: Kernel, full: list[int], varies: tuple[bool, ...], length: int, lanes: int, is_whole: Callable[..., bool]
+) -> bool:
+    """Tells whether a row is a few vectors that are scaled to a narrower type.
+
+    A thread then takes one vector of twice the size. Its stores stay wide, and fewer threads repeat the row's own work.
+    """
+    read = [kernel.ports[n].dtype.size for n in full if n < len(kernel.inputs)]
+    written = [kernel.ports[n].dtype.size for n in full if n >= len(kernel.inputs)]
+    narrows = (
+        bool(read and written) and max(written) < max(read) and len(schedule(kernel, varies, caching=True).passes) > 1
+    )
+    return narrows and length in (2 * lanes, 4 * lanes, 8 * lanes) and all(is_whole(n, 2 * lanes) for n in full)
 
 
 def _can_stage(

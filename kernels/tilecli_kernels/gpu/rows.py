@@ -22,8 +22,8 @@ from tilecli_kernels.passes import Pass
 Names = dict[Value, str]
 
 
-def plan(kernel: Kernel, geometry: Geometry, misalignments: tuple[int, ...], target: Target) -> Launch:
-    config = choose_config(kernel, geometry, misalignments, target)
+def plan(kernel: Kernel, geometry: Geometry, run: int, misalignments: tuple[int, ...], target: Target) -> Launch:
+    config = choose_config(kernel, geometry, run, misalignments, target)
     extents = (*geometry.shape[:-2], geometry.shape[-2] // config.rows, 1)
     blocks = -(-math.prod(extents) // (config.tasks_per_block * config.rounds)) * config.cluster_blocks
     return Launch.of(_source(kernel, config, target.dialect), blocks, kernel, geometry, extents)
@@ -129,9 +129,11 @@ class _RowWriter:
         return ("LOCAL", f"(LOCAL u8*)stage{port}") if port in self._config.staged else ("GLOBAL", f"a{port}")
 
     def _at(self, port: int) -> str:
-        return (
-            f"row{port} + i * {self._frame.stride(port, -1, None if self._config.across else self._config.steps[port])}"
-        )
+        frame, config = self._frame, self._config
+        step = frame.stride(port, -1, None if config.across else config.steps[port])
+        if run := config.run:
+            return f"row{port} + i / {run} * {frame.stride(port, 0)} + i % {run} * {step}"
+        return f"row{port} + i * {step}"
 
     def _lane_at(self, port: int, at: str) -> str:
         return f"{at} + lane * {self._frame.stride(port, -1 - self._config.across, self._config.steps[port])}"

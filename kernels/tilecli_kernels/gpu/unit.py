@@ -215,7 +215,9 @@ class Unit:
         dtype, vector = port.dtype, self.vector(port.dtype, lanes)
         if self._by_words(dtype, lanes) and not port.swapped:
             body = unrolled(
-                "n", lanes * dtype.size // 4, [f"{self._unpack(dtype)}(raw.word[n], v + {4 // dtype.size} * n);"]
+                "n",
+                lanes * dtype.size // 4,
+                [f"{self._unpack(dtype.part)}(raw.word[n], v + {32 // dtype.part_bits} * n);"],
             )
         else:
             raw = ir.node("parameter", codecs.raw_type(dtype), (), 0)
@@ -233,7 +235,9 @@ class Unit:
         vector = self.vector(dtype, lanes)
         if self._by_words(dtype, lanes):
             fill = unrolled(
-                "n", lanes * dtype.size // 4, [f"raw.word[n] = {self._pack(dtype)}(v + {4 // dtype.size} * n);"]
+                "n",
+                lanes * dtype.size // 4,
+                [f"raw.word[n] = {self._pack(dtype.part)}(v + {32 // dtype.part_bits} * n);"],
             )
         else:
             value = ir.node("parameter", codecs.carrier(dtype), (), 0)
@@ -245,7 +249,7 @@ class Unit:
         return self.function("void", f"store_{space.lower()}_{vector}", parameters, [f"{vector} raw;", fill, copy])
 
     def _by_words(self, dtype: DType, lanes: int) -> bool:
-        return dtype in self.dialect.word_codecs and lanes * dtype.size >= 4
+        return dtype.part in self.dialect.word_codecs and lanes * dtype.size >= 4
 
 
 def _accesses(size: int) -> tuple[str, int]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tilecli_kernels import ir, passes
 from tilecli_kernels.folds import Fold, Parts
-from tilecli_kernels.geometry import Geometry, floor_power_of_two, leading_input
+from tilecli_kernels.geometry import Geometry, floor_power_of_two, leading_input, varying_ports
 from tilecli_kernels.ir import Value
 from tilecli_kernels.kernel import Kernel
 from tilecli_kernels.llvm.builder import Processor, vector_type
@@ -31,23 +31,28 @@ class Variant(NamedTuple):
     across: bool
     width: int
     caching: bool
+    # The length of the runs that a row is made of, as `reduction_geometry` gives it.
+    run: int
     varies: tuple[bool, ...]
     # Each port's stride from lane to lane, where it is compiled in.
     steps: tuple[int | None, ...]
 
 
-def plan(kernel: Kernel, geometry: Geometry, processor: Processor) -> Launch:
+def plan(kernel: Kernel, geometry: Geometry, run: int, processor: Processor) -> Launch:
     *batch, rows, length = geometry.shape
     *_, row_stride, step = geometry.strides[leading_input(kernel, geometry)]
     width = vector_width(kernel)
     across = (step != 1 and row_stride == 1 and rows >= 8) or length < min(width, rows)
-    varies = tuple(strides[-1] != 0 for strides in geometry.strides)
+    if run:
+        across, width = False, math.gcd(width, run)
+    varies = varying_ports(geometry, run)
     cached = sum(value.type.bits // 8 for value in passes.schedule(kernel, varies, caching=True).cached)
     variant = Variant(
         rank=len(geometry.shape),
         across=across,
         width=min(width, floor_power_of_two(rows if across else length)),
         caching=not across and cached * length <= MOST_CACHED_BYTES,
+        run=run,
         varies=varies,
         steps=tuple(geometry.inner_step(port, -2 if across else -1) for port in range(len(kernel.ports))),
     )
@@ -109,7 +114,11 @@ class _RowWriter:
     def _vector_at(self, port: int, slot: Slot, column: str | int) -> tuple[Row, str | int]:
         frame, step = self._frame, self._variant.steps[port]
         if not self._variant.across:
-            return Row(self._starts[port], frame.strides[port][-1] if step is None else step), column
+            start = self._starts[port]
+            if run := self._variant.run:
+                start = frame.advance(port, start, frame.index("udiv", column, run), frame.strides[port][0])
+                column = frame.index("urem", column, run)
+            return Row(start, frame.strides[port][-1] if step is None else step), column
         start = frame.advance(port, self._starts[port], column, frame.strides[port][-1])
         return Row(start, frame.strides[port][-2] if step is None else step), slot.row
 
