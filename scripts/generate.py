@@ -62,6 +62,9 @@ def _python_type(parameter):
     given = parameter.type
     if given.is_operand or given is PATH or parameter.name == "file":
         named = "_Operand" if given.is_operand else "_Path"
+        named += " | dict[str, Any]" * (parameter.name == "weights")
+    elif parameter.name in ("block", "dtype"):
+        named = _PYTHON_TYPES[parse_shape if parameter.name == "block" else parse_dtype]
     elif given.metavar.split("|") == given.schema.get("examples"):
         named = f"Literal{given.schema['examples']}".replace("'", '"')
     else:
@@ -81,6 +84,7 @@ def _stub(command):
     name = {declared: public for public, declared in functions.RENAMED.items()}.get(command.name, command.name)
     own = parameters_of(command.function)
     rest, returned = ("**settings: Unpack[_Settings]", "_Result") if command.is_operation else ("", "dict[str, Any]")
+    returned = "Any" if command.plan else returned  # arrays for arrays, and a record for files
     if name in functions.RENAMED:
         own, rest = [parameter for parameter in own if not parameter.variadic], "**arrays_and_settings: Any"
     named = [_declared(p) for p in own if not p.positional]

@@ -70,6 +70,8 @@ def test_an_example_runs(cli, rng, words):
     np.save("l", np.tril(x))
     np.save("spd", x @ x.T + np.eye(8))
     np.save("bias", x[0])
+    np.save("w", np.tile(x, 4))
+    np.savez("small", weight_packed=np.ones((8, 16), "u1"), weight_scale=np.full((8, 1), 127, "u1"))
     Path("jobs.yaml").write_text("jobs: [{op: add, inputs: [x.npy, 1], output: z.npy}]")
     assert cli.run(*shlex.split(words)).out
 

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from functools import lru_cache
+from importlib import import_module
 from inspect import Parameter, Signature
 from typing import Any
 
@@ -23,7 +24,8 @@ from tilecli.runtime.executor import Executor
 
 # `eval` would hide Python's own.
 RENAMED = {"evaluate": "eval"}
-TOOLS = ("compare", "info", "run")
+_QUANTIZING = ("quantize", "dequantize")
+TOOLS = ("compare", "info", "run", *_QUANTIZING)
 
 
 class Report(dict[str, Any]):
@@ -55,7 +57,14 @@ def public(name: str) -> object:
     def tool(*operands: Any, **options: Any) -> Any:
         return _call_tool(command, operands, options)
 
-    function = operation if command.is_operation else tool
+    def quantizing(*operands: Any, **options: Any) -> Any:
+        arguments = command.bind(*_by_parameter(command, operands, options))
+        weights = arguments["weights"]
+        if isinstance(weights, str | os.PathLike) or ("output" in arguments and not isinstance(weights, Mapping)):
+            return _call_tool(command, operands, options)
+        return import_module("tilecli.api.quantization").on_arrays(name, arguments)
+
+    function = operation if command.is_operation else quantizing if name in _QUANTIZING else tool
     function.__name__ = function.__qualname__ = name
     function.__module__, function.__doc__ = "tilecli", documentation(command)
     vars(function)["__signature__"] = signature(command)

@@ -65,14 +65,18 @@ class ArraySession(Session):
         return make_request(command, job.arguments, self.open, watches=watches, returns_arrays=True)
 
     def executor_for(self, request: Request, record: Record) -> Executor:
-        settings, device = request.settings, self.home.device
-        if device is None:
-            return self.executor(record, settings.backend, settings.device, settings.memory)
-        asked = settings.backend not in (None, registry.AUTO) or settings.device is not None
-        if asked and registry.choose(settings.backend, settings.device).device is not device:
+        settings = request.settings
+        return self.executor_beside(record, settings.backend, settings.device, settings.memory)
+
+    def executor_beside(self, record: Record, backend: str | None, number: str | None, memory: int | None) -> Executor:
+        """Returns an executor on the GPU that holds the operands, or else on the device that was asked for."""
+        if (device := self.home.device) is None:
+            return self.executor(record, backend, number, memory)
+        asked = backend not in (None, registry.AUTO) or number is not None
+        if asked and registry.choose(backend, number).device is not device:
             hint = "leave out backend= and device=, or move the arrays to the CPU"
             raise InputError("device arrays are computed on the GPU that holds them", hint)
-        return self.executor_on(registry.Choice(device), record, settings.memory)
+        return self.executor_on(registry.Choice(device), record, memory)
 
     def room_for(self, request: Request, executor: Executor, index: int, file: View | None) -> View:
         self._ran, library, array, view = (request, executor), self.home, None, file

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilecli import files
 from tilecli.batch import document, entries, sweeps
@@ -35,6 +35,9 @@ from tilecli.jobs.requests import (
 )
 from tilecli.jobs.running import Session
 from tilecli.views import View
+
+if TYPE_CHECKING:
+    from tilecli.checkpoints.writing import Result
 
 # The memory of a result that does not exist yet.
 _UNMADE = object()
@@ -185,6 +188,8 @@ class _Checker:
                 self._culprit = "output"
                 self._write(task, task.job.arguments["output"], request.destination.path)
             self._add_saves(task, request)
+        elif command.plan:
+            self._add_planned(task, command.plan, tool_arguments(command, task.job.arguments, opener))
         elif not command.is_operation:
             command.validate(task.job.arguments)
             tool_arguments(command, task.job.arguments, opener)
@@ -203,15 +208,33 @@ class _Checker:
         from tilecli.jobs.checkpoints import CheckpointJob
 
         job = CheckpointJob(command, arguments, opener, self._folder)
-        task.checkpoint, task.result = job.result.planned(), View.dense(_UNMADE, job.main_type, ())
+        task.result = View.dense(_UNMADE, job.main_type, ())
         task.work = sum(plan.nbytes + plan.flops for plan in job.plans.values()) + job.result.copied_bytes
-        self._culprit, folder = "output", self._file(job.result.path).real_path + "/"
+        self._write_checkpoint(task, job.result)
+        return None
+
+    def _add_planned(self, task: Task, plan: Callable[[Mapping[str, Any]], Any], arguments: Mapping[str, Any]) -> None:
+        """Adds a tool that writes a checkpoint or one array, as `quantize` and `dequantize` do."""
+        output = arguments.get("output")
+        job = plan({**arguments, "output": output and os.path.join(self._folder, output)})
+        first, *others = job.weights[0].new
+        task.work = job.work
+        if job.result or not others:
+            task.result = View.dense(_UNMADE, first.dtype, () if job.result else first.shape)
+        if job.result:
+            self._write_checkpoint(task, job.result)
+        elif job.array:
+            self._culprit = "output"
+            self._write(task, arguments["output"], job.array.destination.path)
+
+    def _write_checkpoint(self, task: Task, result: "Result") -> None:
+        task.checkpoint, arguments = result.planned(), task.job.arguments
+        self._culprit, folder = "output", self._file(result.path).real_path + "/"
         for file in self._files.values() if os.path.isdir(folder) else ():
             if file.real_path.startswith(folder) and file.is_input:
                 message = f"it would replace `{file.spelling}`, which a job reads by that name"
                 raise InputError(message, f"let that job read `{arguments['output']}`, or write another folder")
-        self._write(task, arguments["output"], job.result.path)
-        return None
+        self._write(task, arguments["output"], result.path)
 
     def _add_saves(self, task: Task, request: Request) -> None:
         """Gives each further file a task, and each task the members of its file."""

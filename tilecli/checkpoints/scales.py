@@ -14,6 +14,7 @@ _SCALES = {
         *("scale", "scales", "biases", "scale_weight"),
     ),
     "weight_packed": ("weight_scale", "weight_global_scale", "weight_zero_point"),
+    "_packed": ("_scale", "_global_scale"),
     "qweight": ("scales", "qzeros"),
     "blocks": ("scales",),
     "": ("_scale", "_scale_inv", ".scale"),
@@ -29,6 +30,11 @@ def scales_of(weight: Member, checkpoint: Checkpoint) -> list[str]:
     found = list(_siblings(weight.name, _SCALES.items(), checkpoint))
     endings = [(ending, _ACTIVATION_SCALES) for ending in ("weight", "weight_packed")]
     return found + list(_siblings(weight.name, endings, checkpoint)) if found else []
+
+
+def activation_scales(weight: str, checkpoint: Checkpoint) -> list[str]:
+    """Returns the names of the scales that were calibrated for the inputs of a weight's layer."""
+    return list(_siblings(weight, [("weight", _ACTIVATION_SCALES)], checkpoint))
 
 
 def _siblings(name: str, endings: Iterable[tuple[str, Iterable[str]]], checkpoint: Checkpoint) -> Iterator[str]:

@@ -56,6 +56,11 @@ EXAMPLES: dict[str, dict[str, str]] = {
         "Invert a triangle": "inverse l.npy -o z.npy",
         "Invert L L', from a Cholesky factor": "inverse l.npy --factor -o z.npy",
     },
+    "quantize": {
+        "Store a weight as NVFP4": "quantize w.npy --scheme nvfp4 -o q.safetensors",
+        "See what MXFP8 would lose": "quantize w.npy --scheme mxfp8 --scale-rule ceil",
+    },
+    "dequantize": {"Multiply a weight back": "dequantize small.npz --dtype bf16 -o z.npy"},
     "bench": {"Time an operation in two types": "bench axpby --shape 512x512 --dtype f32,bf16"},
     "run": {
         "List a batch's jobs without running them": "run jobs.yaml --dry-run",

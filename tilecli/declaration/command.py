@@ -135,6 +135,8 @@ class Command:
     # Raises what can be said against its arguments without opening anything. A batch asks a tool first, and an
     # operation is asked when an operand cannot be opened.
     validate: Callable[[Mapping[str, Any]], object] = lambda arguments: None
+    # For a tool that writes arrays: plans them from its opened arguments, so that a batch can check later jobs.
+    plan: Callable[[Mapping[str, Any]], Any] | None = None
 
     @property
     def description(self) -> str:
@@ -222,6 +224,9 @@ def operation(
 
 
 def tool(
-    *, many_records: bool = False, validate: Callable[[Mapping[str, Any]], object] = Command.validate
+    *,
+    many_records: bool = False,
+    validate: Callable[[Mapping[str, Any]], object] = Command.validate,
+    plan: Callable[[Mapping[str, Any]], Any] | None = None,
 ) -> Callable[[Function], Function]:
-    return _declaring(is_operation=False, many_records=many_records, validate=validate)
+    return _declaring(is_operation=False, many_records=many_records, validate=validate, plan=plan)

@@ -24,6 +24,7 @@ _MATRIX = {
     name: f"operations.matrix:{name}"
     for name in ("trmm", "trsm", "symm", "hemm", "gemm", "syrk", "herk", "syr2k", "her2k")
 } | {name: f"operations.factoring:{name}" for name in FACTORING_OPERATIONS}
+_QUANTIZING = {name: f"tools.quantize.command:{name}" for name in ("quantize", "dequantize")}
 _TOOLS = {
     "bench": "tools.bench.command:bench",
     "run": "tools.run:run",
@@ -33,7 +34,7 @@ _TOOLS = {
     "backends": "tools.backends:backends",
 }
 
-_DECLARED_AT = _ELEMENTWISE | _WHOLE_ARRAY | _MATRIX | _TOOLS
+_DECLARED_AT = _ELEMENTWISE | _WHOLE_ARRAY | _MATRIX | _QUANTIZING | _TOOLS
 
 NAMES = tuple(_DECLARED_AT)
 # An operation computes an array, and has a Python function. The matrix operations are functions in expressions too.
@@ -44,6 +45,7 @@ GROUPS = {
     "Elementwise arithmetic": tuple(_ELEMENTWISE),
     "Arrays and expressions": tuple(_WHOLE_ARRAY),
     "Matrices": MATRIX_OPERATIONS,
+    "Block-scaled formats": tuple(_QUANTIZING),
     "Tools": tuple(_TOOLS),
 }
 

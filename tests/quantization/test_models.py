@@ -1,0 +1,140 @@
+"""`quantize` and `dequantize` on archives and models' folders, in the shell, in batches and in Python."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tilecli
+from checkpoint_support import read, snapshot, write_model, write_shard
+from support import TYPES, assert_same
+
+LAYER = "model.layers.0."
+Q, K, V, GATE, UP = (f"{LAYER}{name}_proj.weight" for name in ("attn.q", "attn.k", "attn.v", "mlp.gate", "mlp.up"))
+EXPERTS = [f"{LAYER}mlp.experts.{number}.{name}.weight" for number in range(2) for name in ("w1", "w2")]
+NEVER = ["model.embed_tokens", "lm_head", f"{LAYER}mlp.gate", "vision_tower.layers.0.attn.q_proj"]
+
+
+def model(rng, names, config=None, shape=(64, 64)):
+    members = {name: (rng.standard_normal(shape) * (n + 1)).astype("f4") for n, name in enumerate(names)}
+    write_model(
+        "model",
+        dict(list(members.items())[::2]),
+        dict(list(members.items())[1::2]) | {"norm.weight": np.ones(64, "f4")},
+    )
+    Path("model/config.json").write_text(json.dumps({"dtype": "float32", **(config or {})}))
+    return members
+
+
+def config_of(folder):
+    return json.loads(Path(folder, "config.json").read_text())
+
+
+def is_ignored(layer, config):
+    return any(each == layer or (each.startswith("re:") and re.match(each[3:], layer)) for each in config["ignore"])
+
+
+def test_linear_layers_are_taken_and_the_config_lists_the_rest(cli, rng):
+    members = model(rng, [Q, K, V, GATE, UP, *(f"{name}.weight" for name in NEVER)])
+    details = cli.json("quantize", "model", "--scheme", "nvfp4", "-o", "small", "--check")["details"]
+    got, config = read("small"), config_of("small")["quantization_config"]
+    errors = [each["relative_error"] for each in details["members"]]
+    assert {each["name"] for each in details["members"]} == {Q, K, V, GATE, UP} and errors == sorted(errors)[::-1]
+    for group in ([Q, K, V], [GATE, UP]):
+        g = np.float32(2688) / max(abs(members[name]).max() for name in group)
+        assert all(got[f"{name}_global_scale"] == g for name in group)
+    for layer in NEVER:
+        assert_same(got[f"{layer}.weight"], members[f"{layer}.weight"])
+    assert all(is_ignored(layer, config) for layer in [*NEVER, "model.vision_tower.vision_model.fc1", "proj_out"])
+    assert not any(is_ignored(name.removesuffix(".weight"), config) for name in (Q, K, V, GATE, UP))
+    assert "dequantize" in cli.run("quantize", "small", "--scheme", "mxfp4", "-o", "twice", code=2).err
+    cli.run("dequantize", "small", "-o", "back", "--check")
+    cli.run("compare", "back", "model", "--norm", "0.15")
+    assert config_of("back") == config_of("model")
+
+
+def test_a_shape_that_the_block_does_not_divide_is_left_and_the_hint_works(cli, rng):
+    model(rng, [Q, K], shape=(192, 576))
+    assert "--block 64x64" in cli.run("quantize", "model", "--scheme", "fp8-block", "-o", "small", code=2).err
+    cli.run("quantize", "model", "--scheme", "fp8-block", "--block", "64x64", "-o", "small")
+    assert config_of("small")["quantization_config"]["weight_block_size"] == [64, 64]
+
+
+def test_transposed_layers_are_never_taken(cli, rng):
+    model(rng, ["h.0.attn.c_attn.weight", "h.0.mlp.c_proj.weight", "wte.weight"], {"model_type": "gpt2"})
+    assert "transposed" in cli.run("quantize", "model", "--scheme", "fp8-row", "-o", "small", code=2).err
+
+
+@pytest.mark.parametrize(
+    ("words", "skipped"),
+    [
+        ("--scheme fp8-row", []),
+        ("--scheme nvfp4", EXPERTS),
+        ("--scheme fp8-row --exclude *.1.w2.*", EXPERTS[:3]),
+        ("--scheme fp8-row --include *", [f"{name}.weight" for name in NEVER]),
+    ],
+)
+def test_what_the_loader_cannot_take_is_left_whole_and_reported(cli, rng, words, skipped):
+    members = model(rng, [Q, *EXPERTS, *(f"{name}.weight" for name in NEVER)], {"tie_word_embeddings": True})
+    details = cli.json("quantize", "model", *words.split(), "-o", "small")["details"]
+    assert sorted(each["name"] for each in details["skipped"]) == sorted(skipped)
+    for name in skipped:
+        assert_same(read("small")[name], members[name])
+
+
+def test_a_nan_is_traced_to_its_member_and_nothing_is_left(cli, rng):
+    write_model("model", {Q: np.ones((2, 32), "f4")}, {K: np.full((2, 32), np.nan, "f4")})
+    before = snapshot()
+    for scheme in ("nvfp4", "mxfp8"):
+        assert K in cli.run("quantize", "model", "--scheme", scheme, "-o", "small", code=2).err
+    assert snapshot() == before
+
+
+def test_an_archive_has_all_its_matrices_taken(cli, rng):
+    np.savez("a", x=rng.standard_normal((4, 32)), odd=np.ones((2, 5)), bias=np.ones(32), steps=np.arange(3))
+    assert "left whole" in cli.run("quantize", "a.npz", "--scheme", "mxfp4", "-o", "q.npz").out
+    assert read("q.npz").keys() == {"x_packed", "x_scale", "odd", "bias", "steps"}
+    cli.run("dequantize", "q.npz", "-o", "back.npz")
+    cli.run("compare", "back.npz", "a.npz", "--norm", "0.3")
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (200,), (200, 1), (2, 3)])
+def test_dequantize_reads_the_bf16_scales_of_others(cli, rng, shape):
+    q, scale = rng.standard_normal((200, 300)).astype(TYPES["e4m3"]), rng.uniform(1, 2, shape).astype(TYPES["bf16"])
+    write_shard("q.safetensors", {"a.weight": q, "a.weight_scale": scale, "a.input_scale": np.ones(1, "f4")})
+    cli.run("dequantize", "q.safetensors", "-o", "back.safetensors", "--check")
+    spread = scale.repeat(128, 0).repeat(128, 1)[:200, :300] if shape == (2, 3) else scale.reshape(-1, 1)
+    ((name, got),) = read("back.safetensors").items()
+    assert name == "a.weight"
+    assert_same(got, q.astype("f4") * spread.astype("f4"))
+
+
+def test_an_unknown_format_is_not_half_converted(cli):
+    write_shard("q.safetensors", {"a.weight": np.ones((2, 8), "u1"), "a.weight_scale": np.ones((2, 1), "f4")})
+    assert "unknown format" in cli.run("dequantize", "q.safetensors", "-o", "back.safetensors", code=2).err
+
+
+def test_a_batch_chains_them_and_resumes(cli, rng):
+    model(rng, [Q, K])
+    jobs = [
+        {"op": "quantize", "inputs": ["model"], "scheme": "mxfp8", "output": "small/"},
+        {"op": "dequantize", "inputs": ["small/"], "output": "back/"},
+        {"op": "compare", "inputs": ["back/", "model"], "norm": 0.05},
+        {"op": "mul", "name": "twice", "inputs": [f"model:{Q}", 2]},
+        {"op": "quantize", "inputs": ["$twice"], "scheme": "nvfp4", "output": "q.safetensors"},
+        {"op": "dequantize", "name": "again", "inputs": ["q.safetensors"]},
+        {"op": "compare", "inputs": ["$again", "$twice"], "norm": 0.15},
+    ]
+    Path("jobs.yaml").write_text(json.dumps({"jobs": jobs}))
+    assert [job["status"] for job in cli.json("run", "jobs.yaml", "--resume")["jobs"]] == ["ok"] * 7
+    assert [job["status"] for job in cli.json("run", "jobs.yaml", "--resume")["jobs"]][:2] == ["skipped"] * 2
+
+
+def test_python_takes_paths_and_returns_the_record(cli, rng):
+    members = model(rng, [Q, K])
+    assert 0 < tilecli.quantize(Path("model"), scheme="fp8-row", output="small")["details"]["relative_error"] < 0.05
+    tilecli.dequantize("small", dtype="bf16", output="back")
+    assert read("back")[Q].dtype == TYPES["bf16"] and config_of("back")["dtype"] == "bfloat16"
+    assert tilecli.dequantize(read("small")).keys() == {*members, "norm.weight"}

@@ -1,0 +1,1 @@
+"""The `quantize` and `dequantize` commands."""
