@@ -4,7 +4,7 @@ import importlib
 import itertools
 import os
 import tempfile
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +24,9 @@ from measure import (
     run_sections,
 )
 
+STACK, ODD = (256, 1024, 1024), (20011, 13001)
 VOCABULARIES = [(8192, 32000), (4096, 50257), (2048, 128256)]
+LOAD = "import numpy as np; x = np.load('x.npy'); np.save('theirs.npy', "
 SOFTMAX = "e = exp(x - row_max(x)); e / row_sum(e)"
 LAYER_NORM = "d = x - row_mean(x); d * rsqrt(row_mean(d * d) + 1e-5)"
 # Each is also valid Python over NumPy, CuPy and PyTorch, and numexpr's syntax.
@@ -66,20 +68,52 @@ def _resident_cases():
         yield from ((f"{function}(x)", SQUARE, name, 0.85) for function in ("exp", "log", "tanh", "sigmoid"))
 
 
-def resident():
+def _axis_cases():
+    """Each case: the expression, its operand's shape and type, and its share of the copy rate."""
+    for shape in (STACK, (301, 1001, 903)):
+        for name in ("f32", "bf16"):
+            for axis in ("0", "1", "2", "(0, 2)"):
+                yield f"mean(x, axis={axis})", shape, name, 0.95
+            for kind, axis in itertools.product(("var", "norm", "argmax"), (0, 2)):
+                yield f"{kind}(x, axis={axis})", shape, name, 0.95
+    for kind in ("var", "norm", "argmax"):
+        yield f"{kind}(x, axis=0)", (128, 1024, 1024), "f64", 0.95
+    for name in ("bf16", "e4m3"):
+        yield from ((text, ODD, name, share) for text, share in (("sum(x, axis=0)", 0.95), ("softmax(x)", 0.85)))
+    yield "softmax(x, axis=0)", SQUARE, "f32", 0.85
+
+
+def _map_cases():
+    for shape in (SQUARE, ODD):
+        for name in ("f32", "bf16"):
+            yield from ((text, shape, name, 0.85) for text in ("sin(x)", "erf(x)", "gelu(x)", "x % 0.7"))
+            yield "int16(x * 99)", shape, name, 0.95
+        yield from ((text, shape, "f32", 0.95) for text in ("x[1:, 1:] * 2", "x[::-1]", "reshape(x * 2, -1)"))
+        yield "concat(-x[:, 4096:], x[:, :4096], axis=1)", shape, "f32", 0.95
+        yield "reshape(x.T, -1)", shape, "f32", 0.85
+
+
+def _against_the_copy_rate(cases):
+    """Checks each case on a corner of its operand, and times it on the whole."""
     if not has_backend("cuda"):
         return
     import cupy
 
     heading(f"CUDA, operands on the device; the copy rate is {cuda_copy_rate() / 1e12:.2f} TB/s")
-    for text, shape, name, share in _resident_cases():
-        x = random_array(cupy, shape, name)
-        corner = x[..., :64, :] if shape[-2] > 64 else x[..., : 1 << 17]
-        tilecli.evaluate(text, x=corner, check=True)
+    operand = lru_cache(maxsize=1)(partial(random_array, cupy))
+    for text, shape, name, share in cases():
+        x = operand(shape, name)
+        tilecli.evaluate(text, x=_corner(x), check=True)
         moved = x.nbytes + tilecli.evaluate(text, x=x).nbytes
         label = text.replace(SOFTMAX, "softmax").replace(LAYER_NORM, "layer norm")
         ours = cuda_seconds(partial(tilecli.evaluate, text, x=x))
         report(f"{label}, {name} {_size(shape)}", ours, "copy", moved / cuda_copy_rate(), share)
+
+
+def _corner(x):
+    if x.shape[-2] <= 64:
+        return x[..., : 1 << 17]
+    return x[:8, :32] if x.ndim > 2 else x[:32]
 
 
 def resident_peers():
@@ -138,19 +172,35 @@ def in_memory():
 
 def from_files():
     heading(f"File to file, whole process: f32 {_size(SQUARE)}")
-    load = "import numpy as np; x = np.load('x.npy'); np.save('theirs.npy', "
     cases = {
         "softmax": (
             ["eval", SOFTMAX, "x=x.npy"],
             "SciPy",
-            f"from scipy.special import softmax; {load}softmax(x, -1))",
+            f"from scipy.special import softmax; {LOAD}softmax(x, -1))",
             2.5,
         ),
-        "sum by row": (["reduce", "sum", "x.npy", "--by", "row"], "NumPy", f"{load}x.sum(-1, keepdims=True))", None),
-        "sum by column": (["reduce", "sum", "x.npy", "--by", "col"], "NumPy", f"{load}x.sum(-2, keepdims=True))", None),
+        "sum by row": (["reduce", "sum", "x.npy", "--by", "row"], "NumPy", f"{LOAD}x.sum(-1, keepdims=True))", None),
+        "sum by column": (["reduce", "sum", "x.npy", "--by", "col"], "NumPy", f"{LOAD}x.sum(-2, keepdims=True))", None),
     }
+    _beside_scripts(cases, np.tile(random_array(np, (1024, SQUARE[1]), "f32"), (16, 1)))
+
+
+def stack_from_files():
+    heading(f"File to file, whole process: f32 {_size(STACK)}")
+    scripts = {f"{kind}(x, axis=0)": (f"x.{kind}(0)", 2.5) for kind in ("sum", "mean", "std", "argmax")} | {
+        "amax(x, axis=0)": ("x.max(0)", 2.5),
+        "norm(x, axis=0)": ("np.linalg.norm(x, axis=0)", 2.5),
+        "var(x, axis=(0, 2))": ("x.var((0, 2), 'f8')", None),
+        "exp(x)[:10]": ("np.exp(x[:10])", None),
+        "concat(-x[..., 512:], x[..., :512], axis=-1)": ("np.concatenate([-x[..., 512:], x[..., :512]], -1)", None),
+    }
+    cases = {text: (["eval", text, "x=x.npy"], "NumPy", f"{LOAD}{code})", aim) for text, (code, aim) in scripts.items()}
+    _beside_scripts(cases, np.tile(random_array(np, (16, *STACK[1:]), "f32"), (16, 1, 1)))
+
+
+def _beside_scripts(cases, x):
     with tempfile.TemporaryDirectory(dir=".") as folder:
-        tilecli.save(f"{folder}/x.npy", np.tile(random_array(np, (1024, SQUARE[1]), "f32"), (16, 1)))
+        tilecli.save(f"{folder}/x.npy", x)
         os.sync()
 
         def timed(words, output):
@@ -187,4 +237,14 @@ def small_call():
 
 
 if __name__ == "__main__":
-    run_sections(__doc__, resident=resident, peers=resident_peers, memory=in_memory, files=from_files, small=small_call)
+    run_sections(
+        __doc__,
+        resident=partial(_against_the_copy_rate, _resident_cases),
+        axes=partial(_against_the_copy_rate, _axis_cases),
+        maps=partial(_against_the_copy_rate, _map_cases),
+        peers=resident_peers,
+        memory=in_memory,
+        files=from_files,
+        stack=stack_from_files,
+        small=small_call,
+    )

@@ -1,6 +1,6 @@
 """Products that overflow or underflow only if the true one does.
 
-Each factor is split into a significand near 1 and a power of two. The significands are multiplied, at most `longest`
+Each factor is split into a significand near 1 and a power of two. The significands are multiplied, at most `LONGEST`
 at a time, and the exponents are added. Scaling is exact, so it adds no error.
 """
 
@@ -9,7 +9,6 @@ import math
 from tilecli_kernels import folds, ir
 from tilecli_kernels.arithmetic import Complex, Number, copy_sign, float_format, from_parts, parts, scale
 from tilecli_kernels.codecs import clamp
-from tilecli_kernels.dtypes import DType
 from tilecli_kernels.functions import exponent_and_rest
 from tilecli_kernels.ir import Value, select
 
@@ -17,11 +16,6 @@ from tilecli_kernels.ir import Value, select
 LONGEST = 128
 # The exponents of this many f32 factors have a sum that f32 holds exactly.
 MOST_EXPONENTS_IN_F32 = 1 << 16
-
-
-def longest(dtype: DType) -> int:
-    """Returns how many significands of this type may be multiplied. f64 has eight times f32's range of exponents."""
-    return 8 * LONGEST if dtype.is_wide else LONGEST
 
 
 def split(x: Number) -> tuple[Number, Value]:

@@ -45,3 +45,15 @@ def test_quantising_and_back(cli, rng):
 def test_the_error_shown(cli):
     shown = re.search(r"```\n(error: .*?)```", PAGE, re.DOTALL)[1]
     assert cli.refuses("eval", shown.splitlines()[1], f"x={cli.file(np.ones(2))}") == shown
+
+
+def test_statistics_of_a_stack_and_binning(cli, rng):
+    frames = rng.integers(0, 65_536, (5, 48, 64), "u2")
+    follow(cli, "Statistics of a stack", frames=frames)
+    follow(cli, "Binning pixels")
+    np.testing.assert_allclose(tilecli.load("dark.npy"), frames[:3].mean(0), rtol=1e-15)
+    np.testing.assert_allclose(tilecli.load("noise.npy"), frames.std(0, ddof=1), rtol=1e-14)
+    np.testing.assert_array_equal(tilecli.load("peak.npy"), frames.argmax(0), strict=True)
+    np.testing.assert_array_equal(
+        tilecli.load("binned.npy"), frames.reshape(5, 24, 2, 32, 2).sum((2, 4), "u4"), strict=True
+    )

@@ -19,6 +19,7 @@ EXAMPLES: dict[str, dict[str, str]] = {
     "transpose": {"Transpose a file of any size in 512 MiB": "transpose x.npy --memory 512M -o z.npy"},
     "reduce": {
         "Show the mean of an array": "reduce mean x.npy",
+        "Take each column's standard deviation": "reduce std x.npy --axis 0 -o spread.npy",
         "Find each row's largest magnitude": "reduce absmax x.npy --by row -o scales.npy",
     },
     "eval": {

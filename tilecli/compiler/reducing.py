@@ -78,7 +78,7 @@ def reduce_axes(
         kernel,
         given,
         remaining,
-        min(longest, products.longest(kernel.outputs[0].dtype)) if multiplies(kernel) else longest,
+        min(longest, products.LONGEST) if multiplies(kernel) else longest,
     )
     if not stage.shape:
         (piece,) = stage.pieces

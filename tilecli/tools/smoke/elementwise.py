@@ -14,6 +14,12 @@ _FUNCTIONS = ("exp", "exp2", "log", "log2", "tanh", "sigmoid", "rsqrt")
 _MORE_FUNCTIONS = ("erf", "sin", "cos", "log1p", "expm1", "round", "floor", "ceil", "trunc", "sign")
 # These have just over 2**18, 2**20 and 2**24 elements, and each leaves a ragged tail.
 _LARGE, _LARGER, _LARGEST = (521, 509), (1031, 1021), (4099, 4097)
+_STACK = (19, 7, 67)
+_LAYOUTS = (
+    "concat(-x[..., 5:], x[::-1, :, :5], axis=-1)",
+    "reshape(permute(x, 2, 0, 1), -1, 7).T",
+    "diag(x) + x[:, 3, ::10]",
+)
 _LONG_SUM = 300_007
 
 
@@ -62,9 +68,12 @@ def _reduce(make: Maker) -> Iterator[Trial]:
     yield Trial(["sum", make.array(make.normal(SMALL))], {"by": by})
     kind = make.rotating(*("prod", "mean", "absmax") if make.dtype.is_complex else ("min", "max", "absmax", "prod"))
     yield Trial([kind, make.array(1 + make.normal(SMALL) / 16)], {"by": "row"})
+    kind = make.rotating(*("var", "norm") if make.dtype.is_complex else ("std", "argmax", "norm", "argmin"))
+    yield Trial([kind, make.array(4 + make.normal(_STACK))], {"axis": make.rotating((0,), (0, 2), (1,))})
 
 
 def _evaluate(make: Maker) -> Iterator[Trial]:
+    yield Trial([make.rotating(*_LAYOUTS), Named("x", make.array(make.edge(_STACK)))], {})
     if make.dtype.is_complex:
         yield Trial(["conj(x) / abs(x)", Named("x", make.array(make.edge()))], {})
         return
