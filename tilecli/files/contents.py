@@ -53,7 +53,9 @@ class Contents(Mapping[str, View]):
         if form == "npz":
             from tilecli.files.npz_writing import blank_record
 
-            self._headers = [blank_record(each.name) + own for each, own in zip(arrays, self._headers, strict=True)]
+            self._headers = [
+                blank_record(_zip_name(each)) + own for each, own in zip(arrays, self._headers, strict=True)
+            ]
 
     @property
     def nbytes(self) -> int:
@@ -73,7 +75,7 @@ class Contents(Mapping[str, View]):
         if self._form == "npz":
             from tilecli.files.npz_writing import ArchiveWriter
 
-            writer = ArchiveWriter(source, [array.name for array in self._arrays])
+            writer = ArchiveWriter(source, [*map(_zip_name, self._arrays)])
             new_storage, self._finish = writer.next_member, writer.finish
         self._source, self._places = source, dict[str, tuple[NamedArray | Verbatim, int]]()
         for array, header, nbytes in zip(self._arrays, self._headers, self.sizes, strict=False):
@@ -111,6 +113,11 @@ class Contents(Mapping[str, View]):
 
     def __len__(self) -> int:
         return len(self._arrays)
+
+
+def _zip_name(array: NamedArray | Verbatim) -> str:
+    """A file that is no array, such as a README, keeps its name."""
+    return array.name if isinstance(array, Verbatim) and not array.stored_type else f"{array.name}.npy"
 
 
 def _unpacked_size(array: NamedArray | Verbatim) -> int:

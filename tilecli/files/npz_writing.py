@@ -1,11 +1,13 @@
 """Writes a .npz file of stored members. Each is filled where it lies, at the speed of a plain file."""
 
+import re
 import struct
 import threading
 import zipfile
 from collections.abc import Sequence
 
 from tilecli.errors import InputError
+from tilecli.files.layout import brief
 from tilecli.files.sources import ByteSource, write_at
 from tilecli.files.storage import FileStorage
 from tilecli.files.zip_records import CENTRAL, END, LOCAL, ZIP64_END, ZIP64_LOCATOR, Checksum
@@ -19,8 +21,10 @@ _MAX_NAME = _MAX_COUNT = 0xFFFF
 
 
 def blank_record(name: str) -> bytes:
-    """Returns the bytes before a member, with blanks for the size and the CRC, which `ArchiveWriter` fills."""
-    if len(name.encode()) + len(".npy") > _MAX_NAME:
+    """Returns the bytes before the file of this name, with blanks for the size and the CRC, for `ArchiveWriter`."""
+    if re.search("[\0\ud800-\udfff]", name):  # readers end a name at NUL, and UTF-8 has no surrogates
+        raise InputError(f"a zip archive cannot hold the name {brief(ascii(name))}", "write a .safetensors file")
+    if len(name.encode()) > _MAX_NAME:
         raise InputError("the member's name is too long for an archive", "choose a shorter name")
     return _local_record(name, 0, 0)
 
@@ -107,7 +111,7 @@ def _record(
     record: struct.Struct, head: Sequence[object], name: str, crc: int, wide_fields: Sequence[int], tail: Sequence[int]
 ) -> bytes:
     """Packs the fields that both records share between `head` and `tail`. Zip64's extra field holds `wide_fields`."""
-    file_name = f"{name}.npy".encode()
+    file_name = name.encode()
     extra = struct.pack(f"<2H{len(wide_fields)}Q", 1, 8 * len(wide_fields), *wide_fields)
     shared = (_ZIP64_VERSION, _UTF8_NAME, zipfile.ZIP_STORED, 0, _FIRST_DAY, crc, _SEE_ZIP64, _SEE_ZIP64)
     return record.pack(*head, *shared, len(file_name), len(extra), *tail) + file_name + extra

@@ -66,7 +66,7 @@ def _names_a_member(folder: str, rest: str) -> bool:
 
 
 def looks_like_a_model(folder: str) -> bool:
-    marks = ("config.json", "model.safetensors", f"model{INDEX_SUFFIX}")
+    marks = ("config.json", "model.safetensors", f"model{INDEX_SUFFIX}", "snapshots")
     return any(os.path.exists(os.path.join(folder, mark)) for mark in marks)
 
 
