@@ -153,6 +153,18 @@ def test_a_large_routine_s_kernels_are_built_ahead_of_their_launches(run, monkey
     assert len(run.built) > 3
 
 
+def test_a_rehearsal_starts_nothing_in_cublas(run, monkeypatch):
+    from tilecli_cuda.device import CudaDevice
+    from tilecli_cuda.matrix import cublas, engine
+
+    real = engine.cublas_of(None)
+    monkeypatch.setattr(engine, "REHEARSED_FROM", 0)
+    monkeypatch.setattr(engine, "cublas_of", cublas.cublas_of)
+    monkeypatch.setattr(cublas, "_started", lambda _: real)
+    monkeypatch.setattr(CudaDevice, "allocate", lambda self, nbytes: self._device.allocate(nbytes))
+    assert set(run(H100, "gemm", "f64", (2048, 2048), (2048, 2048))) == {"cuBLAS"}
+
+
 def demand(*shares):
     """What the estimate reports if these shares of a product of order 8192 need over 14, 15 and more moduli."""
     return [int(share * 8192**3 / BLOCK**2) for share in (*shares, *[0] * len(COUNTS))][: len(COUNTS)]

@@ -159,3 +159,9 @@ def test_a_factor_of_small_integers_is_exact(rng, engine, order):
     low = np.tril(rng.integers(-1, 2, (order, order)), -1) + np.diag(rng.integers(1, 12, order))
     for dtype in ("f4", "f8"):
         assert (tilecli.cholesky((low @ low.T).astype(dtype), **CUDA) == low).all()
+
+
+def test_a_nan_reaches_only_the_part_of_an_inverse_that_depends_on_it(engine):
+    a = np.tril(np.ones((100, 100))) / 100 + np.eye(100)
+    a[5, 2] = np.nan
+    assert np.isnan(tilecli.inverse(a, **CUDA)).sum() == 95 * 3

@@ -96,6 +96,8 @@ class Cublas:
 
 
 class _Rehearsed(Cublas):
+    _pedantic = False
+
     def __init__(self) -> None:
         pass
 

@@ -266,7 +266,7 @@ class HopperEngine(CublasEngine):
 
     def take_inverse(self, problem: Inverse) -> bool:
         self._rehearse(factoring_blocks.invert, problem)
-        if problem.out.shape[-1] <= 16 or not self._factors_whole(problem):
+        if self.careful or problem.out.shape[-1] <= 16 or not self._factors_whole(problem):
             return super().take_inverse(problem)
         self.note("f64 tensor cores", problem)
         factoring.invert(self, problem)

@@ -29,6 +29,12 @@ struct Factors {
         return make_int2(max(first_term(x), first_term(y)) / PARTS, (min(x.end, y.end) + PARTS - 1) / PARTS);
     }
 
+    __device__ Number term(int row, int column, int k) const {
+        const Number x = element(PORT_A, a_base, a, row, k, place(a, row, k));
+        const Number y = get(PORT_B, b_base, place(b, k, column));
+        return fused(conjugated(x, a.conjugated), conjugated(y, b.conjugated), real_number(0));
+    }
+
     // The sum of every `step`th term of a result in [first, end), with AT_ONCE pairs of loads in flight.
     template <int AT_ONCE> __device__ Number sum(int row, int column, int first, int end, int step) const {
         Number total = real_number(0);

@@ -32,6 +32,23 @@ DEVICE f32 least_sum(const Side& row, const Side& column, f32 root_k) {
 #endif
 }
 
+// Forms again the results that have at most one term, which so come out correctly rounded. Several are read at once,
+// from places that are moved inside the matrices, so that no branch keeps their loads apart.
+DEVICE void select_terms(Number* own, u32 selected, const Factors& f, int first_row, int column) {
+    constexpr int at_once = 8 / PARTS;
+    const int j = min(column, f.b.columns - 1);
+    ROLLED for (int first = 0; first < LANE_ELEMENTS; first += at_once) {
+        Number terms[at_once];
+        UNROLL for (int n = 0; n < at_once; n++) {
+            const int i = min(first_row + (first + n) * PARTS, f.a.rows - 1), k = min(f.overlap(i, j).x, f.b.rows - 1);
+            terms[n] = f.term(i, j, k);
+        }
+        UNROLL for (int n = 0; n < at_once; n++) {
+            if (selected >> first + n & 1) own[(first + n) * PARTS * PIECE_LINE] = terms[n];
+        }
+    }
+}
+
 // Returns a bit for each of this lane's results that is in doubt.
 DEVICE u32 review_piece(Number* piece, const Factors& f, int top, int left, bool lower_only, u8* status) {
     const int lane = THREAD % 32, column = left + lane % PIECE, first_row = top + lane / PIECE;
@@ -61,8 +78,9 @@ DEVICE u32 review_piece(Number* piece, const Factors& f, int top, int left, bool
     if (b_side.selects) selected = (1 << LANE_ELEMENTS) - 1;
     if (overflowed) *status = 1;
 
-    // A selection has one term, and so comes out correctly rounded.
-    for (u32 rest = doubtful | selected; rest; rest &= rest - 1) {
+    if (selected) select_terms(own, selected, f, first_row, column);
+    doubtful &= ~selected;
+    for (u32 rest = doubtful; rest; rest &= rest - 1) {
         const int n = __ffs(rest) - 1, row = first_row + n * PARTS;
         const bool inside = row < f.a.rows && column < f.b.columns && !(lower_only && column > row);
         const int2 terms = f.overlap(row, column);

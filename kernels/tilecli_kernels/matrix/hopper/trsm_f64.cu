@@ -56,6 +56,7 @@ void trsm_f64(
         prepare_pivots(stage, first, p.a.reach < 0 ? 0 : order - k, reciprocals);
         __syncthreads();
         if (THREAD < COLUMNS) substitute(&stage.a.at(first, 0), reciprocals, &stage.b.at(THREAD, 0), status);
+        if (INVERTING && THREAD < COLUMNS && !is_finite(magnitude(stage.b.at(THREAD, DEPTH - 1)))) *status = 1;
         if (bottom < order && k > top && first % (2 * DEPTH) == 0) report_progress(finished_rows, k);
         if (k + AHEAD < bottom) loads(k + AHEAD).start();
         else commit_loads();
