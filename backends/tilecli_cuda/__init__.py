@@ -11,6 +11,8 @@ from tilecli.backend.protocol import Device, DeviceInfo
 from tilecli.errors import DeviceError
 
 PROTOCOL_VERSION = 1
+LIBRARIES = ("cupy",)
+VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 
 _INSTALL = 'in the tilecli checkout, run `pip install ".[cuda]"` for CUDA 12 or `pip install ".[cuda13]"` for CUDA 13'
 
@@ -36,6 +38,12 @@ def _cupy() -> ModuleType:
         raise DeviceError(f"CuPy cannot be imported: {error}", _INSTALL) from error
     module: ModuleType = cupy
     return module
+
+
+def has_hardware() -> bool:
+    from tilecli_cuda.hardware import has_nvidia_gpu
+
+    return has_nvidia_gpu()
 
 
 def devices() -> list[DeviceInfo]:

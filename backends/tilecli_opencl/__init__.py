@@ -7,6 +7,7 @@ from tilecli.backend.protocol import Device, DeviceInfo
 from tilecli.system import limits
 
 PROTOCOL_VERSION = 1
+LIBRARIES = ("pyopencl",)
 # Even a driver for processors keeps threads of its own, which a forked child would wait for in vain.
 FORK_SAFE = False
 

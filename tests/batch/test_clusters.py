@@ -308,10 +308,10 @@ def test_dask_is_not_imported_unless_asked_for(batch):
 
 def test_cores_and_gpus_are_shared_out(monkeypatch):
     monkeypatch.setenv("TILECLI_THREADS", "8")
-    shares = connecting.shares(3, ["4", "GPU-ab"])
+    shares = connecting.shares(3, {"CUDA_VISIBLE_DEVICES": ["4", "GPU-ab"]})
     assert [share["TILECLI_THREADS"] for share in shares] == ["3", "3", "2"]
     assert [share["CUDA_VISIBLE_DEVICES"] for share in shares] == ["4,GPU-ab", "GPU-ab,4", "4,GPU-ab"]
-    assert {share["TILECLI_THREADS"] for share in connecting.shares(9, [])} == {"1"}
+    assert {share["TILECLI_THREADS"] for share in connecting.shares(9, {})} == {"1"}
 
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (5, 7)])

@@ -1,8 +1,9 @@
 import pytest
 
+from tilecli.backend import registry
 from tilecli.declaration import commands
 from tilecli.errors import DeviceError
-from tilecli.tools.smoke import cases, command
+from tilecli.tools.smoke import cases
 from tilecli_kernels import dtypes
 
 
@@ -26,14 +27,13 @@ def test_it_passes(cli, backend, needs):
 
 def test_it_names_the_backends_that_do_not_start(cli, plug_in, monkeypatch):
     plug_in(cuda=cannot_start)
-    monkeypatch.setattr(command, "has_nvidia_gpu", lambda: False)
     shown = cli.run("smoke", "add", "--types", "f32").out
     assert "not run: backend cuda: no driver (install one)" in shown and "1 of 1 cases passed" in shown
 
 
 def test_an_nvidia_gpu_without_cuda_is_an_error(cli, plug_in, monkeypatch):
     plug_in(cuda=cannot_start)
-    monkeypatch.setattr(command, "has_nvidia_gpu", lambda: True)
+    monkeypatch.setattr(registry, "hook", lambda name, attribute: lambda: True)
     jobs = cli.json("smoke", "add", "--types", "f32", code=3)["jobs"]
     assert [(job["backend"], job["status"]) for job in jobs] == [("cpu", "ok"), ("cuda", "error")]
     cli.run("smoke", "add", "--types", "f32", "--backend", "cpu")

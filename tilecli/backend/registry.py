@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from tilecli import host
 from tilecli.backend.protocol import PROTOCOL_VERSION, Backend, Device, DeviceInfo
@@ -27,6 +27,7 @@ _ROOM_FOR_DRIVERS = 2 << 30
 _GROUP = "tilecli.backends"
 
 _open: dict[DeviceInfo, Device] = {}
+_imported: list[Backend] = []
 _opening = threading.RLock()
 # Each backend whose driver would not work in a forked child, with the process that started the driver.
 _driver_owners: dict[str, int] = {}
@@ -111,7 +112,22 @@ def _backend(name: str) -> Backend:
     if backend.PROTOCOL_VERSION != PROTOCOL_VERSION:
         message = f"it speaks protocol {backend.PROTOCOL_VERSION}, and this tilecli speaks {PROTOCOL_VERSION}"
         raise DeviceError(message, "upgrade the older of the two")
+    _imported.append(backend)
     return backend
+
+
+def hook(name: str, attribute: str) -> Any:
+    """Returns one of the optional attributes of a backend's module, or None if it has none or cannot be imported."""
+    try:
+        with _calling_plugin(name):
+            return getattr(_backend(name), attribute, None)
+    except TileError:
+        return None
+
+
+def used_libraries() -> list[str]:
+    """Returns the modules whose versions the backends that have been imported want in a report."""
+    return [module for backend in list(_imported) for module in getattr(backend, "LIBRARIES", ())]
 
 
 @cache

@@ -7,7 +7,7 @@ import signal
 import tempfile
 import time
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import resource_tracker
 from typing import Any
@@ -115,26 +115,27 @@ def _shielded() -> Iterator[None]:
         raise KeyboardInterrupt
 
 
-def _gpus() -> list[str]:
-    """The CUDA devices, as CUDA_VISIBLE_DEVICES names them."""
-    try:
-        count = len(registry.devices("cuda"))
-    except DeviceError:
-        return []
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return (visible.split(",") if visible else [str(number) for number in range(count)])[:count]
+def _gpus() -> dict[str, list[str]]:
+    """Returns each environment variable that orders a backend's GPUs, with those GPUs as it names them."""
+    found = {}
+    for name in registry.plugins():
+        if variable := registry.hook(name, "VISIBLE_DEVICES"):
+            with suppress(DeviceError):
+                count, visible = len(registry.devices(name)), os.environ.get(variable)
+                found[variable] = (visible.split(",") if visible else [str(number) for number in range(count)])[:count]
+    return found
 
 
-def shares(count: int, gpus: list[str]) -> list[dict[str, str]]:
+def shares(count: int, gpus: Mapping[str, list[str]]) -> list[dict[str, str]]:
     """Each worker's environment: its part of the cores, and the GPUs with its own first, which makes it the default."""
     each, spare = divmod(core_count(), count)
     found = []
     for number in range(count):
         threads = str(max(each + (number < spare), 1))
         found.append(dict.fromkeys(("TILECLI_THREADS", "OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"), threads))
-        if gpus:
-            own = number % len(gpus)
-            found[-1]["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[own:] + gpus[:own])
+        for variable, names in gpus.items():
+            own = number % len(names)
+            found[-1][variable] = ",".join(names[own:] + names[:own])
     return found
 
 

@@ -117,11 +117,12 @@ def _operands(submission: Submission, producers: Sequence[Reply], worker: object
 
 
 def _on_own_gpu(item: WorkItem, number: int) -> WorkItem:
-    """Gives an OpenCL job this worker's GPU, as OpenCL has nothing like CUDA_VISIBLE_DEVICES."""
+    """Gives a job this worker's GPU, if it names a backend whose GPUs no environment variable orders."""
     arguments = item.job.arguments
-    if arguments.get("backend") != "opencl" or "device" in arguments:
+    backend = arguments.get("backend", registry.AUTO)
+    if backend == registry.AUTO or "device" in arguments or registry.hook(backend, "VISIBLE_DEVICES"):
         return item
-    gpus = [info for info in registry.devices("opencl") if info.is_gpu and not info.problem]
+    gpus = [info for info in registry.devices(backend) if info.is_gpu and not info.problem]
     if len(gpus) < 2:
         return item
     return item._replace(job=item.job._replace(arguments={**arguments, "device": str(gpus[number % len(gpus)].number)}))

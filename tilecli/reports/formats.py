@@ -11,19 +11,22 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tilecli
+from tilecli.backend import registry
 from tilecli.reports import table
 from tilecli.reports.records import Outcome, Record
 from tilecli.reports.text import printable
 from tilecli.system.clock import STAGES
 
-_LIBRARIES = ("llvmlite", "numpy", "ml_dtypes", "scipy", "cupy", "pyopencl", "distributed")
+_LIBRARIES = ("llvmlite", "numpy", "ml_dtypes", "scipy", "distributed")
 _JUNIT_FACTS = ("backend", "device", "dtype", "shape", "output", "place", "worker")
 _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
 
 
 def versions() -> dict[str, str]:
     """The versions of tilecli, Python, and the libraries that this process has used."""
-    loaded = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
+    loaded = {
+        name: getattr(sys.modules.get(name), "__version__", None) for name in (*_LIBRARIES, *registry.used_libraries())
+    }
     own = {"tilecli": tilecli.__version__, "python": sys.version.split()[0]}
     return own | {name: str(version) for name, version in loaded.items() if version}
 

@@ -1,10 +1,7 @@
 """The `smoke` command."""
 
-import contextlib
-import subprocess
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from tilecli.backend import registry
@@ -21,21 +18,6 @@ from tilecli_kernels.dtypes import DType
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
-
-_NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
-
-
-def has_nvidia_gpu() -> bool:
-    """The PCI bus shows a GPU that has no driver, and nvidia-smi one that a virtual machine keeps off the bus."""
-    for device in Path("/sys/bus/pci/devices").glob("*"):
-        with contextlib.suppress(OSError):
-            vendor, kind = ((device / name).read_text() for name in ("vendor", "class"))
-            if vendor.startswith(_NVIDIA_VENDOR) and kind.startswith(_DISPLAY_CLASS):
-                return True
-    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-        if b"GPU " in subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=20).stdout:
-            return True
-    return any(Path("/dev").glob("nvidia[0-9]*"))
 
 
 def _devices(name: str, wanted: str | None) -> Iterator[Device | DeviceError]:
@@ -68,7 +50,7 @@ def smoke(
 ) -> Outcome:
     """Test every operation in every type against the reference, on each backend that starts.
 
-    It exits 3 if nothing ran, or if there is an NVIDIA GPU and the cuda backend cannot start.
+    It exits 3 if nothing ran, or if a backend cannot start although its GPU is there.
     """
     from tilecli.tools.smoke import cases, running
 
@@ -80,7 +62,7 @@ def smoke(
         for each in found:
             if isinstance(each, DeviceError):
                 record = Record("smoke", name, "skipped", backend=name, message=str(each), hint=each.hint)
-                is_needed = name == named or (name == "cuda" and has_nvidia_gpu())
+                is_needed = name == named or ((has_hardware := registry.hook(name, "has_hardware")) and has_hardware())
                 records.append(record.fail(each) if is_needed else record)
                 continue
             # A driver that runs GPU kernels on the processor, as PoCL does, takes about a second to compile each.
