@@ -4,19 +4,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-SCRIPTS = (
-    "elementwise",
-    "layouts",
-    "expressions",
-    "matrix",
-    "cholesky",
-    "opencl",
-    "batches",
-    "checking",
-    "checkpoints",
-    "wide",
-)
+# Every other script in this folder is a benchmark. These are its modules, and the tool that fits the polynomials.
+NOT_BENCHMARKS = ("all", "families", "measure", "polynomials", "suspects")
 
 if __name__ == "__main__":
-    paths = [Path(__file__).with_name(f"{name}.py") for name in SCRIPTS]
+    paths = [path for path in sorted(Path(__file__).parent.glob("*.py")) if path.stem not in NOT_BENCHMARKS]
     sys.exit(max(abs(subprocess.run([sys.executable, path]).returncode) for path in paths))

@@ -42,7 +42,7 @@ def _fit(executor: Executor, problem: Problem, whole: Whole[Problem], by_panels:
 
     def where_it_lies() -> None:
         engine = executor.device.matrix_engine()
-        engine.at_home = True
+        engine.resident = True
         whole(engine, problem)
 
     def in_pieces(budget: int) -> None:

@@ -113,13 +113,13 @@ def _fit(executor: Executor, a: View, out: View, working: DType, whole: Whole, h
         else:
             _in_boxes(executor, room, whole, halved, a, out)
 
-    where_it_lies = partial(_on_device, executor, whole, a, out, at_home=True) if matrices <= in_time else None
+    where_it_lies = partial(_on_device, executor, whole, a, out, is_resident=True) if matrices <= in_time else None
     executor.fit([a, out], where_it_lies, in_pieces, _COPIES * nbytes * matrices)
 
 
-def _on_device(executor: Executor, whole: Whole, a: View, out: View, *, at_home: bool = False) -> None:
+def _on_device(executor: Executor, whole: Whole, a: View, out: View, *, is_resident: bool = False) -> None:
     engine = executor.device.matrix_engine()
-    engine.at_home = at_home
+    engine.resident = is_resident
     whole(engine, a, out)
     if executor.on_result:
         executor.on_result(out)
