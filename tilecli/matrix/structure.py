@@ -1,6 +1,7 @@
 """Checks that a matrix is what the operation takes it for: triangular, symmetric, or not singular."""
 
 import math
+from collections.abc import Iterator
 from functools import cache
 from typing import NoReturn
 
@@ -14,6 +15,11 @@ from tilecli_kernels import dtypes, ir
 from tilecli_kernels.arithmetic import Number, parts
 from tilecli_kernels.ir import Value
 
+# A check of a larger matrix reads one triangle of it, in blocks.
+_READ_WHOLE = 256
+# A corner of this order shows most full matrices to be full.
+_CORNER = 16
+
 
 def path_of(view: View) -> str | None:
     return getattr(view.memory, "path", None)
@@ -24,9 +30,54 @@ def _occupied(depth: Value, x: Number) -> list[Value]:
     return [nonzero & (depth < 0), nonzero & (depth > 0)]
 
 
+def _is_nonzero(x: Number) -> list[Value]:
+    return [~is_zero(x)[0]]
+
+
+def _pays_to_halve(executor: Executor, a: View) -> bool:
+    """On a GPU, or in a file, the further launches or the shorter reads would cost more than half a pass saves."""
+    return a.shape[-1] > _READ_WHOLE and not executor.device.info.is_gpu and executor.holds(a)
+
+
+def _halved(a: View) -> tuple[View, View]:
+    """Returns the block above the diagonal, and the two on it along a new axis. At an odd order they overlap."""
+    *batch, order, _ = a.shape
+    *steps, down, across = a.strides
+    half, rest = order // 2, (order + 1) // 2
+    diagonal = a.laid_out((*batch, 2, rest, rest), (*steps, half * (down + across), down, across))
+    return a[:half, rest:], diagonal
+
+
+def _triangle_in_blocks(executor: Executor, a: View) -> Iterator[tuple[View, View, bool]]:
+    """Covers the upper triangle. Each block comes with its mirror image, and whether it lies on the diagonal."""
+    image = a.transposed
+    while _pays_to_halve(executor, a):
+        (above, a), (below, image) = _halved(a), _halved(image)
+        yield above, below, False
+    yield a, image, True
+
+
+def _occupied_sides(executor: Executor, a: View) -> list[bool]:
+    """Tells whether there are values above the diagonal, and whether there are any below it."""
+    return executor.map(_occupied, [depths(a.shape), a], [], alarms=2)
+
+
+def _has_values_above(executor: Executor, a: View) -> bool:
+    return any(
+        _occupied_sides(executor, block)[0] if on_diagonal else executor.map(_is_nonzero, [block], [], alarms=1)[0]
+        for block, _, on_diagonal in _triangle_in_blocks(executor, a)
+    )
+
+
 def is_lower(executor: Executor, a: View, place: str | None) -> bool:
     """Tells whether a matrix is lower rather than upper triangular, or refuses one that is neither."""
-    above, below = executor.map(_occupied, [depths(a.shape), a], [], alarms=2)
+    if not _pays_to_halve(executor, a):
+        above, below = _occupied_sides(executor, a)
+    elif all(_occupied_sides(executor, a[:_CORNER, :_CORNER])):
+        above = below = True
+    else:
+        above = _has_values_above(executor, a)
+        below = above and _has_values_above(executor, a.transposed)
     if above and below:
         hint = "name the triangle that counts with --uplo lower or --uplo upper"
         raise InputError("A is not triangular: it has values on both sides of the diagonal", hint, place)
@@ -73,7 +124,13 @@ def require_symmetric(executor: Executor, a: View, hermitian: bool, name: str, p
     precision = precision_of(a.dtype)
     sum_error = max(16, 2 * math.sqrt(a.shape[-1])) * (dtypes.F64 if a.dtype.is_wide else dtypes.F32).eps
     scalars, inputs = [(precision, a.dtype.eps), (precision, sum_error)], [a, a.transposed, depths(a.shape)]
-    if not executor.map(_differing(hermitian, False), inputs, [], scalars, alarms=1)[0]:
+
+    def differs(block: View, image: View, on_diagonal: bool) -> bool:
+        places = depths(block.shape)
+        places = places if on_diagonal else places.laid_out(block.shape, (0,) * len(block.shape), 1)
+        return executor.map(_differing(hermitian, False), [block, image, places], [], scalars, alarms=1)[0]
+
+    if not any(differs(*each) for each in _triangle_in_blocks(executor, a)):
         return
     peaks = _column_peaks(executor, a)
     if executor.map(_differing(hermitian, True), [*inputs, peaks, peaks.transposed], [], scalars, alarms=1)[0]:
