@@ -3,12 +3,12 @@
 import math
 from contextlib import AbstractContextManager
 
-from tilecli.matrix import column_major, elements
+from tilecli.matrix import blocks, column_major, elements
 from tilecli.matrix.column_major import Stored
 from tilecli.matrix.problems import Factor, Product, Solve, diagonal_of, is_same
 from tilecli.system.blas_threads import serial_blas
 from tilecli.views import View
-from tilecli_cpu import libraries
+from tilecli_cpu import compiled, libraries, split_k
 from tilecli_cpu.lapack import LapackEngine
 from tilecli_kernels import ir
 from tilecli_kernels.arithmetic import Number, parts
@@ -22,6 +22,8 @@ _SWEPT_PRODUCTS = 512
 _MATMUL_PRODUCTS = 1 << 18
 # A triangle of the result up to this order is computed as a square.
 _SQUARED_ORDER = 128
+# trmv and trsv add the columns of a column-major matrix in turn, which is accurate enough up to this order.
+_COLUMNS_ADDED = 2048
 
 
 def _uplo(matrix: Stored) -> str:
@@ -32,6 +34,11 @@ def _placed(out: Stored) -> tuple[str, int, int]:
     """Returns the side of the square factor and the result's extents, as column-major BLAS sees them."""
     rows, columns = out.view.shape[1:]
     return ("L", rows, columns) if out.trans == "N" else ("R", columns, rows)
+
+
+def _as_vector(column: Stored) -> Stored:
+    """A routine for vectors takes the step between elements where one for matrices takes the leading dimension."""
+    return column._replace(leading=1)
 
 
 def _is_extreme(pivot: Number, least: Value) -> list[Value]:
@@ -74,6 +81,20 @@ class BlasEngine(LapackEngine):
         return None if _is_tiny(product.extents) else product.working
 
     def take_product(self, product: Product) -> bool:
+        if compiled.multiply(self.device, product):
+            self.note("register tiles", product)
+            return True
+        if not split_k.is_needed(product):
+            return self._by_library(product)
+        if product.is_bare:
+            split_k.multiply(self.device, product, self._multiply_part)
+        return product.is_bare
+
+    def _multiply_part(self, product: Product) -> None:
+        if not self._by_library(product):
+            blocks.multiply(self, product)
+
+    def _by_library(self, product: Product) -> bool:
         if _is_plain(product) or (
             _is_many_and_small(product) and not (self.careful and product.a.form == "triangular")
         ):
@@ -131,7 +152,11 @@ class BlasEngine(LapackEngine):
         if found := column_major.symmetric_product(self.device, product):
             name, a, b, out = found
             (side, *extents), alpha, beta = _placed(out), complex(product.alpha), complex(product.beta)
-            libraries.call(name, product.working, side, _uplo(a), *extents, alpha, a, b, beta, out)
+            if side == "L" and extents[1] == 1 and (name == "hemm" or not product.working.is_complex):
+                x, y = _as_vector(b), _as_vector(out)
+                libraries.call(f"{name[:3]}v", product.working, _uplo(a), extents[0], alpha, a, x, beta, y)
+            else:
+                libraries.call(name, product.working, side, _uplo(a), *extents, alpha, a, b, beta, out)
         return found is not None
 
     def _trmm(self, product: Product, a: Factor, out: Stored) -> bool:
@@ -149,6 +174,11 @@ class BlasEngine(LapackEngine):
 
     def take_solve(self, problem: Solve) -> bool:
         a, b, x, working, alpha, _ = problem
+        if compiled.solve(self.device, problem):
+            if a.diagonal == "non-unit":
+                elements.detect(self.device, elements.is_zero, [diagonal_of(a.view)], self.alarm.arm())
+            self.note("register tiles", problem)
+            return True
         found = column_major.oriented(Product(a, Factor(b), x, working))
         if self.careful or found is None or _is_tiny(problem.extents):
             return False
@@ -166,8 +196,12 @@ class BlasEngine(LapackEngine):
         return True
 
     def _in_place(self, name: str, triangle: Factor, b: View, out: Stored, alpha: complex) -> None:
-        if not is_same(b, out.view):
-            elements.copy(self.device, b, out.view)
-        a, (side, *extents) = column_major.stored(self.device, triangle, out.view.dtype), _placed(out)
-        unit = "U" if triangle.diagonal == "unit" else "N"
-        libraries.call(name, out.view.dtype, side, _uplo(a), a.trans, unit, *extents, complex(alpha), a, out)
+        (side, *extents), dtype = _placed(out), out.view.dtype
+        a, unit = column_major.stored(self.device, triangle, dtype), "U" if triangle.diagonal == "unit" else "N"
+        is_vector = side == "L" and extents[1] == 1 and (a.trans != "N" or extents[0] <= _COLUMNS_ADDED)
+        if (is_vector and alpha != 1) or not is_same(b, out.view):
+            elements.copy(self.device, b, out.view, alpha if is_vector else 1)
+        if is_vector:  # trmv and trsv pack nothing
+            libraries.call(f"{name[:3]}v", dtype, _uplo(a), a.trans, unit, extents[0], a, _as_vector(out))
+        else:
+            libraries.call(name, dtype, side, _uplo(a), a.trans, unit, *extents, complex(alpha), a, out)

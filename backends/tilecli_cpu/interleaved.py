@@ -7,19 +7,18 @@ matrix, and copies the results out. Its vectors are thus full at any order, and 
 import struct
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from tilecli.matrix import elements
-from tilecli.views import View
-from tilecli_kernels import arithmetic, codecs, ir
+from tilecli_cpu.microkernel import CACHE_LINE, ZERO, Matrices, MatrixLoop
+from tilecli_kernels import arithmetic, ir
 from tilecli_kernels.arithmetic import Number, from_parts, parts
 from tilecli_kernels.dtypes import DType
-from tilecli_kernels.llvm.builder import Builder, Processor, scalar_type, vector_type
+from tilecli_kernels.llvm.builder import Processor, scalar_type
 
-# The loop's arguments: the address and the three strides of a and of out, in bytes; the batch; the order; the status
-# flag's address; and the jitter.
+# The address and strides of a and out; the status flag's address; the batch; the order; and the jitter.
 ARGUMENTS = struct.Struct("11qd")
-_VECTOR_BYTES, _CACHE_LINE = 32, 64
+_VECTOR_BYTES = 32
 # Lanes hop about in memory, so the processor does not foresee them. The loop prefetches at least this many bytes ahead.
 _AHEAD = 4096
 # Sums that run side by side share the loads of one factor, and hide each other's latency.
@@ -34,38 +33,16 @@ def lanes(working: DType) -> int:
     return _VECTOR_BYTES * 8 // working.part_bits
 
 
-def layout(view: View) -> list[int]:
-    """Returns a matrix's part of `ARGUMENTS`, with its offset in place of its address."""
-    return [each * view.dtype.size for each in (view.offset, *view.strides)]
-
-
-class _Matrix(NamedTuple):
-    """The registers that hold a batch's address and its strides in bytes."""
-
-    address: str
-    batch: str
-    row: str
-    column: str
-
-
-class _Loop(Builder):
+class _Loop(MatrixLoop):
     """Writes the work on one vector of matrices, whose triangles are packed row after row."""
 
     def __init__(self, processor: Processor, working: DType) -> None:
-        super().__init__(processor)
-        self.parts, self.real, self.lanes = working.parts, codecs.carrier(working), lanes(working)
-        self.vector = vector_type(self.real, self.lanes)
-        self.zero = ["zeroinitializer"] * self.parts
-        given = [self.emit(f"load i64, ptr {self._argument(n)}, align 1") for n in range(11)]
-        self.a, self.out = _Matrix(*given[:4]), _Matrix(*given[4:8])
-        self.count, self.order, self.status = given[8:]
-        jitter = self.splat(self.load(self._argument(11), 0, ir.F64, 1), ir.F64, self.lanes)
-        double = ir.node("parameter", ir.F64, (), "jitter")
-        self.jitter = self.evaluate([double.to(self.real)], {double: jitter}, self.lanes)
+        super().__init__(processor, working, lanes(working))
+        self.parts, self.zero = working.parts, [ZERO] * working.parts
+        self.a, self.out = self.matrices(), self.matrices()
+        self.status, self.count, self.order = (self.argument() for _ in range(3))
+        self.jitter = [self.number()]
         self.packed = self.stack(self.real, self.index("mul", self.row(self.order), self.parts * self.lanes))
-
-    def _argument(self, number: int) -> str:
-        return self.emit(f"getelementptr i64, ptr %arguments, i64 {number}")
 
     def row(self, i: str) -> str:
         """Returns the place of a row's first element in the packed triangle."""
@@ -104,7 +81,7 @@ class _Loop(Builder):
         """Sets the status flag if the test holds in any lane."""
         mask = self.emit(f"bitcast <{self.lanes} x i1> {self.compute(test, number)[0]} to i{self.lanes}")
         with self.when(self.emit(f"icmp ne i{self.lanes} {mask}, 0")):
-            self.do(f"store i8 1, ptr {self.emit(f'inttoptr i64 {self.status} to ptr')}")
+            self.do(f"store i8 1, ptr {self.pointer(self.status)}")
 
     def prefetch_row(self, unit: str, i: str) -> None:
         """Asks for one row's share of a later unit's matrices, supposing that they lie end to end."""
@@ -113,17 +90,17 @@ class _Loop(Builder):
             step = self.index("mul", matrix.batch, self.lanes)
             later = self.index("add", self.index("mul", unit, step), self.index("smax", step, _AHEAD))
             first = self.index("add", self.index("add", matrix.address, later), self.index("mul", i, share))
-            with self.loop(first, self.index("add", first, share), _CACHE_LINE) as address:
-                self.prefetch(self.emit(f"inttoptr i64 {address} to ptr"))
+            with self.loop(first, self.index("add", first, share), CACHE_LINE) as address:
+                self.prefetch(self.pointer(address))
 
-    def starts(self, matrix: _Matrix, unit: str) -> list[str]:
+    def starts(self, matrix: Matrices, unit: str) -> list[str]:
         """Returns each lane's address. Lanes past the end of the batch repeat its last matrix."""
         first, last = self.index("mul", unit, self.lanes), self.index("sub", self.count, 1)
         numbers = [self.index("smin", self.index("add", first, lane), last) for lane in range(self.lanes)]
         addresses = [self.index("add", matrix.address, self.index("mul", n, matrix.batch)) for n in numbers]
-        return [self.emit(f"inttoptr i64 {address} to ptr") for address in addresses]
+        return [self.pointer(address) for address in addresses]
 
-    def _pointers(self, matrix: _Matrix, starts: list[str], i: str, j: str) -> list[list[str]]:
+    def _pointers(self, matrix: Matrices, starts: list[str], i: str, j: str) -> list[list[str]]:
         """Returns the address of each part of an element, in each lane."""
         offset = self.index("add", self.index("mul", i, matrix.row), self.index("mul", j, matrix.column))
         offsets = [self.index("add", offset, part * self.real.bits // 8) for part in range(self.parts)]
@@ -215,4 +192,4 @@ def source(processor: Processor, name: Literal["cholesky", "inverse"], working: 
         loop.gather(loop.starts(loop.a, unit))
         (_cholesky if name == "cholesky" else _inverse)(loop, unit)
         loop.scatter(loop.starts(loop.out, unit))
-    return loop.module("ptr %arguments, i64 %begin, i64 %end")
+    return loop.finish()

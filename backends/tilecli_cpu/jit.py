@@ -24,6 +24,7 @@ class Jit:
         triple, _, features = jit.host_processor()
         has_f16c = "+f16c" in features and not baseline
         self.processor = Processor(converts_f16=has_f16c or triple.startswith(("aarch64", "arm64")))
+        self.vector_bytes = 64 if "+avx512f" in features and not baseline else 32
         self._baseline = baseline
         self._functions: dict[str, Compiled] = {}
 

@@ -1,14 +1,13 @@
-"""The CPU's Cholesky factors and triangular inverses: LAPACK, or a compiled loop for a batch of small matrices."""
+"""The CPU's Cholesky factors and triangular inverses: LAPACK, or compiled loops for the smaller matrices."""
 
 from typing import TYPE_CHECKING, Literal
 
-from tilecli.backend import tape
-from tilecli.host import HostBuffer
 from tilecli.matrix import column_major, elements
+from tilecli.matrix.blocks import has_type
 from tilecli.matrix.engine import Engine
 from tilecli.matrix.problems import Cholesky, Factor, Inverse, diagonal_of
 from tilecli.views import View
-from tilecli_cpu import interleaved, libraries
+from tilecli_cpu import compiled, interleaved, libraries
 
 if TYPE_CHECKING:
     from tilecli_cpu.device import CpuDevice
@@ -17,6 +16,9 @@ if TYPE_CHECKING:
 _LOOPED_ORDERS = {"cholesky": 128, "inverse": 64}
 # Up to this order it takes any batch, as loading LAPACK would take far longer than the work.
 _ALWAYS_LOOPED = 32
+# Register tiles beat that loop above the first order, and LAPACK up to the second. They give a matrix only one thread,
+# so they stop at half of it if most cores would idle.
+_TILED_IN_BATCHES, _TILED_ORDER = 60, 1024
 
 
 def _triangle(view: View) -> column_major.Stored | None:
@@ -30,6 +32,10 @@ class LapackEngine(Engine):
 
     def take_cholesky(self, problem: Cholesky) -> bool:
         a, out, _, jitter = problem
+        if self._suits_tiles(out):
+            self.note("register tiles", problem)
+            compiled.cholesky(self.device, problem, self.alarm.arm())
+            return True
         if self._loop("cholesky", problem, jitter):
             return True
         if stored := _triangle(out):
@@ -61,25 +67,24 @@ class LapackEngine(Engine):
         self.unchecked = True
         return True
 
+    def _suits_tiles(self, out: View) -> bool:
+        batch, order, _ = out.shape
+        least = _TILED_IN_BATCHES if 2 * batch >= interleaved.lanes(out.dtype) else _ALWAYS_LOOPED
+        most = _TILED_ORDER if 2 * batch >= self.device.workers else _TILED_ORDER // 2
+        return least < order <= most and not out.dtype.is_complex and 1 in out.strides[1:]
+
     def _loop(self, name: Literal["cholesky", "inverse"], problem: Cholesky | Inverse, jitter: float = 0) -> bool:
         """Runs the compiled loop, if it suits the batch."""
         (a, out), working, device = problem.views, problem.working, self.device
         (batch, order, _), lanes = out.shape, interleaved.lanes(working)
         if order > (_LOOPED_ORDERS[name] // working.parts if 2 * batch >= lanes else _ALWAYS_LOOPED):
             return False
-        if a.dtype != working or a.swapped:
+        if not has_type(a, working):
             elements.copy(device, a, out)
             a = out
-        units = -(-batch // lanes)
-        kernel = device.jit.function(interleaved.source(device.jit.processor, name, working))
+        units, source = -(-batch // lanes), interleaved.source(device.jit.processor, name, working)
         # The pool weighs work by the bytes that it moves, and the arithmetic takes about as long as these many more.
-        run = device.threads.sharing(kernel, units, out.nbytes * (4 + order // 16))
-        (a_offset, *a_strides), (out_offset, *out_strides) = map(interleaved.layout, (a, out))
-
-        def start(a: HostBuffer, out: HostBuffer, status: HostBuffer) -> None:
-            matrices = a.address + a_offset, *a_strides, out.address + out_offset, *out_strides
-            run(interleaved.ARGUMENTS.pack(*matrices, batch, order, status.address, jitter), 0, units)
-
+        nbytes, numbers = out.nbytes * (4 + order // 16), [batch, order, jitter]
         self.note("a lane to each matrix", problem)
-        tape.perform(start, a.memory, out.memory, self.alarm.arm().memory)
+        compiled.launch(device, source, units, nbytes, interleaved.ARGUMENTS, [a, out], [self.alarm.arm()], numbers)
         return True

@@ -1,0 +1,147 @@
+"""Decides which problems suit the compiled matrix loops, and launches them."""
+
+import struct
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from tilecli.backend import tape
+from tilecli.host import HostBuffer
+from tilecli.matrix import elements
+from tilecli.matrix.blocks import has_type
+from tilecli.matrix.problems import Cholesky, Factor, Product, Solve, is_same, runs_by_rows
+from tilecli.views import View
+from tilecli_cpu import small_gemm, small_potrf
+from tilecli_cpu.microkernel import CACHE_LINE, PARTIAL_SUM, Tile, layout
+
+if TYPE_CHECKING:
+    from tilecli_cpu.device import CpuDevice
+
+# A matrix is small up to this order. A product is thin if one of its extents is at most `_THIN`.
+_SMALL, _THIN = 128, 48
+# So much of b stays in a core's cache while the rows of a pass by.
+_CACHED_BYTES = 1 << 19
+# BLAS's products with one vector run along the sums, which is faster from this length.
+_VECTOR_K = 12
+
+
+def launch(
+    device: "CpuDevice",
+    source: str,
+    units: int,
+    nbytes: int,
+    arguments: struct.Struct,
+    batches: Sequence[View],
+    buffers: Sequence[View],
+    numbers: Sequence[float],
+) -> None:
+    """Runs a loop that takes each batch's address and strides, each buffer's address, and then the numbers.
+
+    The thread pool weighs the work as that of moving `nbytes`.
+    """
+    run, views = device.threads.sharing(device.jit.function(source), units, nbytes), [*batches, *buffers]
+    words = [*(word for view in batches for word in layout(view)), *(view.offset * view.dtype.size for view in buffers)]
+    places = [*range(0, 4 * len(batches), 4), *range(4 * len(batches), len(words))]
+
+    def start(*memories: HostBuffer) -> None:
+        bound = words.copy()
+        for place, memory in zip(places, memories, strict=True):
+            bound[place] += memory.address
+        run(arguments.pack(*bound, *numbers), 0, units)
+
+    tape.perform(start, *[view.memory for view in views])
+
+
+def _has_dense_rows(view: View) -> bool:
+    return view.strides[-1] == 1 or view.shape[-1] == 1
+
+
+def _suits(product: Product) -> bool:
+    """Tells whether the loop beats BLAS on a product as it is posed, with vectors along the result's rows."""
+    (m, n, k), a, b = product.extents, product.a.view, product.b.view
+    if not _has_dense_rows(product.out) or (n == 1 and k > (_VECTOR_K if product.a.form == "general" else _SMALL)):
+        return False
+    if not _has_dense_rows(b) and 4 * k * n * (b.shape[0] if b.strides[0] else 1) > a.size + product.out.size:
+        return False  # copying b would take too long
+    if max(m, n, k) <= _SMALL:
+        return True
+    if product.a.form == "symmetric" and n > _THIN // 2 and m > 8 * _SMALL:
+        return False  # each pass reads half of a across its rows
+    streams = k <= _THIN or (runs_by_rows(a) and k * n * b.dtype.size <= _CACHED_BYTES)
+    return streams and min(n, k) <= _THIN
+
+
+def _as_plain_product(product: Product) -> Product | None:
+    """Poses a real product in the form that the loop takes, if there is one."""
+    if product.is_rank_update and product.upper != "kept" and product.extents[2] <= _THIN // 2:
+        # Opposite elements are the same sums, and computing both costs less than mirroring.
+        product = product._replace(upper="product")
+    typed = all(has_type(view, product.working) for view in product.views[:3])
+    if product.working.is_complex or not (typed and product.is_bare) or product.beta != 0 or product.upper != "product":
+        return None
+    if product.a.form == "symmetric" and not product.a.lower:
+        return product._replace(a=product.a.transposed)
+    return product.as_lower()
+
+
+def multiply(device: "CpuDevice", given: Product) -> bool:
+    """Computes a small or thin product and returns True, or leaves it."""
+    plain = _as_plain_product(given)
+    product = plain and next((each for each in (plain, plain.transposed) if each and _suits(each)), None)
+    if product is None:
+        return False
+    b = product.b.view
+    if not _has_dense_rows(b):
+        dense = device.empty(b.dtype, (b.shape[0] if b.strides[0] else 1, *b.shape[1:])).broadcast(b.shape)
+        elements.copy(device, b, dense)
+        product = product._replace(b=Factor(dense))
+    _in_tiles(device, product, solves=False)
+    return True
+
+
+def solve(device: "CpuDevice", problem: Solve) -> bool:
+    """Solves a small or thin system and returns True, or leaves it. It does not look for zero pivots."""
+    a, b, x, working, alpha, _ = problem
+    alike = Product(a, Factor(x), x, working)
+    if not (_as_plain_product(alike) and _suits(alike)):
+        return False
+    is_readable = has_type(b, working) and _has_dense_rows(b)
+    if (is_same(b, x) or not is_readable) and x.shape[-1] > _tile_for(device, x).columns:
+        return False  # tiles overlap, and one would read what another has solved
+    if not is_readable:
+        elements.copy(device, b, x)
+    _in_tiles(device, Product(a, Factor(b if is_readable else x), x, working, alpha).as_lower(), solves=True)
+    return True
+
+
+def _tile_for(device: "CpuDevice", out: View) -> Tile:
+    _, rows, columns = out.shape
+    return small_gemm.tile_for(rows, columns, device.jit.vector_bytes // out.dtype.size, device.jit.vector_bytes)
+
+
+def _in_tiles(device: "CpuDevice", product: Product, *, solves: bool) -> None:
+    (m, n, k), (a, b, out), working = product.extents, product.views[:3], product.working
+    tile, is_long = _tile_for(device, out), k > PARTIAL_SUM
+    variant = small_gemm.Variant(working, tile, product.a.form, product.a.diagonal, is_long, solves)
+    panel = max(_CACHED_BYTES // (2 * k * working.size * tile.columns), 1) * tile.columns
+    # Where two panels share the columns of a vector, both write the same values there.
+    panels = out.shape[0] * -(-n // panel)
+    units = panels if solves else panels * -(-m // tile.rows)
+    nbytes = (a.size + out.size + out.size * k // 16) * working.size
+    source, numbers = small_gemm.source(device.jit.processor, variant), [m, n, k, panel, product.alpha.real]
+    launch(device, source, units, nbytes, small_gemm.ARGUMENTS, [a, b, out], [], numbers)
+
+
+def cholesky(device: "CpuDevice", problem: Cholesky, status: View) -> None:
+    """Factors real matrices, each on one thread, into an out with contiguous rows or columns."""
+    a, out, working, jitter = problem
+    if not has_type(a, working) or 1 not in a.strides[1:]:
+        elements.copy(device, a, out)
+        a = out
+    (batch, order, _), tile = out.shape, small_potrf.tile_for(working, device.jit.vector_bytes)
+    share = -(-batch // (4 * device.workers))
+    units, each = -(-batch // share), small_potrf.buffer_elements(tile, order)
+    room = device.empty(working, (units * each + CACHE_LINE,))
+    variant = small_potrf.Variant(working, tile, _has_dense_rows(a), _has_dense_rows(out))
+    source, nbytes = small_potrf.source(device.jit.processor, variant), out.nbytes * (4 + order // 64)
+    numbers = [batch, order, share, each * working.size, jitter]
+    launch(device, source, units, nbytes, small_potrf.ARGUMENTS, [a, out], [room, status], numbers)

@@ -1,0 +1,109 @@
+"""The CPU's compiled products, solves and factorizations, at their tiles' edges and at both vector widths."""
+
+import numpy as np
+import pytest
+
+import tilecli
+from matrix_support import check_gemm, check_poisoned_row, check_rank_update, check_symm, check_trmm, check_trsm
+from support import TYPES, assert_same
+from tilecli.errors import InputError
+
+
+@pytest.fixture(params=[("f32", 32), ("f64", 64)], ids=str)
+def name(request, needs, monkeypatch):
+    """Gives a type, and a width of vector that LLVM supplies on any processor."""
+    monkeypatch.setattr(needs("cpu").jit, "vector_bytes", request.param[1])
+    return request.param[0]
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(1, 2), (9, 3), (17, 7), (23, 37), (300, 5)])
+def test_products_and_solves(rng, name, rows, columns):
+    check_gemm(rng, name, rows, columns, 11, "t", "t", batch=(3,), backend="cpu")
+    check_gemm(rng, name, rows, 600, columns, backend="cpu")
+    check_symm(rng, name, rows, columns, False, backend="cpu")
+    check_rank_update(rng, name, rows, columns, backend="cpu")
+    for uplo, trans, diag in [("lower", "n", "non-unit"), ("lower", "t", "unit")]:
+        check_trmm(rng, name, rows, columns, "left", uplo, trans, diag, batch=(2,), backend="cpu")
+        check_trsm(rng, name, rows, columns, "left", uplo, trans, diag, batch=(2,), backend="cpu")
+
+
+def test_a_nan_reaches_only_what_depends_on_it(rng, name):
+    for uplo in ("lower", "upper"):
+        check_poisoned_row(rng, name, 23, 37, uplo, backend="cpu")
+
+
+def test_threads_share_the_panels_of_a_wide_matrix(rng, name):
+    check_trmm(rng, name, 7, 100_003, backend="cpu")
+    check_trsm(rng, name, 7, 100_003, backend="cpu")
+
+
+@pytest.mark.parametrize("name", ["f32", "c128"])
+def test_one_vector(rng, name):
+    check_symm(rng, name, 150, 1, name == "c128", backend="cpu")
+    for side, trans, diag in [("left", "n", "non-unit"), ("left", "c", "unit"), ("right", "c", "non-unit")]:
+        check_trmm(rng, name, 150, 1, side, "lower", trans, diag, backend="cpu")
+        check_trsm(rng, name, 150, 1, side, "upper", trans, diag, backend="cpu")
+
+
+@pytest.mark.parametrize("name", ["f32", "f64", "c64"])
+@pytest.mark.parametrize("layout", ["C", "F"])
+def test_long_sums_of_equal_terms(name, layout):
+    def check(result, terms):
+        want = terms * np.array([0.1, 0.7], TYPES[name]).real.astype(np.longdouble).prod()
+        assert (abs(result - want) <= 2 * np.max(terms) ** 0.5 * np.finfo(result.dtype).eps * want).all()
+
+    def factors(shape, columns):
+        return np.full(shape, 0.1, TYPES[name], layout), np.full((shape[-1], columns), 0.7, TYPES[name])
+
+    for *shape, columns in [(1, 1 << 20, 1), (1, 100_003, 5), (67, 20_011, 1), (7, 8191, 2), (3, 5, 4099, 1)]:
+        check(tilecli.gemm(*factors(shape, columns), backend="cpu"), shape[-1])
+    for order in (257, 2047):
+        square = factors((order, order), 1)
+        check(tilecli.symm(*square, uplo="lower", backend="cpu"), order)
+        check(tilecli.trmm(*square, uplo="lower", backend="cpu"), np.arange(1, order + 1)[:, None])
+
+
+@pytest.mark.parametrize("name", ["f16", "f32", "c64"])
+def test_sums_in_parts(rng, name):
+    check_gemm(rng, name, 70, 1, 2500, "c", "n", backend="cpu")
+    check_gemm(rng, name, 1, 9, 1025, batch=(2,), backend="cpu")
+    for order in (257, 777):
+        check_symm(rng, name, order, 1, name == "c64", backend="cpu")
+
+
+@pytest.mark.parametrize("order", [33, 64, 71, 600])
+@pytest.mark.parametrize(("uplo", "layout"), [("lower", "C"), ("upper", "C"), ("lower", "F")])
+def test_cholesky_of_a_brownian_kernel(name, order, uplo, layout):
+    """Every term of its sums is the same, so their roundings do not cancel."""
+    steps = np.arange(1, order + 1)
+    a = (0.1 * np.minimum.outer(steps, steps)).astype(TYPES[name])
+    given = np.where(np.tri(order, dtype=bool), a, np.nan)
+    given = np.asarray(given if uplo == "lower" else given.T, order=layout)
+    factor = tilecli.cholesky(given, uplo=uplo, jitter=0.25, backend="cpu")
+    low = (factor if uplo == "lower" else factor.T).astype("f8")
+    assert_same(np.triu(low, 1), np.zeros_like(low))
+    bound = max(16, 2 * order**0.5) * np.finfo(a.dtype).eps * (abs(low) @ abs(low.T))
+    assert (abs(low @ low.T - a - 0.25 * np.eye(order)) <= bound).all()
+
+
+@pytest.mark.parametrize("pivot", [0, 37, 70])
+def test_cholesky_names_the_first_bad_pivot_of_a_batch(name, pivot):
+    a = np.tile(np.eye(71, dtype=TYPES[name]), (19, 1, 1))
+    a[17, pivot, pivot] = a[18, 0, 0] = 0
+    with pytest.raises(InputError, match=f"pivot {pivot} of matrix 17"):
+        tilecli.cholesky(a, backend="cpu")
+
+
+@pytest.mark.parametrize("order", [257, 515])
+def test_a_check_of_structure_by_blocks_misses_no_element(order):
+    half, b = order // 2, np.ones(order, "f4")
+    edges = [0, half // 2, half // 2 + 1, half - 1, half, half + 1, half + half // 2 + 1, order - 2, order - 1]
+    for i, j in [(i, j) for i in edges for j in edges if i != j]:
+        a = np.eye(order, dtype="f4")
+        a[i, j] = 1
+        assert_same(tilecli.trmm(a, b, backend="cpu"), a @ b)
+        with pytest.raises(InputError, match="not symmetric"):
+            tilecli.symm(a, b, backend="cpu")
+        a[(-1, 1) if i < j else (1, -1)] = 1
+        with pytest.raises(InputError, match="not triangular"):
+            tilecli.trmm(a, b, backend="cpu")
