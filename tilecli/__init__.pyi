@@ -3,30 +3,40 @@
 # ruff: noqa: E501
 
 from os import PathLike
-from typing import Any, Literal, TypeAlias, TypedDict, Unpack
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict, Unpack
 
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-# A CuPy array where an operand is one; None where the result goes to a file.
+# An array of the operands' library; None where the result goes to a file.
 _Result: TypeAlias = NDArray[Any] | Any
 _Path: TypeAlias = str | PathLike[str]
-_Operand: TypeAlias = ArrayLike | _Path
+
+class _SupportsDLPack(Protocol):
+    def __dlpack_device__(self) -> Any: ...
+
+_Operand: TypeAlias = ArrayLike | _SupportsDLPack | _Path
 
 __version__: str
 
 def load(spelling: _Path) -> NDArray[Any]: ...
-def save(path: _Path, array: ArrayLike) -> None: ...
+def save(path: _Path, array: ArrayLike | _SupportsDLPack) -> None: ...
 
 class _Settings(TypedDict, total=False):
     output: _Path | None
+    print: bool
     in_place: bool
-    dtype: DTypeLike | None
+    dtype: DTypeLike | Any | None
     saturate: bool
     allow_overflow: bool
     backend: str | None
     device: int | str | None
     check: bool
+    judge: _Operand | None
+    intermediates: Literal["bf16", "f16", "tf32", "e4m3", "e5m2"] | None
+    plot: _Path | None
     memory: int | str | None
+    include: str | list[str]
+    exclude: str | list[str]
 
 def add(a: _Operand, *more: _Operand, per_row: _Operand | None = ..., per_col: _Operand | None = ..., per_block: _Operand | None = ..., block: tuple[int, ...] | int | str | None = ..., **settings: Unpack[_Settings]) -> _Result:
     """Add arrays and numbers."""
@@ -64,10 +74,10 @@ def triu(x: _Operand, *, k: int = ..., fill: complex = ..., **settings: Unpack[_
 def transpose(x: _Operand, **settings: Unpack[_Settings]) -> _Result:
     """Exchange rows and columns."""
 
-def reduce(kind: Literal["sum", "prod", "mean", "min", "max", "absmax"], x: _Operand, *, by: Literal["row", "col"] | None = ..., **settings: Unpack[_Settings]) -> _Result:
-    """Reduce each row, each column or a whole array to one value."""
+def reduce(kind: Literal["sum", "prod", "mean", "min", "max", "absmax", "var", "std", "norm", "argmin", "argmax"], x: _Operand, *, axis: str | None = ..., keepdims: bool = ..., by: Literal["row", "col"] | None = ..., ddof: float | None = ..., **settings: Unpack[_Settings]) -> _Result:
+    """Reduce some axes of an array, or all of it, to one value."""
 
-def evaluate(expr: str, *, explain: bool = ..., **arrays_and_settings: Any) -> _Result:
+def evaluate(expr: str, *, save: str | list[str] | dict[str, Any] = ..., explain: bool = ..., **arrays_and_settings: Any) -> _Result:
     """Compute an expression in as few passes over the data as it allows."""
 
 def gen(shape: tuple[int, ...] | int | str, *, dist: Literal["normal", "uniform", "grid", "edge"] = ..., structure: Literal["lower", "upper", "spd"] | None = ..., seed: int = ..., **settings: Unpack[_Settings]) -> _Result:
@@ -99,3 +109,27 @@ def syr2k(a: _Operand, b: _Operand, c: _Operand | None = ..., *, uplo: Literal["
 
 def her2k(a: _Operand, b: _Operand, c: _Operand | None = ..., *, uplo: Literal["lower", "upper"] | None = ..., trans: Literal["n", "t", "c"] = ..., alpha: complex = ..., beta: complex | None = ..., **settings: Unpack[_Settings]) -> _Result:
     """Compute P + P.H + beta*C, where P is alpha*op(A)@op(B).H."""
+
+def cholesky(a: _Operand, *, uplo: Literal["lower", "upper"] | None = ..., jitter: float = ..., **settings: Unpack[_Settings]) -> _Result:
+    """Factor a positive definite A as L@L.H, or as U.H@U with --uplo upper."""
+
+def solve(a: _Operand, b: _Operand, *, factor: bool = ..., **settings: Unpack[_Settings]) -> _Result:
+    """Solve A@X = B for a triangular or positive definite A."""
+
+def inverse(a: _Operand, *, factor: bool = ..., **settings: Unpack[_Settings]) -> _Result:
+    """Invert a triangular or positive definite A."""
+
+def compare(got: _Operand, want: _Operand, *, ulp: int | None = ..., rtol: float | None = ..., atol: float | None = ..., norm: float | None = ..., preset: Literal["blas3"] | None = ..., allow_overflow: bool = ..., plot: _Path | None = ..., include: str | list[str] = ..., exclude: str | list[str] = ..., memory: int | str | None = ...) -> dict[str, Any]:
+    """Compare two arrays or checkpoints, and exit 1 unless they agree; by default, on equal values."""
+
+def info(*file: _Operand, include: str | list[str] = ..., exclude: str | list[str] = ..., memory: int | str | None = ...) -> dict[str, Any]:
+    """Show each array's shape, type, order, size and range, and count its NaNs, infinities, subnormals and zeros."""
+
+def run(file: _Path, *, set: str | list[str] | dict[str, Any] = ..., dry_run: bool = ..., only: str | None = ..., keep_going: bool = ..., resume: bool = ..., workers: int | None = ..., scheduler: str | None = ..., dtype: DTypeLike | Any | None = ..., saturate: bool | None = ..., allow_overflow: bool | None = ..., backend: str | None = ..., device: int | str | None = ..., check: bool | None = ..., memory: int | str | None = ...) -> dict[str, Any]:
+    """Run a batch of jobs from a YAML file."""
+
+def quantize(weights: _Operand | dict[str, Any], *, scheme: Literal["fp8-block", "fp8-row", "mxfp8", "mxfp4", "nvfp4"], output: _Path | None = ..., block: tuple[int, ...] | int | str | None = ..., scale_rule: Literal["floor", "ceil"] | None = ..., include: str | list[str] = ..., exclude: str | list[str] = ..., check: bool = ..., backend: str | None = ..., device: int | str | None = ..., memory: int | str | None = ...) -> Any:
+    """Store weights in 8 or 4 bits with scales for blocks, and report each one's error."""
+
+def dequantize(weights: _Operand | dict[str, Any], *, output: _Path | None = ..., dtype: DTypeLike | Any | None = ..., block: tuple[int, ...] | int | str | None = ..., include: str | list[str] = ..., exclude: str | list[str] = ..., check: bool = ..., backend: str | None = ..., device: int | str | None = ..., memory: int | str | None = ...) -> Any:
+    """Multiply quantised weights back by their scales."""
