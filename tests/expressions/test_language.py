@@ -100,6 +100,7 @@ def test_matrix_functions_round_their_operands_and_results(rng):
         ("a = x\nb = (a", "(", "expression:2:5: '(' was never closed"),
         ("é = 1; é + yy", "yy", "did you mean `y`"),
         ("x + q", "q", "give it as q=FILE"),
+        ("asin(x)", "asin", "choose from"),
         ("exp(x - rowmax(x))", "rowmax", "did you mean `row_max`"),
         ("1 + (x * v) + 2", "x * v", "do not broadcast"),
         ("x * row + y * per_row(w)", "per_row(w)", "each of the 3 rows"),

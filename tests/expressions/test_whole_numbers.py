@@ -47,3 +47,17 @@ def test_a_refusal_in_place_leaves_the_array(backend):
     with pytest.raises(InputError, match="too large"):
         tilecli.axpby(x, y, alpha=3, beta=-3, in_place=True, backend=backend)
     assert y.tolist() == [2**52, 1]
+
+
+@pytest.mark.parametrize("text", ["(x > 0) * 2 | (x > 1)", "sum(x > 0) & sum(x > 1)"])
+def test_whole_numbers_made_from_conditions_have_no_bits(text):
+    with pytest.raises(InputError, match="bits of integers"):
+        tilecli.evaluate(text, x=np.array([1.0, 2.0]))
+
+
+@pytest.mark.parametrize("text", ["int64(sum(x))", "row_sum(x) % 7", "sum(x * 1) == 0"])
+def test_a_sum_that_cancels_is_refused_if_its_partial_sums_may_round(text, backend):
+    x = np.array([[1, 1, 1, -1, -1, -1]])
+    assert tilecli.evaluate(text, x=x * 2**50, backend=backend).item() == ("==" in text)
+    with pytest.raises(InputError, match="too large"):
+        tilecli.evaluate(text, x=x * (2**52 + 1), backend=backend)

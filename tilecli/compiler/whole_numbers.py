@@ -7,8 +7,10 @@ comparison or an integer result. Such arithmetic is marked, and its kernels refu
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
+from math import prod
 from operator import or_
 
+from tilecli.compiler import graph
 from tilecli.compiler.graph import Node
 from tilecli_kernels import ir
 from tilecli_kernels.ir import Value
@@ -71,7 +73,23 @@ def mark_exact(roots: Sequence[Node]) -> list[Node]:
         args, checks = tuple(made[arg] for arg in node.args), computes and node in checking
         checked = tuple(index for index, arg in enumerate(node.args) if arg in rounded) if checks else ()
         made[node] = replace(node, args=args, exact_operands=checked) if checked or args != node.args else node
+        if node in exact and _may_cancel(node):
+            made[node] = _with_bounded_partial_sums(made[node])
     return [made[root] for root in roots]
+
+
+def _may_cancel(node: Node) -> bool:
+    """Tells whether the node is a sum that may be small although a partial sum was too large to be exact."""
+    if node.op != "reduce" or node.attribute.kind != "sum":
+        return False
+    (terms,) = node.args
+    return terms.dtype.is_inexact or (terms.dtype.lowest < 0 and terms.dtype.largest * prod(terms.shape) >= 2**53)
+
+
+def _with_bounded_partial_sums(total: Node) -> Node:
+    """The sum of the magnitudes bounds every partial sum. `min` checks it as its operand, and gives the total."""
+    bound = replace(total, args=(graph.apply("abs", *total.args),))
+    return replace(total, op="min", args=(total, bound), attribute=None, exact_operands=(1,))
 
 
 def may_be_wrong(node: Node, operands: Sequence[Value]) -> Value:

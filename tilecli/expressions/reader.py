@@ -53,6 +53,8 @@ _INSTEAD: dict[type[ast.AST], str] = {
     ast.Subscript: "change some elements with where, row and col: x = where(row < 2, 0, x)",
 }
 _ATTRIBUTES = {"T": Function(axes.reversed_axes, "arrays"), "mT": Function(layout.transpose, "arrays")}
+# These functions of NumPy and PyTorch are spelt nearly as one of ours, and mean something else.
+_NO_SLIPS = ("asin", "sort", "cond", "selu", "relu6", "isnat", "perm", "blackman")
 _OTHER_NAMES = {
     "minimum": "min",
     "maximum": "max",
@@ -280,6 +282,7 @@ class _Reader:
 
 def _function(name: str) -> Function:
     if name not in FUNCTIONS:
-        hint = suggestion(_OTHER_NAMES.get(name, name), [*FUNCTIONS, *commands.MATRIX_OPERATIONS])
+        valid = [*FUNCTIONS, *commands.MATRIX_OPERATIONS]
+        hint = suggestion("" if name in _NO_SLIPS else _OTHER_NAMES.get(name, name), valid)
         raise InputError(f"there is no function `{name}`", hint)
     return FUNCTIONS[name]

@@ -104,9 +104,9 @@ def equal(a: Node, b: Node) -> Node:
 
 
 def _is_integer_array(x: Node) -> bool:
-    """Tells whether x is computed from integer arrays alone, so that NumPy would take its bits."""
+    """Tells whether x is computed from integer arrays and conditions alone, so that NumPy would take its bits."""
     kinds = {node.dtype.kind for node in graph.values_under(x) if node.op in ("input", "cast")}
-    return x.dtype != dtypes.BOOL and bool(kinds & {"int", "uint"}) and not kinds & {"float", "complex"}
+    return x.dtype != dtypes.BOOL and not x.weak and not kinds & {"float", "complex"}
 
 
 def logical(op: str, *conditions: Node) -> Node:
