@@ -74,7 +74,7 @@ def _axis_cases():
         for name in ("f32", "bf16"):
             for axis in ("0", "1", "2", "(0, 2)"):
                 yield f"mean(x, axis={axis})", shape, name, 0.95
-            for kind, axis in itertools.product(("var", "norm", "argmax"), (0, 2)):
+            for kind, axis in itertools.product(("var", "norm", "argmax"), (0, 2) if shape == STACK else (0,)):
                 yield f"{kind}(x, axis={axis})", shape, name, 0.95
     for kind in ("var", "norm", "argmax"):
         yield f"{kind}(x, axis=0)", (128, 1024, 1024), "f64", 0.95

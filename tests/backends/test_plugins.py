@@ -54,6 +54,15 @@ def install(tmp_path, rediscover, monkeypatch):
     sys.modules.pop("toy_plugin", None)
 
 
+@pytest.mark.usefixtures("example")
+@pytest.mark.parametrize("kind", ["std", "norm", "argmax"])
+def test_the_released_primitives_serve_parts_joins_and_statistics(kind):
+    x = np.random.default_rng(0).standard_normal((400, 6), "f4")
+    got = tilecli.evaluate(f"{kind}(concat(x[::-1], reshape(x.T, -1, 6)), axis=0)", x=x, backend="numpy", check=True)
+    joined = np.concatenate([x[::-1], x.T.reshape(-1, 6)]).astype("f8")
+    np.testing.assert_allclose(got, getattr(np.linalg if kind == "norm" else np, kind)(joined, axis=0), rtol=2e-7)
+
+
 def test_an_installed_package_runs_a_command(installed_example, tmp_path):
     np.save(tmp_path / "x.npy", X)
     words = ["axpby", "x.npy", "--alpha", "2", "--backend", "numpy", "--check", "--json", "-o", "z.npy"]

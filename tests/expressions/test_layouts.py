@@ -147,6 +147,23 @@ def test_pieces_stream_through_little_memory(tmp_path):
     np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), eval(text, NUMPY.copy(), {"x": x}))
 
 
+def test_a_large_join_of_short_rows_reaches_a_file(backend, tmp_path):
+    np.save(tmp_path / "x.npy", x := whole_numbers((70, 90, 10)))
+    options = {"x": tmp_path / "x.npy", "memory": "64K", "output": tmp_path / "y.npy", "backend": backend}
+    text = "concat(-x[..., 7:], x[..., :3] * x[0, 0, 0], tril(x), axis=-1)"
+    tilecli.evaluate(text, **options)
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), want := eval(text, NUMPY.copy(), {"x": x}))
+    with pytest.raises(InputError, match=f"{(want < 0).sum():,} values overflow"):
+        tilecli.evaluate(text, **options, dtype="uint8")
+
+
+def test_explain_shows_views_and_joins(cli):
+    tilecli.save("x.npy", whole_numbers((4, 6)))
+    plan = cli.json("eval", "concat(-x[2:], reshape(x.T, 4, 6))", "x=x.npy", "--explain")["details"]["plan"]
+    assert "view" in [step["kind"] for step in plan]
+    assert plan[-1]["writes"] == ["result f32 (6, 6)"]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from tilecli.backend import slots
 from tilecli.compiler.assembly import JoinStep, ViewStep
 from tilecli.compiler.block_fusion import FusedBlockStep
+from tilecli.compiler.concatenation import ConcatStep
 from tilecli.compiler.epilogues import EpilogueStep
 from tilecli.compiler.graph import Node
 from tilecli.compiler.plan import Plan, Step
@@ -28,6 +29,7 @@ _KINDS = {
     ReduceStep: "reduction",
     RoutineStep: "matrix routine",
     EpilogueStep: "reduction with a map of its results",
+    ConcatStep: "maps of the pieces of a join",
     ViewStep: "view",
     JoinStep: "join of pieces written in place",
 }

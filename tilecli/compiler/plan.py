@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tilecli.compiler import assembly, block_fusion, graph, partitioning
 from tilecli.compiler.assembly import JoinStep, ViewStep
 from tilecli.compiler.block_fusion import BlockPartition, FusedBlockStep
+from tilecli.compiler.concatenation import ConcatStep, with_concatenations
 from tilecli.compiler.epilogues import EpilogueStep, with_epilogues
 from tilecli.compiler.fusion import Fused, Fusion, Placed, whole
 from tilecli.compiler.graph import Node
@@ -22,7 +23,7 @@ from tilecli_kernels import dtypes, ir
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.kernel import Port
 
-Step = MapStep | BlockStep | RowStep | ReduceStep | RoutineStep | ViewStep | JoinStep | EpilogueStep
+Step = MapStep | BlockStep | RowStep | ReduceStep | RoutineStep | ViewStep | JoinStep | EpilogueStep | ConcatStep
 
 
 class Plan(NamedTuple):
@@ -175,6 +176,7 @@ def make_plan(
     last = tuple(outlets[each] for each in outputs)
     steps = tuple(writers[first] for first in ir.postorder([writers[outlet].nodes[0] for outlet in last], needs))
     steps = tuple(with_epilogues(steps, [step.reads for step in steps], last)) if fuse else steps
+    steps = tuple(with_concatenations(steps, [step.reads for step in steps]))
     joins = [step for step in steps if isinstance(step, JoinStep)]
     last_read = {
         placed.node: index for index, step in enumerate(steps) for placed in step.reads if placed.node in writers

@@ -130,6 +130,18 @@ class MapStep(_KernelStep):
     def run(self, executor: Executor, stored: Stored, scalars: Scalars, overflows: Overflows | None) -> None:
         self._map(executor, stored, scalars, overflows, whole_axes=0)
 
+    def launch(
+        self, executor: Executor, stored: Stored, scalars: Scalars, inputs: Sequence[View], outputs: Sequence[View]
+    ) -> bool:
+        """Runs the kernel on one chunk, and tells whether a rounding overflowed."""
+        return self._has_overflowed(executor.run(self.fused.kernel, inputs, outputs, self._arguments(scalars)), stored)
+
+    def report_overflows(
+        self, executor: Executor, stored: Stored, scalars: Scalars, overflows: Overflows | None
+    ) -> None:
+        """Counts and places the overflows that a `launch` has noticed."""
+        self._survey(executor, stored, scalars, overflows)
+
 
 class BlockStep(_KernelStep):
     """A map that reads one value for each block."""
