@@ -14,6 +14,7 @@ from tilecli_kernels.folds import Fold, Parts
 from tilecli_kernels.geometry import Geometry, floor_power_of_two, leading_input, varying_ports
 from tilecli_kernels.ir import Value
 from tilecli_kernels.kernel import Kernel
+from tilecli_kernels.llvm import short_rows
 from tilecli_kernels.llvm.builder import Processor, vector_type
 from tilecli_kernels.llvm.frame import Frame, Launch, Row, vector_width
 from tilecli_kernels.passes import Pass
@@ -39,6 +40,8 @@ class Variant(NamedTuple):
 
 
 def plan(kernel: Kernel, geometry: Geometry, run: int, processor: Processor) -> Launch:
+    if not run and (launch := short_rows.plan(kernel, geometry, processor)):
+        return launch
     *batch, rows, length = geometry.shape
     *_, row_stride, step = geometry.strides[leading_input(kernel, geometry)]
     width = vector_width(kernel)
