@@ -13,7 +13,9 @@ def spread_maxima(x, rows, columns):
     return maxima, maxima.repeat(rows, -2).repeat(columns, -1)[..., : x.shape[-2], : x.shape[-1]]
 
 
-@pytest.mark.parametrize(("shape", "block"), [((64, 256), (1, 16)), ((2, 37, 75), (1, 32)), ((257, 385), (128, 128))])
+@pytest.mark.parametrize(
+    ("shape", "block"), [((64, 256), (1, 16)), ((2, 37, 75), (1, 32)), ((3, 37, 8), (1, 8)), ((257, 385), (128, 128))]
+)
 def test_a_block_is_scaled_by_its_maximum_in_one_pass(cli, rng, backend, shape, block):
     x, row = rng.standard_normal(shape, np.float32), rng.standard_normal((shape[-2], 1), np.float32)
     np.save("x", x), np.save("r", row)

@@ -3,7 +3,7 @@
 It needs the `loaders` extra and downloads a model, so it runs only when it is named: `pytest -s` and this file.
 """
 
-import json
+import copy
 import shutil
 
 import numpy as np
@@ -16,6 +16,7 @@ from huggingface_hub import snapshot_download
 from llmcompressor import model_free_ptq
 from safetensors.torch import load_file
 from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_mx
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import tilecli
 from tilecli.errors import InputError
@@ -51,11 +52,20 @@ ARCHITECTURES = {
     "bert": (transformers.AutoModelForMaskedLM, SMALL | {"vocab_size": 256}),
     "t5": (transformers.AutoModelForSeq2SeqLM, T5 | {"decoder_start_token_id": 0}),
 }
+REFUSED = {"gpt2": SCHEMES, "mamba": SCHEMES, "falcon": ("fp8-block", "mxfp4", "nvfp4"), "t5": ("mxfp4", "nvfp4")}
 
 
 @pytest.fixture(scope="module")
 def smol():
     return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"])
+
+
+def small_model(architecture, folder):
+    """Saves a model with random weights, and returns the class that loads it."""
+    kind, settings = ARCHITECTURES[architecture]
+    config = transformers.AutoConfig.for_model(architecture, **copy.deepcopy(settings))
+    kind.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    return kind
 
 
 def loaded(kind, folder, tokens):
@@ -87,10 +97,8 @@ def test_a_real_model_loads_and_keeps_its_loss(smol, tmp_path, scheme):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_each_kind_of_model_loads_with_the_right_weights_or_is_refused(tmp_path, architecture, scheme):
-    kind, settings = ARCHITECTURES[architecture]
-    config = transformers.AutoConfig.for_model(architecture, **json.loads(json.dumps(settings)))
-    kind.from_config(config, dtype=torch.bfloat16).save_pretrained(tmp_path / "model")
-    if architecture == "gpt2" or (architecture, scheme) == ("falcon", "fp8-block"):
+    kind = small_model(architecture, tmp_path / "model")
+    if scheme in REFUSED.get(architecture, ()):
         with pytest.raises(InputError, match="can be quantised"):
             tilecli.quantize(tmp_path / "model", scheme=scheme, output=tmp_path / "small")
         return
@@ -98,6 +106,16 @@ def test_each_kind_of_model_loads_with_the_right_weights_or_is_refused(tmp_path,
     tilecli.dequantize(tmp_path / "small", output=tmp_path / "back")
     tokens = torch.arange(1, 9)[None]
     assert_near(loaded(kind, tmp_path / "small", tokens)[1], loaded(kind, tmp_path / "back", tokens)[1])
+
+
+@pytest.mark.parametrize("architecture", [name for name in ARCHITECTURES if "fp8-block" not in REFUSED.get(name, ())])
+def test_a_gpu_would_keep_just_the_quantised_layers_in_fp8(tmp_path, monkeypatch, architecture):
+    """Without a GPU the loader multiplies the weights back, and never reads the list of layers to leave."""
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *args, **options: None)
+    kind = small_model(architecture, tmp_path / "model")
+    tilecli.quantize(tmp_path / "model", scheme="fp8-block", output=tmp_path / "small")
+    _, report = kind.from_pretrained(tmp_path / "small", dtype=torch.bfloat16, output_loading_info=True)
+    assert not any(report.values()), report
 
 
 @pytest.mark.parametrize("preset", ["FP8_DYNAMIC", "FP8_BLOCK", "MXFP8", "MXFP4A16", "NVFP4A16"])

@@ -138,3 +138,9 @@ def test_python_takes_paths_and_returns_the_record(cli, rng):
     tilecli.dequantize("small", dtype="bf16", output="back")
     assert read("back")[Q].dtype == TYPES["bf16"] and config_of("back")["dtype"] == "bfloat16"
     assert tilecli.dequantize(read("small")).keys() == {*members, "norm.weight"}
+
+
+@pytest.mark.parametrize("words", ["cast model --dtype f16", "quantize model --scheme mxfp8"])
+def test_one_shard_does_not_take_the_whole_model(cli, rng, words):
+    model(rng, [Q, K])
+    assert "own shards" in cli.run(*words.split(), "-o", "model/model-00001-of-00002.safetensors", code=2).err

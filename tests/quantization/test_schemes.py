@@ -10,6 +10,10 @@ from support import TYPES, assert_same
 from tilecli.errors import InputError
 from tilecli.jobs import quantizing
 from tilecli.operations.schemes import SCHEMES
+from tilecli_kernels.geometry import Geometry
+from tilecli_kernels.gpu.dialects import CUDA, with_ptx
+from tilecli_kernels.gpu.frame import Target
+from tilecli_kernels.gpu.launches import plan_launch
 
 E4M3, E2M1, BF16 = TYPES["e4m3"], ml_dtypes.float4_e2m1fn, TYPES["bf16"]
 each_scheme = pytest.mark.parametrize("scheme", SCHEMES)
@@ -196,3 +200,20 @@ def test_a_mistake_is_named_and_nothing_is_written(cli, tmp_path, words, said):
     np.savez("large", weight_packed=np.full((1, 16), 0x77, "u1"), weight_scale=np.full((1, 1), 150, "u1"))
     assert said in cli.run(*words.split(), code=2).err
     assert len(list(tmp_path.iterdir())) == 4
+
+
+@each_scheme
+def test_the_kernels_compile_for_cuda(nvrtc, needs, monkeypatch, cli, rng, scheme):
+    device, sources = needs("cpu"), set()
+    run = device.run
+
+    def note(kernel, views, scalars=()):
+        geometry = Geometry(views[0].shape, tuple(view.strides for view in views))
+        sources.add(plan_launch(kernel, geometry, (0,) * len(views), Target(with_ptx(CUDA, 90))).source.text)
+        run(kernel, views, scalars)
+
+    monkeypatch.setattr(device, "run", note)
+    tilecli.save("w.npy", graded(rng, (136, 160)))
+    cli.run("quantize", "w.npy", "--scheme", scheme, "-o", "q.safetensors", "--backend", "cpu")
+    cli.run("dequantize", "q.safetensors", "--dtype", "bf16", "-o", "back.npy", "--backend", "cpu")
+    assert len(sources) > 1 and all(nvrtc(source, "90") for source in sources)

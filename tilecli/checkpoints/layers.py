@@ -38,6 +38,20 @@ _TOWER = re.compile(r"(^|\.)(\w*(vision|visual|audio|image|speech|projector)\w*|
 _EXPERT = re.compile(r"(.*\.experts)\.(expert_)?\d+\.")
 # These models keep some layers as (K, N), in a class of their own.
 _TRANSPOSED = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp", "clvp_decoder")
+# The layers of these models have other shapes in transformers than in their checkpoints.
+_REARRANGED = {
+    "gradium_phonon_tts": ("in_proj",),
+    "gte": ("qkv_proj", "up_gate_proj"),
+    "hrm_text": ("gate_up_proj", "gqkv_proj"),
+    "inkling_mm_model": (),
+    "jina_embeddings_v3": ("Wqkv",),
+    "minimax_m3_vl": ("gate_proj", "up_proj"),
+    "molmo2": ("att_proj", "ff_proj"),
+    "nomic_bert": ("Wqkv",),
+    "radio": ("qkv",),
+}
+# Falcon's layers are of a class that the fp8 loader passes over. These classes also look for `weight` as they load.
+_UNLOADABLE = {"fp8-block": ("falcon",), "packed": ("falcon", "t5", "mt5", "umt5", "longt5", "switch_transformers")}
 # The layers that servers join into one matrix, which keeps one global scale.
 _FUSED = (
     ("q_proj", "k_proj", "v_proj"),
@@ -85,6 +99,7 @@ class Layers:
     def __init__(self, members: Mapping[str, Member], config: Config, scheme: Scheme, asked: Collection[str]) -> None:
         self._members, self._scheme, self._asked = members, scheme, asked
         self._types = {str(each) for each in _settings(config, "model_type")}
+        self._is_rearranged = not self._types.isdisjoint(_REARRANGED)
         ties = list(_settings(config, "tie_word_embeddings"))
         self._may_tie = any(ties) or not ties
 
@@ -107,21 +122,32 @@ class Layers:
             return "its name is not known as a linear layer's; if it is one, spell that name in --include"
         if self._types.intersection(_TRANSPOSED) and leaf in ("c_attn", "q_attn", "c_proj", "c_fc"):
             return "it is stored transposed, as a Conv1D layer"
-        if any(f"{parent}.{other}" in self._members for other in ("in_proj_weight", "D")) or (
-            parent.endswith("ReluDense") and leaf == "wo"
-        ):
+        is_kept_wide = leaf == "wo" and parent.endswith("ReluDense")
+        if is_kept_wide or any(f"{parent}.{other}" in self._members for other in ("in_proj_weight", "D")):
             return "the model reads this weight itself, without its scales"
-        if scheme.name == "fp8-block" and "falcon" in self._types:
-            return "the loader of fp8-block does not take Falcon's layers"
-        if experts_of(name) and scheme.name in ("mxfp8", "nvfp4"):
+        if any(leaf in _REARRANGED.get(each, ()) for each in self._types):
+            return "transformers splits or joins it as it loads"
+        if self._types.intersection(_UNLOADABLE.get("packed" if scheme.is_packed else scheme.name, ())):
+            return f"transformers cannot load this kind of model in {scheme.name}"
+        if experts_of(name) and (scheme.name in ("mxfp8", "nvfp4") or (scheme.is_packed and self._is_rearranged)):
             return f"transformers does not apply the scales of {scheme.name} to experts"
         return scheme.misfit(shape, allows_short_blocks=False)
 
     def split_experts(self, taken: Iterable[str]) -> list[str]:
-        """Returns those of the taken weights that would be stacked with experts' weights that are not taken."""
-        chosen, stacks = set(taken), defaultdict[str | None, list[str]](list)
-        for name in self._members:
-            if name.endswith(".weight") and len(self._members[name].shape) == 2:
-                stacks[experts_of(name)].append(name)
-        mixed = (names for stack, names in stacks.items() if stack and not chosen.issuperset(names))
+        """Returns those of the taken weights that are loaded together with experts' weights that are not taken.
+
+        The experts of one block are stacked, and one rule tells whether those of all blocks are packed.
+        """
+        chosen, stacks = set(taken), defaultdict[str, list[str]](list)
+        for name in self._experts():
+            stacks["" if self._scheme.is_packed else experts_of(name) or ""].append(name)
+        mixed = (names for names in stacks.values() if not chosen.issuperset(names))
         return [name for names in mixed for name in names if name in chosen]
+
+    def converts_whole_weights(self, taken: Collection[str]) -> bool:
+        """Tells whether the loader stacks, splits or joins weights that stay as they are."""
+        return self._is_rearranged or any(name not in taken for name in self._experts())
+
+    def _experts(self) -> Iterator[str]:
+        matrices = (name for name, member in self._members.items() if len(member.shape) == 2)
+        return (name for name in matrices if name.endswith(".weight") and experts_of(name))

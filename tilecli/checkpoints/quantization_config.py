@@ -1,13 +1,14 @@
 """Writes and reads the `quantization_config` by which transformers and vLLM load a quantised model."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from functools import cache
 from typing import Any
 
 from tilecli.checkpoints import layers
 from tilecli.checkpoints.config import Config
 from tilecli.checkpoints.reading import Member
-from tilecli.operations.schemes import Block, Scheme
+from tilecli.operations.schemes import SCHEMES, Block, Scheme
 
 KEY = "quantization_config"
 # A model's config names it so, and so does the metadata of an archive whose shapes do not imply it.
@@ -24,34 +25,43 @@ _COMPRESSED_TENSORS = {
 _WRAPPERS = re.compile(r"((model|language_model|text_model|transformer|thinker|\w*bert\w*|gpt_neox)\.)+")
 
 
-def describing(scheme: Scheme, members: Mapping[str, Member], taken: Collection[str]) -> Config:
+def describing(scheme: Scheme, members: Mapping[str, Member], taken: Collection[str], model: Config) -> Config:
     """Returns the config of a model in which these weights are quantised, and no others."""
     names, patterns = _left_whole(members, taken)
     if scheme.name == "fp8-block":
         settings = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", BLOCK_KEY: [*scheme.block]}
         return settings | {"modules_to_not_convert": [*names, *patterns]}
-    preset, form, of_weights, of_activations = _COMPRESSED_TENSORS[scheme.name]
-
-    def arguments(strategy: str, *, dynamic: bool) -> Config:
-        common = {"dynamic": dynamic, "group_size": scheme.block[1], "num_bits": scheme.element.code_bits}
-        scale = {"scale_dtype": f"torch.{scheme.scale.numpy_name}"} if scheme.block[1] else {}
-        return common | scale | {"strategy": strategy, "symmetric": True, "type": "float"}
-
-    group = {
-        "format": form,
-        "input_activations": of_activations and arguments(of_activations, dynamic=True),
-        "output_activations": None,
-        "targets": ["Linear"],
-        "weights": arguments(of_weights, dynamic=False),
-    }
+    preset, form, *_ = _COMPRESSED_TENSORS[scheme.name]
+    groups = {preset: _group(scheme, "Linear")}
+    if scheme.is_packed and layers.Layers(members, model, scheme, ()).converts_whole_weights(taken):
+        # transformers looks only for `weight_packed` in what it stacks, and draws random experts if there is none,
+        # unless the group for experts is of fp8. This group applies to no layer, as the experts are ignored.
+        groups["EXPERTS"] = _group(SCHEMES["fp8-row"], r"re:.*\.experts$")
     return {
-        "config_groups": {preset: group},
+        "config_groups": groups,
         "format": form,
         "global_compression_ratio": None,
         "ignore": [*names, *(f"re:{pattern}" for pattern in patterns)],
         "kv_cache_scheme": None,
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
+    }
+
+
+def _group(scheme: Scheme, target: str) -> Config:
+    _, form, of_weights, of_activations = _COMPRESSED_TENSORS[scheme.name]
+
+    def arguments(strategy: str, *, dynamic: bool) -> Config:
+        common = {"dynamic": dynamic, "group_size": scheme.block[1], "num_bits": scheme.element.code_bits}
+        scale = {"scale_dtype": f"torch.{scheme.scale.numpy_name}"} if scheme.block[1] else {}
+        return common | scale | {"strategy": strategy, "symmetric": True, "type": "float"}
+
+    return {
+        "format": form,
+        "input_activations": of_activations and arguments(of_activations, dynamic=True),
+        "output_activations": None,
+        "targets": [target],
+        "weights": arguments(of_weights, dynamic=False),
     }
 
 
@@ -62,8 +72,7 @@ def _left_whole(members: Mapping[str, Member], taken: Collection[str]) -> tuple[
     left = {layers.experts_of(name) or (name.rpartition(".")[0] or name) for name in matrices}
     left -= {name[:end] for name in quantized for end in range(len(name)) if name[end] == "."}
     tails = {_tail(name) for name in left} | set(layers.HEADS)
-    patterns = sorted({_pattern(tail, quantized) for tail in tails} - {""})
-    return sorted((left | {"lm_head"}) - quantized), patterns
+    return sorted((left | {"lm_head"}) - quantized), _patterns(tails, quantized)
 
 
 def _tail(layer: str) -> str:
@@ -73,13 +82,12 @@ def _tail(layer: str) -> str:
     return layer[match.end() :] if (match := _WRAPPERS.match(layer)) else layer
 
 
-def _pattern(tail: str, quantized: Collection[str]) -> str:
-    """Returns a pattern for a layer and its parts that matches no quantised one: in any block, else in its own."""
-    exact = rf"(.*\.)?{re.escape(tail)}(\..*)?$"
-    for pattern in (re.sub(r"(?<=\\\.)\d+(?=\\\.)", r"\\d+", exact), exact):
-        if not any(map(re.compile(pattern).match, quantized)):
-            return pattern
-    return ""
+def _patterns(tails: Iterable[str], quantized: Collection[str]) -> list[str]:
+    """Returns for each layer and its parts a pattern that matches no quantised one: in any block, else in its own."""
+    is_safe = cache(lambda pattern: not any(map(re.compile(pattern).match, quantized)))
+    exact = (rf"(.*\.)?{re.escape(tail)}(\..*)?$" for tail in tails)
+    choices = ((re.sub(r"(?<=\\\.)\d+(?=\\\.)", r"\\d+", each), each) for each in exact)
+    return sorted({next(filter(is_safe, each), "") for each in choices} - {""})
 
 
 def find(config: Mapping[str, Any]) -> Config | None:

@@ -59,6 +59,9 @@ def result_at(spelling: str | None, folder: str, rewrite: Rewrite) -> "Result":
         if path.endswith("/") or os.path.isdir(path):
             return _FolderResult(path, rewrite)
         if (form := Destination.parse(spelling, folder).form) != "npy":
+            if len(original.shards) > 1 and os.path.realpath(path) in map(os.path.realpath, original.paths()):
+                message = "it is one of the model's own shards, and would get every member"
+                raise InputError(message, "give -o a folder, or a new file", path)
             return _ArchiveResult(path, form, rewrite)
         if path.endswith(INDEX_SUFFIX):
             raise InputError("an index is written with its shards", "give -o the folder for them", path)

@@ -28,7 +28,10 @@ def _reduce(kind: Literal["sum", "max"], x: Node, block: tuple[int | None, int |
 def _spread(x: Node, block: Block, like: Node) -> Node:
     """Gives each element of a matrix its block's value. A value for each row broadcasts by itself."""
     rows, columns = block
-    return x if columns is None else replace(graph.spread(x, (rows, columns), like.shape[-2:]), works_wide=False)
+    if columns is None:
+        return x
+    spread = graph.spread(x, (rows, columns), like.shape[-2:])
+    return replace(spread, dtype=dtypes.F32 if x.dtype.is_integer else x.dtype, works_wide=False)
 
 
 def _in_pairs(block: Block) -> Block:
@@ -82,7 +85,8 @@ def quantized(scheme: Scheme, x: Node, global_scale: Node, *, measures: bool) ->
     """
     block = _in_pairs(scheme.block) if scheme.is_packed else scheme.block
     values = [_apply("real", x), _apply("imag", x)] if scheme.is_packed else [x]
-    amax = _reduce("max", reduce(lambda a, b: _apply("max", a, b), [_apply("abs", each) for each in values]), block)
+    sizes = [_apply("abs", each) for each in values]
+    amax = _reduce("max", _apply("abs", _apply("max", *sizes)) if scheme.is_packed else sizes[0], block)
     stored, divisor, vanishes = _scales(scheme, amax, global_scale)
     # The reciprocal of a power of two is exact.
     op, operand = ("mul", _apply("div", 1, divisor)) if scheme.is_microscaling else ("div", divisor)
@@ -113,11 +117,11 @@ def error_sums(errors: Node, squares: Node, scales: Node) -> list[Node]:
 
 def dequantized(block: Block, dtype: DType, elements: Node, scales: Node, global_scale: Node | None = None) -> Node:
     """Returns the weight in this type. Elements of uint8 are packed, and give pairs."""
-    scales = _apply("unpack_e8m0", scales) if scales.dtype == dtypes.U8 else scales
-    scales = _apply("div", scales, global_scale) if global_scale else scales
-    if elements.dtype != dtypes.U8:
-        return graph.cast(_apply("mul", elements, _spread(scales, block, elements)), dtype)
-    scales = _spread(scales, _in_pairs(block), elements)
-    return graph.cast(
-        _apply("pair", *(_apply("mul", each, scales) for each in _unpacked(elements))), dtypes.PAIRS[dtype]
-    )
+    is_packed = elements.dtype == dtypes.U8
+    # The scales are decoded after they are spread, as whatever is spread is stored first.
+    factors = _spread(scales, _in_pairs(block) if is_packed else block, elements)
+    factors = _apply("unpack_e8m0", factors) if scales.dtype == dtypes.U8 else factors
+    factors = _apply("div", factors, global_scale) if global_scale else factors
+    if not is_packed:
+        return graph.cast(_apply("mul", elements, factors), dtype)
+    return graph.cast(_apply("pair", *(_apply("mul", x, factors) for x in _unpacked(elements))), dtypes.PAIRS[dtype])

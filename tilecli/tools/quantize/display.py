@@ -33,9 +33,8 @@ def summary(record: Record) -> RenderableType:
     parts += [Text(printable(f"left whole, as {why}: {listing(names)}"), "yellow") for why, names in skipped.items()]
     computed, copied, left_out = details["checkpoint"].values()
     done = f"quantised to {details['scheme']}" if rows else f"multiplied back to {record.dtype}"
-    line = (
-        f"{record.output or 'nothing written'}: {counted(computed, 'weight')} {done}, and {copied:,} other members kept"
-    )
+    line = f"{record.output or 'nothing written'}: {counted(computed, 'weight')} {done}"
+    line += f", and {copied:,} copied" if copied else ""
     line += f"; {decimal(details['bytes_before'])} became {decimal(details['bytes_after'])}"
     line += f"; relative error {details['relative_error']:.4f}" if rows else ""
     total = Text(printable(line))

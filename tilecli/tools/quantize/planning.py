@@ -116,7 +116,7 @@ def plan_quantize(arguments: Mapping[str, Any]) -> Conversion:
     taken = [LONE] if isinstance(job.operand, View) else _taken(job, scheme, patterns, model)
     job.weights = [Weight(name, [members[name]], scheme.members(name, members[name].shape)) for name in taken]
     if model is not None:
-        model |= {quantization_config.KEY: quantization_config.describing(scheme, members, set(taken))}
+        model |= {quantization_config.KEY: quantization_config.describing(scheme, members, set(taken), model)}
     if output:
         if Destination.parse(output).form == "npy" and job.original.kind == "archive" and not output.endswith("/"):
             names = listing([each.name for each in job.weights[0].new])

@@ -52,10 +52,11 @@ def smoke(
 
     It exits 3 if nothing ran, or if a backend cannot start although its GPU is there.
     """
-    from tilecli.tools.smoke import cases, running
+    from tilecli.tools.smoke import cases, quantization, running
 
     began, records = time.perf_counter(), list[Record]()
     named, device = registry.requested(backend, device)
+    is_whole = not (operations or types)
     operations = tuple(dict.fromkeys(operations)) or OPERATIONS
     for name in sorted(registry.plugins()) if named == registry.AUTO else [named]:
         found = list(_devices(name, device))
@@ -72,6 +73,7 @@ def smoke(
             try:
                 for record in running.run_cases(session, each, pairs, label):
                     records.append(record)
+                records += quantization.run_cases(each, label, samples=is_slow) if is_whole else ()
             except KeyboardInterrupt:
                 interruption = Interrupted.during(Record("smoke", label, backend=name))
                 interruption.outcome.records[:0] = records
