@@ -21,7 +21,7 @@ def test_it_passes(cli, backend, needs):
     chosen = ["axpby"] if backend != "cpu" and not needs(backend).info.is_gpu else []
     jobs = cli.json("smoke", *chosen, "--backend", backend)["jobs"]
     devices = {job["details"]["device_number"] for job in jobs}
-    assert len({job["name"] for job in jobs}) == len(jobs) == (2 if chosen else 212) * len(devices)
+    assert len({job["name"] for job in jobs}) == len(jobs) == (2 if chosen else 217) * len(devices)
     assert {job["status"] for job in jobs} == {"ok"}
 
 

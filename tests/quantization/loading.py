@@ -45,6 +45,7 @@ ARCHITECTURES = {
     "mamba": (CAUSAL, {"hidden_size": 128, "num_hidden_layers": 2, "vocab_size": 256}),
     "mixtral": (CAUSAL, MOE | {"num_local_experts": 4}),
     "qwen2_moe": (CAUSAL, MOE | {"num_experts": 4, "shared_expert_intermediate_size": 128}),
+    "phimoe": (CAUSAL, MOE | {"num_local_experts": 4}),
     "gpt_oss": (CAUSAL, MOE | {"num_local_experts": 4}),
     "granitemoe": (CAUSAL, MOE | {"num_local_experts": 4}),
     "llava": (transformers.AutoModelForImageTextToText, SEEING),

@@ -21,6 +21,8 @@ _COMPRESSED_TENSORS = {
     "mxfp4": ("MXFP4A16", "mxfp4-pack-quantized", "group", None),
     "nvfp4": ("NVFP4A16", "nvfp4-pack-quantized", "tensor_group", None),
 }
+# transformers gives these names to experts and routers that a checkpoint calls otherwise.
+_RENAMED_TO = ("experts", "router", "gate")
 # A class adds, drops or reorders these parts of its layers' names as it loads a checkpoint.
 _WRAPPERS = re.compile(r"((model|language_model|text_model|transformer|thinker|\w*bert\w*|gpt_neox)\.)+")
 
@@ -71,7 +73,7 @@ def _left_whole(members: Mapping[str, Member], taken: Collection[str]) -> tuple[
     matrices = (name for name, member in members.items() if len(member.shape) > 1 and name not in taken)
     left = {layers.experts_of(name) or (name.rpartition(".")[0] or name) for name in matrices}
     left -= {name[:end] for name in quantized for end in range(len(name)) if name[end] == "."}
-    tails = {_tail(name) for name in left} | set(layers.HEADS)
+    tails = {_tail(name) for name in left} | {*layers.HEADS, *_RENAMED_TO}
     return sorted((left | {"lm_head"}) - quantized), _patterns(tails, quantized)
 
 
