@@ -84,20 +84,12 @@ class Plan(NamedTuple):
             stored[node] = view if view.shape else view.broadcast(node.shape)
         # Matrix routines pass over their operands many times, so those stay in memory where they fit.
         beside = () if plan.flops else arrays
-
-        def room_for(node: Node) -> View:
-            if node not in stored:
-                join, index = plan.pieces.get(node, (None, 0))
-                inside = join and join.room_of(index, room_for(join.nodes[0]))
-                stored[node] = inside or executor.temporary(plan.ports[node].dtype, node.shape, beside)
-            return stored[node]
-
         for step, spent in zip(plan.steps, plan.spent, strict=True):
             if isinstance(step, ViewStep):
                 stored[step.nodes[0]] = step.view(stored) or step.copy(executor, stored)
             else:
                 for node in step.nodes:
-                    room_for(node)
+                    plan._room_for(node, executor, stored, beside)
                 step.run(executor, stored, self.scalars, overflows)
             if intermediates is not None and isinstance(step, RoutineStep):
                 (node,) = step.nodes
@@ -108,6 +100,14 @@ class Plan(NamedTuple):
                 del stored[node]
         if overflows:
             overflows.note_pieces()
+
+    def _room_for(self, node: Node, executor: Executor, stored: dict[Node, View], beside: Sequence[View]) -> View:
+        """Gives a node its room, if it has none yet. That of a piece lies inside the room of the whole."""
+        if node not in stored:
+            join, index = self.pieces.get(node, (None, 0))
+            inside = join and join.room_of(index, self._room_for(join.nodes[0], executor, stored, beside))
+            stored[node] = inside or executor.temporary(self.ports[node].dtype, node.shape, beside)
+        return stored[node]
 
 
 def separated(roots: Sequence[Node]) -> list[Node]:

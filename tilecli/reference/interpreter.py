@@ -9,7 +9,7 @@ import numpy as np
 from tilecli.backend import slots
 from tilecli.compiler import graph
 from tilecli.compiler.graph import Node
-from tilecli.reference import formats, layouts, operators, spans
+from tilecli.reference import formats, layouts, operators, search_keys, spans
 from tilecli.reference.formats import Array
 from tilecli.reference.reducer import Held, Reducer
 from tilecli.reference.spans import Number, Span, exact
@@ -126,8 +126,8 @@ class Interpreter:
     def _candidates(self, best: Node) -> list[Held]:
         """Where rounding leaves it open which key is the greatest, the index may be from the first to the last such."""
         (keys,), ends = best.args, list[View]()
-        for op, kind in (("first_candidate", "min"), ("last_candidate", "max")):
-            places = Node(op, (keys, best), dtypes.F64, keys.shape)
+        for kind, otherwise in (("min", np.inf), ("max", 0)):
+            places = Node("candidate", (keys, best), dtypes.F64, keys.shape, otherwise)
             ends += self._reduce(graph.reduce(places, best.attribute._replace(kind=kind)))[0].ends
         never = self.workspace.temporary(dtypes.BOOL, ())
         write(never, np.zeros(1, bool))
@@ -166,6 +166,8 @@ class Interpreter:
             return (exact(index >= 0 if node.dtype == dtypes.BOOL else index),)
         if node.op in ("view", "spread"):
             return operands[0]
+        if node.op == "candidate":
+            return search_keys.candidate(*operands, otherwise=node.attribute)
         if node.op == "cast":
             return self.cast(operands[0], node)
         precision, conditions = self.precision(node), TYPING[node.op].conditions if node.op in TYPING else 0

@@ -218,8 +218,6 @@ OPERATORS: dict[str, Callable[..., Number]] = {
     "power_above": partial(_power_of_two, above=True),
     "key_of_least": partial(search_keys.key, of_least=True),
     "key_of_greatest": partial(search_keys.key, of_least=False),
-    "first_candidate": partial(search_keys.candidate, otherwise=np.inf),
-    "last_candidate": partial(search_keys.candidate, otherwise=0),
     "index_in_key": lambda key: (exact(search_keys.index_in(key[0].low)),),
     "lt": partial(_ordered, np.less),
     "le": partial(_ordered, np.less_equal),
