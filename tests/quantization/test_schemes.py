@@ -217,3 +217,10 @@ def test_the_kernels_compile_for_cuda(nvrtc, needs, monkeypatch, cli, rng, schem
     cli.run("quantize", "w.npy", "--scheme", scheme, "-o", "q.safetensors", "--backend", "cpu")
     cli.run("dequantize", "q.safetensors", "--dtype", "bf16", "-o", "back.npy", "--backend", "cpu")
     assert len(sources) > 1 and all(nvrtc(source, "90") for source in sources)
+
+
+@pytest.mark.parametrize(("option", "value"), [("--saturate", 65504), ("--allow-overflow", np.inf)])
+def test_an_overflow_is_given_on_request(cli, backend, option, value):
+    np.savez("large", weight_packed=np.full((1, 16), 0xF7, "u1"), weight_scale=np.full((1, 1), 150, "u1"))
+    cli.run("dequantize", "large.npz", "--dtype", "f16", option, "--check", "-o", "back.npy", "--backend", backend)
+    assert np.load("back.npy").tolist() == [[value, -value] * 16]

@@ -63,14 +63,15 @@ def _dequantize(call: _Call, arguments: Mapping[str, Any]) -> dict[str, Any]:
         hint = "a quantised `weight` has `weight_scale` or `weight_scale_inv` beside it"
         raise InputError(f"there is no quantised weight among {listing(views)}", hint)
     executor, results, dtype = call.chosen(arguments), {}, arguments.get("dtype") or dtypes.F32
+    saturate = bool(arguments.get("saturate"))
     for weight in weights:
         old = weight.arranged([views[name] for name in weight.members])
         results[weight.name], view = call.new(NamedArray(weight.name, dtype, weight.shape))
-        quantizing.dequantize(executor, weight.block, old, view, watches=False)
+        quantizing.dequantize(executor, weight.block, old, view, watches=False, saturate=saturate)
         if arguments.get("check"):
             from tilecli.reference.quantization import check_dequantized
 
-            check_dequantized(executor, weight.block, old, view)
+            check_dequantized(executor, weight.block, old, view, saturate=saturate)
     files.verify_unchanged([*views.values()])
     return results | {name: None for name in views if not any(name in weight.members for weight in weights)}
 

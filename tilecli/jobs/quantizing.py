@@ -169,7 +169,9 @@ def _store(executor: Executor, value: float, target: View) -> None:
         target.memory.write(target, window)
 
 
-def dequantize(executor: Executor, block: Block, members: Sequence[View], weight: View, *, watches: bool) -> None:
+def dequantize(
+    executor: Executor, block: Block, members: Sequence[View], weight: View, *, watches: bool, saturate: bool = False
+) -> None:
     """Fills a dense weight from its elements, its scales and any global scale. With `watches`, overflow is an error."""
 
     def build(*nodes: Node) -> list[Node]:
@@ -179,9 +181,9 @@ def dequantize(executor: Executor, block: Block, members: Sequence[View], weight
     target = (inputs[0].dtype == dtypes.U8 and _pairs(as_matrix(weight))) or as_matrix(weight)
     overflows = Overflows(False, lambda node: True) if watches else None
     try:
-        _run(executor, (block, weight.dtype), build, inputs, [target], overflows=overflows)
+        _run(executor, (block, weight.dtype), build, inputs, [target], saturate=saturate, overflows=overflows)
     except InputError:
         if not (overflows and overflows.count):
             raise
         message = f"some of its values overflow {weight.dtype.name}, which ends at {weight.dtype.largest:.6g}"
-        raise InputError(message, "choose a wider type with --dtype") from None
+        raise InputError(message, "choose a wider --dtype, or give --saturate to clamp, or --allow-overflow") from None

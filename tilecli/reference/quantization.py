@@ -85,7 +85,9 @@ def check_quantized(executor: Executor, scheme: Scheme, weight: View, members: S
                 _require_equal(_stored(executor, view), want, subject)
 
 
-def check_dequantized(executor: Executor, block: Block, members: Sequence[View], weight: View) -> None:
+def check_dequantized(
+    executor: Executor, block: Block, members: Sequence[View], weight: View, *, saturate: bool = False
+) -> None:
     """Raises `CheckError` unless every element of the weight is right."""
     g = _values(executor, members[2]).reshape(()) if members[2:] else np.float32(1)
     weight, elements, scales = map(as_matrix, (weight, *members[:2]))
@@ -98,4 +100,8 @@ def check_dequantized(executor: Executor, block: Block, members: Sequence[View],
                 values = formats.decoded(stored, codes.dtype)
             factors = formats.decoded(_stored(executor, own), dtypes.E8M0 if own.dtype == dtypes.U8 else own.dtype)
             products = formats.quiet(values * _spread(factors.astype(np.float32) / g, block, got.shape))
-            _require_equal(_stored(executor, got), formats.encoded(products, got.dtype), "values")
+            _require_equal(
+                _stored(executor, got),
+                formats.encoded(formats.rounded(products, got.dtype, saturate=saturate), got.dtype),
+                "values",
+            )

@@ -99,6 +99,8 @@ def dequantize(
     output: Annotated[str | None, Takes(PATH, "An archive or a folder; for one weight, a .npy file too.", "-o")] = None,
     dtype: Annotated[DType | None, Takes(_WEIGHT_TYPE, "The weights' type; else the model's own, else f32.")] = None,
     block: Annotated[Block | None, Takes(_BLOCK, "The size of fp8 blocks, if the checkpoint does not show it.")] = None,
+    saturate: Annotated[bool, Takes(FLAG, "Clamp to the largest finite value instead of overflowing.")] = False,
+    allow_overflow: Annotated[bool, Takes(FLAG, "Give infinity where a value overflows the type.")] = False,
     include: Include = (),
     exclude: Exclude = (),
     check: Check = False,
@@ -111,4 +113,4 @@ def dequantize(
 
     named = {"dtype": dtype, "block": block, "include": include, "exclude": exclude}
     conversion = _plan_dequantize({"weights": weights, "output": output, **named})
-    return run_dequantize(conversion, session, Options(check, backend, device, memory))
+    return run_dequantize(conversion, session, Options(check, backend, device, memory, saturate, allow_overflow))

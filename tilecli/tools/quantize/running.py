@@ -34,6 +34,8 @@ class Options(NamedTuple):
     backend: str | None
     device: str | None
     memory: int | None
+    saturate: bool = False
+    allow_overflow: bool = False
 
 
 class _Run:
@@ -175,12 +177,13 @@ def run_dequantize(job: Conversion, session: Session, options: Options) -> Outco
 
     def converter(executor: Executor, weight: Weight, old: list[View], new: list[View]) -> None:
         assert weight.stored
-        quantizing.dequantize(executor, weight.stored.block, old, new[0], watches=True)
+        block, saturate = weight.stored.block, options.saturate
+        quantizing.dequantize(executor, block, old, new[0], watches=not options.allow_overflow, saturate=saturate)
         if options.check:
             with clock.stage("check"):
                 from tilecli.reference.quantization import check_dequantized
 
-                check_dequantized(executor, weight.stored.block, old, new[0])
+                check_dequantized(executor, block, old, new[0], saturate=saturate)
 
     run.summarise(options.check)
     if job.result:
