@@ -76,10 +76,11 @@ def schedule(kernel: Kernel, varies: tuple[bool, ...], *, caching: bool) -> Sche
 
     outputs = range(len(kernel.inputs), len(kernel.ports))
     flag_ports = [port for port in outputs if kernel.ports[port].role == "alarm"]
-    # A status flag that varies along a row is set by the first pass that has the reductions it needs.
     flags = {port: value for port in flag_ports for value in results_of(kernel, port) if value in cost}
-    writes = [[port for port in flags if level[flags[port]] == index] for index in range(max(level.values()) + 1)]
-    writes[-1] += [port for port in outputs if varies[port] and port not in flag_ports]
+    # What varies along a row is written by the first pass that has the reductions it needs.
+    varying = [*flags, *(port for port in outputs if varies[port] and port not in flag_ports)]
+    ready = {port: max(level[part] for part in results_of(kernel, port)) for port in varying}
+    writes = [[port for port in varying if ready[port] == index] for index in range(max(level.values()) + 1)]
     passes = [plan_pass(index, ports) for index, ports in enumerate(writes if writes[-1] else writes[:-1])]
     cached = dict.fromkeys(value for each in passes for value in each.reused)
     return Schedule(

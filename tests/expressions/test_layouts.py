@@ -188,3 +188,9 @@ def test_explain_shows_views_and_joins(cli):
 def test_mistakes_are_named(text, message):
     with pytest.raises(InputError, match=message):
         tilecli.evaluate(text, x=whole_numbers((4, 6)))
+
+
+def test_explain_shows_a_map_that_may_overflow(cli):
+    tilecli.save("x.npy", whole_numbers(64, "f2"))
+    (step,) = cli.json("eval", "x + x", "x=x.npy", "--explain")["details"]["plan"]
+    assert len(step["sources"]) == 1

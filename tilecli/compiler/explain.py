@@ -36,15 +36,14 @@ _KINDS = {
 
 
 class _Rehearsal(Executor):
-    """Notes each launch's source, and runs none. That depends on layouts alone, so one byte is all the data."""
+    """Notes each launch's source, and runs none. That depends on layouts alone, so each array has one byte."""
 
     def __init__(self, executor: Executor) -> None:
         super().__init__(executor.device, executor.memory)
-        self.byte = executor.device.allocate(1)
         self.sources: list[str] = []
 
     def temporary(self, dtype: DType, shape: Shape, beside: Sequence[View] = ()) -> View:
-        return View.dense(self.byte, dtype, shape)
+        return View.dense(self.device.allocate(1), dtype, shape)
 
     def run(
         self,
@@ -67,7 +66,7 @@ def describe(plan: Plan, executor: Executor, arrays: Sequence[View], saved: Sequ
     """Returns one JSON object for each step. `saved` names the outputs after the result."""
     plan, rehearsal = plan.suited(executor, arrays), _Rehearsal(executor)
     stored = {node: rehearsal.temporary(port.dtype, node.shape) for node, port in plan.ports.items()}
-    stored |= {node: arrays[node.attribute].packed(rehearsal.byte) for node in plan.inputs}
+    stored |= {node: arrays[node.attribute].packed(executor.device.allocate(1)) for node in plan.inputs}
     names = {node: getattr(arrays[node.attribute].memory, "path", f"array{node.attribute}") for node in plan.inputs}
     numbered = enumerate(node for step in plan.steps for node in step.nodes)
     names |= {node: f"stored{number}" for number, node in numbered}

@@ -16,7 +16,7 @@ from tilecli_kernels.ir import Value
 from tilecli_kernels.kernel import Kernel
 from tilecli_kernels.llvm.builder import Processor, vector_type
 from tilecli_kernels.llvm.frame import Frame, Launch, Row
-from tilecli_kernels.passes import Pass, Schedule
+from tilecli_kernels.passes import Pass
 
 WIDTH = 16
 _LENGTHS = (8, 16, 32, 64)
@@ -37,7 +37,7 @@ def plan(kernel: Kernel, geometry: Geometry, processor: Processor) -> Launch | N
         return None
     if any(varies[port] and strides[-2:] != (length, 1) for port, strides in enumerate(geometry.strides)):
         return None
-    *earlier, last = _schedule(kernel, varies).passes
+    *earlier, last = passes.schedule(kernel, varies, caching=False).passes
     # A sum here is added in another order than in `rows`, so no element may depend on one.
     only_extremes = all(reduction.kind in ("min", "max") for each in earlier for reduction in each.reductions)
     is_scaled = bool(earlier) and only_extremes and any(varies[port] for port in last.writes)
@@ -49,21 +49,6 @@ def plan(kernel: Kernel, geometry: Geometry, processor: Processor) -> Launch | N
 
 
 @cache
-def _schedule(kernel: Kernel, varies: tuple[bool, ...]) -> Schedule:
-    """Elements are written in the pass of the last reductions if they do not need those, so they are computed once."""
-    schedule = passes.schedule(kernel, varies, caching=False)
-    *earlier, last = schedule.passes
-    if not earlier or last.reductions:
-        return schedule
-    before, needed = earlier.pop(), set(ir.in_order(last.uniform))
-    if any(result in needed for reduction in before.reductions for result in reduction.results):
-        return schedule
-    reads, uniform = dict.fromkeys(before.reads + last.reads), dict.fromkeys(before.uniform + last.uniform)
-    both = before._replace(writes=before.writes + last.writes, reads=tuple(reads), uniform=tuple(uniform))
-    return schedule._replace(passes=(*earlier, both))
-
-
-@cache
 def _source(kernel: Kernel, variant: Variant, processor: Processor) -> str:
     return _Writer(Frame(processor, kernel, variant.rank), variant).source()
 
@@ -71,7 +56,7 @@ def _source(kernel: Kernel, variant: Variant, processor: Processor) -> str:
 class _Writer:
     def __init__(self, frame: Frame, variant: Variant) -> None:
         self._frame, self._variant = frame, variant
-        self._schedule = _schedule(frame.kernel, variant.varies)
+        self._schedule = passes.schedule(frame.kernel, variant.varies, caching=False)
         self._scalars = frame.scalars(WIDTH)
         # The values of the current rows, with a row in each lane.
         self._of_rows = dict(self._scalars)
