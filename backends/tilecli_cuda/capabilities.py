@@ -23,7 +23,7 @@ def launches_clusters(number: int, capability: int) -> bool:
 
 
 def resident_clusters(function: int, threads: int, shared_bytes: int) -> int | None:
-    """How many of a kernel's clusters fit on the current GPU at once; None for a kernel without clusters."""
+    """Returns how many of a kernel's clusters fit on the current GPU at once, or None if it has no clusters."""
     width = driver.funcGetAttribute(_REQUIRED_CLUSTER_WIDTH, function)
     if width <= 1:
         return None

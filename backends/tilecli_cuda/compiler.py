@@ -1,4 +1,4 @@
-"""CUDA C to machine code. NVRTC is called directly, as CuPy's own compiler forces subnormals to be flushed."""
+"""Compiles CUDA C. NVRTC is called directly, as CuPy's own compiler forces subnormals to be flushed."""
 
 import ctypes
 from collections.abc import Sequence
@@ -27,12 +27,12 @@ def known_capabilities() -> list[int]:
 
 
 def nearest_capability(capability: int) -> int | None:
-    """The newest that NVRTC knows and that such a GPU can run; None if the GPU is older than them all."""
+    """Returns the newest capability that NVRTC knows and that such a GPU can run, or None if the GPU is too old."""
     return max((known for known in known_capabilities() if known <= capability), default=None)
 
 
 def compile_source(text: str, architecture: str, options: Sequence[str] = ()) -> bytes:
-    """A cubin for an architecture such as "90" or "90a". One that NVRTC does not know gets an older one's PTX."""
+    """Returns a cubin for an architecture such as "90" or "90a", or an older one's PTX if NVRTC does not know it."""
     capability = int(architecture.rstrip("a"))
     nearest = nearest_capability(capability)
     flags = [*_EXACT, f"-arch=sm_{architecture}" if nearest == capability else f"-arch=compute_{nearest}", *options]

@@ -178,7 +178,7 @@ class CudaDevice(GpuDevice):
         return function
 
     def resident_clusters(self, source: Source, buffers: int, argument_bytes: int) -> int:
-        """How many of the kernel's clusters run at once. A cluster cannot span two groups of multiprocessors."""
+        """Returns how many of the kernel's clusters run at once. A cluster cannot span two GPCs."""
         self.built(source, buffers, argument_bytes)
         return self._resident_clusters[source]
 
@@ -195,21 +195,13 @@ class CudaDevice(GpuDevice):
         values = ctypes.create_string_buffer(layout.size)
         first = ctypes.addressof(values)
         parameters = (ctypes.c_size_t * (buffers + 1))(*range(first, first + 8 * buffers + 1, 8))
-        shape = (
-            self.built(source, buffers, argument_bytes).ptr,
-            groups,
-            1,
-            1,
-            source.threads,
-            1,
-            1,
-            source.dynamic_shared,
-        )
+        function = self.built(source, buffers, argument_bytes).ptr
+        configuration = function, *(groups, 1, 1), *(source.threads, 1, 1), source.dynamic_shared
 
         def start(arguments: bytes, *buffers: CudaBuffer) -> None:
             with filling, self.selected:
                 layout.pack_into(values, 0, *[buffer.address for buffer in buffers], arguments)
-                driver.launchKernel(*shape, cupy.cuda.get_current_stream().ptr, ctypes.addressof(parameters), 0)
+                driver.launchKernel(*configuration, cupy.cuda.get_current_stream().ptr, ctypes.addressof(parameters), 0)
 
         return start
 

@@ -18,13 +18,13 @@ def driver() -> ctypes.CDLL:
 
 
 def toolkit_major() -> int:
-    """The CUDA version that CuPy was built for, which the driver is known to run."""
+    """Returns the CUDA version that CuPy was built for, which the driver is known to run."""
     version: int = cupy_driver.get_build_version()
     return version // 1000
 
 
 def _places(file: str) -> Iterator[str]:
-    """NVIDIA's wheels, a conda environment, the loader's own path, then an installed toolkit."""
+    """Lists where to look: NVIDIA's wheels, a conda environment, the loader's own path, then an installed toolkit."""
     for folder in sys.path:
         yield from map(str, Path(folder, "nvidia").glob(f"*/lib/{file}"))
     yield os.path.join(sys.prefix, "lib", file)

@@ -20,25 +20,25 @@ from tilecli_kernels.matrix.portable.packed import Blocking
 from tilecli_kernels.matrix.template import EVERYWHERE, MATRIX
 from tilecli_opencl.device import OpenClDevice
 
-# Packing pays from this many multiplications and groups for each processor, or half as many with tensor cores, and
+# Packing pays from this many multiplications and tiles for each processor, or half as many with tensor cores, and
 # from sums of this many terms.
 LEAST_PRODUCTS = 1 << 23
-LEAST_GROUPS = 1.5
-LEAST_DEPTH = 128
-# A long sum is shared among groups (split-K), in slices of at least this length.
+LEAST_TILES = 1.5
+LEAST_K = 128
+# A long sum is shared among work-groups (split-K), in slices of at least this length.
 LONG_SUM = 4096
 LEAST_SLICE = 256
 ADDED_AT_ONCE = 32
 
 
 def engine_for(device: OpenClDevice) -> Engine:
-    """Picks the engine. The portable kernels need groups of 64, and the local memory of OpenCL's full profile."""
+    """Picks the engine. The portable kernels need work-groups of 64, and the local memory of OpenCL's full profile."""
     has_tiles = device.target.max_threads >= 64 and device.target.shared_bytes >= 32 << 10
     return PackedEngine(device) if has_tiles else Engine(device)
 
 
 class PackedEngine(TiledEngine):
-    """Sends large products to the packed kernel, and shares a long sum among work groups (split-K)."""
+    """Sends large products to the packed kernel, and shares a long sum among work-groups (split-K)."""
 
     device: OpenClDevice
     # A solve is a chain of small launches as long as its order, so narrow panels leave far fewer of them in all.
@@ -58,40 +58,40 @@ class PackedEngine(TiledEngine):
         return True
 
     def _repays_packing(self, product: Product, blocking: Blocking) -> bool:
-        (rows, columns, depth), triangular = product.extents, product.a.form == "triangular"
+        (rows, columns, k), triangular = product.extents, product.a.form == "triangular"
         mostly_overhang = 2 * rows <= blocking.rows or 2 * columns <= blocking.columns
-        shallow = depth < LEAST_DEPTH * (1 + triangular)
-        if mostly_overhang or shallow or blocking.threads > self.device.target.max_threads:
+        short = k < LEAST_K * (1 + triangular)
+        if mostly_overhang or short or blocking.threads > self.device.target.max_threads:
             return False
         share = 0.5 if triangular or product.upper != "product" else 1
         each = product.out.shape[0] * share * (1 + blocking.tensor_cores) / self.device.processors
-        products = rows * columns * depth * product.working.parts**2
-        return each * products >= LEAST_PRODUCTS and each * blocking.groups(rows, columns) >= LEAST_GROUPS
+        products = rows * columns * k * product.working.parts**2
+        return each * products >= LEAST_PRODUCTS and each * blocking.tile_count(rows, columns) >= LEAST_TILES
 
     def _split_k_slices(self, product: Product, blocking: Blocking) -> int:
         """Returns the number of slices into which to cut each sum, so that a small result still fills the device."""
-        rows, columns, depth = product.extents
-        wanted = 4 * self.device.processors // blocking.groups(rows, columns)
-        if depth < LONG_SUM or wanted < 4 or product.out.shape[0] > 1 or product.a.form == "triangular":
+        rows, columns, k = product.extents
+        wanted = 4 * self.device.processors // blocking.tile_count(rows, columns)
+        if k < LONG_SUM or wanted < 4 or product.out.shape[0] > 1 or product.a.form == "triangular":
             return 1
         # The partial sums take no more room than a factor.
-        most = min(wanted, depth // max(LEAST_SLICE, min(rows, columns)))
+        most = min(wanted, k // max(LEAST_SLICE, min(rows, columns)))
         return 1 << max(most, 1).bit_length() - 1
 
     def _multiply_split_k(self, product: Product, count: int) -> None:
         """Each slice is one matrix of a batch, and their results are added in a fixed order."""
-        (rows, columns, depth), a, b, out = product.extents, product.a.view, product.b.view, product.out
-        length = depth // count
+        (rows, columns, k), a, b, out = product.extents, product.a.view, product.b.view, product.out
+        length = k // count
         a = a.laid_out((count, rows, length), (length * a.strides[2], *a.strides[1:]))
         b = b.laid_out((count, length, columns), (length * b.strides[1], *b.strides[1:]))
         sums = self.device.empty(product.working, (count, rows, columns))
         blocks.multiply(self, product.over(a, b, sums).bare(sums))
         while (left := sums.shape[0] // ADDED_AT_ONCE) > 1:
-            terms, sums = _cut(sums, left), self.device.empty(product.working, (left, rows, columns))
+            terms, sums = _sub_batches(sums, left), self.device.empty(product.working, (left, rows, columns))
             elements.apply(self.device, _total, terms, sums)
-        elements.apply(self.device, _total, _cut(sums, 1) + [out] * (product.beta != 0), out)
-        if count * length < depth:
-            self.multiply_tiles(product.part(ALL, ALL, slice(count * length, depth)).bare(out, adding=True))
+        elements.apply(self.device, _total, _sub_batches(sums, 1) + [out] * (product.beta != 0), out)
+        if count * length < k:
+            self.multiply_tiles(product.part(ALL, ALL, slice(count * length, k)).bare(out, adding=True))
 
     def _multiply_packed(self, product: Product, blocking: Blocking) -> None:
         """Computes a bare product whose `a` is general or triangular."""
@@ -104,13 +104,12 @@ class PackedEngine(TiledEngine):
             nearest = -1 if a.diagonal == "zero" else 0
             back, reach = (EVERYWHERE, nearest) if a.lower else (nearest, EVERYWHERE)
         arguments = MATRIX.pack(left.offset, *left.strides, *left.shape[1:], reach, 0, 0)
-        arguments += (
-            matrix_arguments(right) + matrix_arguments(out) + epilogue_arguments(product) + struct.pack("q", back)
-        )
+        arguments += matrix_arguments(right) + matrix_arguments(out)
+        arguments += epilogue_arguments(product) + struct.pack("q", back)
         source = packed.multiply_source(self.device.target.dialect, working, blocking)
-        groups = out.shape[0] * blocking.groups(*out.shape[1:])
+        grid = out.shape[0] * blocking.tile_count(*out.shape[1:])
         self.note("packed tiles", product)
-        self.device.launch(source, groups, [left.memory, right.memory, out.memory], arguments)
+        self.device.launch(source, grid, [left.memory, right.memory, out.memory], arguments)
 
     def _packed(self, factor: Factor, working: DType) -> View:
         """Returns the factor's matrix in the working type, with each row a run of whole, aligned vectors."""
@@ -129,7 +128,7 @@ class PackedEngine(TiledEngine):
         return copy
 
 
-def _cut(batch: View, size: int) -> list[View]:
+def _sub_batches(batch: View, size: int) -> list[View]:
     return [batch[slice(start, start + size), ALL, ALL] for start in range(0, batch.shape[0], size)]
 
 

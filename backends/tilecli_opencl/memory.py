@@ -42,7 +42,7 @@ class Memory:
 
     @property
     def free(self) -> int:
-        """The bytes that buffers may still take. OpenCL does not tell what other processes hold."""
+        """Returns the bytes that buffers may still take. OpenCL does not tell what other processes hold."""
         free = max(self._usable - self._pool.active_bytes, 0)
         return min(free, limits.memory_budget()) if self._is_hosts else free
 

@@ -20,7 +20,7 @@ def launched(needs, monkeypatch):
     launcher = device.launcher
     monkeypatch.setattr(device, "launcher", lambda source, *rest: names.append(source.name) or launcher(source, *rest))
     monkeypatch.setattr(device, "processors", 1)
-    for threshold in ("LEAST_PRODUCTS", "LEAST_GROUPS", "LEAST_DEPTH"):
+    for threshold in ("LEAST_PRODUCTS", "LEAST_TILES", "LEAST_K"):
         monkeypatch.setattr(engine, threshold, 0)
     return names
 

@@ -173,6 +173,6 @@ def test_a_library_s_result_is_finished_in_place(rng, needs, upper, order):
     given[0, 40, 3] = given[0, 3, 50] = -np.nan
     out = executor.fetch(host.from_numpy(given))
     product = Product(Factor(out), Factor(out), out, out.dtype, upper=upper, hermitian=upper == "mirrored")
-    TiledEngine(executor.device).finish_in_place(product)
+    TiledEngine(executor.device).apply_epilogue(product)
     above = {"product": given, "kept": 0, "mirrored": given.conj().swapaxes(1, 2)}[upper]
     assert_same(host.as_numpy(executor.to_host(out)), np.where(np.tri(70, dtype=bool), given, above))

@@ -58,7 +58,7 @@ def solve_arguments(working: DType, alpha: complex, chains: int) -> bytes:
 
 
 class TiledEngine(Engine):
-    """A backend with a faster GEMM overrides `take_product` and `gemm`, and falls back on `multiply_tiles`."""
+    """Runs the portable kernels. A backend with a faster GEMM overrides `take_product` and `gemm`."""
 
     device: GpuDevice
     leaf = 256
@@ -67,27 +67,29 @@ class TiledEngine(Engine):
 
     def is_small(self, problem: Product | Solve) -> bool:
         """Tells whether a thread to each column beats a tile. The column must fit in its registers."""
-        rows, _, depth = problem.extents
-        return max(rows, depth) * problem.working.size <= tiles.COLUMN_BYTES
+        rows, _, k = problem.extents
+        return max(rows, k) * problem.working.size <= tiles.COLUMN_BYTES
 
-    def teams(self, problem: Product | Solve) -> tiles.Teams | None:
-        """Returns the teams that give each column a thread, if they suit: long columns do only if many share one a."""
-        (rows, columns, depth), working, (a, _, out, *_) = problem.extents, problem.working, problem.views
-        order, batch, target = rounded_up(max(rows, depth), 4), out.shape[0], self.device.target
+    def subgroups(self, problem: Product | Solve) -> tiles.Subgroups | None:
+        """Returns the subgroups that give each column a thread, or None. Long columns need many that share one a."""
+        (rows, columns, k), working, (a, _, out, *_) = problem.extents, problem.working, problem.views
+        order, batch, target = rounded_up(max(rows, k), 4), out.shape[0], self.device.target
         short = order <= min(_LONGEST_COLUMN, _LONGEST_COLUMN_BYTES // working.size)
         if short and batch * columns >= MANY_COLUMNS and (batch == 1 or not a.strides[0]):
             for count in range(min(_WIDE_THREADS, target.max_threads) // order, 0, -1):
-                if (teams := tiles.Teams(order, count, one_a=True)).shared_bytes(working) <= target.shared_bytes:
-                    return teams
-        return tiles.Teams(order, 64 // order, one_a=False) if self.is_small(problem) else None
+                if (subgroups := tiles.Subgroups(order, count, one_a=True)).shared_bytes(
+                    working
+                ) <= target.shared_bytes:
+                    return subgroups
+        return tiles.Subgroups(order, 64 // order, one_a=False) if self.is_small(problem) else None
 
     def take_product(self, product: Product) -> bool:
         if product.a.form in ("symmetric", "hermitian"):
             return False
-        if teams := self.teams(product):
-            self._by_columns(product, teams, solving=False)
-        elif (transposed := product.transposed) and (teams := self.teams(transposed)):
-            self._by_columns(transposed, teams, solving=False)
+        if subgroups := self.subgroups(product):
+            self._by_columns(product, subgroups, solving=False)
+        elif (transposed := product.transposed) and (subgroups := self.subgroups(transposed)):
+            self._by_columns(transposed, subgroups, solving=False)
         else:
             self.multiply_tiles(product)
         return True
@@ -100,8 +102,8 @@ class TiledEngine(Engine):
 
     def take_solve(self, problem: Solve) -> bool:
         a, b, x, working, alpha, _ = problem
-        if teams := self.teams(problem):
-            self._by_columns(Product(a, Factor(b), x, working, alpha), teams, solving=True)
+        if subgroups := self.subgroups(problem):
+            self._by_columns(Product(a, Factor(b), x, working, alpha), subgroups, solving=True)
         elif x.shape[1] <= self.leaf:
             self.solve_tiles(problem)
         return x.shape[1] <= self.leaf
@@ -113,46 +115,39 @@ class TiledEngine(Engine):
         return self._in_registers("inverse", problem.as_right())
 
     def _in_registers(self, name: str, problem: Cholesky | Inverse, jitter: float = 0) -> bool:
-        """Factors or inverts a whole batch in one launch, if a group's registers can hold one of its matrices."""
+        """Factors or inverts a whole batch in one launch, if a thread block's registers can hold one matrix."""
         (a, out), working, target = problem.views, problem.working, self.device.target
         layout = factoring.cyclic_layout(working, out.shape[1], target.max_threads)
         if layout:
             source = factoring.source(target.dialect, name, working, layout, a.port)
-            arguments = (
-                matrix_arguments(a)
-                + matrix_arguments(out)
-                + struct.pack("qd" if working.is_wide else "qf4x", out.shape[0], jitter)
-            )
+            arguments = matrix_arguments(a) + matrix_arguments(out)
+            arguments += struct.pack("qd" if working.is_wide else "qf4x", out.shape[0], jitter)
             self.note("portable tiles", problem)
             buffers = [a.memory, out.memory, self.alarm.arm().memory]
-            self.device.launch(source, -(-out.shape[0] // layout.teams), buffers, arguments)
+            self.device.launch(source, -(-out.shape[0] // layout.subgroups), buffers, arguments)
         return layout is not None
 
-    def _by_columns(self, product: Product, teams: tiles.Teams, *, solving: bool) -> None:
+    def _by_columns(self, product: Product, subgroups: tiles.Subgroups, *, solving: bool) -> None:
         product = product.as_lower()
         a, b, out, c = product.a, product.b, product.out, product.c or product.out
         ports = a.view.port, b.view.port, c.port
         source = tiles.small_source(
-            self.device.target.dialect, product.working, teams, ports, out.dtype, product.saturate, solving
+            self.device.target.dialect, product.working, subgroups, ports, out.dtype, product.saturate, solving
         )
-        arguments = (
-            (_pivot_arguments if solving else factor_arguments)(a)
-            + factor_arguments(b)
-            + matrix_arguments(c)
-            + matrix_arguments(out)
-        )
-        strips = out.shape[0] * -(-out.shape[2] // teams.order)
+        arguments = _pivot_arguments(a) if solving else factor_arguments(a)
+        arguments += factor_arguments(b) + matrix_arguments(c) + matrix_arguments(out)
+        strips = out.shape[0] * -(-out.shape[2] // subgroups.order)
         buffers = [view.memory for view in (a.view, b.view, c, out, self.alarm.arm() if solving else out)]
         arguments += epilogue_arguments(product) + struct.pack("q", strips)
         self.note("a thread to each column", product)
-        self.device.launch(source, -(-strips // teams.number), buffers, arguments)
+        self.device.launch(source, -(-strips // subgroups.number), buffers, arguments)
 
-    def finish_in_place(self, product: Product) -> None:
-        """Finishes a product without c whose alpha a b, or the lower triangle of it, a library has written to out."""
+    def apply_epilogue(self, product: Product) -> None:
+        """Completes, in place, a product without c whose alpha a b, or its lower triangle, a library has written."""
         out, side = product.out, library_epilogue.SIDE
-        groups = out.shape[0] * -(-out.shape[1] // side) * -(-out.shape[2] // side)
+        grid = out.shape[0] * -(-out.shape[1] // side) * -(-out.shape[2] // side)
         source = library_epilogue.source(self.device.target.dialect, out.dtype)
-        self.device.launch(source, groups, [out.memory], matrix_arguments(out) + epilogue_arguments(product))
+        self.device.launch(source, grid, [out.memory], matrix_arguments(out) + epilogue_arguments(product))
 
     def tile(self, working: DType, rows: int, columns: int, few: bool = False) -> tiles.Tile:
         return tiles.choose_tile(working, rows, columns, self.device.target.max_threads, few)
@@ -167,30 +162,29 @@ class TiledEngine(Engine):
         source = tiles.multiply_source(
             self.device.target.dialect, product.working, tile, ports, out.dtype, product.saturate
         )
-        groups = batch * -(-rows // tile.rows) * -(-columns // tile.columns)
+        grid = batch * -(-rows // tile.rows) * -(-columns // tile.columns)
         self.note("portable tiles", product)
         self.device.launch(
-            source, groups, [a.view.memory, b.view.memory, c.memory, out.memory], product_arguments(product)
+            source, grid, [a.view.memory, b.view.memory, c.memory, out.memory], product_arguments(product)
         )
 
     def solve_tiles(self, problem: Solve, *, chained: bool = False) -> None:
         """Solves a system of any order in one launch.
 
-        `chained`, each block of rows has a group of its own, which suits few columns. It needs a device whose groups
-        see each other's writes while they run, as NVIDIA's do.
+        If `chained`, each block of rows has its own thread block, which suits few columns. That needs a device whose
+        thread blocks see each other's writes while they run, as NVIDIA's do.
         """
         a, b, x, working, alpha, _ = problem.as_lower()
         batch, rows, columns = x.shape
-        tile = self.tile(working, rows, min(columns, 32) if rows > 64 else columns)._replace(depth=_SOLVED_AT_ONCE)
-        groups = chains = batch * -(-columns // tile.columns)
+        tile = self.tile(working, rows, min(columns, 32) if rows > 64 else columns)._replace(tile_k=_SOLVED_AT_ONCE)
+        grid = chains = batch * -(-columns // tile.columns)
         counters = status = self.alarm.arm()
         if chained:
-            groups *= -(-rows // tile.rows)
+            grid *= -(-rows // tile.rows)
             counters = self.device.zeros(dtypes.I32, (1 + chains,))
         source = tiles.solve_source(self.device.target.dialect, working, tile, a.view.port, b.port, chained)
-        arguments = (
-            _pivot_arguments(a) + matrix_arguments(b) + matrix_arguments(x) + solve_arguments(working, alpha, chains)
-        )
+        arguments = _pivot_arguments(a) + matrix_arguments(b) + matrix_arguments(x)
+        arguments += solve_arguments(working, alpha, chains)
         buffers = [a.view.memory, b.memory, x.memory, status.memory, counters.memory]
         self.note("portable tiles", problem)
-        self.device.launch(source, groups, buffers, arguments)
+        self.device.launch(source, grid, buffers, arguments)

@@ -1,4 +1,4 @@
-"""cuBLAS through a handle of our own: CuPy binds too little of it, and its handle's modes are the user's."""
+"""Calls cuBLAS through our own handle: CuPy binds too little of it, and its handle's modes are the user's."""
 
 import ctypes
 import os
@@ -27,7 +27,7 @@ _LOWERING_VARIABLES = "NVIDIA_TF32_OVERRIDE", "CUBLAS_EMULAT", "CUBLAS_FIXEDPOIN
 
 
 class Cublas:
-    """It is pedantic only where the environment would lower the precision, as that slows f64 by a quarter."""
+    """A handle, in pedantic mode only where the environment would lower the precision, as that slows f64 by 25%."""
 
     def __init__(self, device: CudaDevice) -> None:
         self._library = libraries.toolkit("cublas")
@@ -44,7 +44,7 @@ class Cublas:
             raise failure(f"cublas{name} failed with status {status}", "free the GPU, or use --backend cpu")
 
     def call(self, name: str, *arguments: object) -> None:
-        """On this thread's current stream. A view among the arguments stands for its address."""
+        """Calls a routine on this thread's current stream. A view among the arguments stands for its address."""
         late_binding.call(partial(self._on_current_stream, name), arguments)
 
     def _on_current_stream(self, name: str, *arguments: object) -> None:
@@ -75,7 +75,7 @@ class Cublas:
     def rank_update(
         self, name: str, extents: tuple[int, int], alpha: complex, a: Stored, beta: complex, out: Stored
     ) -> None:
-        """syrk or herk, on one matrix."""
+        """Calls syrk or herk on one matrix."""
         working = out.view.dtype
         self.call(
             f"{PREFIXES[working].upper()}{name}_v2",
@@ -85,7 +85,7 @@ class Cublas:
         )
 
     def symmetric_product(self, name: str, alpha: complex, a: Stored, b: Stored, beta: complex, out: Stored) -> None:
-        """symm or hemm, on one matrix."""
+        """Calls symm or hemm on one matrix."""
         working, from_right = out.view.dtype, out.trans != "N"
         self.call(
             f"{PREFIXES[working].upper()}{name}_v2",

@@ -16,7 +16,7 @@ from tilecli_cuda.device import CudaDevice
 from tilecli_cuda.matrix import factoring, gemm_f16, gemm_f64, ozaki, split_f32
 from tilecli_cuda.matrix.costs import LEAST_RANK_UPDATE, repays_residues, repays_split, suits_cublas
 from tilecli_cuda.matrix.cublas import cublas_of
-from tilecli_cuda.matrix.layouts import groups_of, has_runs
+from tilecli_cuda.matrix.layouts import count_tiles, has_runs
 from tilecli_cuda.matrix.rehearsal import Rehearsal
 from tilecli_cuda.matrix.status import PinnedStatus
 from tilecli_kernels import dtypes
@@ -36,6 +36,9 @@ SOLVED_WHOLE = {dtypes.F32: 1024, dtypes.C64: 1024, dtypes.F64: 4608, dtypes.C12
 # The order up to which one launch factors or inverts a matrix faster than a recursion over faster products does.
 FACTORED_WHOLE = {dtypes.F32: 6144, dtypes.C64: 4608, dtypes.F64: 9216, dtypes.C128: 4608}
 
+# The microseconds that a solve loses by being halved.
+HALVING_COST = 150
+
 # A problem of fewer multiplications takes only a kernel or two.
 REHEARSED_FROM = 1 << 32
 
@@ -45,7 +48,7 @@ _rehearsed: set[Hashable] = set()
 
 @cache
 def _narrow_type(a: DType, b: DType, working: DType) -> DType | None:
-    """The 16-bit type that holds both factors, if tensor cores may multiply them."""
+    """Returns the 16-bit type that holds both factors, if tensor cores may multiply them."""
     if working != dtypes.F32 or not (a.is_narrow and b.is_narrow) or {a, b} == {dtypes.F16, dtypes.BF16}:
         return None
     return dtypes.BF16 if dtypes.BF16 in (a, b) else dtypes.F16
@@ -56,9 +59,9 @@ def narrow_type(product: Product) -> DType | None:
 
 
 class CublasEngine(TiledEngine):
-    """Any CUDA GPU: the recursion over cuBLAS's GEMM, and the portable tiles for what is small or thin.
+    """Serves any CUDA GPU with the recursion over cuBLAS's GEMM, and the portable tiles for what is small or thin.
 
-    A triangle of sums needs no check, as the pass that finishes it spells every NaN anew.
+    A triangle of sums needs no check, as its epilogue spells every NaN anew.
     """
 
     device: CudaDevice
@@ -72,7 +75,7 @@ class CublasEngine(TiledEngine):
         if self.misspelt and not self.unchecked:  # a scan for NaNs would have to be waited for
             if len(result.shape) == 2 and result.dtype in PREFIXES and not result.swapped:
                 whole = result.broadcast((1, *result.shape))
-                self.finish_in_place(Product(Factor(whole), Factor(whole), whole, result.dtype))
+                self.apply_epilogue(Product(Factor(whole), Factor(whole), whole, result.dtype))
             else:
                 elements.copy(self.device, result, result)
         self.misspelt = False
@@ -83,36 +86,36 @@ class CublasEngine(TiledEngine):
         return narrow if narrow and (narrow == dtypes.F16 or self.device.capability >= 80) else product.working
 
     def take_product(self, product: Product) -> bool:
-        rows, columns, depth = product.extents
+        rows, columns, k = product.extents
         if self._is_starved(product) and product.is_bare:
             self.gemm(product)
             return True
-        if product.out.size * depth <= FEW_PRODUCTS and depth <= 1024:
+        if product.out.size * k <= FEW_PRODUCTS and k <= 1024:
             suits_tiles = True
         elif product.a.form == "triangular":
             suits_tiles = rows <= 64 or (columns <= 64 and not narrow_type(product))
         else:
-            suits_tiles = max(rows, depth) <= 64 and not product.working.is_wide
+            suits_tiles = max(rows, k) <= 64 and not product.working.is_wide
         return (suits_tiles and super().take_product(product)) or self._rank_update(product)
 
     def _is_starved(self, product: Product) -> bool:
-        """Whether a few long sums would leave the device idle. Only cuBLAS's GEMM shares a sum out."""
+        """Tells whether a few long sums would leave the device idle. Only cuBLAS's GEMM has split-K."""
         long = product.a.form == "general" and product.a.view.shape[2] > 2048
-        return long and groups_of((64, 64), product.out.shape) < self.device.processors // 2
+        return long and count_tiles((64, 64), product.out.shape) < self.device.processors // 2
 
     def _rank_update(self, product: Product) -> bool:
-        order, _, depth = product.extents
+        order, _, k = product.extents
         suits = product.out.shape[0] == 1 and order >= LEAST_RANK_UPDATE and not narrow_type(product)
         if suits and not product.is_bare:
             plain = product.c is None and not product.saturate and blocks.has_type(product.out, product.working)
             if taken := plain and self._rank_update(product.bare(product.out)):
-                self.finish_in_place(product)
+                self.apply_epilogue(product)
             return taken
         found = column_major.rank_update(self.device, product) if suits else None
         if found:
             name, a, out = found
             self.note("cuBLAS", product)
-            cublas_of(self.device).rank_update(name, (order, depth), product.alpha, a, product.beta, out)
+            cublas_of(self.device).rank_update(name, (order, k), product.alpha, a, product.beta, out)
         return found is not None
 
     def _symmetric_product(self, product: Product) -> bool:
@@ -131,8 +134,8 @@ class CublasEngine(TiledEngine):
             return self.multiply_tiles(product)
         (first, second, out), dtype = found, self.factor_type(product)
         a, b = (column_major.stored(self.device, factor, dtype) for factor in (first, second))
-        rows, columns, depth = product.extents
-        extents = (rows, columns, depth) if out.trans == "N" else (columns, rows, depth)
+        rows, columns, k = product.extents
+        extents = (rows, columns, k) if out.trans == "N" else (columns, rows, k)
         self.misspelt |= product.upper == "product"
         self.note("cuBLAS", product)
         return cublas_of(self.device).gemm(extents, product.alpha, a, b, product.beta, out)
@@ -155,10 +158,10 @@ class CublasEngine(TiledEngine):
 
 
 class HopperEngine(CublasEngine):
-    """Kernels of our own on the tensor cores. Where f64 is slow, `CublasEngine` takes what would run on its cores."""
+    """Runs our own kernels on Hopper's tensor cores. Where f64 is slow, `CublasEngine` takes their f64 work."""
 
-    # Whether residues gave way on some product. The routine's others would most likely fare the same.
-    _gave_way = False
+    # Whether the Ozaki scheme declined some product. The routine's others would most likely fare the same.
+    _ozaki_declined = False
     # Whether the routine is a recursion with many products, between which the device should not wait for the host.
     _recurses = False
     _has_begun = False
@@ -166,44 +169,46 @@ class HopperEngine(CublasEngine):
     gram_leaf = 4608
 
     def _rehearse(self, run: Callable[[Engine, AnyProblem], None], problem: AnyProblem) -> None:
-        """The first large problem of its kind in a process would otherwise wait for each of its kernels in turn."""
+        """Compiles a large problem's kernels side by side, as its first run would otherwise wait for each in turn."""
         first, self._has_begun = not self._has_begun, True
         if not first or isinstance(self.device, Rehearsal) or problem.multiplications < REHEARSED_FROM:
             return
         if (kind := (self.device, run, *(view.dtype for view in problem.views))) not in _rehearsed:
             _rehearsed.add(kind)
             tape.spoil()
-            understudy = HopperEngine(Rehearsal(self.device))
-            understudy.at_home = self.at_home
-            run(understudy, problem)
+            rehearsing = HopperEngine(Rehearsal(self.device))
+            rehearsing.resident = self.resident
+            run(rehearsing, problem)
 
-    def _suits_residues(self, product: Product, extra: float = 0) -> bool:
-        """They need more room than `--memory` allows for, and work on files would not repay compiling them."""
+    def _suits_ozaki(self, product: Product, extra: float = 0) -> bool:
+        """Tells whether to use the Ozaki scheme. A job on files has neither the room for it nor time to compile it."""
         device = self.device
-        allowed = product.working.is_wide and self.at_home and device.target.dialect.clusters and not self._gave_way
+        allowed = (
+            product.working.is_wide and self.resident and device.target.dialect.clusters and not self._ozaki_declined
+        )
         return allowed and repays_residues(product, device.has_fast_f64, extra)
 
-    def _multiply_residues(self, product: Product) -> None:
+    def _multiply_ozaki(self, product: Product) -> None:
         product = product.as_lower()
         for index in range(product.out.shape[0]):
             single = product.over(*(view[slice(index, index + 1), ALL, ALL] for view in product.views))
-            self._gave_way = self._gave_way or not ozaki.multiply(self.device, self, single)
-            if self._gave_way:
+            self._ozaki_declined = self._ozaki_declined or not ozaki.multiply(self.device, self, single)
+            if self._ozaki_declined:
                 blocks.multiply(self, single)
 
     def take_product(self, product: Product) -> bool:
         self._rehearse(blocks.multiply, product)
-        (rows, columns, depth), form, device = product.extents, product.a.form, self.device
-        if self._suits_residues(product):
+        (rows, columns, k), form, device = product.extents, product.a.form, self.device
+        if self._suits_ozaki(product):
             if form in ("symmetric", "hermitian"):
                 return False
-            self._multiply_residues(product)
+            self._multiply_ozaki(product)
             return True
         narrow = narrow_type(product)
         splits = not (self.careful or product.working.is_wide) and repays_split(product, device.processors)
         if not (narrow or splits or device.has_fast_f64):
             return super().take_product(product)
-        by_cublas = self.at_home and suits_cublas(product)
+        by_cublas = self.resident and suits_cublas(product)
         if by_cublas and form != "general":
             return self._symmetric_product(product)
         if form == "hermitian" or (form == "symmetric" and (narrow or splits or columns > READ_MIRRORED)):
@@ -213,29 +218,27 @@ class HopperEngine(CublasEngine):
         if by_cublas:
             return self._rank_update(product)
         # Writing a thin update takes all its time, and the portable tiles write rows that are not aligned faster.
-        thin = (
-            depth <= 32 and product.upper != "product" and not narrow and columns > 1024 and not has_runs(product.out)
-        )
-        if thin or (self.is_small(product) and (not narrow or max(rows, depth) < 16)):
+        thin = k <= 32 and product.upper != "product" and not narrow and columns > 1024 and not has_runs(product.out)
+        if thin or (self.is_small(product) and (not narrow or max(rows, k) < 16)):
             return TiledEngine.take_product(self, product)
         if narrow:
             self.note(f"{narrow.name} tensor cores", product)
-            if max(rows, depth) <= SMALL_F16:
+            if max(rows, k) <= SMALL_F16:
                 gemm_f16.multiply_small(device, self, product, narrow)
             else:
                 gemm_f16.multiply(device, product, narrow)
         elif splits:
-            split_f32.multiply(device, self, product, waits=not (self._recurses and self.at_home))
+            split_f32.multiply(device, self, product, waits=not (self._recurses and self.resident))
         else:
             self.note("f64 tensor cores", product)
             gemm_f64.multiply(self, product, gemm_f64.product_tile(product, device.processors))
         return True
 
     def _repays_halving(self, problem: Solve) -> bool:
-        """Whether residues for the block beside the diagonal make up for the slower, smaller solves."""
+        """Tells whether the Ozaki scheme on the block beside the diagonal makes up for slower, smaller solves."""
         half = slice(0, problem.x.shape[1] // 2)
         a, x = problem.a.view[half, half], problem.x[half, ALL]
-        return self._suits_residues(Product(Factor(a), Factor(x), x, problem.working), 150)
+        return self._suits_ozaki(Product(Factor(a), Factor(x), x, problem.working), HALVING_COST)
 
     def take_solve(self, problem: Solve) -> bool:
         batch, order, columns = problem.x.shape

@@ -29,19 +29,19 @@ def cholesky(engine: TiledEngine, problem: Cholesky) -> None:
     if order <= min(WARP, _ROW_IN_A_LANE // working.size):
         lanes = max(ceiling_power_of_two(order), 2)
         source = potrf.small_source(dialect, working, lanes, a.port)
-        groups = -(-batch * lanes // source.threads)
+        grid = -(-batch * lanes // source.threads)
     elif fits_a_warp(problem):
-        source, groups = potrf.medium_source(dialect, working, -(-order // WARP), a.port), batch
+        source, grid = potrf.medium_source(dialect, working, -(-order // WARP), a.port), batch
     else:
-        small = Tile(32, 32, 2, 1, 2, 48 // max(working.size, 6))
+        small = Tile(32, 32, warps_down=2, warps_across=1, stages=2, resident=48 // max(working.size, 6))
         tile = small if order <= _IN_SMALL_TILES else gemm_f64.fitted((64, 64), working, order)
         variant = Variant(working, tile, layout_of(out, working.is_complex), layout_of(out))
         source, tiles = potrf.tiled_source(dialect, variant, a.port), -(-order // tile.rows)
-        groups = batch * tiles * (tiles + 1) // 2
+        grid = batch * tiles * (tiles + 1) // 2
         counters = device.zeros(dtypes.I32, (1 + batch * tiles,)) if tiles > 1 else status
     lower = Factor(a, form="triangular")
     arguments = factor_arguments(lower) + matrix_arguments(out) + struct.pack("qd", batch, jitter)
-    device.launch(source, groups, [view.memory for view in (a, out, status, counters)], arguments)
+    device.launch(source, grid, [view.memory for view in (a, out, status, counters)], arguments)
 
 
 def invert(engine: TiledEngine, problem: Inverse) -> None:

@@ -8,7 +8,7 @@ from tilecli.matrix.problems import Factor, Product, with_factors
 from tilecli.matrix.tiled import product_arguments
 from tilecli_cuda.device import CudaDevice
 from tilecli_cuda.matrix import tma_pipeline
-from tilecli_cuda.matrix.layouts import groups_of, has_runs, layout_of, side_of
+from tilecli_cuda.matrix.layouts import count_tiles, has_runs, layout_of, side_of
 from tilecli_cuda.matrix.tma_pipeline import Operand, is_loadable
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.geometry import ceiling_power_of_two
@@ -17,7 +17,7 @@ from tilecli_kernels.matrix.hopper.tma_pipeline import BOX
 
 
 def multiply(device: CudaDevice, product: Product, dtype: DType) -> None:
-    """`dtype` is the 16-bit type that holds both factors."""
+    """Multiplies through the TMA pipeline. `dtype` is the 16-bit type that holds both factors."""
 
     def loadable(factor: Factor) -> Factor:
         if factor.view.dtype == dtype and (is_loadable(factor.view) or is_loadable(factor.view.transposed)):
@@ -27,7 +27,7 @@ def multiply(device: CudaDevice, product: Product, dtype: DType) -> None:
     product = with_factors(product, loadable)
     a, b, out, c = product.a.view, product.b.view.transposed, product.out, product.c or product.out
     pipeline = tma_pipeline.choose(device, product, dtype, 1)
-    pipeline = pipeline._replace(a_along_depth=is_loadable(a), b_along_depth=is_loadable(b))
+    pipeline = pipeline._replace(a_k_major=is_loadable(a), b_k_major=is_loadable(b))
     source = product_source(device.target.dialect, pipeline, c.port, out.dtype, product.saturate)
     tiling, operands = tma_pipeline.tiling_of(product, pipeline), [Operand(x, x.strides[0] != 0) for x in (a, b)]
     arguments = product_arguments(product) + struct.pack("2i", tiling.side, has_runs(out))
@@ -39,7 +39,7 @@ def multiply_small(device: CudaDevice, engine: Engine, product: Product, dtype: 
     product = with_factors(product, lambda factor: blocks.as_type(engine, factor, dtype))
     a, b, out, c = product.a.view, product.b.view, product.out, product.c or product.out
     side = min(max(ceiling_power_of_two(min(out.shape[1:])), 16), BOX)
-    tiles = groups_of((side, side), out.shape)
+    tiles = count_tiles((side, side), out.shape)
     layouts = [layout._replace(run=max(layout.run, 1)) for layout in (layout_of(a), layout_of(b.transposed))]
     source = small_source(device.target.dialect, dtype, side, *layouts, c.port, out.dtype, product.saturate)
     arguments = product_arguments(product) + struct.pack("q2i", tiles, side_of(product.a), has_runs(out))

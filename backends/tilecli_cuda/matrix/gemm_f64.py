@@ -8,40 +8,42 @@ from tilecli.matrix import blocks, elements
 from tilecli.matrix.problems import Product, Solve, with_factors
 from tilecli.matrix.tiled import TiledEngine, factor_arguments, matrix_arguments, product_arguments, solve_arguments
 from tilecli.views import Shape, View
-from tilecli_cuda.matrix.layouts import groups_of, layout_of
+from tilecli_cuda.matrix.layouts import count_tiles, layout_of
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.matrix.hopper.gemm_f64 import Tile, Variant, multiply_source, solve_source
 
-# By (rows, columns). Complex tiles are smaller, as each element takes two sums.
+# The tuned tiles, by (rows, columns). Complex tiles are smaller, as each element takes two sums.
 TILES = {
     (tile.rows, tile.columns): tile
     for tile in [
-        Tile(128, 128, 2, 4, 4, 1),
-        Tile(128, 64, 2, 2, 3, 2),
-        Tile(64, 128, 1, 4, 3, 2),
-        Tile(64, 64, 2, 2, 3, 3),
-        Tile(32, 64, 1, 2, 3, 8),
-        Tile(128, 32, 8, 1, 4, 2),
-        Tile(128, 16, 8, 1, 4, 2),
-        Tile(32, 32, 2, 2, 6, 3),
-        Tile(32, 16, 2, 1, 8, 4),
-        Tile(16, 16, 1, 1, 2, 16),
+        Tile(128, 128, warps_down=2, warps_across=4, stages=4, resident=1),
+        Tile(128, 64, warps_down=2, warps_across=2, stages=3, resident=2),
+        Tile(64, 128, warps_down=1, warps_across=4, stages=3, resident=2),
+        Tile(64, 64, warps_down=2, warps_across=2, stages=3, resident=3),
+        Tile(32, 64, warps_down=1, warps_across=2, stages=3, resident=8),
+        Tile(128, 32, warps_down=8, warps_across=1, stages=4, resident=2),
+        Tile(128, 16, warps_down=8, warps_across=1, stages=4, resident=2),
+        Tile(32, 32, warps_down=2, warps_across=2, stages=6, resident=3),
+        Tile(32, 16, warps_down=2, warps_across=1, stages=8, resident=4),
+        Tile(16, 16, warps_down=1, warps_across=1, stages=2, resident=16),
     ]
 }
 COMPLEX_TILES = {
     (tile.rows, tile.columns): tile
     for tile in [Tile(64, 64, 2, 2, 3, 2), Tile(64, 16, 4, 1, 4, 2), Tile(32, 32, 2, 2, 3, 3), Tile(16, 16, 1, 1, 2, 8)]
 }
+# This one reads the mirrored half of a symmetric factor once, with warps enough to gather it.
+_SYMMETRIC_TILE = Tile(64, 64, warps_down=4, warps_across=2, stages=4, resident=2)
 
 
-def fitted(size: tuple[int, int], working: DType, depth: int) -> Tile:
-    """With no more stages than a short sum can fill, which leaves room for more groups."""
+def fitted(size: tuple[int, int], working: DType, k: int) -> Tile:
+    """Returns the tile of this size, with no more stages than K can fill, which leaves room for more thread blocks."""
     if working.is_complex:
         tile = COMPLEX_TILES.get(size) or COMPLEX_TILES[64, 64 if size[1] >= 64 else 16]
     else:
         tile = Tile(64, 64, 2, 2, 3, 4) if size == (64, 64) and not working.is_wide else TILES[size]
-    return tile._replace(stages=2, resident=2 * tile.resident) if depth <= 32 and tile.stages > 4 else tile
+    return tile._replace(stages=2, resident=2 * tile.resident) if k <= 32 and tile.stages > 4 else tile
 
 
 def product_tile(product: Product, processors: int) -> Tile:
@@ -50,35 +52,35 @@ def product_tile(product: Product, processors: int) -> Tile:
 
 
 @lru_cache(maxsize=256)
-def _product_tile(shape: Shape, depth: int, working: DType, form: str, wanted: int) -> Tile:
-    """`wanted` tiles give each multiprocessor one."""
+def _product_tile(shape: Shape, k: int, working: DType, form: str, wanted: int) -> Tile:
+    """Picks a product's tile. It takes `wanted` tiles to give each multiprocessor one."""
     _, rows, columns = shape
     if (
         form == "symmetric"
         and working.parts == 1
         and 32 < columns <= 64 < rows
-        and groups_of((64, 64), shape) >= wanted * 3 // 4
+        and count_tiles((64, 64), shape) >= wanted * 3 // 4
     ):
-        return Tile(64, 64, 4, 2, 4, 2)  # it reads the mirrored half once, with warps enough to gather it
+        return _SYMMETRIC_TILE
     if rows <= 16:
         size = 16, 16
     elif columns <= 16:
         size = 32, 16
-    elif rows <= 32 or columns <= 32 or groups_of((64, 64), shape) < wanted * 3 // 2:
+    elif rows <= 32 or columns <= 32 or count_tiles((64, 64), shape) < wanted * 3 // 2:
         size = 32, 32
     elif form == "triangular" and rows <= 256 and not working.is_wide:
         size = 32, 64
-    elif min(rows, columns, depth) < 1024 or groups_of((128, 64), shape) < wanted * 6:
+    elif min(rows, columns, k) < 1024 or count_tiles((128, 64), shape) < wanted * 6:
         size = 64, 64
-    elif groups_of((128, 128), shape) >= wanted * 12:
+    elif count_tiles((128, 128), shape) >= wanted * 12:
         size = 128, 128  # slower for each clock, but a long product runs at the clock that its power allows
     else:
         size = (128, 64) if form == "general" else (64, 128)
-    return fitted(size, working, depth)
+    return fitted(size, working, k)
 
 
 def solve_tile(problem: Solve) -> Tile:
-    """Few columns make narrow tiles, as each step down the diagonal then takes less time."""
+    """Picks a solve's tile. Few columns get a narrow one, as each step down the diagonal then takes less time."""
     batch, order, columns = problem.x.shape
     if order <= 32:
         size = (16, 16) if order <= 16 else (32, 32)
@@ -92,7 +94,7 @@ def solve_tile(problem: Solve) -> Tile:
 
 
 class Blocks(NamedTuple):
-    """The blocks that residues leave to f64, as epilogue_f64.cu's `Blocks` describes them."""
+    """The blocks that the Ozaki scheme leaves to f64, as epilogue_f64.cu's `Blocks` describes them."""
 
     workspace: View
     needs: int
@@ -112,11 +114,11 @@ def multiply(engine: TiledEngine, product: Product, tile: Tile, only: Blocks | N
     variant = Variant(working, tile, layout_of(a.view, a.conjugated), layout_of(b, product.b.conjugated))
     source = multiply_source(device.target.dialect, variant, symmetric, c.port, out.dtype, product.saturate)
     buffers = [a.view.memory, b.memory, c.memory, out.memory, (only.workspace if only else out).memory]
-    device.launch(source, groups_of(tile[:2], out.shape), buffers, gemm_arguments(product, only))
+    device.launch(source, count_tiles((tile.rows, tile.columns), out.shape), buffers, gemm_arguments(product, only))
 
 
 def gemm_arguments(product: Product, only: Blocks | None) -> bytes:
-    """epilogue_f64.cu's `Blocks`."""
+    """Packs epilogue_f64.cu's `Blocks`."""
     out = product.out
     between, down, across = out.strides
     aligned = across == 1 and (out.memory.address // out.dtype.size + out.offset | between | down) % 2 == 0
@@ -125,7 +127,7 @@ def gemm_arguments(product: Product, only: Blocks | None) -> bytes:
 
 
 def solve(engine: TiledEngine, problem: Solve, tile: Tile, *, inverting: bool = False) -> None:
-    """`inverting`, the identity stands in for b, which must be x."""
+    """Solves in one launch. If `inverting`, the identity stands in for b, which must be x."""
     if not blocks.has_type(problem.b, problem.working) or problem.b.strides[1:] != problem.x.strides[1:]:
         elements.copy(engine.device, problem.b, problem.x)
         problem = problem._replace(b=problem.x)
@@ -139,8 +141,7 @@ def solve(engine: TiledEngine, problem: Solve, tile: Tile, *, inverting: bool = 
     source = solve_source(engine.device.target.dialect, variant, inverting)
     chains, status = batch * -(-columns // tile.columns), engine.alarm.arm()
     counters = engine.device.zeros(dtypes.I32, (1 + chains,)) if order > tile.rows else status
-    arguments = (
-        factor_arguments(a) + matrix_arguments(b) + matrix_arguments(x) + solve_arguments(working, alpha, chains)
-    )
+    arguments = factor_arguments(a) + matrix_arguments(b) + matrix_arguments(x)
+    arguments += solve_arguments(working, alpha, chains)
     buffers = [a.view.memory, b.memory, x.memory, status.memory, counters.memory]
     engine.device.launch(source, chains * -(-order // tile.rows), buffers, arguments)

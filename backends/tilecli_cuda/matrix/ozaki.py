@@ -1,4 +1,4 @@
-"""Launches an f64 or c128 product as exact products of bytes, with as many moduli as its data need."""
+"""Launches the Ozaki scheme: an f64 or c128 product as exact products of bytes, with as many moduli as it needs."""
 
 import struct
 from functools import partial
@@ -11,7 +11,7 @@ from tilecli.matrix.tiled import TiledEngine, factor_arguments
 from tilecli.views import View
 from tilecli_cuda.device import CudaBuffer, CudaDevice
 from tilecli_cuda.matrix import costs, gemm_f64, tma_pipeline
-from tilecli_cuda.matrix.layouts import groups_of
+from tilecli_cuda.matrix.layouts import count_tiles
 from tilecli_cuda.matrix.schedule import Tiling
 from tilecli_cuda.matrix.tma_pipeline import Operand
 from tilecli_cuda.matrix.workspace import Workspace
@@ -80,15 +80,15 @@ class _Multiplication:
         return _Measured(factor, lines, bands)
 
     def _split(self, measured: _Measured, count: int) -> Operand:
-        """The planes of residues, or with no moduli of magnitudes, as the pairs of bytes that TMA moves."""
+        """Returns a factor's planes of residues, or of magnitudes if `count` is 0, as pairs of bytes for TMA."""
         view, working = measured.factor.view, self._product.working
         line, strips = rounded_up(view.shape[2], SPLIT_TILE[1]), 1 if count else ozaki.MAGNITUDE_STRIPS
         planes = self._device.empty(dtypes.F16, (ozaki.plane_count(working, count) or 1, view.shape[1], line // 2))
         source = ozaki.split_source(self._dialect, working, view.port, count)
         buffers = [each.memory for each in (view, measured.lines, planes, self._workspace)]
         arguments = factor_arguments(measured.factor) + struct.pack("2q", line, view.shape[1] * line)
-        groups = groups_of((SPLIT_TILE[0], SPLIT_TILE[1] * strips), view.shape)
-        self._device.launch(source, groups, buffers, arguments)
+        grid = count_tiles((SPLIT_TILE[0], SPLIT_TILE[1] * strips), view.shape)
+        self._device.launch(source, grid, buffers, arguments)
         return Operand(planes, batched=True)
 
     def _split_both(self, count: int) -> tuple[Operand, Operand]:
@@ -99,7 +99,8 @@ class _Multiplication:
     def _multiply_planes(self, source: Source, planes: tuple[Operand, Operand], views: list[View]) -> None:
         product, (count, _, pairs) = self._product, planes[0].view.shape
         side, lower_only = int(product.a.form == "triangular"), product.upper != "product"
-        tiling = Tiling(*product.extents[:2], 2 * pairs, PIPELINE.rows, PIPELINE.columns, 1, side, lower_only, 2)
+        tile = PIPELINE.rows, PIPELINE.columns
+        tiling = Tiling(*product.extents[:2], 2 * pairs, *tile, parts=1, side=side, lower_only=lower_only, packing=2)
         places = self._a.bands, self._b.bands, self._needs, self._columns, self._rows * self._columns
         arguments = struct.pack("5q5i4x", *places, *product.extents, side, lower_only)
         tma_pipeline.launching(self._device, source, tiling, count, planes, [*views, self._workspace], arguments)()
@@ -129,7 +130,7 @@ class _Multiplication:
         source = ozaki.join_source(self._dialect, product.working, count, ports, out.dtype, product.saturate)
         buffers = [view.memory for view in (sums, self._a.lines, self._b.lines, a, b, c, out, self._workspace)]
         arguments = gemm_f64.gemm_arguments(product, self.blocks(count)) + struct.pack("q", sums.strides[0])
-        self._device.launch(source, groups_of(JOINED_TILE, (1, out.shape[1], self._columns)), buffers, arguments)
+        self._device.launch(source, count_tiles(JOINED_TILE, (1, out.shape[1], self._columns)), buffers, arguments)
 
 
 def _choose(device: CudaDevice, work: costs.Work, estimated: bool, workspace: CudaBuffer) -> costs.Choice | None:

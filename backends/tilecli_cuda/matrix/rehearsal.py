@@ -10,7 +10,7 @@ from tilecli_kernels.gpu.unit import Source
 
 
 class Rehearsal(CudaDevice):
-    """It launches nothing. For each kernel that it is asked to, a thread has the real GPU's device build it."""
+    """A stand-in for a GPU that launches nothing, but has a thread compile each kernel for the real one."""
 
     def __init__(self, device: CudaDevice) -> None:
         vars(self).update(vars(device))

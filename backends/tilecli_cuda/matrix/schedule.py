@@ -10,29 +10,32 @@ BAND = 8
 
 
 class Tiling(NamedTuple):
-    """Columns and depth count reals, of which an element has `parts`. `side` is 1 for a lower a, -1 for an upper."""
+    """A product and its tiles.
+
+    Columns and K count reals, of which an element has `parts`. `side` is 1 for a lower a, and -1 for an upper one.
+    """
 
     rows: int
     columns: int
-    depth: int
+    k: int
     tile_rows: int
     tile_columns: int
     parts: int
     side: int
     lower_only: bool
-    # A tile's start and end count the elements that the copy engine moves, each of which holds this many terms.
+    # A tile's start and end count the elements that TMA moves, each of which holds this many terms.
     packing: int = 1
 
 
 def schedule(tiling: Tiling, clusters: int, batch: int = 1) -> NDArray[np.int32]:
-    """Each tile's top, left, the start and end of its sums, and its matrix.
+    """Returns a row for each tile: its top, its left, the start and end of its range of K, and its matrix.
 
     The clusters take turns forwards and backwards.
     """
-    rows, columns, depth, height, width, parts, side, lower_only, packing = tiling
+    rows, columns, k, height, width, parts, side, lower_only, packing = tiling
     top, left = (grid.ravel() for grid in np.mgrid[0:rows:height, 0:columns:width])
     begin = top * parts if side < 0 else np.zeros_like(top)
-    end = np.minimum((top + height) * parts, depth) if side > 0 else np.full_like(top, depth)
+    end = np.minimum((top + height) * parts, k) if side > 0 else np.full_like(top, k)
     from_longest = (top.max() - top if side > 0 else top) // height
     tiles = np.stack([top, left, begin // packing, end // packing], axis=1)
     tiles = tiles[np.lexsort((from_longest, left, from_longest // BAND))]

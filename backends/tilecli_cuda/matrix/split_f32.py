@@ -43,27 +43,25 @@ class Survey(NamedTuple):
 
     @classmethod
     def within(cls, workspace: Workspace, factor: Factor) -> "Survey":
-        batch, count = _distinct(factor.view), rounded_up(factor.view.shape[1], LARGEST_TILE)
+        batch, count = _distinct_matrices(factor.view), rounded_up(factor.view.shape[1], LARGEST_TILE)
         return cls(workspace.reserve(batch * count * LINE_BYTES), workspace.reserve_bands(batch * count), count)
 
 
-def _distinct(view: View) -> int:
+def _distinct_matrices(view: View) -> int:
     return view.shape[0] if view.strides[0] else 1
 
 
 def split(
     device: GpuDevice, factor: Factor, working: DType, slices: DType, survey: Survey, flags: list[View], doubled: bool
 ) -> Operand:
-    """The slices of a factor's rows. `flags` are the workspace and the status flag; the f16 split fills `survey`."""
-    view, batch = factor.view, _distinct(factor.view)
+    """Returns a factor's slices. `flags` are the workspace and the status flag; the f16 split fills `survey`."""
+    view, batch = factor.view, _distinct_matrices(factor.view)
     rows, line = view.shape[1], rounded_up(view.shape[2] * working.parts, BOX)
     planes = device.empty(slices, (SLICES[slices] * batch, rows * (1 + doubled), line))
     blocks, strips = batch * -(-rows // BOX), line // BOX
     run = min(max(blocks * strips // (_BLOCKS_TO_FILL * device.processors), 1), _LONGEST_RUN)
-    source, buffers = (
-        split_source(device.target.dialect, working, view.port, slices),
-        [each.memory for each in (view, planes, *flags)],
-    )
+    source = split_source(device.target.dialect, working, view.port, slices)
+    buffers = [each.memory for each in (view, planes, *flags)]
     for surveying in (True, False) if slices == dtypes.F16 else (False,):
         rest = struct.pack("5q3i4x", *survey, line, planes.strides[0], surveying, doubled, run)
         device.launch(source, blocks * -(-strips // run), buffers, factor_arguments(factor) + rest)
@@ -86,7 +84,7 @@ def multiply(device: CudaDevice, engine: Engine, product: Product, *, waits: boo
     surveys = [Survey.within(workspace, factor) for factor in factors]
     tiles = out.shape[0] * -(-rows // shape.rows) * -(-tiling.columns // shape.columns)
     places = *surveys[0], *surveys[-1], workspace.reserve(8 * tiles), workspace.reserve(4 * tiles)
-    batched = [_distinct(factor.view) > 1 for factor in (product.a, product.b)]
+    batched = [_distinct_matrices(factor.view) > 1 for factor in (product.a, product.b)]
     arguments = product_arguments(product) + struct.pack("8q3i4x", *places, has_runs(out), *batched)
     flags, marked = [workspace.zeros(device), engine.alarm.arm()], PinnedStatus(device, "marked")
     doubts = device.empty(dtypes.U8, (2 * tiles * shape.rows // 16, MOST_DOUBTS, DOUBT_BYTES))

@@ -23,7 +23,7 @@ class PinnedFlag(CudaBuffer):
 
 
 def _own_flag(device: CudaDevice, purpose: str) -> PinnedFlag:
-    """This thread's, lowered."""
+    """Returns this thread's flag for the purpose, cleared."""
     flags: dict[str, PinnedFlag] = vars(_thread)
     if (key := f"{purpose} {device.info.number}") not in flags:
         flags[key] = PinnedFlag(device)
@@ -37,7 +37,7 @@ def _awaited(device: CudaDevice, flag: PinnedFlag) -> bool:
 
 
 class PinnedStatus(StatusFlag):
-    """Those that one thread has armed at once must differ in `purpose`."""
+    """A status flag in pinned memory. The flags that one thread has armed at once must differ in `purpose`."""
 
     _device: CudaDevice
 

@@ -19,7 +19,7 @@ from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.geometry import rounded_up
 from tilecli_kernels.gpu.unit import Source
-from tilecli_kernels.matrix.hopper.tma_pipeline import BOX, GROUP_ROWS, LARGEST_TILE, Pipeline
+from tilecli_kernels.matrix.hopper.tma_pipeline import BLOCK_ROWS, BOX, LARGEST_TILE, Pipeline
 
 _UINT16, _SWIZZLE_128B, _L2_256B = 1, 3, 3
 _MAP_BYTES = 128
@@ -28,7 +28,7 @@ _MOST_LISTED = 64
 
 
 class Operand(NamedTuple):
-    """(planes, lines, depth) of 16-bit elements, loadable as they lie or transposed.
+    """A factor as (planes, lines, K) of 16-bit elements, which TMA can load as they lie or transposed.
 
     A line is a row of a or a column of b. It is `batched` if each matrix of the batch has its own planes.
     """
@@ -38,44 +38,44 @@ class Operand(NamedTuple):
 
 
 def is_loadable(view: View) -> bool:
-    """Whether TMA can read its rows."""
+    """Tells whether TMA can read the view's rows."""
     return has_aligned_rows(view) and view.strides[0] >= 0 and view.strides[1] >= view.shape[2] and not view.swapped
 
 
 def choose(device: CudaDevice, product: Product, factors: DType, slices: int) -> Pipeline:
-    """The pipeline with the widest tile that still gives most multiprocessors work."""
+    """Returns the pipeline with the widest tile that still gives most multiprocessors work."""
     batch, rows, columns = product.out.shape
     columns *= product.working.parts
-    row_blocks = batch * -(-rows // GROUP_ROWS) // (1 if product.upper == "product" else 2)
+    row_blocks = batch * -(-rows // BLOCK_ROWS) // (1 if product.upper == "product" else 2)
     width = widest = 256 if slices == 1 else 128
     while width > BOX and (columns <= width // 2 or row_blocks * -(-columns // width) < device.processors * 3 // 4):
         width //= 2
     if width == 256 and product.a.form == "general":
         # A last wave of wide tiles may leave most multiprocessors idle. Half as wide, a tile takes 0.56 of the time.
-        wide, narrow = (-(-_tile_count(product, side) // device.processors) for side in (256, 128))
+        wide, narrow = (-(-_tiles_of_width(product, side) // device.processors) for side in (256, 128))
         width = 128 if 0.56 * narrow < 0.8 * wide else 256
     clustered = width == widest and rows >= 4 * LARGEST_TILE and device.target.dialect.clusters
     return Pipeline(factors.name, slices, width, 1 + clustered)
 
 
-def _tile_count(product: Product, width: int) -> int:
-    """Of thread blocks' tiles of real numbers. In a triangle, a cluster takes a whole square on the diagonal."""
+def _tiles_of_width(product: Product, width: int) -> int:
+    """Counts a real product's tiles, one to a thread block. In a triangle, the diagonal has whole squares."""
     batch, rows, columns = product.out.shape
     across = -(-columns // width)
     count = -(-rows // width) * across if product.upper == "product" else across * (across + 1) // 2
-    return batch * count * width // GROUP_ROWS
+    return batch * count * width // BLOCK_ROWS
 
 
 def tiling_of(product: Product, pipeline: Pipeline) -> Tiling:
-    (rows, columns, depth), parts, tile = product.extents, product.working.parts, (pipeline.rows, pipeline.columns)
-    return Tiling(rows, columns * parts, depth * parts, *tile, parts, side_of(product.a), product.upper != "product")
+    (rows, columns, k), parts, tile = product.extents, product.working.parts, (pipeline.rows, pipeline.columns)
+    return Tiling(rows, columns * parts, k * parts, *tile, parts, side_of(product.a), product.upper != "product")
 
 
 @lru_cache(maxsize=256)
 def encode_tensor_map(
     device: CudaDevice, address: int, extents: tuple[int, int, int], strides: tuple[int, int]
 ) -> bytes:
-    """TMA's description of 16-bit elements: extents from the innermost, and strides in bytes."""
+    """Returns TMA's description of 16-bit elements. Extents start from the innermost, and strides are in bytes."""
     room = ctypes.create_string_buffer(_MAP_BYTES + 64)
     start = -ctypes.addressof(room) % 64
     with device.selected:
@@ -90,7 +90,7 @@ def encode_tensor_map(
 
 
 def _tensor_map(device: CudaDevice, view: View) -> Callable[[CudaBuffer], bytes]:
-    """For this layout in whichever buffer a replay brings."""
+    """Returns a function that describes this view's layout in whichever buffer a replay brings."""
     (planes, rows, columns), (between, down, _), start = view.shape, view.strides, 2 * view.offset
     extents, strides = (columns, rows, planes if between else 1), (2 * down, 2 * (between or down))
     return lambda memory: encode_tensor_map(device, memory.address + start, extents, strides)
@@ -105,7 +105,7 @@ def _tiles_on(device: CudaDevice, tiling: Tiling, clusters: int, batch: int) -> 
 
 
 def _padded(arguments: bytes) -> bytes:
-    """To the alignment of a struct that holds a tensor map."""
+    """Pads kernel arguments to the alignment of a struct that holds a tensor map."""
     return arguments.ljust(rounded_up(len(arguments), 64), b"\0")
 
 
@@ -118,8 +118,8 @@ def launching(
     views: Sequence[View],
     arguments: bytes,
 ) -> Callable[[], None]:
-    """Ready to start. The kernel takes the views' buffers and the tiles, then a `Feed` and the other arguments."""
-    cluster = tiling.tile_rows // GROUP_ROWS
+    """Returns a launch to call. The kernel takes the views' buffers and the tiles, then a `Feed` and `arguments`."""
+    cluster = tiling.tile_rows // BLOCK_ROWS
     feed_bytes = 2 * _MAP_BYTES + 64
     arguments = _padded(arguments)
     signature = len(views) + 1, feed_bytes + len(arguments)

@@ -10,7 +10,7 @@ _ALIGNMENT, _BAND_BYTES = 16, 8
 
 
 class Workspace:
-    """It starts with the kernels' `Control`. Reserving a table gives its place, in bytes."""
+    """The layout of the buffer, which starts with the kernels' `Control`. Reserving a table returns its offset."""
 
     def __init__(self, control_bytes: int) -> None:
         self._nbytes = control_bytes

@@ -7,14 +7,14 @@
 #else
 #define GLOBAL_BARRIER() __syncthreads()
 #define FENCE() __threadfence()
-// Unbounded, the compiler spends every register on addresses, and too few threads fit to hide their loads.
+// Without a bound, the compiler spends every register on addresses, and too few threads fit to hide their loads.
 #define BOUNDS THREADS, RESIDENT_THREADS / THREADS
 #define atomic_inc(counter) atomicAdd(counter, 1)
 #define atomic_add atomicAdd
 #define atomic_max atomicMax
 #endif
 
-// For a function with loops that only some threads call: inlined, PoCL 3.1 runs it for all of them or for none.
+// This marks a function with loops that only some threads call: inlined, PoCL 3.1 runs it for all of them or for none.
 #ifdef POCL_DEVICE_ADDRESS_BITS
 #define DIVERGENT __attribute__((noinline))
 #else
@@ -32,7 +32,7 @@ DEVICE Number times(Number x, Number y) { return number(fma(x.re, y.re, -x.im * 
 DEVICE Number fused(Number x, Number y, Number z) {
     return number(fma(-x.im, y.im, fma(x.re, y.re, z.re)), fma(x.im, y.re, fma(x.re, y.im, z.im)));
 }
-// A real factor scales each part, so an infinite part does not spoil the other.
+// A real factor scales each part, so an infinite part does not reach the other.
 DEVICE Number scaled(Number by, Number x) { return by.im == 0 ? number(by.re * x.re, by.re * x.im) : times(by, x); }
 #else
 DEVICE Number real_number(Real x) { return x; }
@@ -75,7 +75,7 @@ DEVICE bool runs_by_rows(Matrix m) {
     return m.columns > 1 && (m.column < 0 ? -m.column : m.column) <= (m.row < 0 ? -m.row : m.row);
 }
 
-DEVICE Number finished(Epilogue f, Number sum, Number c, bool on_diagonal) {
+DEVICE Number apply_epilogue(Epilogue f, Number sum, Number c, bool on_diagonal) {
     Number value = scaled(number(f.alpha[0], f.alpha[1]), sum);
     if (f.adds) value = plus(value, scaled(number(f.beta[0], f.beta[1]), c));
     return f.hermitian && on_diagonal ? real_number(real_part(value)) : value;

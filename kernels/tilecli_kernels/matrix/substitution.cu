@@ -2,10 +2,10 @@
 // backward stable. The includer gives the triangle's and the column's strides.
 
 #ifndef UNKNOWNS
-#define UNKNOWNS DEPTH
+#define UNKNOWNS TILE_K
 #endif
 
-// NaN where it would be too small to hold full precision.
+// The reciprocal is NaN where it would be too small to hold full precision.
 DEVICE Number reciprocal(Number pivot) {
     return magnitude(pivot) < LARGEST_PIVOT ? quotient(real_number(1), pivot) : real_number(as_float(0x7fc00000u));
 }

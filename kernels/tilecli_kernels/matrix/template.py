@@ -22,12 +22,12 @@ EVERYWHERE = 1 << 30
 
 
 class Layout(NamedTuple):
-    """A factor lies `along_depth` if the terms of a sum are adjacent.
+    """How a factor lies in memory. It is `k_major` if the terms of a sum are adjacent.
 
     It can be copied `abs(run)` elements at a time; `run` is negative where those lie backwards.
     """
 
-    along_depth: bool
+    k_major: bool
     run: int
     conjugated: bool = False
 
@@ -41,7 +41,7 @@ def _text(name: str) -> str:
 
 
 class Template(Unit):
-    """Its C sees `Real`, `Number`, `number(re, im)` and `quotient(a, b)`, and whatever the methods add."""
+    """A kernel's C under construction, which sees `Real`, `Number`, `number(re, im)` and `quotient(a, b)`."""
 
     def __init__(self, dialect: Dialect, working: DType, **constants: object) -> None:
         super().__init__(dialect)
@@ -70,7 +70,7 @@ class Template(Unit):
         return f"return number({given[0]}, {given[1] if len(given) == 2 else 0});"
 
     def reads(self, ports: Mapping[str, Port | None]) -> None:
-        """`Number get(PORT_NAME, base, element offset)`. A port of None is of the working type, and never cached."""
+        """Defines `Number get(PORT_NAME, base, offset)`. A port of None is of the working type, and never cached."""
         cases: list[str] = []
         for name, port in ports.items():
             dtype = self.working if port is None else port.dtype
@@ -86,7 +86,7 @@ class Template(Unit):
         self.function("Number", "get", ["int port", "GLOBAL const u8* base", "i64 at"], cases)
 
     def writes(self, dtype: DType, *, saturate: bool = False, run: int = 0) -> None:
-        """`void put(base, element offset, Number)`, which rounds once, and `put_run` for `run` aligned neighbours."""
+        """Defines `put(base, offset, Number)`, which rounds once, and `put_run` for `run` aligned neighbours."""
         value, names = self._parameter("value")
         lines, stored = self.statements(stored_parts(value, dtype, saturate=saturate), names)
         lines += [f"v[{dtype.parts} * n + {part}] = {each};" for part, each in enumerate(stored)]
@@ -101,5 +101,5 @@ class Template(Unit):
             self.function("void", "put_run", parameters, storing(run, "given[n]"))
 
     def completed(self, name: str, threads: int, *files: str) -> Source:
-        """With numbers.cu and these files, the last of which holds the kernel."""
+        """Returns the source, followed by numbers.cu and these files, the last of which holds the kernel."""
         return Source(name, self.text(*map(_text, ("numbers.cu", *files))), threads)

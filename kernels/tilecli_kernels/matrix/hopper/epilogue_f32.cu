@@ -17,8 +17,10 @@ DEVICE void stage_piece(Number* piece, const f32 (&sums)[SUMS], int turn) {
     __syncwarp();
 }
 
-// A whole piece, or what lies opposite it, in stores of RUN elements along its rows or its columns.
-DEVICE void write_runs(const Number* piece, bool by_rows, u8* out_base, i64 corner, i64 line_step, Epilogue f, int kind) {
+// Writes a whole piece, or what lies opposite it, in stores of RUN elements along its rows or its columns.
+DEVICE void write_runs(
+    const Number* piece, bool by_rows, u8* out_base, i64 corner, i64 line_step, Epilogue f, int kind
+) {
     const int shift = by_rows ? __ffs(PIECE / RUN) - 1 : __ffs(16 / RUN) - 1;
     UNROLL for (int run = THREAD % 32, turn = 0; turn < PIECE / 2 / RUN; run += 32, turn++) {
         const int line = run >> shift, first = (run - (line << shift)) * RUN;
@@ -71,7 +73,7 @@ DEVICE void write_piece(
         addends[n] = f.adds && inside(n) ? get(PORT_C, c_base, c_at + n * c_step) : real_number(0);
     }
     UNROLL for (int n = 0; n < PIECE / 2; n++, at += step) {
-        values[n] = finished(f, staged(n), addends[n], row(n) == column(n));
+        values[n] = apply_epilogue(f, staged(n), addends[n], row(n) == column(n));
         if (inside(n)) put(out_base, at, values[n]);
     }
     if (f.upper <= UNUSED) return;

@@ -3,8 +3,8 @@
 // `aligned` says that each even element of out's rows may be stored together with the next.
 typedef struct { Matrix a, b, c, out; Epilogue epilogue; i64 aligned; } Arguments;
 
-// A product that residues share with f64, in blocks of 64 x 64. At `needs` in the workspace, each block has a count of
-// the extra moduli that it needs; f64 takes those with more than `extra`. With a `line` of 0, f64 takes all.
+// A product that the Ozaki scheme shares with f64, in blocks of 64 x 64. At `needs` in the workspace, each block has a
+// count of the extra moduli that it needs; f64 takes those with more than `extra`. With a `line` of 0, f64 takes all.
 typedef struct { Arguments product; i64 needs; i32 line, extra; } Blocks;
 
 DEVICE bool is_left_to_f64(const Blocks& blocks, const u8* workspace, int top, int left) {
@@ -20,7 +20,7 @@ DEVICE void write_row(
 #define EACH_VALUE UNROLL for (int j = 0; j < WIDE; j++) UNROLL for (int n = 0, at = column + 8 * j; n < 2; n++, at++)
     EACH_VALUE {
         const Number addend = f.adds && at < end ? get(PORT_C, c_base, place(c, row, at)) : real_number(0);
-        values[j][n] = finished(f, values[j][n], addend, at == row);
+        values[j][n] = apply_epilogue(f, values[j][n], addend, at == row);
     }
     if (p.aligned && column + 8 * (WIDE - 1) + 1 < end) {
         UNROLL for (int j = 0; j < WIDE; j++) put_run(out_base, place(out, row, column) + 8 * j, values[j]);

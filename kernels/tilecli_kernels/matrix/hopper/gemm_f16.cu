@@ -7,7 +7,7 @@ typedef struct { Feed feed; Matrix a, b, c, out; Epilogue epilogue; i32 side, al
 DEVICE void mask(u8* box, const Arguments& p) {
     _Pragma("unroll 4") for (int line = THREAD % 128 / 64; line < 64; line += 2) {
         const int within = THREAD % 64;
-        const int beyond = p.side * (A_ALONG_DEPTH ? within - line : line - within);
+        const int beyond = p.side * (A_K_MAJOR ? within - line : line - within);
         u16* const element = (u16*)(box + line * 128 + (within * 2 ^ line % 8 * 16));
         if (beyond > p.a.reach) *element = p.a.unit && beyond == 0 ? ONE : 0;
     }

@@ -18,7 +18,7 @@ _EPILOGUE_FILES = "hopper/epilogue_f32.cu", "hopper/epilogue_f16.cu"
 def epilogue_template(
     dialect: Dialect, working: DType, columns: int, ports: tuple[Port, Port, Port], out: DType, saturate: bool
 ) -> Template:
-    """A template with what epilogue_f32.cu needs. The ports are those of a, b and c."""
+    """Returns a template with what epilogue_f32.cu needs. The ports are those of a, b and c."""
     run = min(VECTOR_BYTES // out.size, columns // 2)
     template = Template(dialect, working, COLUMNS=columns, RUN=run)
     template.reads(dict(zip("ABC", ports, strict=True)))
@@ -34,7 +34,7 @@ def _template(dialect: Dialect, factors: DType, columns: int, c: Port, out: DTyp
 
 @cache
 def product_source(dialect: Dialect, pipeline: Pipeline, c: Port, out: DType, saturate: bool) -> Source:
-    """Takes the buffers of a, b, c, out and the tiles, then gemm_f16.cu's `Arguments`."""
+    """The kernel takes a, b, c, out and the tiles, then gemm_f16.cu's `Arguments`."""
     template = _template(dialect, dtypes.BY_NAME[pipeline.factors], pipeline.columns, c, out, saturate)
     return pipeline.completed(template, "gemm_f16", *_EPILOGUE_FILES, "hopper/gemm_f16.cu", own_bytes=EPILOGUE_BYTES)
 
@@ -43,8 +43,8 @@ def product_source(dialect: Dialect, pipeline: Pipeline, c: Port, out: DType, sa
 def small_source(
     dialect: Dialect, factors: DType, side: int, a: Layout, b: Layout, c: Port, out: DType, saturate: bool
 ) -> Source:
-    """Takes the buffers of a, b, c and out, then gemm_f16_small.cu's `Arguments`. A block has 64 / `side` tiles."""
+    """The kernel takes a, b, c and out, then gemm_f16_small.cu's `Arguments`. A block has 64 / `side` tiles."""
     template = _template(dialect, factors, side, c, out, saturate)
-    template.macros(SIDE=side, THREADS=128, RESIDENT_GROUPS=6, FACTORS=f'"{factors.name}"')
+    template.macros(SIDE=side, THREADS=128, RESIDENT_BLOCKS=6, FACTORS=f'"{factors.name}"')
     template.macros(**a.constants("A"), **b.constants("B"))
     return template.completed("gemm_f16_small", 128, *_EPILOGUE_FILES, "hopper/gemm_f16_small.cu")

@@ -1,48 +1,48 @@
 // out = alpha a b + beta c for small matrices of 16-bit elements, which would leave gemm_f16.cu's tiles mostly empty.
 //
-// A team of warps sums SIDE x SIDE results, 16 rows each, SIDE terms at a time. Nothing is pipelined: other groups on
-// the multiprocessor hide the loads. Both factors are read as (lines, depth), that is, a's rows and b's columns.
+// A subgroup of warps sums SIDE x SIDE results, 16 rows each, SIDE terms at a time. Nothing is pipelined: other thread
+// blocks on the multiprocessor hide the loads. Both factors are read as (lines, K), that is, a's rows and b's columns.
 
 // `side` is 1 for a lower triangular a and -1 for an upper.
 typedef struct { Matrix a, b, c, out; Epilogue epilogue; i64 tiles; i32 side, aligned; } Arguments;
 
-#define TEAM (2 * SIDE)
-#define MEMBER (THREAD % TEAM)
+#define SUBGROUP (2 * SIDE)
+#define MEMBER (THREAD % SUBGROUP)
 
-// It runs the way its matrix does, is copied AT_ONCE elements at a time, and is padded to spread over the banks.
-template <bool ALONG_DEPTH, int AT_ONCE> struct __align__(16) Tile {
+// A tile runs the way its matrix does, is copied AT_ONCE elements at a time, and is padded to spread over the banks.
+template <bool K_MAJOR, int AT_ONCE> struct __align__(16) Tile {
     u16 elements[SIDE][SIDE + 8];
 
     // Leaves out the fragments in a triangle's empty half.
     __device__ void load(const u8* base, const Matrix& m, int first_line, int first_term, int side) {
-        _Pragma("unroll 8") for (int n = 0; n < SIDE * SIDE / AT_ONCE / TEAM; n++) {
-            const int outer = MEMBER / (SIDE / AT_ONCE) + n * (TEAM * AT_ONCE / SIDE);
+        _Pragma("unroll 8") for (int n = 0; n < SIDE * SIDE / AT_ONCE / SUBGROUP; n++) {
+            const int outer = MEMBER / (SIDE / AT_ONCE) + n * (SUBGROUP * AT_ONCE / SIDE);
             const int inner = MEMBER % (SIDE / AT_ONCE) * AT_ONCE;
-            const int line = first_line + (ALONG_DEPTH ? outer : inner);
-            const int term = first_term + (ALONG_DEPTH ? inner : outer);
+            const int line = first_line + (K_MAJOR ? outer : inner);
+            const int term = first_term + (K_MAJOR ? inner : outer);
             const bool stored = line < m.rows && term < m.columns && side * (term / 16 - line / 16) <= 0;
             const u16* const from = (const u16*)base + place(m, line, term);
             if (AT_ONCE == 1) elements[outer][inner] = stored ? *from : 0;
             else asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::
                 "r"((u32)__cvta_generic_to_shared(&elements[outer][inner])), "l"(from),
-                "r"(stored ? 2 * min(ALONG_DEPTH ? m.columns - term : m.rows - line, AT_ONCE) : 0) : "memory");
+                "r"(stored ? 2 * min(K_MAJOR ? m.columns - term : m.rows - line, AT_ONCE) : 0) : "memory");
         }
     }
 
     // Of 16 x 16 elements, a thread gets two neighbouring terms from each quarter; the quarters go down, then across.
     __device__ void read(u32 (&pairs)[4], int line, int term) const {
         line += THREAD / 8 % 2 * 8, term += THREAD % 32 / 16 * 8;
-        const u16* const from = ALONG_DEPTH ? &elements[line + THREAD % 8][term] : &elements[term + THREAD % 8][line];
+        const u16* const from = K_MAJOR ? &elements[line + THREAD % 8][term] : &elements[term + THREAD % 8][line];
 #define READ(how) asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
     : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) \
     : "r"((u32)__cvta_generic_to_shared(from)) : "memory")
-        if (ALONG_DEPTH) READ("");
+        if (K_MAJOR) READ("");
         else READ(".trans");
     }
 };
 
-struct Tiles { Tile<A_ALONG_DEPTH, A_RUN> a; Tile<B_ALONG_DEPTH, B_RUN> b; };
-union Room { Tiles tiles; u8 results[TEAM / 32][PIECES * PIECE_BYTES]; };
+struct Tiles { Tile<A_K_MAJOR, A_RUN> a; Tile<B_K_MAJOR, B_RUN> b; };
+union Room { Tiles tiles; u8 results[SUBGROUP / 32][PIECES * PIECE_BYTES]; };
 
 DEVICE void mma(f32* sums, const u32 (&a)[4], u32 b0, u32 b1) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32." FACTORS "." FACTORS ".f32 "
@@ -60,25 +60,25 @@ DEVICE void mask(u32 (&pairs)[4], const Arguments& p) {
     }
 }
 
-// Teams may have sums of different lengths, so each has a barrier of its own.
-DEVICE void await_team() {
-    if (TEAM == 32) __syncwarp();
-    else if (THREAD < TEAM) asm volatile("bar.sync 1, %0;" :: "n"(TEAM) : "memory");
-    else asm volatile("bar.sync 2, %0;" :: "n"(TEAM) : "memory");
+// Subgroups may have sums of different lengths, so each has a barrier of its own.
+DEVICE void await_subgroup() {
+    if (SUBGROUP == 32) __syncwarp();
+    else if (THREAD < SUBGROUP) asm volatile("bar.sync 1, %0;" :: "n"(SUBGROUP) : "memory");
+    else asm volatile("bar.sync 2, %0;" :: "n"(SUBGROUP) : "memory");
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_GROUPS)
+extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 void gemm_f16_small(
     const u8* a_base, const u8* b_base, const u8* c_base, u8* out_base, const __grid_constant__ Arguments p
 ) {
-    __shared__ Room rooms[THREADS / TEAM];
+    __shared__ Room rooms[THREADS / SUBGROUP];
     const u32 strips = (p.out.columns + SIDE - 1) / SIDE, blocks = (p.out.rows + SIDE - 1) / SIDE;
-    const u32 tile = GROUP * (THREADS / TEAM) + THREAD / TEAM, index = tile / strips / blocks;
+    const u32 tile = GROUP * (THREADS / SUBGROUP) + THREAD / SUBGROUP, index = tile / strips / blocks;
     const int top = tile / strips % blocks * SIDE, left = tile % strips * SIDE, own = MEMBER / 32 * 16;
     if (tile >= p.tiles || (p.epilogue.upper != PRODUCT && left > top)) return;
     const Matrix a = in_batch(p.a, index), b = in_batch(p.b, index);
     const Matrix b_lines = {b.start, b.batch, b.column, b.row, b.columns, b.rows};
-    Room& room = rooms[THREAD / TEAM];
+    Room& room = rooms[THREAD / SUBGROUP];
     Tiles& tiles = room.tiles;
 
     f32 sums[SUMS] = {};
@@ -86,7 +86,7 @@ void gemm_f16_small(
         tiles.a.load(a_base, a, top, k, p.side);
         tiles.b.load(b_base, b_lines, left, k, 0);
         asm volatile("cp.async.wait_all;" ::: "memory");
-        await_team();
+        await_subgroup();
         UNROLL for (int term = 0; term < SIDE; term += 16) if (p.side * (k + term - top - own) <= 0) {
             u32 from_a[4], from_b[4];
             tiles.a.read(from_a, own, term);
@@ -96,7 +96,7 @@ void gemm_f16_small(
                 UNROLL for (int n = 0; n < 2; n++) mma(sums + column / 2 + 4 * n, from_a, from_b[n], from_b[n + 2]);
             }
         }
-        await_team();
+        await_subgroup();
     }
     write_mended<true>(sums, room.results[MEMBER / 32], a_base, b_base, c_base, out_base, p, index, top + own, left);
 }

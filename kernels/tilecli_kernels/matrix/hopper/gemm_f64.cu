@@ -1,6 +1,7 @@
 // out = alpha a b + beta c, for an a that is general, lower triangular, or SYMMETRIC and stored in its lower half.
 
-// Groups that run side by side come from this many blocks of rows, so that they share both factors in the L2 cache.
+// Thread blocks that run side by side come from this many blocks of rows, so that they share both factors in the L2
+// cache.
 #define BAND 8
 
 // One thread's copies for a stage of a symmetric a, on or past the diagonal. Each element comes from the half that is
@@ -12,7 +13,7 @@ struct MirroredLoad {
     int top, first_term;
 
     __device__ void start(int share = 0, int shares = 1) const {
-        constexpr int copies = ROWS * DEPTH / THREADS;
+        constexpr int copies = ROWS * TILE_K / THREADS;
         UNROLL for (int n = 0; n < copies; n++) if (n * shares / copies == share) {
             const int piece = WARP * copies + n, line = piece / 4 * 8 + LANE_ROW, term = piece % 4 * 4 + THREAD % 4;
             const u32 row = max(top + line, first_term + term), column = min(top + line, first_term + term);
@@ -22,10 +23,10 @@ struct MirroredLoad {
     }
 };
 
-// The fragments on the diagonal, term by term.
+// Adds the fragments on the diagonal, term by term.
 DEVICE void add_plainly(Sums& sums, Stage& stage, int top, const Matrix& a) {
     Number added[WIDE][4] = {};
-    ROLLED for (int k = 0; k < DEPTH; k++) UNROLL for (int half = 0; half < 2; half++) {
+    ROLLED for (int k = 0; k < TILE_K; k++) UNROLL for (int half = 0; half < 2; half++) {
         const int row = LANE_ROW + 8 * half;
         const Number factor = k == row && a.unit ? real_number(1) : conjugated(stage.a.at(top + row, k), A_CONJUGATED);
         UNROLL for (int j = 0; j < WIDE; j++) UNROLL for (int n = 0; n < 2; n++) {
@@ -40,7 +41,8 @@ DEVICE void add_plainly(Sums& sums, Stage& stage, int top, const Matrix& a) {
     }
 }
 
-// A stage that meets the diagonal at row `top`. Zeros may stand for what lies beyond it only if b's part is finite.
+// Adds a stage that meets the diagonal at row `top`. Zeros may stand for what lies beyond it only if b's part is
+// finite.
 DEVICE void add_triangle(Sums& sums, Stage& stage, int top, const Matrix& a) {
     bool plain = false;
     if (top / 16 % WARPS_DOWN == WARP / WARPS_ACROSS) {
@@ -54,12 +56,12 @@ DEVICE void add_triangle(Sums& sums, Stage& stage, int top, const Matrix& a) {
     const auto masked = [&](Number value, int row, int term) {
         return top + term <= row + a.reach ? value : real_number(a.unit && top + term == row);
     };
-    UNROLL for (int term = 0; term < DEPTH; term += 8) {
+    UNROLL for (int term = 0; term < TILE_K; term += 8) {
         add_terms(sums, stage, term, top + 16 * plain, masked, Nothing());
     }
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_GROUPS)
+extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 void gemm_f64(
     const u8* a_base, const u8* b_base, const u8* c_base, u8* out_base, const u8* workspace,
     const __grid_constant__ Blocks blocks_left
@@ -74,31 +76,31 @@ void gemm_f64(
     if (blocks_left.line && !is_left_to_f64(blocks_left, workspace, top, left)) return;
     const Number *const a = first_of(a_base, p.a, index), *const b = first_of(b_base, p.b, index);
     const bool triangular = p.a.reach <= 0;
-    const int depth = triangular ? min(p.a.columns, top + ROWS) : p.a.columns;
-    const int dense = SYMMETRIC ? max(top - AHEAD, 0) : triangular ? top : depth;
+    const int k_end = triangular ? min(p.a.columns, top + ROWS) : p.a.columns;
+    const int dense = SYMMETRIC ? max(top - AHEAD, 0) : triangular ? top : k_end;
 
     const auto loads = [&](int k) -> Loads<> {
-        return {stage_of(k).a.load(a, p.a, top, k, depth), stage_of(k).b.load(b, p.b, left, k, depth)};
+        return {stage_of(k).a.load(a, p.a, top, k, k_end), stage_of(k).b.load(b, p.b, left, k, k_end)};
     };
     const auto mirrored_loads = [&](int k) -> Loads<MirroredLoad> {
         return {{stage_of(k).a, a, p.a, top, k}, loads(k).b};
     };
-    ROLLED for (int k = 0; k < AHEAD; k += DEPTH) {
+    ROLLED for (int k = 0; k < AHEAD; k += TILE_K) {
         if (SYMMETRIC && k >= top) mirrored_loads(k).start();
         else loads(k).start();
     }
     Sums sums = {};
-    ROLLED for (int k = 0; k < dense; k += DEPTH) {
+    ROLLED for (int k = 0; k < dense; k += TILE_K) {
         await_stage();
         add_stage(sums, stage_of(k), loads(k + AHEAD));
     }
-    ROLLED for (int k = dense; k < depth; k += DEPTH) {
+    ROLLED for (int k = dense; k < k_end; k += TILE_K) {
         await_stage();
         if (SYMMETRIC) {
             add_stage(sums, stage_of(k), mirrored_loads(k + AHEAD));
             continue;
         }
-        if (k + AHEAD < depth) loads(k + AHEAD).start();
+        if (k + AHEAD < k_end) loads(k + AHEAD).start();
         else commit_loads();
         add_triangle(sums, stage_of(k), k - top, p.a);
     }

@@ -1,4 +1,4 @@
-"""The f64 and c128 product on Hopper's 8-bit tensor cores, and the constants of its modular arithmetic."""
+"""The Ozaki scheme: f64 and c128 products on Hopper's 8-bit tensor cores, and the constants of their arithmetic."""
 
 import math
 import struct
@@ -36,7 +36,7 @@ _MOST_DIGIT_BITS = 40
 
 
 def longest_line(count: int) -> float:
-    """The 2-norm, in units, up to which so many moduli tell any two lines' sum of products from all others."""
+    """Returns the 2-norm, in units, up to which so many moduli determine any two lines' sum of products."""
     return 0.999 * math.sqrt(math.prod(MODULI[:count]) / 2)
 
 
@@ -45,12 +45,12 @@ def plane_count(working: DType, count: int) -> int:
 
 
 def _least_ratio(working: DType) -> float:
-    """The least sqrt(K) |a| |b| over the sum of two lines' 1-norms, in units. Each part moves by up to half a unit."""
+    """Returns the least sqrt(K) |a| |b| over the sum of two lines' 1-norms, in units. A part moves up to half one."""
     return math.sqrt(working.parts) / 2 / (WORST_ERROR * math.ulp(1))
 
 
 def sure_evenness(working: DType) -> float:
-    """The least cosine t between a line's magnitudes and a line of ones that needs no extra moduli.
+    """Returns the least cosine t between a line's magnitudes and a line of ones that needs no extra moduli.
 
     Two such lines have |a| |b| >= (2 t**2 - 1) times their 2-norms. A 1-norm is t sqrt(K) times a 2-norm, and that is
     over half the longest.
@@ -84,7 +84,7 @@ def _template(dialect: Dialect, working: DType, **constants: object) -> Template
 
 @cache
 def measure_source(dialect: Dialect, working: DType, port: Port) -> Source:
-    """Takes the matrix, its rows' `Line` and the workspace, then ozaki_measure.cu's `Arguments`."""
+    """The kernel takes the matrix, its rows' `Line` and the workspace, then ozaki_measure.cu's `Arguments`."""
     template = _template(dialect, working, THREADS=512, SURE_EVENNESS=sure_evenness(working))
     template.reads({"A": port})
     files = "tiles.cu", "hopper/bands.cu", "hopper/ozaki.cu", "hopper/ozaki_measure.cu"
@@ -93,7 +93,7 @@ def measure_source(dialect: Dialect, working: DType, port: Port) -> Source:
 
 @cache
 def split_source(dialect: Dialect, working: DType, port: Port, count: int) -> Source:
-    """Takes the matrix, its rows' `Line`, the planes and the workspace. With no moduli, it writes magnitudes."""
+    """The kernel takes the matrix, its rows' `Line`, the planes and the workspace. No moduli means magnitudes."""
     template = _template(dialect, working, THREADS=256, TILE_ROWS=PIPELINE.rows, MODULI=count)
     template.macros(LONGEST_LINE=longest_line(count), STRIPS=1 if count else MAGNITUDE_STRIPS)
     template.macros(LOW_BIAS=f"{_LOW_BIAS:#x}ull", HIGH_BIAS=f"{_HIGH_BIAS:#x}u")
@@ -106,7 +106,7 @@ _PRODUCT_FILES = "hopper/bands.cu", "hopper/ozaki.cu", "hopper/ozaki_multiply.cu
 
 @cache
 def estimate_source(dialect: Dialect, working: DType) -> Source:
-    """Takes both factors' `Line`, the workspace and the tiles, then ozaki_multiply.cu's `Arguments`."""
+    """The kernel takes both factors' `Line`, the workspace and the tiles, then ozaki_multiply.cu's `Arguments`."""
     template = _template(dialect, working, ESTIMATING=True, BLOCK=BLOCK, LEAST_RATIO=f"{2 * _least_ratio(working):e}f")
     template.macros(LONGEST_TABLE=_braced(f"{longest_line(count):e}f" for count in COUNTS))
     return PIPELINE._replace(factors="e5m2").completed(template, "ozaki_estimate", *_PRODUCT_FILES)
@@ -114,7 +114,7 @@ def estimate_source(dialect: Dialect, working: DType) -> Source:
 
 @cache
 def multiply_source(dialect: Dialect, working: DType) -> Source:
-    """Takes the planes of sums, the workspace and the tiles, then ozaki_multiply.cu's `Arguments`."""
+    """The kernel takes the planes of sums, the workspace and the tiles, then ozaki_multiply.cu's `Arguments`."""
     return PIPELINE.completed(_template(dialect, working, ESTIMATING=False), "ozaki_multiply", *_PRODUCT_FILES)
 
 
@@ -122,7 +122,7 @@ def multiply_source(dialect: Dialect, working: DType) -> Source:
 def join_source(
     dialect: Dialect, working: DType, count: int, ports: tuple[Port, Port, Port], out: DType, saturate: bool
 ) -> Source:
-    """Takes the planes of sums, both factors' `Line`, a, b, c, out and the workspace, then a `Joining`."""
+    """The kernel takes the planes of sums, both factors' `Line`, a, b, c, out and the workspace, then a `Joining`."""
     product = math.prod(MODULI[:count])
 
     def long(number: int) -> str:

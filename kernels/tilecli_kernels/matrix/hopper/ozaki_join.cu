@@ -1,7 +1,7 @@
 // out = alpha a b + beta c, from the residues of a b and the elements that were left out of them.
 //
 // A sum is congruent to that of its residues times their `weights`, modulo the product of all moduli. Such numbers are
-// kept as DIGITS, each short enough for f64 to sum it exactly.
+// stored as DIGITS, each short enough for f64 to sum it exactly.
 
 typedef struct { Blocks blocks; i64 plane; } Joining;
 typedef struct { f64 digits[DIGITS]; } Long;

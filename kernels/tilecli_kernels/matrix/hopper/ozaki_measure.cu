@@ -6,7 +6,7 @@ typedef struct { Matrix m; i64 bands; } Arguments;
 #define LINES 16
 #define ACROSS (THREADS / LINES)
 
-// Over the magnitudes of some of a row's elements, all but the largest.
+// Totals over the magnitudes of some of a row's elements, all but the largest.
 struct Totals {
     f64 sum, squares, peak;
     int peak_at, count, first, end;

@@ -23,15 +23,15 @@ def _with_ports(template: Template, a: Port) -> Template:
 
 @cache
 def small_source(dialect: Dialect, working: DType, lanes: int, a: Port) -> Source:
-    """A matrix has so many lanes, a power of two up to a warp."""
-    template = _with_ports(Template(dialect, working, THREADS=2 * WARP, TEAM=lanes), a)
+    """Returns the kernel that gives each matrix so many lanes, a power of two up to a warp."""
+    template = _with_ports(Template(dialect, working, THREADS=2 * WARP, SUBGROUP=lanes), a)
     return template.completed("potrf_small", 2 * WARP, "tiles.cu", "hopper/potrf_warp.cu", "hopper/potrf_small.cu")
 
 
 @cache
-def medium_source(dialect: Dialect, working: DType, groups: int, a: Port) -> Source:
-    """A matrix has a warp, and each lane so many rows."""
-    template = _with_ports(Template(dialect, working, THREADS=WARP, GROUPS=groups), a)
+def medium_source(dialect: Dialect, working: DType, slabs: int, a: Port) -> Source:
+    """Returns the kernel that gives each matrix a warp, and each lane a row in each of `slabs` runs of 32."""
+    template = _with_ports(Template(dialect, working, THREADS=WARP, SLABS=slabs), a)
     return template.completed("potrf_medium", WARP, "tiles.cu", "hopper/potrf_warp.cu", "hopper/potrf_medium.cu")
 
 

@@ -24,22 +24,22 @@ DEVICE void start_sums(Sums& sums, Real* diagonal, const u8* a_base, const Matri
 // Factors the panel in a stage's b, whose diagonal block is at line `first`, into the stage's a. Each warp factors
 // that block for itself in half of its lanes, beside 16 other lines in the rest.
 DEVICE void factor_panel(Stage& stage, int first, u8* status) {
-    const int lane = THREAD % 32, line = lane < DEPTH ? first + lane : WARP * DEPTH + lane - DEPTH;
-    Number rows[1][DEPTH];
+    const int lane = THREAD % 32, line = lane < TILE_K ? first + lane : WARP * TILE_K + lane - TILE_K;
+    Number rows[1][TILE_K];
     auto& row = rows[0];
-    UNROLL for (int term = 0; term < DEPTH; term++) row[term] = stage.b.at(line, term);
+    UNROLL for (int term = 0; term < TILE_K; term++) row[term] = stage.b.at(line, term);
     __syncthreads();
-    if (WARP * DEPTH < first) return;
+    if (WARP * TILE_K < first) return;
     if (!factor_rows(rows, 32)) *status = 1;
-    if ((lane < DEPTH) != (WARP * DEPTH == first)) return;
-    UNROLL for (int term = 0; term < DEPTH; term++) stage.a.at(line, term) = stage.b.at(line, term) = row[term];
+    if ((lane < TILE_K) != (WARP * TILE_K == first)) return;
+    UNROLL for (int term = 0; term < TILE_K; term++) stage.a.at(line, term) = stage.b.at(line, term) = row[term];
 }
 
 // `counters` starts as zeros: the blocks that have started, then the finished columns of each row of tiles.
-extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_GROUPS)
+extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 void potrf_f64(const u8* a_base, u8* out_base, u8* status, u32* counters, const __grid_constant__ Arguments p) {
     static_assert(ROWS == COLUMNS && THREADS == 2 * ROWS, "each warp takes 16 lines of a square tile's panel");
-    __shared__ __align__(16) Number reciprocals[DEPTH];
+    __shared__ __align__(16) Number reciprocals[TILE_K];
     __shared__ Real diagonal[ROWS];
     __shared__ u32 ticket;
     const int order = p.out.rows, tiles = (order + ROWS - 1) / ROWS;
@@ -50,7 +50,8 @@ void potrf_f64(const u8* a_base, u8* out_base, u8* status, u32* counters, const 
     const int later = (sqrt(8.0 * from_end + 1) - 1) / 2;
     const int top = (tiles - 1 - later) * ROWS, left = (tiles - 1 - (from_end - later * (later + 1) / 2)) * ROWS;
     const Number* const out = first_of(out_base, p.out, index);
-    u32 *const of_diagonal = counters + 1 + index * tiles + top / ROWS, *const of_own = of_diagonal + (left - top) / ROWS;
+    u32 *const of_diagonal = counters + 1 + index * tiles + top / ROWS,
+        *const of_own = of_diagonal + (left - top) / ROWS;
 
     Sums sums;
     start_sums(sums, diagonal, a_base, in_batch(p.a, index), p.jitter, top, left);
@@ -66,8 +67,8 @@ void potrf_f64(const u8* a_base, u8* out_base, u8* status, u32* counters, const 
     if (top) {
         await_column(AHEAD - 1);
         __syncthreads();
-        ROLLED for (int k = 0; k < AHEAD; k += DEPTH) loads(k).start();
-        ROLLED for (int k = 0; k < top; k += DEPTH) {
+        ROLLED for (int k = 0; k < AHEAD; k += TILE_K) loads(k).start();
+        ROLLED for (int k = 0; k < top; k += TILE_K) {
             await_column(k + AHEAD);
             await_stage();
             add_stage(sums, stage_of(k), loads(k + AHEAD));
@@ -76,7 +77,7 @@ void potrf_f64(const u8* a_base, u8* out_base, u8* status, u32* counters, const 
         __syncthreads();
     }
 
-    ROLLED for (int k = top; k < min(top + ROWS, order); k += DEPTH) {
+    ROLLED for (int k = top; k < min(top + ROWS, order); k += TILE_K) {
         Stage& stage = stage_of(k);
         const int first = k - top;
         stage_rows(sums, stage, first, [&](Number sum, int line, int term) {
@@ -88,7 +89,7 @@ void potrf_f64(const u8* a_base, u8* out_base, u8* status, u32* counters, const 
             stage.a.load(out, p.out, top, k, top + ROWS).start();
             asm volatile("cp.async.wait_all;" ::: "memory");
             __syncthreads();
-            prepare_pivots(stage, first, DEPTH, reciprocals);
+            prepare_pivots(stage, first, TILE_K, reciprocals);
             __syncthreads();
             if (THREAD < COLUMNS) substitute(&stage.a.at(first, 0), reciprocals, &stage.b.at(THREAD, 0), status);
         } else {
@@ -98,9 +99,9 @@ void potrf_f64(const u8* a_base, u8* out_base, u8* status, u32* counters, const 
         write_stage(stage, (u8*)out, p.out, left, k, [](int row, int column) { return column <= row; });
         if (tiles > 1) {
             __syncthreads();
-            report_progress(of_own, k + DEPTH);
+            report_progress(of_own, k + TILE_K);
         }
-        UNROLL for (int term = 0; term < DEPTH; term += 8) {
+        UNROLL for (int term = 0; term < TILE_K; term += 8) {
             add_terms(sums, stage, term, first + 16, AsStored(), Nothing());
         }
     }

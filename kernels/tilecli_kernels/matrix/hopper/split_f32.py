@@ -9,14 +9,14 @@ from tilecli_kernels.gpu.dialects import Dialect
 from tilecli_kernels.gpu.unit import Source
 from tilecli_kernels.kernel import Port
 from tilecli_kernels.matrix.hopper.gemm_f16 import EPILOGUE_BYTES, epilogue_template
-from tilecli_kernels.matrix.hopper.tma_pipeline import Pipeline
+from tilecli_kernels.matrix.hopper.tma_pipeline import THREADS, Pipeline
 from tilecli_kernels.matrix.template import Template
 
 # How many slices of each type hold an f32.
 SLICES = {dtypes.F16: 2, dtypes.BF16: 3}
 # The counts in split_f32.cu's `Control`, and the size of its `Line`.
 CONTROL, LINE_BYTES = struct.Struct("16x2Q"), 32
-# A line's norm is kept in 32 bits, and two are added.
+# A line's norm is stored in 32 bits, and two are added.
 LONGEST_SUM = 1 << 24
 
 # A warp lists up to so many doubtful results for each tile, in each of the two products, and an entry has this size.
@@ -27,7 +27,7 @@ _COMMON_FILES = "tiles.cu", "hopper/bands.cu", "hopper/split_f32.cu"
 
 @cache
 def split_source(dialect: Dialect, working: DType, port: Port, slice_type: DType) -> Source:
-    """Takes the matrix, the slices, the workspace and the status flag, then split_f32_passes.cu's `Arguments`."""
+    """The kernel takes the matrix, the slices, the workspace and the status flag, then its `Arguments`."""
     template = Template(dialect, working, THREADS=256, RESIDENT_THREADS=1024, SLICES=SLICES[slice_type])
     template.reads({"A": port})
     given = ir.node("parameter", ir.F32, (), 0)
@@ -41,9 +41,9 @@ def split_source(dialect: Dialect, working: DType, port: Port, slice_type: DType
 def product_source(
     dialect: Dialect, working: DType, pipeline: Pipeline, ports: tuple[Port, Port, Port], out: DType, saturate: bool
 ) -> Source:
-    """Takes the buffers of a, b, c, out, the workspace, two flags, the doubts and the tiles, then an `Arguments`."""
+    """The kernel takes a, b, c, out, the workspace, two flags, the doubts and the tiles, then an `Arguments`."""
     template = epilogue_template(dialect, working, pipeline.columns, ports, out, saturate)
-    template.macros(SLICES=pipeline.slices, THREADS=384, MOST_DOUBTS=MOST_DOUBTS, C_BYTES=ports[2].dtype.size)
+    template.macros(SLICES=pipeline.slices, THREADS=THREADS, MOST_DOUBTS=MOST_DOUBTS, C_BYTES=ports[2].dtype.size)
     files = "epilogue_f32.cu", "split_f32_factors.cu", "split_f32_review.cu", "split_f32_gemm.cu"
     paths = *_COMMON_FILES, *(f"hopper/{name}" for name in files)
     return pipeline.completed(template, "gemm_split_f32", *paths, own_bytes=EPILOGUE_BYTES)
@@ -51,7 +51,7 @@ def product_source(
 
 @cache
 def dots_source(dialect: Dialect, working: DType, a: Port, b: Port, out: DType, saturate: bool) -> Source:
-    """Takes the buffers of a, b, out, the workspace and the doubts, then split_f32_factors.cu's `Product`."""
+    """The kernel takes a, b, out, the workspace and the doubts, then split_f32_factors.cu's `Product`."""
     template = Template(dialect, working, THREADS=256)
     template.reads({"A": a, "B": b})
     template.writes(out, saturate=saturate)

@@ -17,7 +17,7 @@ KERNEL(THREADS) void redo_dot_products(
         }
         if (THREAD == 0) {
             const Matrix out = in_batch(p.out, doubt.index);
-            const Number value = finished(p.epilogue, shares[0], doubt.addend, row == column);
+            const Number value = apply_epilogue(p.epilogue, shares[0], doubt.addend, row == column);
             put(out_base, place(out, row, column), value);
             if (p.epilogue.upper == MIRRORED && column < row) {
                 put(out_base, place(out, column, row), conjugated(value, p.epilogue.hermitian));

@@ -9,7 +9,7 @@ typedef struct {
     i32 aligned, a_batched, b_batched, unused;
 } Product;
 
-// A result that is to be formed again as a dot product. Its addend is kept, as c may be out.
+// A result that is to be formed again as a dot product. Its addend is saved, as c may be out.
 typedef struct __align__(16) { i32 index, row, column, unused; Number addend; } Doubt;
 
 // One matrix of the batch.

@@ -75,8 +75,8 @@ KERNEL(BOUNDS) void split_f32(
     GLOBAL Control* const control = (GLOBAL Control*)workspace;
     if (SLICES == 3 && !control->marked) return;
     const u32 strips = (p.m.columns + p.run * WIDTH - 1) / (p.run * WIDTH), blocks = (p.m.rows + SIDE - 1) / SIDE;
-    const u32 group = GROUP, index = group / strips / blocks;
-    const int first = group % strips * p.run * WIDTH, top = group / strips % blocks * SIDE;
+    const u32 block_id = GROUP, index = block_id / strips / blocks;
+    const int first = block_id % strips * p.run * WIDTH, top = block_id / strips % blocks * SIDE;
     // The product uses a triangle's tiles up to the one on the diagonal.
     const int end = min(first + p.run * WIDTH, min(p.m.columns, p.m.reach <= 0 ? top + SIDE : FAR));
     const Matrix m = in_batch(p.m, index);

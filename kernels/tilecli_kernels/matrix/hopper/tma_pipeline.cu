@@ -54,9 +54,9 @@ DEVICE void release(u32 barrier) {
 DEVICE void cluster_barrier() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 #define COPY "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-template <bool ALONG_DEPTH, bool FOR_ALL>
+template <bool K_MAJOR, bool FOR_ALL>
 DEVICE void load_box(const Pipeline& pipeline, int box, const TensorMap* map, int line, int k, int plane) {
-    const int x = ALONG_DEPTH ? k : line, y = ALONG_DEPTH ? line : k;
+    const int x = K_MAJOR ? k : line, y = K_MAJOR ? line : k;
     const u32 to = pipeline.box(box), barrier = pipeline.full(pipeline.stage);
     if (FOR_ALL) asm volatile(COPY ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;"
         :: "r"(to), "l"(map), "r"(x), "r"(y), "r"(plane), "r"(barrier), "h"((u16)((1 << CLUSTER) - 1)) : "memory");
@@ -65,14 +65,14 @@ DEVICE void load_box(const Pipeline& pipeline, int box, const TensorMap* map, in
 }
 
 // Sixteen elements of swizzled boxes: 8 lines lie 1024 bytes apart, and boxes one after another.
-DEVICE u64 operand(u32 box, bool along_depth, int step) {
-    const u32 address = box + step * (along_depth ? 32 : 2048);
-    return (address & 0x3ffff) >> 4 | (u64)(along_depth ? 1 : BOX_BYTES >> 4) << 16 | 64ull << 32 | 1ull << 62;
+DEVICE u64 operand(u32 box, bool k_major, int step) {
+    const u32 address = box + step * (k_major ? 32 : 2048);
+    return (address & 0x3ffff) >> 4 | (u64)(k_major ? 1 : BOX_BYTES >> 4) << 16 | 64ull << 32 | 1ull << 62;
 }
 
 DEVICE void multiply_boxes(Sum (&sums)[COLUMNS / 2], u32 a, u32 b, bool adding) {
     UNROLL for (int step = 0; step < 4; step++) {
-        wgmma(sums, operand(a, A_ALONG_DEPTH, step), operand(b, B_ALONG_DEPTH, step), adding || step > 0);
+        wgmma(sums, operand(a, A_K_MAJOR, step), operand(b, B_K_MAJOR, step), adding || step > 0);
     }
 }
 
@@ -114,12 +114,12 @@ DEVICE void load_tile(Pipeline& pipeline, const Feed& p, Tile tile) {
             :: "r"(pipeline.full(pipeline.stage)), "r"(STAGE_BYTES) : "memory");
         UNROLL for (int box = 0; box < A_BOXES; box++) {
             const int line = tile.top + box % 2 * 64, plane = tile.index * p.a_batched * stored + box / 2 * step;
-            load_box<A_ALONG_DEPTH, false>(pipeline, box, &p.a_map, line, k, plane);
+            load_box<A_K_MAJOR, false>(pipeline, box, &p.a_map, line, k, plane);
         }
         UNROLL for (int n = 0; n < B_BOXES; n += CLUSTER) {
             const int box = n + GROUP % CLUSTER, line = tile.left + box % (COLUMNS / 64) * 64;
             const int plane = tile.index * p.b_batched * stored + box / (COLUMNS / 64) * step;
-            load_box<B_ALONG_DEPTH, (CLUSTER > 1)>(pipeline, A_BOXES + box, &p.b_map, line, k, plane);
+            load_box<B_K_MAJOR, (CLUSTER > 1)>(pipeline, A_BOXES + box, &p.b_map, line, k, plane);
         }
         pipeline.advance();
     }

@@ -1,5 +1,5 @@
 // a x = alpha b for a lower triangular a, in one launch. b and x are given transposed, and have the same strides.
-// INVERTING, b is the identity, and the zeros above its diagonal cost nothing.
+// If INVERTING, b is the identity, and the zeros above its diagonal cost nothing.
 //
 // A thread block takes one tile of x. It subtracts the rows above as the blocks that solve them report them, then goes
 // down its own triangle 16 rows at a time.
@@ -7,11 +7,11 @@
 typedef struct { Matrix a, b, x; Epilogue epilogue; i64 chains; } Arguments;
 
 // `counters` starts as zeros: the blocks that have started, then each chain's finished rows. One block needs none.
-extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_GROUPS)
+extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 void trsm_f64(
     const u8* a_base, const u8* b_base, u8* x_base, u8* status, u32* counters, const __grid_constant__ Arguments p
 ) {
-    __shared__ __align__(16) Number reciprocals[DEPTH];
+    __shared__ __align__(16) Number reciprocals[TILE_K];
     __shared__ u32 ticket;
     const int order = p.a.rows;
     if (THREAD == 0) ticket = order > ROWS ? atomicAdd(counters, 1) : GROUP;
@@ -35,34 +35,35 @@ void trsm_f64(
     };
     if (begin < top) await_row(min(begin + AHEAD, top) - 1);
     __syncthreads();
-    ROLLED for (int k = begin; k < begin + AHEAD; k += DEPTH) loads(k).start();
+    ROLLED for (int k = begin; k < begin + AHEAD; k += TILE_K) loads(k).start();
 
     Sums sums = {};
-    ROLLED for (int k = begin; k < top; k += DEPTH) {
+    ROLLED for (int k = begin; k < top; k += TILE_K) {
         await_row(k + AHEAD);
         await_stage();
         add_stage(sums, stage_of(k), loads(k + AHEAD));
     }
 
     const Number alpha = number(p.epilogue.alpha[0], p.epilogue.alpha[1]);
-    ROLLED for (int k = top; k < bottom; k += DEPTH) {
+    ROLLED for (int k = top; k < bottom; k += TILE_K) {
         Stage& stage = stage_of(k);
         const int first = k - top;
         await_stage();
         stage_rows(sums, stage, first, [&](Number sum, int line, int term) {
-            const Number given = INVERTING ? real_number(left + line == k + term) : scaled(alpha, stage.b.at(line, term));
+            const Number given =
+                INVERTING ? real_number(left + line == k + term) : scaled(alpha, stage.b.at(line, term));
             return plus(given, negated(sum));
         });
         prepare_pivots(stage, first, p.a.reach < 0 ? 0 : order - k, reciprocals);
         __syncthreads();
         if (THREAD < COLUMNS) substitute(&stage.a.at(first, 0), reciprocals, &stage.b.at(THREAD, 0), status);
-        if (INVERTING && THREAD < COLUMNS && !is_finite(magnitude(stage.b.at(THREAD, DEPTH - 1)))) *status = 1;
-        if (bottom < order && k > top && first % (2 * DEPTH) == 0) report_progress(finished_rows, k);
+        if (INVERTING && THREAD < COLUMNS && !is_finite(magnitude(stage.b.at(THREAD, TILE_K - 1)))) *status = 1;
+        if (bottom < order && k > top && first % (2 * TILE_K) == 0) report_progress(finished_rows, k);
         if (k + AHEAD < bottom) loads(k + AHEAD).start();
         else commit_loads();
         __syncthreads();
         write_stage(stage, (u8*)x, p.x, left, k, [](int column, int row) { return !INVERTING || column <= row; });
-        UNROLL for (int term = 0; term < DEPTH; term += 8) {
+        UNROLL for (int term = 0; term < TILE_K; term += 8) {
             add_terms(sums, stage, term, first + 16, AsStored(), Nothing());
         }
     }

@@ -1,10 +1,11 @@
-// L L' = a + jitter I, right-looking: each column is scaled by its pivot's root, and subtracted from those to its right.
+// L L' = a + jitter I, right-looking: each column is scaled by its pivot's root, and subtracted from those to its
+// right.
 //
 // The updates are summed from zero, and a block of a's columns joins them only when its turn comes. Subtracted from a
 // one by one, each would be rounded at a's scale, and many small ones would all be lost.
 
 // Columns take turns in two buffers, so each needs only one barrier.
-#define COLUMN(step) (columns + ((step) % 2 * TEAMS + THREAD / TEAM) * PADDED)
+#define COLUMN(step) (columns + ((step) % 2 * SUBGROUPS + THREAD / SUBGROUP) * PADDED)
 
 // Finishes column `step` of a block of columns, subtracts it from the rest, and returns its pivot.
 DEVICE Real eliminate(Number* held, LOCAL const Number* column, Seat seat, int block, int step) {
@@ -26,7 +27,7 @@ DEVICE Real eliminate(Number* held, LOCAL const Number* column, Seat seat, int b
 KERNEL(THREADS) void cholesky_in_registers(
     GLOBAL const u8* a_base, GLOBAL u8* out_base, GLOBAL u8* status, const Arguments p
 ) {
-    SHARED Number columns[2 * TEAMS * PADDED];
+    SHARED Number columns[2 * SUBGROUPS * PADDED];
     const Seat seat = seat_in(p.out);
     const Number jitter = real_number(seat.row == seat.column ? p.jitter : 0);
     Number held[TRIANGLE], next[HELD];

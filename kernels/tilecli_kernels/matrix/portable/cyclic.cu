@@ -4,8 +4,8 @@
 
 typedef struct { Matrix a, out; i64 count; Real jitter; } Arguments;
 
-#define TEAM (SIDE * SIDE)
-#define TEAMS (THREADS / TEAM)
+#define SUBGROUP (SIDE * SIDE)
+#define SUBGROUPS (THREADS / SUBGROUP)
 #define PADDED (SIDE * HELD)
 #define TRIANGLE (HELD * (HELD + 1) / 2)
 #define AT(r, c) ((r) * ((r) + 1) / 2 + (c))
@@ -15,15 +15,16 @@ typedef struct { i64 matrix; int row, column; } Seat;
 
 // Neighbouring threads take neighbouring addresses.
 DEVICE Seat seat_in(Matrix m) {
-    const int slow = THREAD % TEAM / SIDE, fast = THREAD % SIDE;
+    const int slow = THREAD % SUBGROUP / SIDE, fast = THREAD % SIDE;
     Seat seat;
-    seat.matrix = (i64)GROUP * TEAMS + THREAD / TEAM;
+    seat.matrix = (i64)GROUP * SUBGROUPS + THREAD / SUBGROUP;
     seat.row = runs_by_rows(m) ? slow : fast;
     seat.column = runs_by_rows(m) ? fast : slow;
     return seat;
 }
 
-// A thread's element (r, c). Past the last row, and in the spare teams of the last group, the matrix is the identity.
+// A thread's element (r, c). Past the last row, and in the spare subgroups of the last thread block, the matrix is the
+// identity.
 DEVICE Number load_element(GLOBAL const u8* base, Matrix a, Seat seat, i64 count, int r, int c) {
     const int rows = seat.matrix < count ? a.rows : 0;
     const i64 first = place(in_batch(a, seat.matrix), seat.row, seat.column);
@@ -47,7 +48,7 @@ DEVICE void store_triangle(const Number* held, GLOBAL u8* base, Matrix out, Seat
     }
 }
 
-// The threads that hold column `step` of a block of columns put it where their team can read it.
+// The threads that hold column `step` of a block of columns put it where their subgroup can read it.
 DEVICE void share_column(const Number* held, LOCAL Number* column, Seat seat, int block, int step) {
     if (seat.column == step) {
         UNROLL for (int r = 0; r < HELD; r++) if (r >= block) column[r * SIDE + seat.row] = held[AT(r, block)];

@@ -15,21 +15,21 @@ _LEAST_THREADS = 128
 
 
 class CyclicLayout(NamedTuple):
-    """A team of `side` by `side` threads shares a matrix, of which each holds every `side`-th row and column."""
+    """A subgroup of `side` by `side` threads shares a matrix, of which each holds every `side`-th row and column."""
 
     side: int
     # The rows that one thread holds.
     held: int
     # The matrices of one thread block.
-    teams: int
+    subgroups: int
 
 
 def cyclic_layout(working: DType, order: int, max_threads: int) -> CyclicLayout | None:
     """Returns the layout for matrices of this order, or None if they are too large."""
     most = _MOST_HELD[working.size]
     side = 4 if order <= 16 else 8 if order <= 8 * min(most, 8) or max_threads < 256 else 16
-    held, teams = -(-order // side), max(min(_LEAST_THREADS, max_threads) // side**2, 1)
-    return CyclicLayout(side, held, teams) if held <= most else None
+    held, subgroups = -(-order // side), max(min(_LEAST_THREADS, max_threads) // side**2, 1)
+    return CyclicLayout(side, held, subgroups) if held <= most else None
 
 
 @cache
@@ -38,7 +38,7 @@ def source(dialect: Dialect, name: str, working: DType, layout: CyclicLayout, a:
 
     It takes the buffers of a, out and the status flag, then two `MATRIX`, the number of matrices and the jitter.
     """
-    threads = layout.teams * layout.side**2
+    threads = layout.subgroups * layout.side**2
     template = Template(dialect, working, THREADS=threads, SIDE=layout.side, HELD=layout.held)
     template.reads({"A": a})
     template.writes(working)

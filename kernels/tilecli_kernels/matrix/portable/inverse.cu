@@ -5,7 +5,7 @@ KERNEL(THREADS) void inverse_in_registers(
     GLOBAL const u8* a_base, GLOBAL u8* out_base, GLOBAL u8* status, const Arguments p
 ) {
     // Steps take turns in two pairs of buffers, so each needs only one barrier.
-    SHARED Number lines[4 * TEAMS * PADDED];
+    SHARED Number lines[4 * SUBGROUPS * PADDED];
     const Seat seat = seat_in(p.out);
     Number held[TRIANGLE];
     UNROLL for (int r = 0; r < HELD; r++) UNROLL for (int c = 0; c < HELD; c++) {
@@ -13,8 +13,8 @@ KERNEL(THREADS) void inverse_in_registers(
     }
     bool failed = false;
     UNROLL for (int block = 0; block < HELD; block++) ROLLED for (int step = 0; step < SIDE; step++) {
-        LOCAL Number* const column = lines + (step % 2 * 2 * TEAMS + THREAD / TEAM) * PADDED;
-        LOCAL Number* const row = column + TEAMS * PADDED;
+        LOCAL Number* const column = lines + (step % 2 * 2 * SUBGROUPS + THREAD / SUBGROUP) * PADDED;
+        LOCAL Number* const row = column + SUBGROUPS * PADDED;
         share_column(held, column, seat, block, step);
         if (seat.column == step) {
             UNROLL for (int r = 0; r < HELD; r++) if (r >= block) {

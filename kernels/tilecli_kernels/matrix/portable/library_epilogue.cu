@@ -1,5 +1,6 @@
-// Finishes in place what a library's routine wrote, moving as few bytes as can be. It stores an element again only if
-// it is a NaN, which a library spells its own way, and fills the half above a triangle with zeros or its mirror image.
+// Applies the epilogue in place to what a library's routine wrote, moving as few bytes as can be. It stores an element
+// again only if it is a NaN, which a library spells its own way, and fills the half above a triangle with zeros or its
+// mirror image.
 
 typedef struct { Matrix out; Epilogue epilogue; } Arguments;
 
@@ -7,11 +8,11 @@ typedef struct { Matrix out; Epilogue epilogue; } Arguments;
 
 KERNEL(THREADS) void library_epilogue(GLOBAL u8* base, const Arguments p) {
     SHARED Number tile[SIDE * (SIDE + 1)];
-    const u32 strips = (p.out.columns + SIDE - 1) / SIDE, blocks = (p.out.rows + SIDE - 1) / SIDE, group = GROUP;
-    const int top = group / strips % blocks * SIDE, left = group % strips * SIDE;
+    const u32 strips = (p.out.columns + SIDE - 1) / SIDE, blocks = (p.out.rows + SIDE - 1) / SIDE, block_id = GROUP;
+    const int top = block_id / strips % blocks * SIDE, left = block_id % strips * SIDE;
     const bool whole = p.epilogue.upper == PRODUCT;
     if (!whole && left > top) return;
-    const Matrix out = in_batch(p.out, group / strips / blocks);
+    const Matrix out = in_batch(p.out, block_id / strips / blocks);
     const Walk w = tile_walk(out, SIDE, SIDE);
 #define EACH_HELD UNROLL for (int n = 0, i = w.row, j = w.column; n < HELD; n++, i += w.down, j += w.across)
 

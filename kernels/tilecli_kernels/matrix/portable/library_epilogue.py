@@ -1,4 +1,4 @@
-"""The pass that finishes the result of a library's product."""
+"""The epilogue of a library's product, as a pass of its own over the result."""
 
 from functools import cache
 
@@ -14,7 +14,7 @@ SIDE = 32
 
 @cache
 def source(dialect: Dialect, dtype: DType) -> Source:
-    """Takes the result's buffer, then its `MATRIX` and an `EPILOGUE`."""
+    """The kernel takes the result's buffer, then its `MATRIX` and an `EPILOGUE`."""
     template = Template(dialect, dtype, THREADS=128, SIDE=SIDE)
     template.reads({"OUT": Port(dtype)})
     template.writes(dtype)

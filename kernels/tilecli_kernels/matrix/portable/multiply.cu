@@ -7,14 +7,14 @@ typedef struct { Matrix a, b, c, out; Epilogue epilogue; } Arguments;
 #define OUT_LINE (COLUMNS + PAD)
 #define OUT_SIZE (STAGED_ROWS * OUT_LINE)
 
-// The first `count` terms, rounded up to a multiple of TALL.
+// Adds the first `count` terms, rounded up to a multiple of TALL.
 DEVICE void add_first_terms(Number* sums, LOCAL const Number* a, LOCAL const Number* b, int count) {
     for (int k = 0; k < count; k += TALL) {
         UNROLL for (int n = 0; n < TALL; n++) add_term(sums, a, b, k + n, 0);
     }
 }
 
-// The terms up to the diagonal, which this thread's first row meets `ahead` places into the tile.
+// Adds the terms up to the diagonal, which this thread's first row meets `ahead` places into the tile.
 DEVICE void add_triangle(Number* sums, LOCAL const Number* a, LOCAL const Number* b, int ahead, bool with_diagonal) {
     add_first_terms(sums, a, b, ahead);
     if (with_diagonal) {
@@ -35,7 +35,7 @@ DEVICE void write_results(
         const int rows = out.rows - top - w.row, columns = out.columns - left - w.column;
         UNROLL for (int n = 0; n < STAGED_ROWS * COLUMNS / THREADS; n++, at += step) {
             const Number sum = staged[(w.row + n * w.down) * OUT_LINE + w.column + n * w.across];
-            if (n * w.down < rows && n * w.across < columns) put(out_base, at, finished(f, sum, sum, false));
+            if (n * w.down < rows && n * w.across < columns) put(out_base, at, apply_epilogue(f, sum, sum, false));
         }
         return;
     }
@@ -43,7 +43,7 @@ DEVICE void write_results(
         const int i = w.row + n * w.down, j = w.column + n * w.across, row = top + i, column = left + j;
         if (row < out.rows && column < out.columns && (f.upper == PRODUCT || column <= row)) {
             const Number addend = f.adds ? get(PORT_C, c_base, place(c, row, column)) : real_number(0);
-            staged[i * OUT_LINE + j] = finished(f, staged[i * OUT_LINE + j], addend, row == column);
+            staged[i * OUT_LINE + j] = apply_epilogue(f, staged[i * OUT_LINE + j], addend, row == column);
             put(out_base, at, staged[i * OUT_LINE + j]);
         }
     }
@@ -68,29 +68,30 @@ KERNEL(BOUNDS) void multiply_tiles(
     GLOBAL const u8* a_base, GLOBAL const u8* b_base, GLOBAL const u8* c_base, GLOBAL u8* out_base, const Arguments p
 ) {
     SHARED Number tiles[A_SIZE + B_SIZE > OUT_SIZE ? A_SIZE + B_SIZE : OUT_SIZE] __attribute__((aligned(16)));
-    const u32 strips = (p.out.columns + COLUMNS - 1) / COLUMNS, blocks = (p.out.rows + ROWS - 1) / ROWS, group = GROUP;
+    const u32 strips = (p.out.columns + COLUMNS - 1) / COLUMNS, blocks = (p.out.rows + ROWS - 1) / ROWS,
+        block_id = GROUP;
     // The last rows of a triangle have the longest sums, so they start first.
-    const int left = group % strips * COLUMNS, top = (blocks - 1 - group / strips % blocks) * ROWS;
-    const u32 index = group / strips / blocks;
+    const int left = block_id % strips * COLUMNS, top = (blocks - 1 - block_id / strips % blocks) * ROWS;
+    const u32 index = block_id / strips / blocks;
     if (p.epilogue.upper != PRODUCT && left >= top + ROWS) return;
     const Matrix a = in_batch(p.a, index), b = in_batch(p.b, index);
     const bool triangular = a.reach <= 0;
-    const int depth = triangular ? min(a.columns, top + ROWS) : a.columns;
+    const int k_end = triangular ? min(a.columns, top + ROWS) : a.columns;
 
     Number sums[TALL * WIDE], a_held[A_HELD], b_held[B_HELD];
     EACH_SUM sums[i * WIDE + j] = real_number(0);
-    fetch(a_held, ROWS, DEPTH, PORT_A, a_base, a, top, 0);
-    fetch(b_held, DEPTH, COLUMNS, PORT_B, b_base, b, 0, left);
-    for (int k = 0; k < depth; k += DEPTH) {
-        stash(a_held, ROWS, DEPTH, a, tiles, A_LINE);
-        stash(b_held, DEPTH, COLUMNS, b, tiles + A_SIZE, B_LINE);
+    fetch(a_held, ROWS, TILE_K, PORT_A, a_base, a, top, 0);
+    fetch(b_held, TILE_K, COLUMNS, PORT_B, b_base, b, 0, left);
+    for (int k = 0; k < k_end; k += TILE_K) {
+        stash(a_held, ROWS, TILE_K, a, tiles, A_LINE);
+        stash(b_held, TILE_K, COLUMNS, b, tiles + A_SIZE, B_LINE);
         BARRIER();
-        if (k + DEPTH < depth) {
-            fetch(a_held, ROWS, DEPTH, PORT_A, a_base, a, top, k + DEPTH);
-            fetch(b_held, DEPTH, COLUMNS, PORT_B, b_base, b, k + DEPTH, left);
+        if (k + TILE_K < k_end) {
+            fetch(a_held, ROWS, TILE_K, PORT_A, a_base, a, top, k + TILE_K);
+            fetch(b_held, TILE_K, COLUMNS, PORT_B, b_base, b, k + TILE_K, left);
         }
-        const int ahead = top + OWN_ROW >= a.rows ? -1 : triangular ? top - k + OWN_ROW : depth - k;
-        if (ahead >= DEPTH) add_terms(sums, tiles, tiles + A_SIZE);
+        const int ahead = top + OWN_ROW >= a.rows ? -1 : triangular ? top - k + OWN_ROW : k_end - k;
+        if (ahead >= TILE_K) add_terms(sums, tiles, tiles + A_SIZE);
         else if (!triangular) add_first_terms(sums, tiles, tiles + A_SIZE, ahead);
         else if (ahead >= 0) add_triangle(sums, tiles, tiles + A_SIZE, ahead, a.reach == 0 || a.unit);
         BARRIER();

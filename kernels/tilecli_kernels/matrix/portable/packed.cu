@@ -10,16 +10,16 @@ typedef struct { Matrix a, b, out; Epilogue epilogue; i64 back; } Arguments;
 typedef union { VECTOR whole; Number at[LANES]; } Vector;
 #define LANE(vectors, n) vectors[(n) / LANES].at[(n) % LANES]
 
-// A tile holds DEPTH lines of A_LINE vectors of a, then as many of B_LINE vectors of b. Tensor cores read four lines at
-// once, which the padding starts in different banks.
+// A tile holds TILE_K lines of A_LINE vectors of a, then as many of B_LINE vectors of b. Tensor cores read four lines
+// at once, which the padding starts in different banks.
 #define PAD (2 * TENSOR_CORES)
 #define A_LINE (ROWS / LANES)
 #define B_LINE (COLUMNS / LANES)
 #define A_AT(k, n) ((k) * (A_LINE + PAD) + (n))
-#define B_AT(k, n) (A_AT(DEPTH, 0) + (k) * (B_LINE + PAD) + (n))
-#define TILE_SIZE B_AT(DEPTH, 0)
-#define A_HELD (DEPTH * A_LINE / THREADS)
-#define B_HELD (DEPTH * B_LINE / THREADS)
+#define B_AT(k, n) (A_AT(TILE_K, 0) + (k) * (B_LINE + PAD) + (n))
+#define TILE_SIZE B_AT(TILE_K, 0)
+#define A_HELD (TILE_K * A_LINE / THREADS)
+#define B_HELD (TILE_K * B_LINE / THREADS)
 
 // The threads form a grid, DOWN by ACROSS. Each takes every DOWN-th vector of a line of a and every ACROSS-th of b, so
 // neighbours read neighbouring banks.
@@ -36,7 +36,7 @@ typedef union { VECTOR whole; Number at[LANES]; } Vector;
 #define OWN_ACROSS (THREAD / 32 % (ACROSS / 8) * 8 + (THREAD >> 1 & 7))
 #endif
 
-// Groups that run together take a patch this many tiles high, and so share their factors in the cache.
+// Work-groups that run together take a patch this many tiles high, and so share their factors in the cache.
 #define BAND 8
 #define EACH(n, count) UNROLL for (int n = 0; n < (count); n++)
 
@@ -55,19 +55,19 @@ DEVICE void stash(LOCAL VECTOR* tile, const VECTOR* a, const VECTOR* b) {
     EACH(n, B_HELD) tile[B_AT(THREAD / B_LINE + n * (THREADS / B_LINE), THREAD % B_LINE)] = b[n];
 }
 
-// Line k of the tile, for those of this thread's rows that lie from `first` to `last` places below its top one.
+// Adds line k of the tile, for those of this thread's rows that lie from `first` to `last` places below its top one.
 DEVICE void add_line(Number* sums, LOCAL const VECTOR* tile, int k, int first, int last) {
     Vector a[TALL / LANES], b[WIDE / LANES];
     EACH(n, TALL / LANES) a[n].whole = tile[A_AT(k, OWN_DOWN + n * DOWN)];
     EACH(n, WIDE / LANES) b[n].whole = tile[B_AT(k, OWN_ACROSS + n * ACROSS)];
     EACH(i, TALL) if (NTH(i, DOWN) >= first && NTH(i, DOWN) <= last) EACH(n, WIDE) {
-        const int j = i % 2 ? WIDE - 1 - n : n;  // each product shares an operand with the one before
+        const int j = i % 2 ? WIDE - 1 - n : n;  // Each product shares an operand with the one before
         sums[i * WIDE + j] = fused(LANE(a, i), LANE(b, j), sums[i * WIDE + j]);
     }
 }
 
 #if TENSOR_CORES
-// Four terms for each of 2 x 2 sums of every thread in a warp. They are IEEE's fused products, as in add_line.
+// Adds four terms for each of 2 x 2 sums of every thread in a warp. They are IEEE's fused products, as in add_line.
 #define MMA(sum, a0, a1, b) asm volatile( \
     "mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};" \
     : "+d"(sum(0)), "+d"(sum(1)), "+d"(sum(WIDE)), "+d"(sum(WIDE + 1)) : "d"(a0), "d"(a1), "d"(b))
@@ -89,7 +89,7 @@ DEVICE void add_block(Number* sums, Number a0, Number a1, Number b) {
 // A thread supplies one line in four: its own rows of a, and of b one in each pair of another thread's columns.
 DEVICE void add_lines(Number* sums, LOCAL const VECTOR* tile) {
     const int column = (OWN_ACROSS / 4 * 4 + THREAD % 32 / 8) * LANES + NTH(THREAD / 4 % 2, ACROSS);
-    EACH(step, DEPTH / 4) {
+    EACH(step, TILE_K / 4) {
         const int k = 4 * step + THREAD % 4;
         Vector a[TALL / LANES];
         Number b[WIDE / 2];
@@ -101,10 +101,10 @@ DEVICE void add_lines(Number* sums, LOCAL const VECTOR* tile) {
     }
 }
 #else
-DEVICE void add_lines(Number* sums, LOCAL const VECTOR* tile) { EACH(k, DEPTH) add_line(sums, tile, k, 0, ROWS); }
+DEVICE void add_lines(Number* sums, LOCAL const VECTOR* tile) { EACH(k, TILE_K) add_line(sums, tile, k, 0, ROWS); }
 #endif
 
-// Two rows at a time, as a load cannot start before an earlier store that may be to the same place.
+// Writes two rows at a time, as a load cannot start before an earlier store that may be to the same place.
 DEVICE void write_results(const Number* sums, GLOBAL u8* base, Matrix out, Epilogue f, int top, int left) {
     GLOBAL Number* const corner = (GLOBAL Number*)base + place(out, top, left);
     const int height = out.rows - top, width = out.columns - left;
@@ -128,8 +128,9 @@ KERNEL(THREADS) void multiply_packed(
     GLOBAL const u8* a_base, GLOBAL const u8* b_base, GLOBAL u8* out_base, const Arguments p
 ) {
     SHARED VECTOR tiles[2 * TILE_SIZE];
-    const u32 strips = (p.out.columns + COLUMNS - 1) / COLUMNS, blocks = (p.out.rows + ROWS - 1) / ROWS, group = GROUP;
-    const u32 index = group / strips / blocks, own = group - index * strips * blocks;
+    const u32 strips = (p.out.columns + COLUMNS - 1) / COLUMNS, blocks = (p.out.rows + ROWS - 1) / ROWS,
+        block_id = GROUP;
+    const u32 index = block_id / strips / blocks, own = block_id - index * strips * blocks;
     const u32 band = own / (BAND * strips) * BAND, height = min(blocks - band, (u32)BAND), within = own - band * strips;
     // The longest sums start first.
     const u32 block = band + within % height;
@@ -147,19 +148,20 @@ KERNEL(THREADS) void multiply_packed(
     fetch(a_held, A_HELD, a, a_stride, A_LINE, begin, end);
     fetch(b_held, B_HELD, b, b_stride, B_LINE, begin, end);
     // The two tiles take turns, so one barrier a turn is enough.
-    for (int k = begin, turn = 0; k < end; k += DEPTH, turn ^= TILE_SIZE) {
+    for (int k = begin, turn = 0; k < end; k += TILE_K, turn ^= TILE_SIZE) {
         stash(tiles + turn, a_held, b_held);
-        fetch(a_held, A_HELD, a, a_stride, A_LINE, k + DEPTH, end);
-        fetch(b_held, B_HELD, b, b_stride, B_LINE, k + DEPTH, end);
+        fetch(a_held, A_HELD, a, a_stride, A_LINE, k + TILE_K, end);
+        fetch(b_held, B_HELD, b, b_stride, B_LINE, k + TILE_K, end);
         BARRIER();
-        if (k + DEPTH <= end && k + DEPTH - 1 - top <= reach && top + ROWS - 1 - k <= back) {
+        if (k + TILE_K <= end && k + TILE_K - 1 - top <= reach && top + ROWS - 1 - k <= back) {
             add_lines(sums, tiles + turn);
         } else {
-            _Pragma("unroll 1") for (int n = 0; n < min(DEPTH, end - k); n++) {
+            _Pragma("unroll 1") for (int n = 0; n < min(TILE_K, end - k); n++) {
                 const i64 ahead = k + n - top - OWN_DOWN * LANES;
                 add_line(sums, tiles + turn, n, max(ahead - reach, (i64)0), min(ahead + back, (i64)ROWS));
             }
         }
     }
-    write_results(sums, out_base, in_batch(p.out, index), p.epilogue, top + OWN_DOWN * LANES, left + OWN_ACROSS * LANES);
+    write_results(sums, out_base, in_batch(p.out, index), p.epilogue,
+        top + OWN_DOWN * LANES, left + OWN_ACROSS * LANES);
 }

@@ -11,11 +11,11 @@ from tilecli_kernels.matrix.template import Template
 
 
 class Blocking(NamedTuple):
-    """A group's results, the terms that it adds at a time, and one thread's results."""
+    """A work-group's tile of results, the terms that it adds at a time, and one work-item's share of the tile."""
 
     rows: int
     columns: int
-    depth: int
+    tile_k: int
     tall: int
     wide: int
     # Whether Hopper's f64 tensor cores form the sums, through inline PTX.
@@ -25,7 +25,7 @@ class Blocking(NamedTuple):
     def threads(self) -> int:
         return self.rows // self.tall * self.columns // self.wide
 
-    def groups(self, rows: int, columns: int) -> int:
+    def tile_count(self, rows: int, columns: int) -> int:
         return -(-rows // self.rows) * -(-columns // self.columns)
 
 
@@ -44,13 +44,13 @@ _HOPPER = _PLAIN | {
 
 
 def blocking_for(working: DType, capability: int | None) -> Blocking:
-    """`capability` is that of an NVIDIA GPU whose compiler takes PTX."""
+    """Returns the tuned blocking. `capability` is that of an NVIDIA GPU whose compiler takes PTX."""
     return (_HOPPER if capability == 90 else _PLAIN)[working]
 
 
 @cache
 def multiply_source(dialect: Dialect, working: DType, blocking: Blocking) -> Source:
-    """Takes the buffers of a, b and out, then their three `MATRIX`, a `EPILOGUE` and how far back a's rows reach."""
+    """The kernel takes a, b and out, then their three `MATRIX`, an `EPILOGUE` and how far back a's rows reach."""
     sizes = {name.upper(): size for name, size in blocking._asdict().items()}
     vector = "double2" if working.is_wide else "float4"
     template = Template(dialect, working, THREADS=blocking.threads, VECTOR=vector, **sizes)

@@ -1,12 +1,13 @@
 // a x = alpha b for a lower triangular a.
 //
-// A group takes a strip of columns through all the rows. CHAINED, it takes one block of rows, and waits for the groups
-// above it as it needs their results. It draws its block from a counter, so those groups have already started.
+// A thread block takes a strip of columns through all the rows. If CHAINED, it takes one block of rows, and waits for
+// the thread blocks above it as it needs their results. It draws its block from a counter, so those have already
+// started.
 
 typedef struct { Matrix a, b, x; Epilogue epilogue; i64 chains; } Arguments;
 
 DEVICE void write_solved(LOCAL const Number* solved, GLOBAL u8* base, Matrix x, int top, int left) {
-    const Walk w = tile_walk(x, DEPTH, COLUMNS);
+    const Walk w = tile_walk(x, TILE_K, COLUMNS);
     const i64 step = w.down * x.row + w.across * x.column;
     i64 at = place(x, top + w.row, left + w.column);
     UNROLL for (int n = 0; n < B_HELD; n++, at += step) {
@@ -22,14 +23,14 @@ DEVICE int await(volatile GLOBAL i32* finished_rows, int row) {
     return known;
 }
 
-// `counters` starts as zeros: the groups that have started, then each chain's finished rows.
+// `counters` starts as zeros: the thread blocks that have started, then each chain's finished rows.
 KERNEL(BOUNDS) void solve_tiles(
     GLOBAL const u8* a_base, GLOBAL const u8* b_base, GLOBAL u8* x_base, GLOBAL u8* status, GLOBAL u8* counters,
     const Arguments p
 ) {
     SHARED Number a_tile[A_SIZE] __attribute__((aligned(16)));
     SHARED Number x_tile[B_SIZE] __attribute__((aligned(16)));
-    SHARED Number reciprocals[DEPTH] __attribute__((aligned(16)));
+    SHARED Number reciprocals[TILE_K] __attribute__((aligned(16)));
     const int order = p.x.rows;
 #if CHAINED
     SHARED u32 ticket;
@@ -55,45 +56,45 @@ KERNEL(BOUNDS) void solve_tiles(
         const int bottom = min(top + ROWS, order);
         Number sums[TALL * WIDE], a_held[A_HELD], x_held[B_HELD];
         EACH_SUM sums[i * WIDE + j] = real_number(0);
-        fetch(a_held, ROWS, DEPTH, PORT_A, a_base, a, top, 0);
+        fetch(a_held, ROWS, TILE_K, PORT_A, a_base, a, top, 0);
         if (top > 0) AWAIT_ROW(0);
         BARRIER();
-        if (top > 0) fetch(x_held, DEPTH, COLUMNS, PORT_SOLVED, x_base, x, 0, left);
-        else fetch(x_held, DEPTH, COLUMNS, PORT_B, b_base, b, 0, left);
+        if (top > 0) fetch(x_held, TILE_K, COLUMNS, PORT_SOLVED, x_base, x, 0, left);
+        else fetch(x_held, TILE_K, COLUMNS, PORT_B, b_base, b, 0, left);
 
-        for (int k = 0; k < top; k += DEPTH) {
-            const int next = k + DEPTH;
-            stash(a_held, ROWS, DEPTH, a, a_tile, A_LINE);
-            stash(x_held, DEPTH, COLUMNS, x, x_tile, B_LINE);
-            fetch(a_held, ROWS, DEPTH, PORT_A, a_base, a, top, next);
+        for (int k = 0; k < top; k += TILE_K) {
+            const int next = k + TILE_K;
+            stash(a_held, ROWS, TILE_K, a, a_tile, A_LINE);
+            stash(x_held, TILE_K, COLUMNS, x, x_tile, B_LINE);
+            fetch(a_held, ROWS, TILE_K, PORT_A, a_base, a, top, next);
             if (next < top) AWAIT_ROW(next);
             BARRIER();
-            if (next < top) fetch(x_held, DEPTH, COLUMNS, PORT_SOLVED, x_base, x, next, left);
-            else fetch(x_held, DEPTH, COLUMNS, PORT_B, b_base, b, next, left);
+            if (next < top) fetch(x_held, TILE_K, COLUMNS, PORT_SOLVED, x_base, x, next, left);
+            else fetch(x_held, TILE_K, COLUMNS, PORT_B, b_base, b, next, left);
             add_terms(sums, a_tile, x_tile);
             BARRIER();
         }
 
-        for (int k = top; k < bottom; k += DEPTH) {
+        for (int k = top; k < bottom; k += TILE_K) {
             const int own = top - k + OWN_ROW;
             LOCAL const Number* const triangle = a_tile + (k - top) * A_LINE;
-            stash(a_held, ROWS, DEPTH, a, a_tile, A_LINE);
-            stash(x_held, DEPTH, COLUMNS, b, x_tile, B_LINE);
+            stash(a_held, ROWS, TILE_K, a, a_tile, A_LINE);
+            stash(x_held, TILE_K, COLUMNS, b, x_tile, B_LINE);
             BARRIER();
-            if (k + DEPTH < bottom) {
-                fetch(a_held, ROWS, DEPTH, PORT_A, a_base, a, top, k + DEPTH);
-                fetch(x_held, DEPTH, COLUMNS, PORT_B, b_base, b, k + DEPTH, left);
+            if (k + TILE_K < bottom) {
+                fetch(a_held, ROWS, TILE_K, PORT_A, a_base, a, top, k + TILE_K);
+                fetch(x_held, TILE_K, COLUMNS, PORT_B, b_base, b, k + TILE_K, left);
             }
-            if (own >= 0 && own < DEPTH) EACH_SUM {
+            if (own >= 0 && own < TILE_K) EACH_SUM {
                 LOCAL Number* const rest = x_tile + (own + i) * B_LINE + OWN_COLUMN + j;
                 *rest = plus(scaled(alpha, *rest), negated(sums[i * WIDE + j]));
             }
-            if (THREAD < DEPTH) reciprocals[THREAD] = reciprocal(triangle[THREAD * A_LINE + THREAD]);
+            if (THREAD < TILE_K) reciprocals[THREAD] = reciprocal(triangle[THREAD * A_LINE + THREAD]);
             BARRIER();
             if (THREAD < COLUMNS) substitute(triangle, reciprocals, x_tile + THREAD, status);
             BARRIER();
             write_solved(x_tile, x_base, x, k, left);
-            if (own >= DEPTH) add_terms(sums, a_tile, x_tile);
+            if (own >= TILE_K) add_terms(sums, a_tile, x_tile);
             GLOBAL_BARRIER();
         }
     }

@@ -1,13 +1,14 @@
-// A group sums ROWS x COLUMNS results, DEPTH terms at a time. Each thread keeps TALL x WIDE of them in registers.
+// A thread block sums ROWS x COLUMNS results, TILE_K terms at a time. Each thread keeps TALL x WIDE of them in
+// registers.
 
 // Lines stay aligned for 16-byte reads, and start in different banks.
 #define PAD (16 / (int)sizeof(Number))
-#define A_LINE (DEPTH + PAD)
+#define A_LINE (TILE_K + PAD)
 #define B_LINE (COLUMNS + PAD)
 #define A_SIZE (ROWS * A_LINE)
-#define B_SIZE (DEPTH * B_LINE)
-#define A_HELD (ROWS * DEPTH / THREADS)
-#define B_HELD (DEPTH * COLUMNS / THREADS)
+#define B_SIZE (TILE_K * B_LINE)
+#define A_HELD (ROWS * TILE_K / THREADS)
+#define B_HELD (TILE_K * COLUMNS / THREADS)
 #define OWN_ROW (THREAD / (COLUMNS / WIDE) * TALL)
 #define OWN_COLUMN (THREAD % (COLUMNS / WIDE) * WIDE)
 #define EACH_SUM UNROLL for (int i = 0; i < TALL; i++) UNROLL for (int j = 0; j < WIDE; j++)
@@ -19,5 +20,5 @@ DEVICE void add_term(Number* sums, LOCAL const Number* a, LOCAL const Number* b,
 }
 
 DEVICE void add_terms(Number* sums, LOCAL const Number* a, LOCAL const Number* b) {
-    UNROLL for (int k = 0; k < DEPTH; k++) add_term(sums, a, b, k, 0);
+    UNROLL for (int k = 0; k < TILE_K; k++) add_term(sums, a, b, k, 0);
 }

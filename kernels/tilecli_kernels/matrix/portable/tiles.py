@@ -17,11 +17,11 @@ _STEP = 8
 
 
 class Tile(NamedTuple):
-    """A group's results, the terms that it adds at a time, and the columns of one thread's four rows."""
+    """A thread block's results, the terms that it adds at a time, and the columns of one thread's four rows."""
 
     rows: int
     columns: int
-    depth: int
+    tile_k: int
     wide: int
     # The threads that a multiprocessor should hold at once.
     resident: int = 512
@@ -31,12 +31,12 @@ class Tile(NamedTuple):
         return self.rows // _TALL * self.columns // self.wide
 
     def template(self, dialect: Dialect, working: DType, **constants: object) -> Template:
-        sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": self.depth, "TALL": _TALL, "WIDE": self.wide}
+        sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "TILE_K": self.tile_k, "TALL": _TALL, "WIDE": self.wide}
         return Template(dialect, working, THREADS=self.threads, RESIDENT_THREADS=self.resident, **sizes, **constants)
 
 
 def choose_tile(working: DType, rows: int, columns: int, max_threads: int, few: bool = False) -> Tile:
-    """The largest that the matrix fills, unless they would be too `few` for the device.
+    """Returns the largest tile that the matrix fills, unless such tiles would be too `few` for the device.
 
     Each fits in the 32 KiB of shared memory that OpenCL promises.
     """
@@ -55,7 +55,7 @@ def choose_tile(working: DType, rows: int, columns: int, max_threads: int, few: 
 def multiply_source(
     dialect: Dialect, working: DType, tile: Tile, ports: tuple[Port, Port, Port], out: DType, saturate: bool
 ) -> Source:
-    """Takes the buffers of a, b, c and out, then their four `MATRIX` and a `EPILOGUE`."""
+    """The kernel takes a, b, c and out, then their four `MATRIX` and an `EPILOGUE`."""
     template = tile.template(dialect, working)
     template.reads(dict(zip("ABC", ports, strict=True)))
     template.writes(out, saturate=saturate)
@@ -64,7 +64,7 @@ def multiply_source(
 
 @cache
 def solve_source(dialect: Dialect, working: DType, tile: Tile, a: Port, b: Port, chained: bool) -> Source:
-    """Takes the buffers of a, b, x, the status and the counters, then three `MATRIX`, a `EPILOGUE` and the chains."""
+    """The kernel takes a, b, x, the status and the counters, then three `MATRIX`, an `EPILOGUE` and the chains."""
     template = tile.template(dialect, working, CHAINED=chained, A_DOWN="A_LINE", A_ACROSS=1, X_DOWN="B_LINE")
     template.reads({"A": a, "B": b, "SOLVED": None})
     template.writes(working)
@@ -73,8 +73,8 @@ def solve_source(dialect: Dialect, working: DType, tile: Tile, a: Port, b: Port,
     )
 
 
-class Teams(NamedTuple):
-    """A group's teams, each with `order` threads and as many columns; that is a multiple of 4."""
+class Subgroups(NamedTuple):
+    """A thread block's division into `number` subgroups of `order` threads, a multiple of 4, with a column each."""
 
     order: int
     number: int
@@ -82,7 +82,7 @@ class Teams(NamedTuple):
     one_a: bool
 
     def shared_bytes(self, working: DType) -> int:
-        """At most, with `one_a`."""
+        """Returns a bound on the shared memory that a thread block needs with `one_a`."""
         line = self.order + 1 + VECTOR_BYTES // working.size
         return (self.number + 1) * self.order * (line + 1) * working.size
 
@@ -91,15 +91,17 @@ class Teams(NamedTuple):
 def small_source(
     dialect: Dialect,
     working: DType,
-    teams: Teams,
+    subgroups: Subgroups,
     ports: tuple[Port, Port, Port],
     out: DType,
     saturate: bool,
     solving: bool,
 ) -> Source:
-    """Takes the buffers of a, b, c, out and the status, then four `MATRIX`, a `EPILOGUE` and the count of teams."""
-    order, threads = teams.order, teams.order * teams.number
-    template = Template(dialect, working, THREADS=threads, TEAM=order, DEPTH=order, ONE_A=teams.one_a, SOLVING=solving)
+    """The kernel takes a, b, c, out and the status, then four `MATRIX`, an `EPILOGUE` and the count of subgroups."""
+    order, threads = subgroups.order, subgroups.order * subgroups.number
+    template = Template(
+        dialect, working, THREADS=threads, SUBGROUP=order, TILE_K=order, ONE_A=subgroups.one_a, SOLVING=solving
+    )
     template.macros(A_DOWN=order + VECTOR_BYTES // working.size * (order > 4), A_ACROSS=1, X_DOWN=order + 1)
     template.macros(UNKNOWNS=order if order * working.size <= COLUMN_BYTES else math.gcd(order, _STEP))
     template.reads(dict(zip("ABC", ports, strict=True)))
