@@ -186,6 +186,7 @@ def test_check_finds_a_wrong_byte(cli, rng, monkeypatch):
         ("quantize odd.npy --scheme mxfp4 -o q.npz", "do not divide"),
         ("quantize whole.npy --scheme fp8-row -o q.npz", "not int64"),
         ("quantize w.npy --scheme mxfp8 -o q.npy", "several members"),
+        ("quantize w.npy --scheme mxfp8 -o q.npz:a", "several members"),
         ("quantize w.npy --scheme mxfp8 --block 8x8 -o q.npz", "are fixed"),
         ("quantize w.npy --scheme nvfp4 --scale-rule ceil -o q.npz", "mxfp8 and mxfp4"),
         ("quantize w.npy --scheme fp8-block --block 100x100 -o q.npz", "cannot record"),

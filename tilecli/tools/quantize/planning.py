@@ -1,5 +1,6 @@
 """Plans `quantize` and `dequantize` from headers alone: which weights change, and what the result holds."""
 
+import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -118,7 +119,7 @@ def plan_quantize(arguments: Mapping[str, Any]) -> Conversion:
     if model is not None:
         model |= {quantization_config.KEY: quantization_config.describing(scheme, members, set(taken), model)}
     if output:
-        if Destination.parse(output).form == "npy" and job.original.kind == "archive" and not output.endswith("/"):
+        if _names_one_array(job, output):
             names = listing([each.name for each in job.weights[0].new])
             raise InputError(f"the result has several members: {names}", "give -o a .safetensors or .npz file", output)
         _note_block(job, scheme, output)
@@ -205,11 +206,7 @@ def plan_dequantize(arguments: Mapping[str, Any]) -> Conversion:
     is_lone = len(chosen) == 1 and (not others or bool(patterns.include))
     if is_lone and not output:
         return job
-    if (
-        is_lone
-        and output
-        and (output.lower().endswith(".npy") or split_output(output, "")[1] or _is_stream(job, output))
-    ):
+    if is_lone and output and _names_one_array(job, output):
         job.array = Output(Destination.parse(output), dtype, job.weights[0].new[0].shape)
         validate_outputs([job.array])
         return job
@@ -223,9 +220,12 @@ def plan_dequantize(arguments: Mapping[str, Any]) -> Conversion:
     return job
 
 
-def _is_stream(job: Conversion, output: str) -> bool:
-    """Tells whether a name without an archive's suffix, such as /dev/stdout, stands for a .npy file."""
-    return job.original.kind == "archive" and not output.endswith("/") and Destination.parse(output).form == "npy"
+def _names_one_array(job: Conversion, output: str) -> bool:
+    """Tells whether -o is a .npy file or one member. From an archive, so is a name with no suffix, as /dev/stdout."""
+    if output.endswith("/") or os.path.isdir(output):
+        return False
+    is_bare = job.original.kind == "archive" and Destination.parse(output).form == "npy"
+    return is_bare or output.lower().endswith(".npy") or split_output(output, "")[1] is not None
 
 
 def _without_block(shard: Shard) -> Shard:
