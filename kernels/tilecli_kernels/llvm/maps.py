@@ -13,6 +13,7 @@ from tilecli_kernels.ir import Value
 from tilecli_kernels.kernel import Kernel, input_element
 from tilecli_kernels.llvm import fp8
 from tilecli_kernels.llvm.builder import BYTE, Processor
+from tilecli_kernels.llvm.flags import Flags
 from tilecli_kernels.llvm.frame import Frame, Launch, Row
 
 Steps = tuple[int | None, ...]
@@ -88,20 +89,26 @@ def _map_span(
     for port in range(len(kernel.inputs)):
         if rows[port].step == 0:
             known |= frame.read(port, rows[port], 0, width)
-    with frame.loop(start, stop, width) as column:
+    flags = Flags(frame, rows, width)
+    with frame.carrying_loop(start, stop, width, flags.types, flags.initial) as (column, peaks):
         for port, given in enumerate(kernel.inputs):
             if port in strips:
                 half, (element,) = frame.load(strips[port], column, ir.I16, width), parts(input_element(port, given))
                 known[element] = _apply(frame, fp8.decoded, port, half, ir.I16)
             elif rows[port].step != 0:
                 known |= frame.read(port, rows[port], column, width)
-        results = iter(frame.evaluate(kernel.roots, known, width))
-        for port, result in enumerate(kernel.results, len(kernel.inputs)):
+        outputs = enumerate(kernel.results, len(kernel.inputs))
+        written = {port: result for port, result in outputs if kernel.ports[port].role != "alarm"}
+        roots = [*(part for result in written.values() for part in result), *flags.measures]
+        results = iter(frame.evaluate(roots, known, width))
+        for port, result in written.items():
             values = [next(results) for _ in result]
             if port in strips:
                 frame.store(strips[port], column, ir.I16, width, _apply(frame, fp8.encoded, port, values[0], ir.F32))
             else:
                 frame.write(port, rows[port], column, width, values)
+        peaks[:] = flags.raised(peaks, list(results))
+    flags.store(peaks)
 
 
 @cache
