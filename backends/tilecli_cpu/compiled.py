@@ -11,7 +11,8 @@ from tilecli.matrix.blocks import has_type
 from tilecli.matrix.problems import Cholesky, Factor, Product, Solve, is_same, runs_by_rows
 from tilecli.views import View
 from tilecli_cpu import small_gemm, small_potrf
-from tilecli_cpu.microkernel import CACHE_LINE, PARTIAL_SUM, Tile, layout
+from tilecli_cpu.microkernel import PARTIAL_SUM, Tile, layout
+from tilecli_kernels.llvm.builder import CACHE_LINE
 
 if TYPE_CHECKING:
     from tilecli_cpu.device import CpuDevice

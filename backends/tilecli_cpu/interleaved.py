@@ -10,11 +10,11 @@ from functools import cache
 from typing import Literal
 
 from tilecli.matrix import elements
-from tilecli_cpu.microkernel import CACHE_LINE, ZERO, Matrices, MatrixLoop
+from tilecli_cpu.microkernel import ZERO, Matrices, MatrixLoop
 from tilecli_kernels import arithmetic, ir
 from tilecli_kernels.arithmetic import Number, from_parts, parts
 from tilecli_kernels.dtypes import DType
-from tilecli_kernels.llvm.builder import Processor, scalar_type
+from tilecli_kernels.llvm.builder import CACHE_LINE, Processor, scalar_type
 
 # The address and strides of a and out; the status flag's address; the batch; the order; and the jitter.
 ARGUMENTS = struct.Struct("11qd")

@@ -8,7 +8,6 @@ from tilecli_kernels import codecs
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.llvm.builder import Builder, Processor, scalar_type, vector_type
 
-CACHE_LINE = 64
 # Longer sums are made in parts of this length, as BLAS makes them, so that their error grows slowly.
 PARTIAL_SUM = 256
 ZERO = "zeroinitializer"

@@ -8,9 +8,9 @@ import struct
 from functools import cache
 from typing import NamedTuple
 
-from tilecli_cpu.microkernel import CACHE_LINE, ZERO, Matrices, MatrixLoop, Tile
+from tilecli_cpu.microkernel import ZERO, Matrices, MatrixLoop, Tile
 from tilecli_kernels.dtypes import DType
-from tilecli_kernels.llvm.builder import Processor, vector_type
+from tilecli_kernels.llvm.builder import CACHE_LINE, Processor, vector_type
 
 # The address and strides of a and out; the addresses of the buffers and the status flag; the batch; the order; the
 # matrices of a unit; the bytes of its buffer; and the jitter.

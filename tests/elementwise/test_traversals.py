@@ -129,3 +129,10 @@ def test_any_layout(data, shape, name):
 def test_a_window_keeps_its_buffer_alive():
     window = host.HostBuffer.allocate(1 << 20).window(5, 100)
     assert bytes(window) == bytes(100)
+
+
+@pytest.mark.parametrize("name", ["e4m3", "f64"])
+def test_positions_in_a_long_batch_of_small_matrices(rng, name):
+    x = normal(rng, (2, 301, 7, 5), name)
+    assert_same(tilecli.tril(x, k=1, backend="cpu"), np.where(np.tri(7, 5, 1, dtype=bool), x, np.zeros_like(x)))
+    assert_same(tilecli.transpose(x, backend="cpu"), x.swapaxes(2, 3))

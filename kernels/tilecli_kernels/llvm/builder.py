@@ -19,6 +19,7 @@ _FLOAT = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _FLOAT |= {"lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq", "ne": "fcmp une", "neg": "fneg"}
 _INTEGER = {"shr": "lshr", "sar": "ashr", "lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq", "ne": "icmp ne"}
 _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "fma": "fma", "bswap": "bswap"}
+CACHE_LINE = 64
 BYTE = Type("i8", 8)
 _HALF = Type("f16", 16, is_float=True)
 

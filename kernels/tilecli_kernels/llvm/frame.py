@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tilecli_kernels import codecs, ir
 from tilecli_kernels.arithmetic import parts
+from tilecli_kernels.folds import has_folds
 from tilecli_kernels.geometry import Geometry, argument_format, pack_arguments
 from tilecli_kernels.ir import Value
 from tilecli_kernels.kernel import Kernel, input_element, scalar_argument
@@ -31,11 +32,14 @@ class Row(NamedTuple):
 
     start: str
     step: str | int
+    # Whether a position's values were written to memory, so that `start` is an address after all.
+    is_staged: bool = False
 
 
 def vector_width(kernel: Kernel) -> int:
     """Returns the lanes of two AVX2 registers, which also fill one with the 16-bit lanes of the narrow codecs."""
-    return 8 if any(port.dtype.is_wide or port.dtype.is_complex for port in kernel.ports) else 16
+    ports = kernel.inputs if has_folds(kernel) else kernel.ports  # a reduction writes few results
+    return 8 if any(port.dtype.is_wide or port.dtype.is_complex for port in ports) else 16
 
 
 class Frame(Builder):
@@ -69,6 +73,11 @@ class Frame(Builder):
         size = 1 if given.role == "position" else given.dtype.size
         return self.index("add", start, self.index("mul", count, self.index("mul", stride, size)))
 
+    def along(self, port: int, row: Row, count: str | int) -> str:
+        """Returns the start of the rest of a row, after so many elements."""
+        size = self.kernel.ports[port].dtype.size if row.is_staged else 1
+        return self.advance(port, row.start, count, self.index("mul", row.step, size))
+
     def address(self, port: int, coordinates: Sequence[str]) -> str:
         """Returns the address of the element at these leading coordinates."""
         address = self.starts[port]
@@ -88,6 +97,8 @@ class Frame(Builder):
         given = self.kernel.ports[port]
         dtype, carrier = given.dtype, codecs.carrier(given.dtype)
         element = parts(input_element(port, given))
+        if row.is_staged:
+            return {element[0]: self.load(self.pointer(row.start), column, carrier, width)}
         if row.step == 0 and width > 1:
             return {value: self.splat(one, carrier, width) for value, one in self.read(port, row, 0, 1).items()}
         start = self.advance(port, row.start, column, row.step)

@@ -5,14 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache
 
-from tilecli_kernels import ir
+from tilecli_kernels import dtypes, ir
 from tilecli_kernels.arithmetic import parts
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.geometry import Geometry
 from tilecli_kernels.ir import Value
 from tilecli_kernels.kernel import Kernel, input_element
 from tilecli_kernels.llvm import fp8
-from tilecli_kernels.llvm.builder import BYTE, Processor
+from tilecli_kernels.llvm.builder import BYTE, CACHE_LINE, Processor
 from tilecli_kernels.llvm.flags import Flags
 from tilecli_kernels.llvm.frame import Frame, Launch, Row
 
@@ -23,8 +23,13 @@ MOST_STACK_BYTES = 1 << 18
 SHORT_ROW = 32
 # The most elements in a bundle, and in one of its items: a row, or a small matrix.
 BUNDLE, ITEM = 4096, 256
-# This many items are copied side by side, which spreads the cost of their short loops.
+# This many items are copied side by side, which spreads the cost of their short loops. Items of more than two cache
+# lines go in pairs, which spreads their prefetches evenly over the work.
 SIDE_BY_SIDE = 8
+# Copying items hops about, so the processor does not foresee them. The loop prefetches this far ahead.
+BYTES_AHEAD = 8192
+# Neither an address nor a position has this value.
+_NOWHERE = -(1 << 63)
 # A whole AVX2 register of fp8.
 FP8_WIDTH = 32
 # Elements of fp8 pass through the stack this many at a time, while all the strips fit in the nearest cache.
@@ -37,7 +42,9 @@ def plan(kernel: Kernel, geometry: Geometry, processor: Processor) -> Launch:
     if rank > 1 and shape[-1] < SHORT_ROW and _can_bundle(kernel, loose):
         axis = next(axis for axis in range(rank) if math.prod(shape[axis + 1 :]) <= ITEM)
         bundles = math.prod(shape[:axis]) * -(-shape[axis] // (BUNDLE // math.prod(shape[axis + 1 :]) & -SIDE_BY_SIDE))
-        return Launch.of(_by_bundles(kernel, rank, axis, loose, processor), bundles, kernel, geometry)
+        item_bytes = math.prod(shape[axis + 1 :]) * max((kernel.ports[n].dtype.size for n in loose), default=0)
+        group = SIDE_BY_SIDE if item_bytes <= 2 * CACHE_LINE else 2
+        return Launch.of(_by_bundles(kernel, rank, axis, loose, group, processor), bundles, kernel, geometry)
     steps = tuple(geometry.inner_step(port) for port in range(len(kernel.ports)))
     return Launch.of(_by_rows(kernel, rank, steps, processor), geometry.size, kernel, geometry)
 
@@ -63,7 +70,7 @@ def map_row(frame: Frame, rows: Sequence[Row], start: str | int, stop: str) -> N
 
 def _map_strip(frame: Frame, whole: Sequence[Row], fp8_ports: Sequence[int], first: str, length: str) -> None:
     kernel, width = frame.kernel, frame.width
-    rows = [Row(frame.advance(port, row.start, first, row.step), row.step) for port, row in enumerate(whole)]
+    rows = [row._replace(start=frame.along(port, row, first)) for port, row in enumerate(whole)]
     strips = {port: frame.stack(ir.I16, STRIP) for port in fp8_ports}
     with frame.loop(0, length, width) as column:
         for port in (port for port in fp8_ports if port < len(kernel.inputs)):
@@ -132,7 +139,8 @@ def _by_rows(kernel: Kernel, rank: int, steps: Steps, processor: Processor) -> s
 def _can_bundle(kernel: Kernel, loose: tuple[int, ...]) -> bool:
     staged = [kernel.ports[port] for port in loose]
     fits = BUNDLE * sum(port.dtype.size for port in staged) <= MOST_STACK_BYTES
-    return fits and all(port < len(kernel.inputs) for port in loose) and all(port.role == "memory" for port in staged)
+    storable = all(port.role == "memory" or port.dtype in (dtypes.I32, dtypes.I64) for port in staged)
+    return fits and storable and all(port < len(kernel.inputs) for port in loose)
 
 
 def stack_for(frame: Frame, port: int, count: int) -> str:
@@ -142,13 +150,14 @@ def stack_for(frame: Frame, port: int, count: int) -> str:
 
 
 @cache
-def _by_bundles(kernel: Kernel, rank: int, axis: int, loose: tuple[int, ...], processor: Processor) -> str:
+def _by_bundles(kernel: Kernel, rank: int, axis: int, loose: tuple[int, ...], group: int, processor: Processor) -> str:
     """Returns a kernel whose units are bundles of items along `axis`. It copies strided inputs to the stack first."""
     frame = Frame(processor, kernel, rank)
     stack = {port: stack_for(frame, port, BUNDLE) for port in loose}
     # Where each was copied from, if a whole bundle was: one value for each column is the same for every bundle.
-    copied = {port: frame.variable(0) for port in loose}
+    copied = {port: frame.variable(_NOWHERE) for port in loose}
     length = frame.product(frame.shape[axis + 1 :])
+    stored = [n for n in range(len(kernel.inputs), len(kernel.ports)) if kernel.ports[n].role == "memory"]
     most = frame.index("and", frame.index("udiv", BUNDLE, length), -SIDE_BY_SIDE)
     count = frame.pieces(frame.shape[axis], most)
     with frame.loop("%begin", "%end") as bundle:
@@ -158,29 +167,50 @@ def _by_bundles(kernel: Kernel, rank: int, axis: int, loose: tuple[int, ...], pr
         starts = [frame.address(port, [*batch, top]) for port in range(len(kernel.ports))]
         for port in loose:
             with frame.when(frame.index("icmp ne", frame.emit(f"load i64, ptr {copied[port]}"), starts[port])):
-                source, target = Row(starts[port], frame.strides[port][axis]), Row(stack[port], length)
-                split = frame.index("and", height, -SIDE_BY_SIDE)
-                for at_once, first, last in ((SIDE_BY_SIDE, "0", split), (1, split, height)):
+                source = Row(starts[port], frame.strides[port][axis])
+                target = Row(stack[port], length, kernel.ports[port].role == "position")
+                split = frame.index("and", height, -group)
+                for at_once, first, last in ((group, "0", split), (1, split, height)):
                     with frame.loop(first, last, at_once) as item:
                         _copy_items(frame, port, axis, source, target, item, at_once)
-                whole = frame.emit(f"select i1 {frame.index('icmp eq', height, most)}, i64 {starts[port]}, i64 0")
+                        if kernel.ports[port].role == "memory":
+                            ahead = frame.index("add", frame.along(port, source, item), BYTES_AHEAD)
+                            _prefetch(frame, port, ahead, at_once, length)
+                            for output in stored:
+                                place = frame.along(output, Row(starts[output], length), item)
+                                _prefetch(frame, output, place, at_once, length)
+                is_whole = frame.index("icmp eq", height, most)
+                whole = frame.emit(f"select i1 {is_whole}, i64 {starts[port]}, i64 {_NOWHERE}")
                 frame.do(f"store i64 {whole}, ptr {copied[port]}")
             starts[port] = stack[port]
-        rows = [Row(start, int(port.role != "alarm")) for start, port in zip(starts, kernel.ports, strict=True)]
+        rows = [
+            Row(starts[n], int(port.role != "alarm"), n in loose and port.role == "position")
+            for n, port in enumerate(kernel.ports)
+        ]
         map_row(frame, rows, 0, frame.index("mul", height, length))
     return frame.finish()
 
 
+def _prefetch(frame: Frame, port: int, start: str, count: int, length: str) -> None:
+    """Asks for so many items, supposing that they lie end to end."""
+    with frame.loop(start, frame.advance(port, start, count, length), CACHE_LINE) as address:
+        frame.prefetch(frame.pointer(address))
+
+
 def _copy_items(frame: Frame, port: int, axis: int, source: Row, target: Row, first: str, count: int) -> None:
-    element = f"i{8 * frame.kernel.ports[port].dtype.size}"
-    here, there = (frame.advance(port, items.start, first, items.step) for items in (source, target))
+    size = frame.kernel.ports[port].dtype.size
+    here, there = (frame.along(port, items, first) for items in (source, target))
     with ExitStack() as loops:
         for inner in range(axis + 1, len(frame.shape)):
             dense_step = frame.product(frame.shape[inner + 1 :])
             index = loops.enter_context(frame.loop(0, frame.shape[inner]))
             here = frame.advance(port, here, index, frame.strides[port][inner])
-            there = frame.advance(port, there, index, dense_step)
+            there = frame.along(port, target._replace(start=there, step=dense_step), index)
         for n in range(count):
-            origin, place = frame.advance(port, here, n, source.step), frame.advance(port, there, n, target.step)
-            value = frame.emit(f"load {element}, ptr {frame.pointer(origin)}, align 1")
-            frame.do(f"store {element} {value}, ptr {frame.pointer(place)}, align 1")
+            origin = frame.advance(port, here, n, source.step)
+            place = frame.along(port, target._replace(start=there), n)
+            if target.is_staged:
+                value = origin if size == 8 else frame.emit(f"trunc i64 {origin} to i32")
+            else:
+                value = frame.emit(f"load i{8 * size}, ptr {frame.pointer(origin)}, align 1")
+            frame.do(f"store i{8 * size} {value}, ptr {frame.pointer(place)}, align 1")
