@@ -94,7 +94,8 @@ class CudaDevice(GpuDevice):
         self._thread = threading.local()
 
     def matrix_engine(self) -> "Engine":
-        from tilecli_cuda.matrix.engine import CublasEngine, HopperEngine
+        from tilecli_cuda.matrix.cublas_engine import CublasEngine
+        from tilecli_cuda.matrix.engine import HopperEngine
 
         return (HopperEngine if self.capability == 90 else CublasEngine)(self)
 

@@ -31,7 +31,7 @@ SPLIT, F64, OZAKI, TILES = "f16 split", "f64 tensor cores", "Ozaki, 14 moduli", 
 def run(nvrtc, monkeypatch, routes):
     """`run(gpu, routine, type, *shapes)` gives the routes taken, and the kernels and their grids as `run.launched`."""
     from tilecli_cuda.device import CudaBuffer, CudaDevice
-    from tilecli_cuda.matrix import engine, status, tma_pipeline
+    from tilecli_cuda.matrix import cublas_engine, engine, status, tma_pipeline
 
     class StandIn(CudaDevice):
         def __init__(self, capability, has_fast_f64, largest=1 << 40, clusters=66, demand=(), sets_status=None):
@@ -72,7 +72,7 @@ def run(nvrtc, monkeypatch, routes):
     monkeypatch.setattr(status, "_thread", threading.local())
     monkeypatch.setattr(status, "PinnedFlag", lambda _: SimpleNamespace(address=0, byte=bytearray(1)))
     cublas = SimpleNamespace(**dict.fromkeys(["gemm", "rank_update", "symmetric_product"], lambda *_: None))
-    monkeypatch.setattr(engine, "cublas_of", lambda _: cublas)
+    monkeypatch.setattr(cublas_engine, "cublas_of", lambda _: cublas)
     monkeypatch.setattr(tma_pipeline, "encode_tensor_map", lambda *_: bytes(128))
 
     def taken(gpu, routine, name, *shapes, **traits):
@@ -155,11 +155,11 @@ def test_a_large_routine_s_kernels_are_built_ahead_of_their_launches(run, monkey
 
 def test_a_rehearsal_starts_nothing_in_cublas(run, monkeypatch):
     from tilecli_cuda.device import CudaDevice
-    from tilecli_cuda.matrix import cublas, engine
+    from tilecli_cuda.matrix import cublas, cublas_engine, engine
 
-    real = engine.cublas_of(None)
+    real = cublas_engine.cublas_of(None)
     monkeypatch.setattr(engine, "REHEARSED_FROM", 0)
-    monkeypatch.setattr(engine, "cublas_of", cublas.cublas_of)
+    monkeypatch.setattr(cublas_engine, "cublas_of", cublas.cublas_of)
     monkeypatch.setattr(cublas, "_started", lambda _: real)
     monkeypatch.setattr(CudaDevice, "allocate", lambda self, nbytes: self._device.allocate(nbytes))
     assert set(run(H100, "gemm", "f64", (2048, 2048), (2048, 2048))) == {"cuBLAS"}

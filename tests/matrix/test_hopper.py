@@ -100,7 +100,7 @@ def test_products_and_solves_in_f64(rng, engine, monkeypatch, name, size):
 def test_the_routes_of_large_problems(rng, needs, monkeypatch, name, own_engine):
     device = needs("cuda")
     if not own_engine:
-        from tilecli_cuda.matrix.engine import CublasEngine
+        from tilecli_cuda.matrix.cublas_engine import CublasEngine
 
         monkeypatch.setattr(device, "matrix_engine", lambda: CublasEngine(device))
     check_trmm(rng, name, 1027, 1100, **CUDA)

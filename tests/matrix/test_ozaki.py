@@ -60,7 +60,7 @@ def moduli(engine, routes, monkeypatch):
 
     for routine in ("gemm", "trmm", "trsm", "symm", "hemm", "syrk", "herk", "syr2k", "her2k"):
         monkeypatch.setattr(tilecli, routine, on_the_device(getattr(tilecli, routine)))
-    monkeypatch.setattr(engine, "repays_residues", lambda product, *_: product.extents[2] >= 600)
+    monkeypatch.setattr(engine, "repays_ozaki", lambda product, *_: product.extents[2] >= 600)
     monkeypatch.setattr(costs, "repays_estimate", lambda *_: True)
     monkeypatch.setattr(costs, "best_moduli", enough)
     return used

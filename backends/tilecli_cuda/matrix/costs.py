@@ -82,7 +82,7 @@ class Work(NamedTuple):
         return self.by_planes(ozaki.plane_count(self.working, count))
 
 
-def repays_residues(product: Product, fast_f64: bool, extra: float = 0) -> bool:
+def repays_ozaki(product: Product, fast_f64: bool, extra: float = 0) -> bool:
     """Tells whether the Ozaki scheme saves over `extra` microseconds on even data, which a triangle never is."""
     if not LEAST_OZAKI_K <= product.extents[2] <= ozaki.LONGEST_SUM:
         return False

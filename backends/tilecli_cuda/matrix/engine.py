@@ -1,31 +1,21 @@
-"""Chooses the route for each matrix problem on an NVIDIA GPU. The thresholds were measured on an H100 and an H200."""
+"""Chooses the route for each matrix problem on a Hopper GPU. The thresholds were measured on an H100 and an H200."""
 
 from collections.abc import Callable, Hashable
-from functools import cache
 from typing import TypeVar
 
 from tilecli.backend import tape
-from tilecli.matrix import blocks, column_major, elements
-from tilecli.matrix.column_major import PREFIXES
+from tilecli.matrix import blocks
 from tilecli.matrix.engine import Engine
 from tilecli.matrix.factoring import blocks as factoring_blocks
 from tilecli.matrix.problems import ALL, Cholesky, Factor, Inverse, Product, Solve
 from tilecli.matrix.tiled import TiledEngine
-from tilecli.views import View
-from tilecli_cuda.device import CudaDevice
 from tilecli_cuda.matrix import factoring, gemm_f16, gemm_f64, ozaki, split_f32
-from tilecli_cuda.matrix.costs import LEAST_RANK_UPDATE, repays_residues, repays_split, suits_cublas
-from tilecli_cuda.matrix.cublas import cublas_of
-from tilecli_cuda.matrix.layouts import count_tiles, has_runs
+from tilecli_cuda.matrix.costs import repays_ozaki, repays_split, suits_cublas
+from tilecli_cuda.matrix.cublas_engine import CublasEngine, narrow_type
+from tilecli_cuda.matrix.layouts import has_runs
 from tilecli_cuda.matrix.rehearsal import Rehearsal
-from tilecli_cuda.matrix.status import PinnedStatus
 from tilecli_kernels import dtypes
-from tilecli_kernels.dtypes import DType
 
-# Below this many products, one launch beats any route that takes several.
-FEW_PRODUCTS = 1 << 26
-# A solve with this many bytes of unknowns waits on its chain of substitutions, not on arithmetic.
-CHAINED_BYTES = 8 << 20
 # With more columns than this, a symmetric factor repays being written out in full.
 READ_MIRRORED = 256
 # Up to this order, 16-bit products go in small tiles.
@@ -44,117 +34,6 @@ REHEARSED_FROM = 1 << 32
 
 AnyProblem = TypeVar("AnyProblem", Product, Solve, Cholesky, Inverse)
 _rehearsed: set[Hashable] = set()
-
-
-@cache
-def _narrow_type(a: DType, b: DType, working: DType) -> DType | None:
-    """Returns the 16-bit type that holds both factors, if tensor cores may multiply them."""
-    if working != dtypes.F32 or not (a.is_narrow and b.is_narrow) or {a, b} == {dtypes.F16, dtypes.BF16}:
-        return None
-    return dtypes.BF16 if dtypes.BF16 in (a, b) else dtypes.F16
-
-
-def narrow_type(product: Product) -> DType | None:
-    return _narrow_type(product.a.view.dtype, product.b.view.dtype, product.working)
-
-
-class CublasEngine(TiledEngine):
-    """Serves any CUDA GPU with the recursion over cuBLAS's GEMM, and the portable tiles for what is small or thin.
-
-    A triangle of sums needs no check, as its epilogue spells every NaN anew.
-    """
-
-    device: CudaDevice
-    # Whether the result has only the NaNs that it should, but spelt cuBLAS's way.
-    misspelt = False
-
-    def __init__(self, device: CudaDevice) -> None:
-        self.device, self.alarm = device, PinnedStatus(device)
-
-    def went_wrong(self, result: View) -> bool:
-        if self.misspelt and not self.unchecked:  # a scan for NaNs would have to be waited for
-            if len(result.shape) == 2 and result.dtype in PREFIXES and not result.swapped:
-                whole = result.broadcast((1, *result.shape))
-                self.apply_epilogue(Product(Factor(whole), Factor(whole), whole, result.dtype))
-            else:
-                elements.copy(self.device, result, result)
-        self.misspelt = False
-        return super().went_wrong(result)
-
-    def factor_type(self, product: Product) -> DType:
-        narrow = narrow_type(product)
-        return narrow if narrow and (narrow == dtypes.F16 or self.device.capability >= 80) else product.working
-
-    def take_product(self, product: Product) -> bool:
-        rows, columns, k = product.extents
-        if self._is_starved(product) and product.is_bare:
-            self.gemm(product)
-            return True
-        if product.out.size * k <= FEW_PRODUCTS and k <= 1024:
-            suits_tiles = True
-        elif product.a.form == "triangular":
-            suits_tiles = rows <= 64 or (columns <= 64 and not narrow_type(product))
-        else:
-            suits_tiles = max(rows, k) <= 64 and not product.working.is_wide
-        return (suits_tiles and super().take_product(product)) or self._rank_update(product)
-
-    def _is_starved(self, product: Product) -> bool:
-        """Tells whether a few long sums would leave the device idle. Only cuBLAS's GEMM has split-K."""
-        long = product.a.form == "general" and product.a.view.shape[2] > 2048
-        return long and count_tiles((64, 64), product.out.shape) < self.device.processors // 2
-
-    def _rank_update(self, product: Product) -> bool:
-        order, _, k = product.extents
-        suits = product.out.shape[0] == 1 and order >= LEAST_RANK_UPDATE and not narrow_type(product)
-        if suits and not product.is_bare:
-            plain = product.c is None and not product.saturate and blocks.has_type(product.out, product.working)
-            if taken := plain and self._rank_update(product.bare(product.out)):
-                self.apply_epilogue(product)
-            return taken
-        found = column_major.rank_update(self.device, product) if suits else None
-        if found:
-            name, a, out = found
-            self.note("cuBLAS", product)
-            cublas_of(self.device).rank_update(name, (order, k), product.alpha, a, product.beta, out)
-        return found is not None
-
-    def _symmetric_product(self, product: Product) -> bool:
-        suits = product.is_bare and product.out.shape[0] == 1 and not self.careful
-        found = column_major.symmetric_product(self.device, product) if suits else None
-        if found:
-            name, a, b, out = found
-            self.note("cuBLAS", product)
-            cublas_of(self.device).symmetric_product(name, product.alpha, a, b, product.beta, out)
-            self.unchecked = True
-        return found is not None
-
-    def gemm(self, product: Product) -> None:
-        found = column_major.oriented(product)
-        if found is None:
-            return self.multiply_tiles(product)
-        (first, second, out), dtype = found, self.factor_type(product)
-        a, b = (column_major.stored(self.device, factor, dtype) for factor in (first, second))
-        rows, columns, k = product.extents
-        extents = (rows, columns, k) if out.trans == "N" else (columns, rows, k)
-        self.misspelt |= product.upper == "product"
-        self.note("cuBLAS", product)
-        return cublas_of(self.device).gemm(extents, product.alpha, a, b, product.beta, out)
-
-    def multiply_leaf(self, product: Product) -> None:
-        if self.careful:
-            self.multiply_tiles(product)
-        else:
-            self.gemm(product._replace(a=elements.filled(self.device, product.a, product.a.view.dtype)))
-            self.unchecked = True
-
-    def take_solve(self, problem: Solve) -> bool:
-        batch, order, columns = problem.x.shape
-        chained = order > 64 and (batch * columns <= 32 or problem.x.size * problem.working.size <= CHAINED_BYTES)
-        if chained:
-            self.solve_tiles(problem, chained=True)
-        # Every unknown passes through a solving kernel last, whatever formed its right-hand side.
-        self.unchecked = self.misspelt = False
-        return chained or super().take_solve(problem)
 
 
 class HopperEngine(CublasEngine):
@@ -186,7 +65,7 @@ class HopperEngine(CublasEngine):
         allowed = (
             product.working.is_wide and self.resident and device.target.dialect.clusters and not self._ozaki_declined
         )
-        return allowed and repays_residues(product, device.has_fast_f64, extra)
+        return allowed and repays_ozaki(product, device.has_fast_f64, extra)
 
     def _multiply_ozaki(self, product: Product) -> None:
         product = product.as_lower()
