@@ -1,7 +1,7 @@
 """Rewrites the files that come from the commands' declarations. A test fails while one is out of date."""
 
 import json
-import textwrap
+import re
 from pathlib import Path
 
 from tilecli.api import functions
@@ -57,6 +57,18 @@ _PYTHON_TYPES = {
 }
 _BY_METAVAR = {"N|NAME": "int | str", "N": "int", "NUMBER": "float"}
 
+# The reference's sections after the first, which takes every other command, each with the page that explains it.
+_FAMILIES = {
+    ("Expressions", "expressions.md"): "eval reduce",
+    ("Matrices", "matrices.md"): "gemm trmm trsm symm hemm syrk herk syr2k her2k",
+    ("Solving", "solving.md"): "cholesky solve inverse",
+    ("Quantization", "quantization.md"): "quantize dequantize",
+    ("Checking", "checking.md"): "gen info compare smoke",
+    ("Batches", "batches.md"): "run",
+    ("Timing", "bench.md"): "bench",
+    ("Backends", "backends.md"): "backends",
+}
+
 
 def _python_type(parameter):
     given = parameter.type
@@ -105,35 +117,51 @@ def _spellings(parameter):
     return spellings if parameter.positional else f"{spellings} {help.metavar(parameter)}".strip()
 
 
-def _table(parameters):
-    rows = [
-        [cell.replace("|", "\\|") for cell in (_spellings(parameter), help.meaning(parameter))]
-        for parameter in parameters
-    ]
-    lines = [f"| `{spelling}` | {meaning} |" for spelling, meaning in rows]
-    return "\n".join(["| Parameter | Meaning |", "| --- | --- |", *lines]) if rows else ""
+def _option(parameter):
+    """Returns a parameter's list item, without the long lists of types and operations that --help spells out."""
+    meaning, choices = help.meaning(parameter), parameter.type.choices
+    if {"c128", "axpby"} & set(choices):
+        meaning = meaning.replace(f" Choices: {', '.join(choices)}.", "")
+    return f"- `{_spellings(parameter)}`: {meaning}"
+
+
+def _family(title, page, members, common):
+    """Returns a section that lists some commands, and then each of their options once, under those that take it."""
+    summaries, takers, groups = [], {}, {}
+    for command in members:
+        usage = command.usage.removeprefix("tilecli ").removesuffix(" [OPTIONS]")
+        if command.replaces:
+            usage = re.sub(rf"\b{command.replaces.upper()}\b", r"\g<0>*", usage)
+        own = [each for each in parameters_of(command.function) if not each.positional or "Choices" in _option(each)]
+        shared = [f"`{each.spelling}`" for each in own if _option(each) in common]
+        summary = command.description.splitlines()[0] + f" It takes {', '.join(shared)}." * bool(shared)
+        summaries.append(f"- `{usage}`: {summary}")
+        for option in map(_option, own):
+            if option not in common:
+                takers.setdefault(option, []).append(command.name)
+    for option, names in takers.items():
+        groups.setdefault(", ".join(names), []).append(option)
+    options = ["\n".join([f"Options of {names}:", *listed]) for names, listed in groups.items()]
+    return [f"## [{title}]({page})", "\n".join(summaries), *options]
 
 
 def command_reference():
-    """Commands that differ only in their description share a section."""
-    groups = {}
-    for command in map(commands.find, commands.NAMES):
-        groups.setdefault((_table(parameters_of(command.function)), command.replaces), []).append(command)
+    every, settings = ([*map(_option, parameters_of(group))] for group in (Presentation, Settings))
+    tools = [f"`{name}`" for name in commands.NAMES if not commands.find(name).is_operation]
     sections = [
         "# Command reference",
-        "`scripts/generate.py` writes this page from the same declarations as `tilecli COMMAND --help`.\n"
-        "[Using the command](commands.md) explains operands, output and exit codes.",
-        f"## Options of every command\n\n{_table(parameters_of(Presentation))}",
-        f"## Options of every operation\n\n{_table(parameters_of(Settings))}",
+        "`scripts/generate.py` writes this page. `tilecli COMMAND --help` adds notes and examples.\n"
+        "A `*` marks the operand that `--in-place` replaces.",
+        "## Options of every command",
+        "\n".join(every),
+        "## Options of every operation",
+        f"The operations are all commands but {', '.join(tools)}.",
+        "\n".join(settings),
     ]
-    for (table, replaces), group in groups.items():
-        usages = "\n".join(command.usage for command in group)
-        summaries = [command.description.partition("\n\n") for command in group]
-        named = [f"- `{c.name}`: {first}" for c, (first, _, _) in zip(group, summaries, strict=True)]
-        notes = [textwrap.fill(rest, 120) for rest in dict.fromkeys(rest for _, _, rest in summaries) if rest]
-        sections += [f"## {', '.join(command.name for command in group)}", f"```\n{usages}\n```"]
-        sections += ["\n".join(named) if len(group) > 1 else summaries[0][0], *notes]
-        sections += filter(None, [replaces and f"`--in-place` replaces {replaces.upper()}.", table])
+    unlisted = [name for name in commands.NAMES if not any(name in names.split() for names in _FAMILIES.values())]
+    families = {("Arithmetic", "numerics.md"): " ".join(unlisted), **_FAMILIES}
+    for (title, page), names in families.items():
+        sections += _family(title, page, map(commands.find, names.split()), settings)
     return "\n\n".join(sections) + "\n"
 
 
