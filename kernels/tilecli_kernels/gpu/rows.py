@@ -132,7 +132,8 @@ class _RowWriter:
         frame, config = self._frame, self._config
         step = frame.stride(port, -1, None if config.across else config.steps[port])
         if run := config.run:
-            return f"row{port} + i / {run} * {frame.stride(port, 0)} + i % {run} * {step}"
+            band, within = (f"(Index)((u32)i {op} {run})" for op in "/%")  # a signed division costs more
+            return f"row{port} + {band} * {frame.stride(port, 0)} + {within} * {step}"
         return f"row{port} + i * {step}"
 
     def _lane_at(self, port: int, at: str) -> str:

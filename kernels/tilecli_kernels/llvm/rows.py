@@ -209,6 +209,9 @@ class _RowWriter:
         def counted_once(reduction: Fold) -> Sequence[Value]:
             if across or reduction.kind in ("min", "max"):
                 return reduction.terms
+            if reduction.kind == "sum":  # a select would become a masked load, which was three times slower
+                bits = reduction.terms[0].bits
+                return [(bits & ~lane.shift_right_signed(31).to(bits.type)).as_float]
             return [
                 ir.select(lane < 0, none, term) for none, term in zip(reduction.identity, reduction.terms, strict=True)
             ]
