@@ -98,10 +98,10 @@ def test_blas_keeps_to_the_quota_and_the_callers_setting_returns(container, monk
         return {library["num_threads"] for library in threadpool_info() if library["user_api"] == "blas"}
 
     container("0::/", VERSION_2, {"cpu.max": "100000 100000"})
-    seen, matmul, a = set(), np.matmul, np.ones((99, 99))
+    seen, matmul, a = set(), np.matmul, np.ones((199, 199))
     monkeypatch.setattr(np, "matmul", lambda *given: (seen.update(counts()), matmul(*given)))
     with threadpool_limits(2, "blas"):
-        assert (tilecli.gemm(a, a, backend="cpu") == 99).all()
+        assert (tilecli.gemm(a, a, backend="cpu") == 199).all()
         assert (seen, counts()) == ({1}, {2})
 
 

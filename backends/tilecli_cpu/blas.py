@@ -3,12 +3,12 @@
 import math
 from contextlib import AbstractContextManager
 
-from tilecli.matrix import blocks, column_major, elements
+from tilecli.matrix import blocks, column_major, elements, split_k
 from tilecli.matrix.column_major import Stored
 from tilecli.matrix.problems import Factor, Product, Solve, diagonal_of, is_same
 from tilecli.system.blas_threads import serial_blas
 from tilecli.views import View
-from tilecli_cpu import compiled, libraries, split_k
+from tilecli_cpu import compiled, libraries, long_sums
 from tilecli_cpu.lapack import LapackEngine
 from tilecli_kernels import ir
 from tilecli_kernels.arithmetic import Number, parts
@@ -84,18 +84,23 @@ class BlasEngine(LapackEngine):
         if compiled.multiply(self.device, product):
             self.note("register tiles", product)
             return True
-        if not split_k.is_needed(product):
+        if not long_sums.are_too_long(product):
             return self._by_library(product)
         if product.is_bare:
-            split_k.multiply(self.device, product, self._multiply_part)
+            self._in_parts(product)
         return product.is_bare
 
-    def _multiply_part(self, product: Product) -> None:
-        if not self._by_library(product):
-            blocks.multiply(self, product)
+    def _in_parts(self, product: Product) -> None:
+        length = long_sums.part_length(product.extents[2])
+        sums = split_k.room_for_sums(self.device, product, length)
+        for part in split_k.parts(product._replace(upper="product"), length, sums):
+            if not self._by_library(part):
+                blocks.multiply(self, part)
+        split_k.add_up(self.device, sums, product.out, adding=product.beta != 0)
 
     def _by_library(self, product: Product) -> bool:
-        if _is_plain(product) or (
+        # For operands from files, NumPy's import is repaid only by its routines for vectors.
+        if (_is_plain(product) and (self.resident or min(product.extents[:2]) == 1)) or (
             _is_many_and_small(product) and not (self.careful and product.a.form == "triangular")
         ):
             self._matmul(product)

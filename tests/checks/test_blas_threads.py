@@ -36,8 +36,8 @@ def test_a_check_in_several_blocks_has_a_serial_blas(monkeypatch):
 
 
 def test_a_streamed_batch_has_a_serial_blas(cli, monkeypatch):
-    seen = spy(monkeypatch, libraries, "numpy_product")
-    np.save("a.npy", np.ones((8, 70, 70), "f4"))
+    seen = spy(monkeypatch, libraries, "call")
+    np.save("a.npy", np.ones((8, 170, 170), "f4"))
     with threadpool_limits(2, "blas"):
         cli.run("gemm", "a.npy", "a.npy", "-o", "c.npy", "--backend", "cpu", "--memory", "64M")
-    assert seen == {1} and (np.load("c.npy") == 70).all()
+    assert seen == {1} and (np.load("c.npy") == 170).all()

@@ -140,3 +140,19 @@ def test_a_tall_product_streams_by_rows(cli, rng, monkeypatch, name, columns, me
     for words in ([], [c, "--alpha", 2, "--beta", -3]):
         got = cli.result("gemm", a, b, *words, "--backend", "cpu", "--memory", memory, "--check")
         assert np.isnan(got[-1]).all() and np.isfinite(got[:-1]).all()
+
+
+@pytest.mark.parametrize("name", ["f16", "f32", "c64"])
+def test_long_factors_stream_along_their_sums(cli, rng, needs, monkeypatch, name):
+    monkeypatch.setattr(needs("cpu"), "chunk_bytes", 1 << 16)
+    a, b, c = normal(rng, (7, 600_011), name), normal(rng, (600_011, 3), name), normal(rng, (7, 3), name)
+    for file, array in zip("abc", (a, b, c), strict=True):
+        np.save(f"{file}.npy", array)
+    a, b, options = wide(a), wide(b), ["--backend", "cpu", "--alpha", "0.125"]
+    cli.run("gemm", "a.npy", "b.npy", "c.npy", "--beta", "2", "-o", "gemm.npy", *options)
+    assert_close(np.load("gemm.npy"), a @ b / 8 + 2 * wide(c), abs(a) @ abs(b) / 8 + 2 * abs(wide(c)), 600_011, name)
+    gram, size = a @ a.conj().T / 8, abs(a) @ abs(a.T) / 8
+    cli.run("herk", "a.npy", "-o", "whole.npy", *options)
+    assert_close(np.load("whole.npy"), gram, size, 600_011, name)
+    cli.run("herk", "a.npy", "--uplo", "upper", "-o", "upper.npy", *options)
+    assert_close(np.load("upper.npy"), np.triu(gram), size, 600_011, name)

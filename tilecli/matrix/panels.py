@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from tilecli.matrix import blocks, elements, resident, structure
+from tilecli.matrix import blocks, elements, resident, split_k, structure
 from tilecli.matrix.engine import Engine
 from tilecli.matrix.problems import ALL, LONGEST, Factor, Problem, Product, Solve, is_same, runs_by_rows, with_factors
 from tilecli.runtime import chunks
@@ -20,12 +20,16 @@ ByPanels = Callable[[Executor, Problem, int], None]
 _COPIES = 3
 # Products times their bytes: a few seconds' worth, which leaves panels large enough for BLAS's full speed.
 _WORK_FOR_A_CORE = 1 << 38
+# A product that streams along K keeps its partial sums in this many bytes at most.
+_MOST_SUM_BYTES = 64 << 20
 
 
 def multiply(executor: Executor, product: Product, *, paired: bool = False) -> None:
     """Computes a product wherever its views lie. `paired` adds `product.opposite()`."""
     if paired:
         _fit(executor, product, partial(resident.multiply, paired=True), partial(_multiply_by_panels, paired=True))
+    elif length := _streamed_depth(executor, product):
+        _stream_depth(executor, product, length)
     else:
         _fit(executor, product, resident.multiply, _multiply_by_panels)
 
@@ -159,6 +163,32 @@ def _stream_rows(executor: Executor, problem: Problem, whole: Whole[Problem]) ->
 
     with executor.device.matrix_engine().side_by_side(problem.extents):
         executor.stream([a, *c], [out], work, whole_axes=1)
+
+
+def _streamed_depth(executor: Executor, product: Product) -> int:
+    """Returns how much of K makes a chunk, if it is one small product of long factors in files, and otherwise 0."""
+    (m, n, k), (a, b, out, *_), device = product.extents, product.views, executor.device
+    if device.info.is_gpu or executor.memory or executor.holds(a) or executor.holds(b):
+        return 0
+    length = device.chunk_bytes // ((m + n) * product.working.size)
+    is_deep = product.a.form == "general" and len(out.shape) == 2 and 16 * max(m, n) <= length <= k // 4
+    return length if is_deep and k // length * out.size * product.working.size <= _MOST_SUM_BYTES else 0
+
+
+def _stream_depth(executor: Executor, product: Product, length: int) -> None:
+    """Gives each thread its own parts of K, which it multiplies while they are in its cache."""
+    device, (product,) = executor.device, resident.with_one_batch_axis(product)
+    sums, total = split_k.room_for_sums(device, product, length), device.empty(product.working, product.out.shape)
+    whole = product if product.upper == "product" else product._replace(upper="mirrored")
+    batch, *rest = split_k.parts(whole, length, sums)
+    _stream(executor, batch, resident.multiply)
+    for part in rest:
+        _whole(executor, part, resident.multiply)
+    split_k.add_up(device, sums, total)
+    local = product._replace(out=executor.room_for(product.out), c=product.c and executor.fetch(product.c))
+    blocks.finish(device.matrix_engine(), local, total)
+    _show(executor, local.out)
+    executor.deliver(local.out, product.out)
 
 
 def _fetched(executor: Executor, problem: Problem, out: View) -> Problem:
