@@ -73,6 +73,20 @@ def _scales(scheme: Scheme, amax: Node, global_scale: Node) -> _Scales:
     return _Scales(stored, _one_if_zero(scale, scale), _apply("eq", scale, 0))
 
 
+def _rounding_error(size: Node, dtype: DType) -> Node:
+    """Returns how far a magnitude is from the type's nearest value, at less cost than decoding that.
+
+    Adding a large number and taking it away again rounds to that number's last place. A multiple of the magnitude keeps
+    the type's leading bits (Veltkamp's splitting), and a constant keeps those of its subnormals.
+    """
+    dropped, least_normal = 2.0 ** (dtypes.F32.fraction_bits - dtype.fraction_bits), 2.0 ** (1 - dtype.bias)
+    large, constant = _apply("mul", size, dropped + 1), dropped * least_normal
+    normal = _apply("sub", large, _apply("sub", large, size))
+    subnormal = _apply("sub", _apply("add", size, constant), constant)
+    nearest = _apply("where", _apply("lt", size, least_normal), subnormal, normal)
+    return _apply("sub", size, _apply("where", _apply("lt", size, dtype.largest), nearest, dtype.largest))
+
+
 def largest_magnitude(x: Node) -> Node:
     return graph.cast(graph.reduce(_apply("abs", x), Reduction("max", (None,) * len(x.shape))), dtypes.F32)
 
@@ -98,8 +112,10 @@ def quantized(scheme: Scheme, x: Node, global_scale: Node, *, measures: bool) ->
     roots = [graph.finished(elements, dtypes.U8 if scheme.is_packed else None), graph.finished(stored, scheme.scale)]
     if not measures:
         return roots
-    rounded = _unpacked(elements) if scheme.is_packed else [elements]
-    errors = [_apply("sub", *each) for each in zip(scaled, rounded, strict=True)]
+    if scheme.is_packed:
+        errors = [_apply("sub", *each) for each in zip(scaled, _unpacked(elements), strict=True)]
+    else:
+        errors = [_rounding_error(_apply("abs", scaled[0]), scheme.element)]
     squares = (
         reduce(lambda a, b: _apply("add", a, b), [_apply("mul", v, v) for v in each]) for each in (errors, scaled)
     )
