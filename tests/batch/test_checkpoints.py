@@ -50,6 +50,24 @@ def test_a_model_that_replaces_itself_is_changed_once(batch, model):
     assert_same(read("work/model")[K], model[K] * 2)
 
 
+def test_a_model_that_was_changed_and_then_renamed_is_not_changed_again(batch, model):
+    batch.jobs("op: mul, inputs: [model, 2], output: model")
+    batch.run()
+    os.rename("work/model", "work/renamed")
+    batch.jobs("op: mul, inputs: [renamed, 2], output: renamed")
+    batch.run("--resume", code=2)
+    assert_same(read("work/renamed")[K], model[K] * 2)
+
+
+def test_the_snapshot_of_a_cache_that_a_job_reads_is_no_output(batch, model):
+    os.renames("work/model", "work/cache/snapshots/first")
+    os.mkdir("work/cache/refs")
+    Path("work/cache/refs/main").write_text("first")
+    batch.jobs("op: mul, inputs: [cache, 2], output: cache/snapshots/first")
+    batch.run(code=2)
+    assert_same(read("work/cache/snapshots/first")[K], model[K])
+
+
 def test_a_shard_of_a_model_that_a_job_reads_is_no_output(batch, model):
     batch.jobs("op: mul, inputs: [model, 2], output: model/model-00002-of-00002.safetensors")
     batch.run(code=2)

@@ -231,7 +231,8 @@ class _Checker:
         task.checkpoint, arguments = result.planned(), task.job.arguments
         self._culprit, folder = "output", self._file(result.path).real_path + "/"
         for file in self._files.values() if os.path.isdir(folder) else ():
-            if file.real_path.startswith(folder) and file.is_input:
+            is_its_cache = folder.startswith(f"{file.real_path}/snapshots/")
+            if (file.real_path.startswith(folder) or is_its_cache) and file.is_input:
                 message = f"it would replace `{file.spelling}`, which a job reads by that name"
                 raise InputError(message, f"let that job read `{arguments['output']}`, or write another folder")
         self._write(task, arguments["output"], result.path)

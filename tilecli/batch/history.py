@@ -84,6 +84,8 @@ class History:
     def _found_under_another_path(self, file: File) -> Version | None:
         """Recognises a file by its contents, after a link or a folder on the way to it has changed."""
         of_size = self._strays.get(str(os.path.getsize(file.real_path))) if os.path.isfile(file.real_path) else None
+        if os.path.isdir(file.real_path):  # a model's checksum does not begin with a size
+            of_size = {key: same[key] for key, same in self._strays.items() if key in same}
         first, doubt = file.writers[0], None
         holds = f"`{first.output}` holds what an in-place job left"
         for ledger, version in of_size.get(checksum_of(file.real_path), []) if of_size else []:
