@@ -108,13 +108,13 @@ class _Run:
             self._log.note(task, _failed(task, error))
 
     def _next(self) -> Task | None:
-        """The next task to submit. As in one process, no file is written past a comparison that may yet fail."""
+        """Picks the next task. As in one process, no file is written past a comparison that may yet fail."""
         task = self._ready[0][1] if self._ready else None
         is_gated = task and task.has_output and self._gates and next(iter(self._gates)).index < task.index
         return None if is_gated else task
 
     def _bundle(self, most: int) -> Bundle:
-        """The next jobs that may start: one, or several small ones, as a Dask task costs as much as ten of those."""
+        """Returns the next job that may start, or several small ones, as a Dask task costs as much as ten of those."""
         tasks, work = list[Task](), 0.0
         while len(tasks) < most and (task := self._next()):
             is_alone = not task.result or self._keeps_result(task) or any(s in self._results for s in task.producers)
@@ -129,7 +129,7 @@ class _Run:
         return self._uses[task] > 0 and task not in self._passed
 
     def _work_item(self, task: Task) -> WorkItem:
-        """The task as a worker gets it, with paths that do not depend on this process's current folder."""
+        """Returns the task as a worker gets it, with paths that do not depend on this process's current folder."""
         item = self._log.work_item(task, keeps_result=self._keeps_result(task))
         passed = {
             name: self._passed[link.producer] for name, link in task.links.items() if link.producer in self._passed
@@ -190,7 +190,7 @@ def _task_error(failure: Exception) -> DeviceError:
 
 
 def _passes_by_file(task: Task) -> bool:
-    """Whether a result is too large to move, or could not be made again because a later job replaces its input."""
+    """Tells whether a result is too large to move, or cannot be made again as a later job replaces its input."""
     if task.output or not (task.is_used and task.result):
         return False
     return task.result.nbytes > _LARGEST_MOVED or any(len(file.writers) > version for file, version in task.reads)

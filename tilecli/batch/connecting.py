@@ -29,7 +29,7 @@ _CONNECT_TIMEOUT = "distributed.comm.timeouts.connect"
 
 
 def patience() -> float:
-    """How long a scheduler may be silent or without workers: Dask's own setting, which users can change."""
+    """Returns how long a scheduler may be silent or without workers: Dask's own setting, which users can change."""
     return float(parse_timedelta(dask.config.get(_CONNECT_TIMEOUT)))
 
 
@@ -127,7 +127,7 @@ def _gpus() -> dict[str, list[str]]:
 
 
 def shares(count: int, gpus: Mapping[str, list[str]]) -> list[dict[str, str]]:
-    """Each worker's environment: its part of the cores, and the GPUs with its own first, which makes it the default."""
+    """Returns each worker's environment: its part of the cores, and the GPUs with its own, the default, first."""
     each, spare = divmod(core_count(), count)
     found = []
     for number in range(count):

@@ -90,7 +90,7 @@ def load(path: str) -> Value:
 
 
 def _lines(data: bytes) -> list[str]:
-    """The file's lines as YAML counts them, for an error message."""
+    """Returns the file's lines as YAML counts them, for an error message."""
     return re.split("\r\n|[\r\n\x85\u2028\u2029]", data.decode(json.detect_encoding(data), "replace"))
 
 

@@ -129,7 +129,7 @@ def _entry(batch: BatchFile, job: Value, line: int) -> Entry:
 
 
 def _with_variables(batch: BatchFile, key: str, given: Located) -> Located:
-    """A pattern or a matrix's values, with `vars` filled in. In a batch without `vars`, their braces are plain text."""
+    """Fills `vars` into a pattern or a matrix's values. In a batch without `vars`, their braces are plain text."""
     if not batch.variables:
         return given
     for name in templates.names_in(given.value) if key != "each" else ():

@@ -123,7 +123,7 @@ class History:
         return self._origins[file]
 
     def _options(self, task: Task, file: File) -> str:
-        """The digest of the options of the in-place jobs on this file, up to this task."""
+        """Returns the digest of the options of the in-place jobs on this file, up to this task."""
         if task not in self._option_digests:
             chains = [_chained_options(file.writers, ignored) for ignored in _IGNORED_OPTIONS]
             found = self.found.get(file)
@@ -168,7 +168,7 @@ class History:
             raise replaces_a_match(task.passed_over, task.place)
 
     def count_done(self, file: File) -> int:
-        """How many of a file's writers are up to date."""
+        """Counts the writers of a file that are up to date."""
         found = self.found.get(file)
         if found is None:
             return 0
@@ -205,7 +205,7 @@ _IGNORED_OPTIONS = (_HOW_IT_RUNS, _HOW_IT_RUNS | {"saturate"})
 
 
 def _chained_options(writers: list[Task], ignored: Collection[str]) -> list[str]:
-    """For each of a file's writers, a digest of its options and of those of the writers before it."""
+    """Returns, for each of a file's writers, a digest of its options and those of the writers before it."""
     digests: list[str] = []
     for writer in writers:
         options = sorted(option for option in writer.job.arguments.items() if option[0] not in ignored)
@@ -221,7 +221,7 @@ def _derives_from(task: Task, file: File) -> bool:
 
 
 def _need_replaced_inputs(tasks: list[Task]) -> list[Task]:
-    """The tasks that write a file from an input that the batch replaces, directly or through results in memory."""
+    """Finds the tasks that write a file from an input that the batch replaces, directly or through other results."""
     needing = set[Task]()
     for task in tasks:
         reads_one = any(file.is_input and version < len(file.writers) for file, version in task.reads)

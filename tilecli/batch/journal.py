@@ -34,12 +34,12 @@ class Journal:
     last_output: int
 
     def _stored(self) -> list[Version]:
-        """The versions that come from the same original file in the same run."""
+        """Returns the versions that come from the same original file in the same run."""
         stored = self.ledger.versions(may_be_lost=True)  # --resume has already refused a ledger that it cannot read
         return [each for each in stored if (each.origin, each.run) == (self.version.origin, self.version.run)]
 
     def is_applied(self) -> bool:
-        """Whether another attempt got there first: one on a worker that died, or one that outlived an earlier run."""
+        """Tells whether another attempt came first: on a worker that died, or one that outlived an earlier run."""
         if not self.destroys_input:
             return False
         own, stored = self.version, self._stored()

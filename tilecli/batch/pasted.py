@@ -36,12 +36,12 @@ def _first(pattern: str, text: str) -> str | None:
 
 
 def in_value(text: str) -> str | None:
-    """A character that makes an unquoted value read otherwise than it looks."""
+    """Finds a character that makes an unquoted value read otherwise than it looks."""
     return _first(_IN_A_VALUE, text)
 
 
 def in_line(line: str) -> str | None:
-    """A character that may be why a line is not YAML."""
+    """Finds a character that may be why a line is not YAML."""
     return None if line.isascii() else _first(_IN_A_LINE, re.sub(_QUOTED_OR_COMMENT, "", line).strip(" \t"))
 
 
@@ -57,7 +57,7 @@ def refusal(character: str, place: str) -> InputError:
 
 
 def hint_for(message: str, hint: str | None) -> str | None:
-    """An error's hint, which first names any such character in the user's words that the message quotes."""
+    """Returns an error's hint, which first names any such character in the text that the message quotes."""
     character = _first(_ANY, message)
     if character is None:
         return hint

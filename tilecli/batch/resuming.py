@@ -28,7 +28,7 @@ class Agenda(NamedTuple):
 
 
 def selected(tasks: list[Task], only: str) -> list[Task]:
-    """The tasks that --only selects: by name, by the label in the table, or by a comma list of patterns."""
+    """Returns the tasks that --only selects: by name, by the label in the table, or by a comma list of patterns."""
     names = {task: {task.name or task.job.command, task.label} for task in tasks}
     if exact := [task for task in tasks if only in names[task] or only.lower() == task.label == task.job.command]:
         return exact
@@ -63,7 +63,7 @@ def _with_saves(tasks: Collection[Task]) -> list[Task]:
 
 
 def _due(history: History, scope: Collection[Task], forced: Collection[Task]) -> set[Task]:
-    """The tasks that are forced or stale, and those that must run again to give them their operands."""
+    """Returns the tasks that are forced or stale, and those that must run again to give them their operands."""
     done = {file: history.count_done(file) for file in history.found}
 
     def is_lost(file: File, version: int) -> bool:

@@ -92,7 +92,7 @@ class RunLog:
         return WorkItem(task.job, spellings, self.agenda.journals[task], keeps_result, task in self._showing)
 
     def may_start(self, task: Task) -> bool:
-        """Whether a job may run, after the failures so far. One that may not is recorded as skipped."""
+        """Tells whether a job may run, after the failures so far. One that may not is recorded as skipped."""
         # A file is not replaced while an operation that failed has yet to read it.
         if any(other in self._missing and other.result for other in task.prerequisites):
             reason = "a job that it depends on did not succeed"

@@ -16,7 +16,7 @@ _JOB_KEYS: dict[str, Any] = {
 
 
 def _option(parameter: Parameter) -> dict[str, Any]:
-    """The schema of one option. Any value may also be a template, or null to undo a default."""
+    """Returns the schema of one option. Any value may also be a template, or null to undo a default."""
     own = parameter.type.schema.get("type", [])
     types = [*([own] if isinstance(own, str) else own), *(["array"] if parameter.variadic else []), "string", "null"]
     return {"description": parameter.help, **parameter.type.schema, "type": list(dict.fromkeys(types))}

@@ -142,7 +142,7 @@ class Ledger(NamedTuple):
         raise InputError(f"the state of {self.output} is damaged or unreadable", hint, path)
 
     def current(self, among: list[Version]) -> Version | None:
-        """The latest of these versions that the file holds now."""
+        """Returns the latest of these versions that the file holds now."""
         stamp_now, checksum_now = stamp(self.output), None
         for version in reversed(among if stamp_now else []):
             if version.stamp != stamp_now and version.checksum and checksum_now is None:
@@ -209,7 +209,7 @@ class State:
                     yield Ledger(path, "")
 
     def latest_runs(self, *, may_be_lost: bool) -> dict[str, int]:
-        """For each ledger's name, the number of the last run without --resume that set out to replace its file.
+        """Maps each ledger's name to the last run without --resume that set out to replace its file.
 
         A version with a lower number is what that run started from, so its jobs have yet to be applied to it.
         """
@@ -229,7 +229,7 @@ class State:
 
 
 def next_run(runs: Mapping[str, int]) -> int:
-    """A number for a new run. The clock keeps it above those of earlier runs if their list has been lost."""
+    """Numbers a new run. The clock keeps the number above those of earlier runs if their list has been lost."""
     return max(time.time_ns() // 1000, max(runs.values(), default=0) + 1)
 
 

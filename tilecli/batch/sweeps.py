@@ -43,7 +43,7 @@ class ExpandedJob(NamedTuple):
         return f"job `{self.job.name or self.job.command}`"
 
     def placed(self, batch: BatchFile, error: TileError, culprit: str | None = None) -> TileError:
-        """The error at the line of the operand, or of the option that it names, as the batch file spells that."""
+        """Places the error at the line of the operand, or of the option that it names, in the batch's spelling."""
         for parameter in commands.find(self.job.command).parameters.values():
             if error.place == parameter.spelling:
                 culprit = error.place = parameter.name
@@ -59,7 +59,7 @@ def _pattern(each: Located) -> str:
 
 
 def existing_files(each: Located, folder: str) -> set[str]:
-    """The files that match the pattern, or enough of them to pass the limit."""
+    """Returns the files that match the pattern, or enough of them to pass the limit."""
     paths = glob.iglob(_pattern(each), root_dir=folder or None, recursive=True)
     return set(itertools.islice((p for p in paths if not os.path.isdir(os.path.join(folder, p))), MOST_JOBS + 1))
 
@@ -67,7 +67,7 @@ def existing_files(each: Located, folder: str) -> set[str]:
 def matching_files(
     batch: BatchFile, each: Located, folder: str, existing: set[str], planned: Iterable[str]
 ) -> list[str]:
-    """The files that `each` selects: those that exist, and those that earlier jobs will write."""
+    """Returns the files that `each` selects: those that exist, and those that earlier jobs will write."""
     found = existing | {os.path.normpath(path) for path in planned if matches(each, path)}
     if not found:
         hint = f"the pattern is relative to the batch file's folder, {os.path.abspath(folder)}"
@@ -76,7 +76,7 @@ def matching_files(
 
 
 def matches(each: Located, path: str) -> bool:
-    """Whether `glob` would find this path, were the file there."""
+    """Tells whether `glob` would find this path, were the file there."""
     parts, pattern = os.path.normpath(path).split("/"), _pattern(each).split("/")
     reached = {0}
     for piece in pattern:
@@ -143,7 +143,7 @@ class _Expander(NamedTuple):
         return commands.find(op.lower())
 
     def _label(self, op: str, name: str | None, file: str) -> str | None:
-        """The job's name in the table, with those of its sweep's values that the name does not show."""
+        """Returns the job's name in the table, with those of its sweep's values that the name does not show."""
         shown = {"op", "name", *templates.names_in(self.entry.keys["name"].value if "name" in self.entry.keys else "")}
         values = [file] if file and not shown & {"file", "stem"} else []
         texts = (templates.as_text(self.variables[key]) for key in self.entry.matrix if key not in shown)
@@ -190,7 +190,7 @@ def _takes_one(parameter: Parameter) -> bool:
 
 
 def _reaching(common: Mapping[str, Located], command: Command, own: Mapping[str, Located]) -> dict[str, Located]:
-    """The defaults that the command has, but for those which the job's own keys say in another way."""
+    """Returns the defaults that the command has, but for those which the job's own keys say in another way."""
     overridden = {name for name, parameter in command.parameters.items() if parameter.positional and "inputs" in own}
     for choices in _RIVALS:
         if any(choice & own.keys() for choice in choices):

@@ -109,7 +109,7 @@ class Task:
         return self.job.name or self.job.command
 
     def described(self, record: Record) -> Record:
-        """The record, with what the batch knows of the job whether it ran or not."""
+        """Returns the record, with what the batch knows of the job whether it ran or not."""
         record.place = self.place
         if self.result:
             record.dtype, record.shape, record.output = self.result.dtype.name, self.result.shape, self.path
@@ -121,7 +121,7 @@ class Task:
 
 
 def with_producers(tasks: list[Task]) -> set[Task]:
-    """These tasks, and all whose results they take, directly or not."""
+    """Returns these tasks, and all whose results they take, directly or not."""
     found, pending = set(tasks), list(tasks)
     while pending:
         new = {producer.runner for producer in pending.pop().producers} - found

@@ -23,17 +23,17 @@ def as_text(value: Any) -> str:
 
 
 def names_in(value: Any) -> set[str]:
-    """The names that the templates in a value use."""
+    """Returns the names that the templates in a value use."""
     return {option_name(name.rstrip()) for text in texts_in(value) for name in _FIELD.findall(text) if name}
 
 
 def is_whole(value: Any) -> bool:
-    """Whether a value is one template and nothing else."""
+    """Tells whether a value is one template and nothing else."""
     return isinstance(value, str) and _FIELD.fullmatch(value) is not None
 
 
 def filled(value: Any, variables: Mapping[str, Any], *, is_path: bool = False) -> Any:
-    """The value with its templates filled in. In a path, what is inserted stays a file's name."""
+    """Returns the value with its templates filled in. In a path, what is inserted stays a file's name."""
     if isinstance(value, list):
         return [filled(each, variables, is_path=is_path) for each in value]
     if isinstance(value, dict):

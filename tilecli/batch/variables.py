@@ -13,7 +13,7 @@ _EXAMPLE = "write it like vars: {n: 512, types: [f16, bf16]}"
 
 
 def resolved(path: str, line: int, declared: Value, words: Sequence[str]) -> dict[str, Any]:
-    """Each variable's text, or list of texts. `declared` is what stands under `vars`, at that line of the file."""
+    """Returns each variable's text, or list of texts. `declared` is what stands under `vars`, at that line."""
     if declared and not isinstance(declared, Keys):
         raise InputError("`vars` must be a mapping of names to values", _EXAMPLE, f"{path}:{line}")
     keys = declared if isinstance(declared, Keys) else Keys()

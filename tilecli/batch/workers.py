@@ -102,7 +102,7 @@ def _drawn(renderable: Any) -> Any:
 
 
 def _operands(submission: Submission, producers: Sequence[Reply], worker: object) -> dict[str, View]:
-    """The operands that come from memory. It raises if this worker has another version or cannot see the files."""
+    """Returns the operands that come from memory, or raises if this worker has another version or lacks the files."""
     if submission.version != tilecli.__version__:
         raise other_version(worker, tilecli.__version__, submission.version)
     if not os.path.isdir(folder := submission.items[0].job.folder):
