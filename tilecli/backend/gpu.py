@@ -18,7 +18,7 @@ from tilecli_kernels.kernel import Kernel
 
 
 class GpuDevice(Device):
-    """Its buffers have an `address`; where that is hidden, any multiple of 16 will do."""
+    """A device that runs generated C. Its buffers have an `address`; if that is hidden, any multiple of 16 will do."""
 
     target: Target
     # How many groups it can run with none sharing a processor.

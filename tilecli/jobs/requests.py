@@ -133,7 +133,7 @@ def map_operands(command: Command, arguments: Mapping[str, Any], convert: Callab
 
 
 def tool_arguments(command: Command, arguments: Mapping[str, Any], opener: Opener) -> dict[str, Any]:
-    """Each array as `Named(spelling, view)`. A checkpoint has its `CheckpointError` in place of a view."""
+    """Opens each array as `Named(spelling, view)`. A checkpoint has its `CheckpointError` in place of a view."""
 
     def opened(operand: Any) -> Any:
         if isinstance(operand, _NUMBERS):

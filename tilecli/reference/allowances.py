@@ -19,7 +19,7 @@ TF32 = DType("tf32", "float32", "float", 4, 8, 10)
 INTERMEDIATES = {dtype.name: dtype for dtype in (dtypes.BF16, dtypes.F16, TF32, dtypes.E4M3, dtypes.E5M2)}
 
 # Tensor cores add this many products at a time.
-MMA_DEPTH = 16
+MMA_K = 16
 # A sum of independent roundings stays within this many times the root of the squares of their bounds: 5 to 7 sigma.
 ROUNDING_SPREAD = 3
 # Random signs do not take a partial sum further than this many times the root of the terms' squares.
@@ -70,20 +70,20 @@ class Model(NamedTuple):
         return 1 if self.working.is_wide else 2
 
     def limit(self, terms: int) -> float:
-        """The allowance for the working precision, in eps times the largest partial sum plus the size."""
-        return 0.0 if self.exact else max(16, 2 * math.sqrt(terms)) + self.tensor_cores * terms / MMA_DEPTH
+        """Returns the allowance for the working precision, in eps times the largest partial sum plus the size."""
+        return 0.0 if self.exact else max(16, 2 * math.sqrt(terms)) + self.tensor_cores * terms / MMA_K
 
     def allowance(self, terms: int, sums: Sums, xp: Any = np) -> Array:
         """Returns the most that each of these sums of so many terms may be off."""
         partial, size, drift = sums
         relative = self.limit(terms) * self.working.eps
         if self.declared and self.narrow_sums:
-            steps = max(math.ceil(terms / MMA_DEPTH), 1)
+            steps = max(math.ceil(terms / MMA_K), 1)
             relative += min(steps, 1.5 * math.sqrt(steps)) * self.declared.eps / 2
         spread = ROUNDING_SPREAD * math.hypot(*self.roundings) if self.power == 2 else 0.0
         allowed = (relative + sum(self.roundings)) * partial + (relative + (spread or sum(self.roundings))) * size
         if self.tensor_cores and not self.exact:  # each product is truncated too, which adds up where they share a sign
-            allowed += terms / MMA_DEPTH * self.working.eps * xp.maximum(partial - _RANDOM_REACH * size, 0.0)
+            allowed += terms / MMA_K * self.working.eps * xp.maximum(partial - _RANDOM_REACH * size, 0.0)
         return allowed + drift
 
 
@@ -121,7 +121,7 @@ def examined(chunks: Callable[[], Iterable[Array]], model: Model) -> Sums:
 
 def _drift(chunks: Callable[[], Iterable[Array]], count: int, partial: Array, model: Model) -> Array:
     """Rounds the terms to the ULPs that their partial sums have, and sees whether they err one way beyond chance."""
-    if count <= MMA_DEPTH * 2 or model.exact:  # the least allowance covers the worst that so few can do
+    if count <= MMA_K * 2 or model.exact:  # the least allowance covers the worst that so few can do
         return 0.0 * partial
     ulp = formats.spacing(np.asarray(partial, np.float64), model.working)
     biases: list[Array] = [0.0] * _DRIFT_BINADES

@@ -38,11 +38,11 @@ class OnHost:
         self.workspace = workspace
 
     def area(self, dtype: DType) -> int:
-        """The most elements that one array of a block may have."""
+        """Returns the most elements that one array of a block may have."""
         return self.workspace.elements(_BYTES_FOR_EACH * dtype.parts, _ELEMENTS_IN_A_BLOCK)
 
     def extents(self, view: View) -> Shape:
-        """The extents of a block in which to go through one array."""
+        """Returns the extents of a block in which to go through one array."""
         return filling(view.shape, self.area(view.dtype))
 
     def prepared(self, view: View) -> View:

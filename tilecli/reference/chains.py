@@ -114,7 +114,7 @@ def _system(on: OnHost, routine: Any, operands: list[Operand], given: Definition
 
 
 def _divided(a: Array, b: Array) -> Array:
-    """Pivoting would spoil a graded triangle. An upper one needs none, and a lower one is upper when read backwards."""
+    """Pivoting would harm a graded triangle. An upper one needs none, and a lower one is upper when read backwards."""
     b = np.broadcast_to(b, (*a.shape[:-2], *b.shape[-2:]))
     if np.triu(a, 1).any():
         return np.linalg.solve(a, b)

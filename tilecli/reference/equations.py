@@ -29,7 +29,7 @@ def _cholesky(routine: Factorization, a: Operand, result: View) -> Definition:
     term = Term(-1, factor, strict) if side == 1 else Term(-1, strict, factor)
     divisor = Matrix(diagonal(factor.stored, as_row if side == 1 else as_column))
     return Definition(
-        result, (term,), 1, a, divisor, True, side, "zeros", True, routine.jitter, is_factor=True, spoilt=np.False_
+        result, (term,), 1, a, divisor, True, side, "zeros", True, routine.jitter, is_factor=True, non_finite=np.False_
     )
 
 
@@ -65,7 +65,7 @@ def system_of(on: OnHost, routine: LinearSolve | Inversion, a: Operand, model: M
 
 
 def _equation(a: Matrix, b: Operand | None, x: View, saturate: bool) -> Definition:
-    """A X = B, or A X = I."""
+    """Describes a solve as A X = B, and an inverse as A X = I."""
     if a.form != "hermitian":
         given = factors.substitution(a, "left", 1, b, x, saturate)
     else:
@@ -95,15 +95,15 @@ def _solve(on: OnHost, a: Matrix, b: Operand, x: View, model: Model, saturate: b
         return scaled * scaled
 
     norms = scales * np.sqrt(_column_sums(on, x, squares))
-    spoilt = ~np.isfinite(_magnitudes(on, Matrix(given.addend)))
-    return given._replace(normwise=(model.limit(given.depth) * roots, norms), spoilt=spoilt)
+    non_finite = ~np.isfinite(_magnitudes(on, Matrix(given.addend)))
+    return given._replace(normwise=(model.limit(given.k) * roots, norms), non_finite=non_finite)
 
 
 def _inverse(on: OnHost, a: Matrix, x: View, saturate: bool) -> Definition:
     """No element's residual may exceed its share of what LAPACK's test allows."""
     a_norm, x_norm = (_magnitudes(on, each).max(-1, keepdims=True, initial=0) for each in (a, Matrix(Operand(x))))
     given = _equation(a, None, x, saturate)
-    given = given._replace(normwise=(_LAPACK_THRESHOLD * a_norm, x_norm), spoilt=~(a_norm < math.inf))
+    given = given._replace(normwise=(_LAPACK_THRESHOLD * a_norm, x_norm), non_finite=~(a_norm < math.inf))
     if a.form == "hermitian":
         return given._replace(side=1, other="mirror", hermitian=True)
     return given._replace(side=a.side, other="zeros")

@@ -61,7 +61,7 @@ class Estimator:
     def __init__(self, given: Definition, model: Model, on: OnHost) -> None:
         self.given, self.model, self.on = given, model, on
         self.scalars, self.beta = [self._held(term.scalar) for term in given.terms], self._held(given.beta)
-        self.terms = given.depth * len(given.terms) * given.result.dtype.parts
+        self.terms = given.k * len(given.terms) * given.result.dtype.parts
         self._area = area = on.area(given.result.dtype)
         if given.result.size > _LEAST_SHARE and not on.is_device:
             area = min(area, max(given.result.size // on.workspace.workers, _LEAST_SHARE))
@@ -76,7 +76,7 @@ class Estimator:
         """The extents of a block of the result, and the step along K, are such that no array exceeds the area."""
         *batch, rows, columns = (max(extent, 1) for extent in self.given.result.shape)
         side = math.isqrt(area)
-        step = max(min(self.given.depth, area // min(max(rows, columns), side)), 1)
+        step = max(min(self.given.k, area // min(max(rows, columns), side)), 1)
         rows = min(rows, area // max(step, min(columns, side)))
         columns = min(columns, area // max(step, rows))
         return (*filling(tuple(batch), area // max(rows * columns, rows * step, step * columns)), rows, columns), step
@@ -90,7 +90,7 @@ class Estimator:
         def placed(box: Box) -> None:
             work(tuple(slice(a.start + b.start, a.start + b.stop) for a, b in zip(within, box, strict=True)))
 
-        threaded = box_count(shape, self._extents) == 1 and result.size * self.given.depth >= _LEAST_THREADED
+        threaded = box_count(shape, self._extents) == 1 and result.size * self.given.k >= _LEAST_THREADED
         with limited_blas(workers if threaded else 1), forks.postponed if threaded else nullcontext():
             self.on.each_box(shape, self._extents, placed)
 
@@ -154,7 +154,7 @@ class Estimator:
         return Estimate(centre, rounding / modulus, slack / modulus + underflow, found, modulus)
 
     def _terms_of(self, box: Box, places: Array) -> Iterator[Array]:
-        """Gives the terms of the elements at these flat places of a block, on the host, a stretch of K at a time.
+        """Gives the terms of the elements at these flat places of a block, on the host, a slice of K at a time.
 
         The axes are the element, the real sums that make it up, and K.
         """
@@ -162,8 +162,8 @@ class Estimator:
         is_complex = self.given.result.dtype.is_complex
 
         def lines(values: Array, count: int, numbers: Array) -> Array:
-            depth = values.shape[-1]
-            return on.picked(xp.broadcast_to(values, (*batch, count, depth)).reshape(-1, depth), numbers)
+            k = values.shape[-1]
+            return on.picked(xp.broadcast_to(values, (*batch, count, k)).reshape(-1, k), numbers)
 
         def real_sums(a: Array, b: Array) -> Array:
             pairs = [(x, y) for x in (a.real, a.imag) for y in (b.real, b.imag)] if is_complex else [(a, b)]
@@ -184,12 +184,12 @@ class Estimator:
         # A kernel may apply alpha before it sums or after, and the terms' bits decide the drift.
         scales = np.array([1.0] if math.frexp(alpha)[0] == 0.5 else [1.0, 1 / alpha])[:, None, None]
         fits = len(places) * self.terms * 2 <= self._area
-        kept = list(self._terms_of(box, places)) if fits else None
+        cached = list(self._terms_of(box, places)) if fits else None
 
         def chunks() -> Iterator[Array]:
-            return (scales[..., None] * terms for terms in kept or self._terms_of(box, places))
+            return (scales[..., None] * terms for terms in cached or self._terms_of(box, places))
 
-        if kept == [] or self.model.exact:
+        if cached == [] or self.model.exact:
             return np.ones(len(places))
         partial, _, drift = allowances.examined(chunks, self.model)
         total, size = (self.on.picked(x.reshape(-1), places) for x in (estimate.sums.total, estimate.sums.size))
@@ -221,8 +221,8 @@ class Estimator:
                 radius = np.where(special != 0, np.inf if is_vague else 0, radius)
             if given.side and given.other == "addend":
                 computed = given.side * on.to_host(on.below_diagonal(box)) >= 0
-                kept = [on.to_host(on.load(view[box])) if view else 0.0 for view in given.addend or (None, None)]
-                centre, radius = np.where(computed, centre, kept[0]), np.where(computed, radius, kept[1])
+                addend = [on.to_host(on.load(view[box])) if view else 0.0 for view in given.addend or (None, None)]
+                centre, radius = np.where(computed, centre, addend[0]), np.where(computed, radius, addend[1])
             write(given.result[box], centre)
             write(radii[box], radius)
 

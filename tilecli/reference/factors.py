@@ -52,28 +52,30 @@ class Matrix(NamedTuple):
         stored = self.stored.changed(lambda view: view.transposed)
         return self._replace(stored=stored, conjugated=self.conjugated != (trans == "c"), side=-self.side)
 
-    def _depths(self, box: Box) -> tuple[int, int]:
+    def _distances(self, box: Box) -> tuple[int, int]:
         """A block's elements lie from the first to the second of these distances into the triangle."""
         rows, columns = box[-2:]
         least, most = sorted((self.side * (rows.start - columns.stop + 1), self.side * (rows.stop - 1 - columns.start)))
         return least, most
 
     def is_empty(self, box: Box) -> bool:
-        return self.form in ("non-unit", "unit", "zero") and self._depths(box)[1] < 0
+        return self.form in ("non-unit", "unit", "zero") and self._distances(box)[1] < 0
 
     def block(self, box: Box, on: OnHost) -> tuple[Array, Array]:
         """The block's values come in f64, with a mask of those that take part in a product."""
         xp, values, counted = on.xp, on.load(self.view[box]), True
-        if self.form != "general" and self._depths(box)[0] <= 0:
-            depth = float(self.side) * on.below_diagonal(box)
+        if self.form != "general" and self._distances(box)[0] <= 0:
+            distance = float(self.side) * on.below_diagonal(box)
             if self.form in ("symmetric", "hermitian"):
                 mirror = on.load(self.view.transposed[box])
-                values = xp.where(depth >= 0.0, values, mirror.conj() if self.form == "hermitian" else mirror)
+                values = xp.where(distance >= 0.0, values, mirror.conj() if self.form == "hermitian" else mirror)
                 if self.hollow or self.form == "hermitian":
-                    values = xp.where(depth == 0.0, 0.0 if self.hollow else values.real, values)
+                    values = xp.where(distance == 0.0, 0.0 if self.hollow else values.real, values)
             else:
-                counted = depth > 0.0 if self.form == "zero" else depth >= 0.0
-                values = xp.where(counted, xp.where(depth == 0.0, 1.0, values) if self.form == "unit" else values, 0.0)
+                counted = distance > 0.0 if self.form == "zero" else distance >= 0.0
+                values = xp.where(
+                    counted, xp.where(distance == 0.0, 1.0, values) if self.form == "unit" else values, 0.0
+                )
         if self.clamped:
             for part in formats.parts_of(values):
                 values = xp.where(abs(part) >= float(self.view.dtype.largest), math.nan, values)
@@ -110,10 +112,10 @@ class Definition(NamedTuple):
     normwise: tuple[Array, Array] | None = None
     # Unknowns that all depend on one another would each excuse the others' NaNs. If this row is given, they must be
     # finite, except in the columns that it marks, which cannot be judged.
-    spoilt: Array | None = None
+    non_finite: Array | None = None
 
     @property
-    def depth(self) -> int:
+    def k(self) -> int:
         return max((term.left.view.shape[-1] for term in self.terms), default=0)
 
     def batched(self) -> "Definition":

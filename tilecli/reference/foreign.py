@@ -242,13 +242,13 @@ class _AnyOrderSum(Reducer):
         if self._count < 2:
             return 0.0
         boxes = list(clipped_boxes(extents_of(region), steps))
-        kept = [self._terms(region, boxes[0])] if len(boxes) == 1 else None
+        cached = [self._terms(region, boxes[0])] if len(boxes) == 1 else None
 
         def chunks() -> Iterator[Array]:
-            return iter(kept or (self._terms(region, box) for box in boxes))
+            return iter(cached or (self._terms(region, box) for box in boxes))
 
         magnitudes = sum(abs(terms).sum(-1) for terms in chunks())
-        if self._count <= allowances.MMA_DEPTH:  # no partial sum of so few is far below G
+        if self._count <= allowances.MMA_K:  # no partial sum of so few is far below G
             sums = Sums(magnitudes / 2, magnitudes / 2)
         else:
             sums = allowances.examined(chunks, self._model)

@@ -21,7 +21,7 @@ def least_subnormal(dtype: DType) -> float:
 
 
 def float_type(dtype: DType) -> Any:
-    """This NumPy type holds one decoded part of an element."""
+    """Returns the NumPy type that holds one decoded part of an element."""
     return np.float64 if dtype.is_wide else np.float32
 
 
@@ -148,7 +148,7 @@ def joined(parts: "tuple[Array, ...] | list[Array]") -> Array:
 
 
 def shown(value: Array, dtype: DType) -> str:
-    """One decoded element is written with enough digits to tell it from its neighbours."""
+    """Writes one decoded element with enough digits to tell it from its neighbours."""
     if not dtype.is_inexact:
         return str(value)
     real, *imaginary = (str(float_type(dtype)(part)) for part in parts_of(value))
@@ -156,5 +156,5 @@ def shown(value: Array, dtype: DType) -> str:
 
 
 def shown_bits(stored: Array) -> str:
-    """One stored element is written in hexadecimal, part by part."""
+    """Writes one stored element in hexadecimal, part by part."""
     return " ".join(f"0x{int(bits_of(part)):0{2 * part.itemsize}x}" for part in parts_of(stored))

@@ -37,7 +37,7 @@ def _sum_to_odd(a: Array, b: Array) -> Array:
 
 
 def fma_to_odd(a: Array, b: Array, c: Array) -> Array:
-    """Of f32 values, as an f64 that rounds to f32 or anything narrower as the exact value does."""
+    """Returns a b + c of f32 values, as an f64 that rounds to f32 or narrower as the exact value does."""
     return _sum_to_odd(np.multiply(a, b, dtype=np.float64), c.astype(np.float64))
 
 
@@ -63,7 +63,7 @@ def _any_fma(a: Array, b: Array, c: Array) -> Array:
 
 
 def fma(a: Array, b: Array, c: Array) -> Array:
-    """Of arrays of one type, f32 or f64, rounded once to it."""
+    """Returns a b + c of arrays of one type, f32 or f64, rounded once to it."""
     if a.dtype == np.float32:
         return fma_to_odd(a, b, c).astype(np.float32)
     result = np.add(*_moderate_fma(a, b, c))

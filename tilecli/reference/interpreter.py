@@ -64,7 +64,7 @@ class Use(NamedTuple):
         return self.in_space(read(view[self.own_box(box)]), box)
 
     def in_space(self, values: Array, box: Box) -> Array:
-        """From the values of `own_box`. They keep at least one axis, so that NumPy makes no scalars of them."""
+        """Lays the values of `own_box` out in the space, with at least one axis, so that NumPy makes no scalars."""
         moving = sorted((axis, own) for own, axis in enumerate(self.axes) if axis)
         order = [own for _, own in moving]
         shape = [1] * max(len(box), 1)
@@ -134,7 +134,7 @@ class Interpreter:
         return [Held(tuple(ends), never.broadcast(best.shape))]
 
     def file_of(self, use: Use, shape: Shape) -> View | None:
-        """How an array is laid out over the space."""
+        """Returns the layout of an array over the space."""
         if use.node not in self.known:
             return None
         along = {axis.along: own for own, axis in enumerate(use.axes) if axis and axis.divisor == 1}

@@ -46,14 +46,14 @@ def verify(
     subject: Subject,
     result: View,
     executor: Executor,
-    kept: Mapping[Node, View] = {},
+    intermediates: Mapping[Node, View] = {},
     bound: Bound = "random",
     plot: str | None = None,
 ) -> dict[str, Any]:
     """Returns the details of tilecli's own result if it is right, and otherwise raises `VerdictError`.
 
-    `kept` has the routines' operands and results from the run. Each routine is judged on the operands that it really
-    got, and its result is then taken as given, so no allowance is widened by the one before.
+    `intermediates` has the routines' operands and results from the run. Each routine is judged on the operands that
+    it really got, and its result is then taken as given, so no allowance is widened by the one before.
     """
     root, known, terms = subject.root, subject.inputs(), Terms(subject.saturate, plot=plot)
     workspace, passes = Workspace(executor, for_matrices=bool(subject.routines())), []
@@ -66,14 +66,16 @@ def verify(
             return operand_of(node.args[0]).rearranged(node.attribute, node.shape)
         if view := interpreter.view_of(node):
             return view
-        last = graph.finished(node, kept[node].dtype)
-        passes.append(_check_elements(interpreter, last, kept[node], terms._replace(subject="a matrix operand")))
-        return kept[node]
+        last = graph.finished(node, intermediates[node].dtype)
+        passes.append(
+            _check_elements(interpreter, last, intermediates[node], terms._replace(subject="a matrix operand"))
+        )
+        return intermediates[node]
 
     with np.errstate(all="ignore"):
         for node in subject.routines():
             is_last = root.args == (node,)
-            known[node] = view = result if is_last else kept[node]
+            known[node] = view = result if is_last else intermediates[node]
             own_terms = terms if is_last else terms._replace(subject="a matrix operation's result")
             routine, views = slots.filled(node.attribute, subject.scalars), [operand_of(arg) for arg in node.args]
             if isinstance(routine, Generator):

@@ -12,7 +12,7 @@ from tilecli.views import Shape
 
 # The most tiles that the map has, down and across.
 _MAP = 16, 32
-# Which of its rows or columns are hit is kept for an axis up to this long.
+# Which of its rows or columns are hit is recorded for an axis up to this long.
 _LONGEST_FOLLOWED = 1 << 22
 # Chance arranges fewer wrong elements into any pattern.
 _LEAST_FOR_A_TILE, _LEAST_FOR_A_TRIANGLE = 4, 24

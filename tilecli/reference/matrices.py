@@ -50,20 +50,20 @@ class _Check:
         got = xp.broadcast_to(on.load(given.result[box]), extents_of(box))
         counted: Array | None = None
         if given.side:
-            depth = float(given.side) * on.below_diagonal(box)
-            if not self._copies_are_right(box, got, depth):
+            distance = float(given.side) * on.below_diagonal(box)
+            if not self._copies_are_right(box, got, distance):
                 return False
-            if float(depth.max()) < 0:
+            if float(distance.max()) < 0:
                 return True
-            counted = depth >= 0.0
+            counted = distance >= 0.0
         estimate = self.estimator.estimate(box)
         reach = abs(estimate.centre) + estimate.radius()
         reach = reach if counted is None else xp.where(counted, reach, 0.0)
         is_in_range = bool((reach < self._dtype.largest).all())
-        if not is_in_range and given.spoilt is None:
+        if not is_in_range and given.non_finite is None:
             return False
-        if given.spoilt is not None and np.any(given.spoilt):
-            sound = ~self.estimator.of_host(given.spoilt, box)
+        if given.non_finite is not None and np.any(given.non_finite):
+            sound = ~self.estimator.of_host(given.non_finite, box)
             self._verdict.leave_unjudged(int(on.to_host(xp.broadcast_to(~sound, got.shape)).sum()))
             counted = sound if counted is None else counted & sound
         shares, widening = self._shares(box, estimate, got, counted)
@@ -73,16 +73,16 @@ class _Check:
             self._report(box, got, shares > 1.0, worst, estimate.centre, estimate.radius(widening))
         return True
 
-    def _copies_are_right(self, box: Box, got: Array, depth: Array) -> bool:
+    def _copies_are_right(self, box: Box, got: Array, distance: Array) -> bool:
         """Tells whether the triangle that is not computed holds the finite values that it should."""
         given, on, xp = self._given, self._on, self._on.xp
-        kept = given.addend if given.other == "addend" else None
-        source = given.result.transposed if given.other == "mirror" else kept and kept.view
+        addend = given.addend if given.other == "addend" else None
+        source = given.result.transposed if given.other == "mirror" else addend and addend.view
         values: Array = on.load(source[box]) if source else 0.0
         values = values.conj() if source and given.other == "mirror" and given.hermitian else values
-        differences = xp.where(depth < 0.0, abs(got - values), 0.0)
+        differences = xp.where(distance < 0.0, abs(got - values), 0.0)
         if given.hermitian and self._dtype.is_complex:
-            differences = xp.where(depth == 0.0, abs(got.imag), differences)
+            differences = xp.where(distance == 0.0, abs(got.imag), differences)
         return bool((differences == 0.0).all())
 
     def _shares(self, box: Box, estimate: Estimate, got: Array, counted: Array | None) -> tuple[Array, float]:

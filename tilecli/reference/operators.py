@@ -161,7 +161,7 @@ def _not(x: Span) -> Span:
 
 
 def _all(*truths: Span) -> Number:
-    """Of one or two."""
+    """Returns the conjunction of one or two truth values."""
     first, last = truths[0], truths[-1]
     return (_truth_between(first.low & last.low, first.high & last.high, first, last),)
 
@@ -171,7 +171,7 @@ def _any(*truths: Span) -> Number:
 
 
 def truth(x: Number) -> Number:
-    """Where a number is not zero."""
+    """Returns where a number is not zero."""
     if x[0].low.dtype == bool:
         return x
     return _any(*(_not(_equal(part, exact(np.zeros(1, part.low.dtype)))) for part in x))

@@ -25,8 +25,8 @@ def panels(term: Term, box: Box, step: int) -> Iterator[tuple[Box, Box]]:
     """Gives the boxes of the two factors, `step` along K at a time, that add something to a block."""
     *batch, rows, columns = box
     for start in range(0, term.left.view.shape[-1], step):
-        depth = slice(start, min(start + step, term.left.view.shape[-1]))
-        boxes = (*batch, rows, depth), (*batch, depth, columns)
+        along_k = slice(start, min(start + step, term.left.view.shape[-1]))
+        boxes = (*batch, rows, along_k), (*batch, along_k, columns)
         if not (term.left.is_empty(boxes[0]) or term.right.is_empty(boxes[1])):
             yield boxes
 

@@ -27,7 +27,7 @@ class Held(NamedTuple):
 
 
 def _combined(function: np.ufunc, values: Array, box: Box, sides: tuple[int | None, ...]) -> Array:
-    """One value for each of the reduction's boxes that this box of its operand meets."""
+    """Returns one value for each of the reduction's boxes that this box of its operand meets."""
     if np.ndim(values) == 0:
         return values
     values = np.broadcast_to(values, extents_of(box) or (1,))

@@ -59,7 +59,7 @@ def _logarithms(size: Array) -> Tallies:
 
 
 def _power(whole: Array, rest: Array, form: DType) -> Array:
-    """The inverse of `_logarithms`. It stops far beyond the working precision's range, and within the wider type's."""
+    """Undoes `_logarithms`. It stops far beyond the working precision's range, and within the wider type's."""
     carried = np.rint(np.nan_to_num(rest, posinf=0, neginf=0))
     return np.ldexp(np.exp2(rest - carried), np.clip(whole + carried, -3 * form.bias, 3 * form.bias).astype(np.int32))
 

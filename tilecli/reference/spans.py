@@ -42,10 +42,6 @@ class Span(NamedTuple):
     def reaches_infinity(self) -> Array:
         return np.isinf(self.low) | np.isinf(self.high)
 
-    @property
-    def is_unbounded(self) -> Array:
-        return (self.low == -np.inf) & (self.high == np.inf)
-
     def each_end(self, function: Callable[[Array], Array]) -> "Span":
         """The function is applied to both ends, so it must never decrease, nor make a NaN."""
         return exact(function(self.low)) if self.is_exact else Span(function(self.low), function(self.high), self.nan)

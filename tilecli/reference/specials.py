@@ -58,17 +58,17 @@ class SpecialBlock:
     def _copied(self) -> Number:
         """The triangle that is not computed mirrors the other, keeps the addend's values, or is zero."""
         given, box = self._estimator.given, self._box
-        kept = given.addend if given.other == "addend" else None
-        source = given.result.transposed if given.other == "mirror" else kept and kept.view
+        addend = given.addend if given.other == "addend" else None
+        source = given.result.transposed if given.other == "mirror" else addend and addend.view
         values = read(source[box]) if source else np.zeros(1)
         values = values.conj() if given.other == "mirror" and given.hermitian else values
-        radius = read(kept.radius[box]) if kept and kept.radius else 0.0
+        radius = read(addend.radius[box]) if addend and addend.radius else 0.0
         # Two arrays for the ends, as a conjugated zero may have either sign.
         ends = [Span(part - radius, part + radius) for part in (values.real, values.imag)[: self._dtype.parts]]
         return tuple(spans.rounded(span, self._dtype, saturate=self._saturate) for span in ends)
 
     def _overflows(self) -> Array:
-        """Where some order of the work passes through a value beyond the working precision's range."""
+        """Returns where some order of the work passes through a value beyond the working precision's range."""
         estimator, sums = self._estimator, self._estimate.sums
         factors = [abs(scalar) for scalar in (1, *estimator.scalars) if scalar]
         peak = sums.size * math.sqrt(estimator.terms + 1) ** (estimator.model.power - 1) / min(factors)

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from tilecli.reference import formats
-from tilecli.reference.allowances import MMA_DEPTH, TF32
+from tilecli.reference.allowances import MMA_K, TF32
 from tilecli.reference.causes import Variant
 from tilecli.reference.estimates import Estimator
 from tilecli.reference.formats import Array
@@ -36,12 +36,12 @@ class _Imitator:
     """An imitator computes one block of one matrix, on the host, as faulty kernels would."""
 
     def __init__(self, estimator: Estimator, box: Box) -> None:
-        self._estimator, self._box, self.depth = estimator, box, estimator.given.depth
+        self._estimator, self._box, self.k = estimator, box, estimator.given.k
         addend = estimator.addend(box)
         self._addend = 0.0 if addend is None else estimator.beta * estimator.on.to_host(addend)
         side = max(extents_of(box))
         self._step = max(estimator.on.area(estimator.given.result.dtype) // side // 64, 1) * 64
-        self._kept = list(self._loaded()) if self.depth <= self._step else None
+        self._cached = list(self._loaded()) if self.k <= self._step else None
 
     def _loaded(self) -> Iterator[tuple[complex, int, Array, Array]]:
         estimator, on = self._estimator, self._estimator.on
@@ -51,7 +51,7 @@ class _Imitator:
                 yield scalar, left[-1].start, on.to_host(a), on.to_host(b)
 
     def _panels(self) -> Iterator[tuple[complex, int, Array, Array]]:
-        return iter(self._kept or self._loaded())
+        return iter(self._cached or self._loaded())
 
     def with_factors(self, change: Callable[[Array], Array]) -> Array:
         return sum(scalar * (change(a) @ change(b)) for scalar, _, a, b in self._panels()) + self._addend
@@ -60,16 +60,16 @@ class _Imitator:
         """Sums only these terms."""
         total = self._addend
         for scalar, first, a, b in self._panels():
-            kept = slice(max(start - first, 0), max(stop - first, 0))
-            total = total + scalar * (a[..., kept] @ b[..., kept, :])
+            within = slice(max(start - first, 0), max(stop - first, 0))
+            total = total + scalar * (a[..., within] @ b[..., within, :])
         return total
 
     def with_sums(self, dtype: DType, step: int) -> Array:
         """Rounds the running sum to the type after each so many terms."""
         totals: dict[complex, Array] = {}
         for scalar, _, a, b in self._panels():
-            for k in range(0, a.shape[-1], step):
-                total = totals.get(scalar, 0.0) + a[..., k : k + step] @ b[..., k : k + step, :]
+            for start in range(0, a.shape[-1], step):
+                total = totals.get(scalar, 0.0) + a[..., start : start + step] @ b[..., start : start + step, :]
                 totals[scalar] = _to_digits(total, dtype)
         return sum(scalar * total for scalar, total in totals.items()) + self._addend
 
@@ -103,13 +103,13 @@ def _rounded_factors(estimator: Estimator, imitator: _Imitator) -> Iterator[Vari
 
 def _without_last(imitator: _Imitator, count: int) -> Variant:
     terms = "term of each sum is" if count == 1 else f"{count} terms of each sum are"
-    return Variant(f"the last {terms} missing", imitator.within(0, imitator.depth - count))
+    return Variant(f"the last {terms} missing", imitator.within(0, imitator.k - count))
 
 
 def _is_imitable(estimator: Estimator) -> bool:
     given = estimator.given
     is_exact = not any(matrix.radius for term in given.terms for matrix in term[1:])
-    return bool(given.terms and given.depth and given.result.size) and is_exact and not given.is_solve
+    return bool(given.terms and given.k and given.result.size) and is_exact and not given.is_solve
 
 
 def suspected(estimator: Estimator, box: Box) -> Iterator[Variant]:
@@ -117,22 +117,22 @@ def suspected(estimator: Estimator, box: Box) -> Iterator[Variant]:
     if not _is_imitable(estimator):
         return
     imitator = _Imitator(estimator, box)
-    depth = imitator.depth
+    k = imitator.k
     yield from _rounded_factors(estimator, imitator)
-    tails = {1, *(depth % size or size for size in (2, 4, 8, 16, 32, 64, 128))}
-    yield from (_without_last(imitator, count) for count in sorted(tails) if count < depth)
-    if depth > 1:
-        yield Variant("the first term of each sum is missing", imitator.within(1, depth))
-    for parts in (2, 3, 4, 8, 16) if depth >= 256 else ():
-        edges = [depth * part // parts for part in range(parts + 1)]
+    tails = {1, *(k % size or size for size in (2, 4, 8, 16, 32, 64, 128))}
+    yield from (_without_last(imitator, count) for count in sorted(tails) if count < k)
+    if k > 1:
+        yield Variant("the first term of each sum is missing", imitator.within(1, k))
+    for parts in (2, 3, 4, 8, 16) if k >= 256 else ():
+        edges = [k * part // parts for part in range(parts + 1)]
         partials = [imitator.within(*pair) for pair in itertools.pairwise(edges)]
         for dtype in (dtypes.F16, dtypes.BF16) if estimator.addend(box) is None else ():
             values = sum(_to_digits(each, dtype) for each in partials)
             cause = f"the partial sums of split-K were kept in {dtype.name}"
             yield Variant(cause, values, f"{_DECLARE} {dtype.name}", chaotic=True)
-    for step, dtype in itertools.product((MMA_DEPTH, 64, 32, 8, 1), (dtypes.F16, dtypes.BF16)):
-        if step < depth <= step * _MOST_STEPS // (4 if step < MMA_DEPTH else 1):
-            hint = f"{_DECLARE} {dtype.name}" if step >= MMA_DEPTH else None
+    for step, dtype in itertools.product((MMA_K, 64, 32, 8, 1), (dtypes.F16, dtypes.BF16)):
+        if step < k <= step * _MOST_STEPS // (4 if step < MMA_K else 1):
+            hint = f"{_DECLARE} {dtype.name}" if step >= MMA_K else None
             yield Variant(f"the sums were kept in {dtype.name}", imitator.with_sums(dtype, step), hint, chaotic=True)
 
 

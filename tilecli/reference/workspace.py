@@ -127,7 +127,7 @@ class Workspace:
         return replace(view, memory=copy.memory, offset=view.offset - first)
 
     def elements(self, bytes_for_each: int, most: int = _ELEMENTS_IN_A_BOX) -> int:
-        """One thread takes this many elements at a time."""
+        """Returns the number of elements that one thread takes at a time."""
         return max(min(most, self.budget // 2 // self.workers // bytes_for_each), _LEAST_ELEMENTS)
 
     def extents(self, shape: Shape, views: Sequence[View], bytes_for_each: int) -> Shape:

@@ -23,7 +23,7 @@ _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
 
 
 def versions() -> dict[str, str]:
-    """The versions of tilecli, Python, and the libraries that this process has used."""
+    """Returns the versions of tilecli, Python, and the libraries that this process has used."""
     loaded = {
         name: getattr(sys.modules.get(name), "__version__", None) for name in (*_LIBRARIES, *registry.used_libraries())
     }

@@ -45,7 +45,7 @@ class Clock:
                 self.redone[route] += worker.redone[route]
 
     def route_shares(self) -> list[dict[str, object]]:
-        """Each route's share of the arithmetic, the largest first, and the share of its own that was done again."""
+        """Returns each route's share of the arithmetic, largest first, and the share of its own that was redone."""
         total, taken = sum(self.routes.values()), sorted(self.routes.items(), key=lambda item: -item[1])
         return [{"route": name, "share": own / total, "redone": self.redone[name] / own} for name, own in taken if own]
 

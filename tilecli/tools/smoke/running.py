@@ -49,18 +49,18 @@ class _Case:
         """The trial is computed, and its check is returned. `resident` operands are first moved to the device."""
         command = commands.find(self.record.op)
         request = make_request(command, command.bind(trial.operands, trial.options), lambda view: view)
-        executor, kept = Executor(self._device), dict[Node, Any]()
+        executor, intermediates = Executor(self._device), dict[Node, Any]()
         result = executor.temporary(request.root.dtype, request.root.shape)
         arrays = [executor.fetch(view) for view in request.arrays] if resident else request.arrays
         with clock.stage("kernel"):
-            request.plan.run(executor, arrays, result, kept)
+            request.plan.run(executor, arrays, result, intermediates)
             self._device.wait()
 
         def check() -> None:
             self.record.shape = result.shape
             with clock.stage("check"):
                 self.record.details["check"] = verify(
-                    subject_of(request, request.root), result, executor, kept, trial.bound
+                    subject_of(request, request.root), result, executor, intermediates, trial.bound
                 )
 
         return check
