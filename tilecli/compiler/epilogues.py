@@ -33,15 +33,15 @@ class EpilogueStep(NamedTuple):
 
 
 def with_epilogues(
-    steps: Sequence[Step], reads: Sequence[Sequence[Placed]], kept: Collection[Node]
+    steps: Sequence[Step], reads: Sequence[Sequence[Placed]], needed: Collection[Node]
 ) -> "list[Step | EpilogueStep]":
-    """Returns the steps with each such pair made one. `kept` holds the nodes that must be stored."""
+    """Returns the steps with each such pair made one. `needed` holds the nodes that must be stored."""
     readers = Counter(node for each in reads for node in {placed.node for placed in each})
     reductions = {node: step for step in steps if isinstance(step, ReduceStep) for node in step.nodes}
     merged: dict[int, EpilogueStep | None] = {}
     for step in steps:
         if isinstance(step, MapStep) and step.reads and (reduction := reductions.get(step.reads[0].node)):
-            is_private = all(readers[node] == 1 and node not in kept for node in reduction.nodes)
+            is_private = all(readers[node] == 1 and node not in needed for node in reduction.nodes)
             if is_private and _can_follow(step, reduction):
                 merged[id(reduction)], merged[id(step)] = None, _merged(step, reduction)
     return [found for step in steps if (found := merged.get(id(step), step)) is not None]

@@ -188,9 +188,9 @@ def _rebuilt(node: Node, taken: Part, operands: Sequence[Node]) -> Node:
         (x,) = operands
         return x if x.shape == shape else graph.rearranged(x, broadcast_axes(x.shape, len(shape)), shape)
     if node.op == "reduce":
-        kept = tuple(1 if side is None else n for side, n in zip(node.attribute.box, operands[0].shape, strict=True))
+        extents = tuple(1 if side is None else n for side, n in zip(node.attribute.box, operands[0].shape, strict=True))
         along = {axis: own for own, axis in enumerate(taken.axes)}
-        reduction = replace(node, args=tuple(operands), shape=kept)
+        reduction = replace(node, args=tuple(operands), shape=extents)
         return graph.rearranged(reduction, tuple(map(along.get, range(len(shape)))), shape)
     return _moved(node, operands, shape)
 
