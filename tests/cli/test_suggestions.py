@@ -38,3 +38,7 @@ def test_a_long_list_of_names_is_cut():
 
 def test_the_list_of_operations_agrees_with_the_declarations():
     assert tuple(name for name in commands.NAMES if commands.find(name).is_operation) == commands.OPERATIONS
+
+
+def test_a_missing_option_lists_its_choices(cli):
+    assert "mxfp4, nvfp4" in cli.run("quantize", "w.npy", code=2).err

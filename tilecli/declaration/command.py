@@ -169,7 +169,10 @@ class Command:
         return bound
 
     def missing(self, parameter: Parameter) -> InputError:
-        return InputError(f"`{self.name}` needs {parameter.spelling}", f"usage: {self.usage}")
+        # The usage line shows operands, but neither options nor their choices.
+        choices = () if parameter.positional else parameter.type.choices
+        hint = f"choose from {', '.join(choices)}" if choices else f"usage: {self.usage}"
+        return InputError(f"`{self.name}` needs {parameter.spelling}", hint)
 
     @property
     def usage(self) -> str:
