@@ -148,10 +148,10 @@ def test_long_factors_stream_along_their_sums(cli, rng, needs, monkeypatch, name
     a, b, c = normal(rng, (7, 600_011), name), normal(rng, (600_011, 3), name), normal(rng, (7, 3), name)
     for file, array in zip("abc", (a, b, c), strict=True):
         np.save(f"{file}.npy", array)
-    a, b, options = wide(a), wide(b), ["--backend", "cpu", "--alpha", "0.125"]
+    a, b, options = wide(a), wide(b), ["--backend", "cpu", "--alpha", "0.0625"]
     cli.run("gemm", "a.npy", "b.npy", "c.npy", "--beta", "2", "-o", "gemm.npy", *options)
-    assert_close(np.load("gemm.npy"), a @ b / 8 + 2 * wide(c), abs(a) @ abs(b) / 8 + 2 * abs(wide(c)), 600_011, name)
-    gram, size = a @ a.conj().T / 8, abs(a) @ abs(a.T) / 8
+    assert_close(np.load("gemm.npy"), a @ b / 16 + 2 * wide(c), abs(a) @ abs(b) / 16 + 2 * abs(wide(c)), 600_011, name)
+    gram, size = a @ a.conj().T / 16, abs(a) @ abs(a.T) / 16
     cli.run("herk", "a.npy", "-o", "whole.npy", *options)
     assert_close(np.load("whole.npy"), gram, size, 600_011, name)
     cli.run("herk", "a.npy", "--uplo", "upper", "-o", "upper.npy", *options)
