@@ -29,19 +29,11 @@ class StatusFlag:
         flag, self._flag = self._flag, None
         return flag is not None and self._is_raised(flag)
 
-    def rang(self) -> bool:
-        """Version 1 of the plugin interface also has this name for `is_set`."""
-        return self.is_set()
-
     def _lowered(self) -> View:
         return self._device.zeros(dtypes.BOOL, ())
 
     def _is_raised(self, flag: View) -> bool:
         return any(self._device.read_flags(flag))
-
-
-# The class's name in version 1 of the plugin interface.
-Alarm = StatusFlag
 
 
 class Engine:
@@ -74,15 +66,6 @@ class Engine:
 
     def __init__(self, device: Device) -> None:
         self.device, self.alarm = device, StatusFlag(device)
-
-    @property
-    def at_home(self) -> bool:
-        """Version 1 of the plugin interface also has this name for `resident`."""
-        return self.resident
-
-    @at_home.setter
-    def at_home(self, resident: bool) -> None:
-        self.resident = resident
 
     @cached_property
     def notes(self) -> list[routes.Note]:
