@@ -32,7 +32,7 @@ class Variant(NamedTuple):
 
 def tile_for(rows: int, columns: int, lanes: int, vector_bytes: int) -> Tile:
     """Returns a tile that fits the registers, and divides the result with little left over."""
-    most_vectors, most_sums = (4, 24) if vector_bytes == 64 else (2, 12)
+    most_vectors, most_sums = (5, 24) if vector_bytes == 64 else (2, 12)
     lanes = min(lanes, columns) if columns <= lanes // 2 or columns >= lanes else lanes // 2
     vectors = _even_share(-(-columns // lanes), most_vectors)
     return Tile(_even_share(rows, min(most_sums // vectors, 8)), vectors, lanes)
