@@ -1,6 +1,7 @@
 """The matrix routines beside cuBLAS, PyTorch, SciPy and a CuPy script. Errors are relative, in the Frobenius norm."""
 
 import ctypes
+import shutil
 import statistics
 import sys
 import tempfile
@@ -21,6 +22,8 @@ PREFIXES = {"f32": "s", "f64": "d", "c64": "c", "c128": "z"}
 ROUTINES = ("trmm", "trsm", "symm", "syrk")
 # The columns of a result, or rows of a rank update's, that are compared with a reference.
 SAMPLE = 64
+# For the longer tables: an easy family, two graded ones, and the hardest.
+FEW_FAMILIES = "dominant", "kernel", "hessian", "narrow_kernel"
 
 
 def operands(xp, routine, name, order, columns, batch=()):
@@ -164,10 +167,11 @@ def on_families(name, order, names=FAMILIES, routines=ROUTINES, layout="C"):
 
 def _real_matrices(real, complex_):
     heading(f"{real} and {complex_} on CUDA, on matrices as applications make them")
-    for name, order in ((real, 8192), (real, 4099), (real, 2048), (complex_, 8192)):
-        on_families(name, order)
-    on_families(real, 8192, layout="F")
-    on_families(real, 8192, routines=["gemm"])
+    for order in (8192, 4099, 2048):
+        on_families(real, order)
+    on_families(real, 8192, FEW_FAMILIES, layout="F")
+    on_families(real, 8192, FEW_FAMILIES, routines=["gemm"])
+    on_families(complex_, 8192, FEW_FAMILIES)
 
 
 def single():
@@ -182,7 +186,7 @@ def thin():
     heading("Tall, wide and batched on CUDA")
     beside_cublas("trsm", "c64", 8192, 64, 3)
     for name in ("f32", "f64"):
-        for order, columns in ((8192, 1), (8192, 64), (8192, 512), (1000, 1000), (256, 262144)):
+        for order, columns in ((8192, 1), (7001, 17), (8192, 64), (8192, 512), (1000, 1000), (256, 262144)):
             for routine in ROUTINES:
                 beside_cublas(routine, name, order, columns, 3 if routine == "trsm" and columns == 64 else 0.95)
         for batch, order in ((4096, 64), (65536, 16), (1 << 20, 4), (256, 200)):
@@ -210,9 +214,26 @@ def beside_torch(routine, name, order, columns, target, batch=()):
     report(case, rested(work, order**3), "PyTorch", rested(peer, order**3), target, errors)
 
 
+def beside_scaled_mm(order):
+    """PyTorch's fp8 product sums on the 8-bit tensor cores, which keep fewer bits than f32 has."""
+    import cupy
+    import torch
+
+    a, b = (torch.randn(order, order, device="cuda").to(torch.float8_e4m3fn) for _ in range(2))
+    one = torch.ones((), device="cuda")
+    works = partial(tilecli.gemm, a, b.T), partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.float32)
+    exact = [cupy.asarray(x.float()) for x in (a, b.T)]
+    errors = "errors {:.1e} and {:.1e}".format(*(error(cupy, "gemm", *exact, cupy.asarray(work())) for work in works))
+    report(
+        f"gemm e4m3 {order}x{order}", rested(works[0], order**3), "_scaled_mm", rested(works[1], order**3), None, errors
+    )
+
+
 def pytorch():
     heading("16-bit types and batches on CUDA, beside a dense product with its mask")
     for name, order in (
+        ("bf16", 1024),
+        ("bf16", 2048),
         ("bf16", 4096),
         ("bf16", 4099),
         ("bf16", 8192),
@@ -222,7 +243,9 @@ def pytorch():
     ):
         for routine in ("trmm", "syrk"):
             beside_torch(routine, name, order, order, 2 if order >= 8192 else None)
-    beside_torch("gemm", "bf16", 8192, 8192, None)
+    for order in (2048, 8192):
+        beside_torch("gemm", "bf16", order, order, None)
+    beside_scaled_mm(8192)
     for batch, order in ((4096, 64), (65536, 16), (256, 200)):
         for routine, name in (("trmm", "f32"), ("trsm", "f32"), ("trmm", "bf16")):
             beside_torch(routine, name, order, order, 2, (batch,))
@@ -266,7 +289,7 @@ _CUPY_FORMULAS = {"trsm": "solve_triangular(a, b, lower=True)", "trmm": "cupy.tr
 
 
 def _from_files(routine, name, order, *peers):
-    """The seconds of the whole command on CUDA, then of each peer: another backend, or a script."""
+    """Times the whole command on CUDA, then each peer: a script, another backend, or "first" for an empty cache."""
     import cupy
 
     with tempfile.TemporaryDirectory() as folder:
@@ -285,20 +308,23 @@ def _from_files(routine, name, order, *peers):
             "x.npy",
             "--backend",
         ]
-        commands = [[*command, peer] if peer.isalpha() else python(peer) for peer in ("cuda", *peers)]
+        special = {"first": ["env", f"XDG_CACHE_HOME={folder}/cache", *command, "cuda"]}
+        commands = [special.get(p) or ([*command, p] if p.isalpha() else python(p)) for p in ("cuda", *peers)]
 
         def remove_results():
             for file in ("x.npy", "theirs.npy"):
                 Path(folder, file).unlink(missing_ok=True)
+            shutil.rmtree(Path(folder, "cache"), ignore_errors=True)
 
         return [process(words, folder, 1, remove_results)[0] for words in commands]
 
 
-def files(order=16384):
+def files(order=12000):
     heading("From file to file on CUDA, whole process")
-    for routine, name in (("trsm", "f64"), ("trmm", "f32")):
-        mine, theirs = _from_files(routine, name, order, _CUPY_SCRIPT.format(_CUPY_FORMULAS[routine]))
-        report(f"{routine} {name} {order}x{order}", mine, "a CuPy script", theirs, 2.5)
+    for routine, name in (("trsm", "f32"), ("trmm", "f64")):
+        mine, first, theirs = _from_files(routine, name, order, "first", _CUPY_SCRIPT.format(_CUPY_FORMULAS[routine]))
+        report(f"{routine} {name} {order}x{order}", mine, "a CuPy script", theirs, 4)
+        report("the same with an empty kernel cache", first, "a CuPy script", theirs, 0.95)
 
 
 def crossover():

@@ -145,7 +145,7 @@ def test_factors_and_inverses_in_one_launch(rng, engine, routes, name, shape):
         low = wide(got if uplo == "lower" else flipped(got, True))
         assert not np.triu(low, 1).any()
         assert_close(low @ flipped(low, True), a + np.eye(order) / 2, abs(low) @ flipped(abs(low)), order, name)
-        assert set(routes()) <= {"a warp to each matrix", "f64 tensor cores"}
+        assert set(routes()) <= {"a thread to each row", "f64 tensor cores"}
     inverse = wide(tilecli.inverse(got, **CUDA))
     assert not np.tril(inverse, -1).any()
     assert_close(wide(got) @ inverse, np.broadcast_to(np.eye(order), shape), abs(wide(got)) @ abs(inverse), order, name)

@@ -132,24 +132,26 @@ class HopperEngine(CublasEngine):
         self.unchecked = self.misspelt = False
         return True
 
-    def _factors_whole(self, problem: Cholesky | Inverse) -> bool:
-        """A batch that fills the device gains from faster products at a lower order than one matrix does."""
-        order, self._recurses = problem.out.shape[-1], True
-        brief = order <= 2048 or problem.multiplications <= 2 * FACTORED_WHOLE[problem.working] ** 3 / 6
-        return self.device.has_fast_f64 and order <= FACTORED_WHOLE[problem.working] and brief
+    def _takes_whole(self, problem: Cholesky | Inverse) -> bool:
+        """Tells whether one launch should do it, and if so notes the route."""
+        order, most, self._recurses = problem.out.shape[-1], FACTORED_WHOLE[problem.working], True
+        # A batch that fills the device gains from faster products at a lower order than one matrix does.
+        brief = order <= 2048 or problem.multiplications <= 2 * most**3 / 6
+        small = factoring.is_small(problem)
+        if taken := small or (self.device.has_fast_f64 and order <= most and brief):
+            self.note("a thread to each row" if small else "f64 tensor cores", problem)
+        return taken
 
     def take_cholesky(self, problem: Cholesky) -> bool:
         self._rehearse(factoring_blocks.cholesky, problem)
-        if not (factoring.fits_a_warp(problem) or self._factors_whole(problem)):
+        if not self._takes_whole(problem):
             return super().take_cholesky(problem)
-        self.note("a warp to each matrix" if factoring.fits_a_warp(problem) else "f64 tensor cores", problem)
         factoring.cholesky(self, problem)
         return True
 
     def take_inverse(self, problem: Inverse) -> bool:
         self._rehearse(factoring_blocks.invert, problem)
-        if self.careful or problem.out.shape[-1] <= 16 or not self._factors_whole(problem):
+        if self.careful or not self._takes_whole(problem):
             return super().take_inverse(problem)
-        self.note("f64 tensor cores", problem)
         factoring.invert(self, problem)
         return True

@@ -49,6 +49,11 @@ DEVICE Number scaled(Number by, Number x) { return by * x; }
 DEVICE Real part_of(Number x, int part) { return ((const Real*)&x)[part]; }
 DEVICE bool is_finite(Real x) { return x - x == 0; }
 
+// The reciprocal is NaN where it would be too small to hold full precision.
+DEVICE Number reciprocal(Number pivot) {
+    return magnitude(pivot) < LARGEST_PIVOT ? quotient(real_number(1), pivot) : real_number(as_float(0x7fc00000u));
+}
+
 // Strides count elements. An element is stored if its column is at most `reach` past its row; one that is not counts
 // as 1 on a `unit` diagonal and as 0 elsewhere.
 typedef struct {

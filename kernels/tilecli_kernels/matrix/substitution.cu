@@ -5,11 +5,6 @@
 #define UNKNOWNS TILE_K
 #endif
 
-// The reciprocal is NaN where it would be too small to hold full precision.
-DEVICE Number reciprocal(Number pivot) {
-    return magnitude(pivot) < LARGEST_PIVOT ? quotient(real_number(1), pivot) : real_number(as_float(0x7fc00000u));
-}
-
 // A quotient is a product with the reciprocal, corrected once (Markstein, 1990). Anything not finite spreads to the
 // last row, and sends the column to the loop that divides.
 DIVERGENT void substitute(

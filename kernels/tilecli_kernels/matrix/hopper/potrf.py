@@ -1,4 +1,4 @@
-"""Cholesky on Hopper: small matrices within a warp, and larger ones in tiles on the f64 tensor cores.
+"""Cholesky on Hopper: small matrices in registers or shared memory, and larger ones in tiles on the f64 tensor cores.
 
 Each kernel takes the buffers of a, out, the status flag and the counters, then two `MATRIX`, the batch and the jitter.
 """
@@ -6,13 +6,16 @@ Each kernel takes the buffers of a, out, the status flag and the counters, then 
 from functools import cache
 
 from tilecli_kernels.dtypes import DType
+from tilecli_kernels.geometry import rounded_up
 from tilecli_kernels.gpu.dialects import Dialect
-from tilecli_kernels.gpu.unit import Source
+from tilecli_kernels.gpu.unit import VECTOR_BYTES, Source
 from tilecli_kernels.kernel import Port
 from tilecli_kernels.matrix.hopper.gemm_f64 import PANEL_FILES, PANEL_STRIDES, Variant
 from tilecli_kernels.matrix.template import Template
 
 WARP = 32
+# The columns that the medium kernel takes at a time, and the most rows that it can have.
+_PANEL, MEDIUM_ORDER = 8, 128
 
 
 def _with_ports(template: Template, a: Port) -> Template:
@@ -22,17 +25,19 @@ def _with_ports(template: Template, a: Port) -> Template:
 
 
 @cache
-def small_source(dialect: Dialect, working: DType, lanes: int, a: Port) -> Source:
-    """Returns the kernel that gives each matrix so many lanes, a power of two up to a warp."""
-    template = _with_ports(Template(dialect, working, THREADS=2 * WARP, SUBGROUP=lanes), a)
-    return template.completed("potrf_small", 2 * WARP, "tiles.cu", "hopper/potrf_warp.cu", "hopper/potrf_small.cu")
+def small_source(dialect: Dialect, working: DType, lanes: int, a: Port, inverting: bool) -> Source:
+    """Returns the kernel that factors or inverts with so many lanes to a matrix, a power of two up to a warp."""
+    template = _with_ports(Template(dialect, working, THREADS=2 * WARP, SUBGROUP=lanes, INVERTING=inverting), a)
+    return template.completed("factor_small", 2 * WARP, "tiles.cu", "hopper/potrf_warp.cu", "hopper/factor_small.cu")
 
 
 @cache
-def medium_source(dialect: Dialect, working: DType, slabs: int, a: Port) -> Source:
-    """Returns the kernel that gives each matrix a warp, and each lane a row in each of `slabs` runs of 32."""
-    template = _with_ports(Template(dialect, working, THREADS=WARP, SLABS=slabs), a)
-    return template.completed("potrf_medium", WARP, "tiles.cu", "hopper/potrf_warp.cu", "hopper/potrf_medium.cu")
+def medium_source(dialect: Dialect, working: DType, order: int, a: Port) -> Source:
+    """Returns the kernel that gives each matrix a thread block. Only the size of that block depends on the order."""
+    template = _with_ports(Template(dialect, working, THREADS=MEDIUM_ORDER, SUBGROUP=WARP, PANEL=_PANEL), a)
+    files = "tiles.cu", "hopper/potrf_warp.cu", "hopper/potrf_medium.cu"
+    lines = (rounded_up(row + 1, WARP) * working.size + VECTOR_BYTES for row in range(rounded_up(order, _PANEL)))
+    return template.completed("potrf_medium", rounded_up(order, WARP), *files)._replace(dynamic_shared=sum(lines))
 
 
 @cache
