@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -54,10 +54,10 @@ class CupyArrays(Arrays):
         numpy_type, nbytes = host.numpy_dtype(dtype), math.prod(shape) * dtype.size
 
         def empty() -> Any:
-            with self._selected:  # CuPy holds fp8 only in memory that it is given
-                return cupy.ndarray(shape, numpy_type, cupy.cuda.alloc(nbytes or 1))
+            """CuPy holds fp8 only in memory that it is given."""
+            return cupy.ndarray(shape, numpy_type, cupy.cuda.alloc(nbytes or 1))
 
-        return empty
+        return partial(self._selected.call, empty)
 
     def assign(self, target: Any, values: Any) -> None:
         if target.itemsize <= 2:  # CuPy cannot copy fp8
@@ -98,20 +98,18 @@ class CudaTorchArrays(TorchArrays):
         # torch.compile's launches use this too, as `torch.cuda.current_stream` takes several microseconds.
         self._current_stream = self._torch._C._cuda_getCurrentRawStream
 
-    def borrowed(self, address: int, nbytes: int, owner: object) -> CudaBuffer:
-        return CudaBuffer(_ForeignPointer(address, self._number, owner), nbytes)
+    def memory_of(self, array: Any) -> CudaBuffer:
+        return CudaBuffer(_ForeignPointer(array.data_ptr(), self._number, array), array.nbytes)
 
     def enter(self) -> Any:
         handle, previous = self._current_stream(self._number), cupy.cuda.get_current_stream(self._number)
         if previous.ptr == handle:
             return None
-        with self._selected:
-            _foreign_stream(self._number, handle).use()
+        self._selected.call(lambda: _foreign_stream(self._number, handle).use())
         return previous
 
     def leave(self, entered: Any) -> None:
-        with self._selected:
-            entered.use()
+        self._selected.call(entered.use)
 
 
 class CudaDlpackArrays(DlpackArrays):

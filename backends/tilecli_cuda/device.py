@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import cupy
 from cupy.cuda import driver, runtime
@@ -30,6 +30,9 @@ if TYPE_CHECKING:
     from tilecli.backend.arrays import Arrays
     from tilecli.matrix.engine import Engine
 
+Result = TypeVar("Result")
+_FAILURES = (runtime.CUDARuntimeError, driver.CUDADriverError, MemoryError)
+
 
 class _ClusterTooLargeError(DeviceError):
     pass
@@ -51,12 +54,24 @@ class Selected:
     def __init__(self, info: DeviceInfo) -> None:
         self._info, self._device = info, cupy.cuda.Device(info.number)
         self._thread = threading.local()
+        self._context: int | None = None
+
+    def call(self, action: Callable[..., Result], *arguments: Any) -> Result:
+        """Calls an action as if in the block. That takes one question to the driver if this GPU is current already."""
+        try:
+            if driver.ctxGetCurrent() == self._context:
+                return action(*arguments)
+        except _FAILURES as error:
+            raise self._translated(error) from error
+        with self:
+            return action(*arguments)
 
     def __enter__(self) -> None:
         self._device.__enter__()
         if not hasattr(self._thread, "has_context"):
             try:
                 runtime.free(0)  # gives this thread the context, without which the driver's own calls fail
+                self._context = driver.ctxGetCurrent() or None
             except BaseException as error:
                 self.__exit__(None, error, None)
                 raise
@@ -64,13 +79,14 @@ class Selected:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._device.__exit__(None, None, None)
-        if isinstance(error, runtime.CUDARuntimeError | driver.CUDADriverError | MemoryError):
-            if isinstance(error, MemoryError) or "out of memory" in str(error):
-                hint = "set --memory lower, free the GPU, or use --backend cpu"
-                raise DeviceMemoryError(f"{self._info.name} is out of memory: {error}", hint) from error
-            raise DeviceError(
-                f"{self._info.name} failed: {error}", "check `nvidia-smi`, or use --backend cpu"
-            ) from error
+        if isinstance(error, _FAILURES):
+            raise self._translated(error) from error
+
+    def _translated(self, error: BaseException) -> Exception:
+        if isinstance(error, MemoryError) or "out of memory" in str(error):
+            hint = "set --memory lower, free the GPU, or use --backend cpu"
+            return DeviceMemoryError(f"{self._info.name} is out of memory: {error}", hint)
+        return DeviceError(f"{self._info.name} failed: {error}", "check `nvidia-smi`, or use --backend cpu")
 
 
 class CudaDevice(GpuDevice):
@@ -119,8 +135,7 @@ class CudaDevice(GpuDevice):
         return tape.produce(partial(self._allocate, nbytes))
 
     def _allocate(self, nbytes: int) -> CudaBuffer:
-        with self.selected:
-            return CudaBuffer(cupy.cuda.alloc(nbytes or 1), nbytes)
+        return CudaBuffer(self.selected.call(cupy.cuda.alloc, nbytes or 1), nbytes)
 
     def capacity(self) -> int:
         with self.selected:
@@ -147,10 +162,9 @@ class CudaDevice(GpuDevice):
         copy = getattr(self._thread, "flags", None)
         if copy is None or copy.nbytes < nbytes:
             copy = self._thread.flags = self.staging(max(nbytes, 256))
-        with self.selected:
-            stream = cupy.cuda.get_current_stream()
-            runtime.memcpyAsync(copy.address, buffer.address, nbytes, runtime.memcpyDeviceToHost, stream.ptr)
-            stream.synchronize()
+        stream, call = cupy.cuda.get_current_stream(self.info.number), self.selected.call
+        call(runtime.memcpyAsync, copy.address, buffer.address, nbytes, runtime.memcpyDeviceToHost, stream.ptr)
+        call(stream.synchronize)
         return ctypes.string_at(copy.address, nbytes)
 
     def _transfer(self, target: int, source: int, nbytes: int, direction: int) -> None:
@@ -197,18 +211,19 @@ class CudaDevice(GpuDevice):
         first = ctypes.addressof(values)
         parameters = (ctypes.c_size_t * (buffers + 1))(*range(first, first + 8 * buffers + 1, 8))
         function = self.built(source, buffers, argument_bytes).ptr
-        configuration = function, *(groups, 1, 1), *(source.threads, 1, 1), source.dynamic_shared
+        grid, block, shared = (groups, 1, 1), (source.threads, 1, 1), source.dynamic_shared
+        launch = partial(self.selected.call, driver.launchKernel, function, *grid, *block, shared)
+        current_stream, number = cupy.cuda.get_current_stream, self.info.number
 
         def start(arguments: bytes, *buffers: CudaBuffer) -> None:
-            with filling, self.selected:
+            with filling:
                 layout.pack_into(values, 0, *[buffer.address for buffer in buffers], arguments)
-                driver.launchKernel(*configuration, cupy.cuda.get_current_stream().ptr, ctypes.addressof(parameters), 0)
+                launch(current_stream(number).ptr, ctypes.addressof(parameters), 0)
 
         return start
 
     def wait(self) -> None:
-        with self.selected:
-            cupy.cuda.get_current_stream().synchronize()
+        self.selected.call(cupy.cuda.get_current_stream(self.info.number).synchronize)
 
     def time(self, work: Callable[[], object]) -> float:
         with self.selected:

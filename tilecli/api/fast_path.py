@@ -5,7 +5,7 @@ The arrays' contents may differ, and so may the scalars that the program has not
 
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -24,6 +24,13 @@ _LIMITS = dict.fromkeys((float, np.float64, np.float32), 1e38) | dict.fromkeys((
 _BLANKS = {kind: object() for kind in _LIMITS}
 _MOST_CALLS = 1024
 _NAMES = (str, bool, type(None), type, np.dtype)
+
+
+class Repeat(Protocol):
+    """A way to do one kind of call again."""
+
+    def take(self, values: Sequence[Any]) -> Any:
+        """Returns the call's result, or None if it must go the long way."""
 
 
 class _FastCall(NamedTuple):
@@ -45,9 +52,8 @@ class _FastCall(NamedTuple):
     environment: tuple[str | None, ...] | None
 
     def take(self, values: Sequence[Any]) -> Any:
-        """Returns the call's result, or None if it must go the long way."""
         capture, arrays, new_array, picks, scalars, fresh, replaced, clashes, environment = self
-        if environment and environment != _environment():
+        if environment and environment != device_settings():
             return None
         if fresh:
             scalars = list(scalars)
@@ -76,14 +82,26 @@ class _FastCall(NamedTuple):
         return array
 
 
-def _environment() -> tuple[str | None, ...]:
+def device_settings() -> tuple[str | None, ...]:
     return os.environ.get("TILECLI_BACKEND"), os.environ.get("TILECLI_DEVICE")
 
 
 # All that a call's launches depend on, and its real numbers. The first is None if that is slow to find.
 Fingerprint = tuple[Hashable, tuple[Any, ...]]
 
-_calls: dict[Hashable, _FastCall] = {}
+_calls: dict[Hashable, Repeat] = {}
+# A forked child cannot use its parent's GPU.
+os.register_at_fork(after_in_child=_calls.clear)
+
+
+def remembered(key: Fingerprint) -> Repeat | None:
+    return _calls.get(key)
+
+
+def remember(key: Fingerprint, call: Repeat) -> None:
+    if len(_calls) >= _MOST_CALLS:
+        _calls.clear()
+    _calls[key] = call
 
 
 def result(key: Fingerprint, values: Sequence[Any]) -> Any:
@@ -150,7 +168,7 @@ def offer(
         ],
         scalars=request.plan.scalars,
         fresh=[],
-        environment=None if library.device else _environment(),
+        environment=None if library.device else device_settings(),
         replaced=replaced,
         clashes=[
             (other, interop.clashes(arrays[replaced], view))
@@ -158,9 +176,7 @@ def offer(
             if replaced is not None and other != replaced
         ],
     )
-    if len(_calls) >= _MOST_CALLS:
-        _calls.clear()
-    _calls[key] = call
+    remember(key, call)
     if request.plan.replays_any_scalars and (fresh := _fresh(command, options, values, request)):
         _calls[_for_any(*key)] = call._replace(fresh=fresh)
 

@@ -58,11 +58,14 @@ def public(name: str) -> object:
         return _call_tool(command, operands, options)
 
     def quantizing(*operands: Any, **options: Any) -> Any:
+        values = (*operands, *options.values())
+        if (members := fast_path.result(key := fast_path.fingerprint(command, options, values), values)) is not None:
+            return members
         arguments = command.bind(*_by_parameter(command, operands, options))
         weights = arguments["weights"]
         if isinstance(weights, str | os.PathLike) or ("output" in arguments and not isinstance(weights, Mapping)):
             return _call_tool(command, operands, options)
-        return import_module("tilecli.api.quantization").on_arrays(name, arguments)
+        return import_module("tilecli.api.quantization").on_arrays(name, arguments, key, values)
 
     function = operation if command.is_operation else quantizing if name in _QUANTIZING else tool
     function.__name__ = function.__qualname__ = name

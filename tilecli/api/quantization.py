@@ -1,11 +1,15 @@
 """`quantize` and `dequantize` on a Python caller's arrays. The results are of their library, on their device."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 from tilecli import files
+from tilecli.api import fast_path
 from tilecli.api.session import ArraySession
+from tilecli.backend.arrays import ALIGNMENT, Arrays
 from tilecli.checkpoints.quantized import recognised
+from tilecli.compiler.program import Capture
 from tilecli.errors import InputError
 from tilecli.files.layout import NamedArray, listing
 from tilecli.jobs import quantizing
@@ -24,7 +28,61 @@ class Members(dict[str, Any]):
     block: schemes.Block | None = None
 
 
+class _RepeatedQuantize(NamedTuple):
+    """The fast path of one kind of `quantize` call. Its capture takes the weight's memory, and then the members'."""
+
+    capture: Capture
+    arrays: Arrays
+    # The weight's place among the call's values, and its address modulo `ALIGNMENT`.
+    place: int
+    misalignment: int
+    makers: list[tuple[str, Callable[[], Any]]]
+    block: schemes.Block
+    # For arrays on the host, what the environment said of the device.
+    environment: tuple[str | None, ...] | None
+
+    def suits(self, memory: Any) -> bool:
+        is_same_device = not self.environment or self.environment == fast_path.device_settings()
+        return is_same_device and bool(memory.address % ALIGNMENT == self.misalignment)
+
+    def take(self, values: Sequence[Any]) -> Members | None:
+        arrays, members = self.arrays, Members()
+        buffers = [arrays.memory_of(values[self.place])]
+        if not (self.capture.tape and self.suits(buffers[0])):
+            return None
+        members.block = self.block
+        for name, new_array in self.makers:
+            array = members[name] = new_array()
+            buffers.append(arrays.memory_of(array))
+        entered = arrays.enter()
+        try:
+            return members if self.capture.replay(buffers) else None
+        finally:
+            if entered is not None:
+                arrays.leave(entered)
+
+
 class _Call(ArraySession):
+    def capture(
+        self, key: fast_path.Fingerprint, values: Sequence[Any], scheme: schemes.Scheme, weight: View
+    ) -> Capture:
+        """Returns the capture of all such calls to `quantize`, which the fast path replays once it is recorded."""
+        known = fast_path.remembered(key)
+        if isinstance(known, _RepeatedQuantize) and known.suits(weight.memory):
+            return known.capture
+        (arrays, device), planned = self.home, scheme.members(schemes.LONE, weight.shape)
+        call = _RepeatedQuantize(
+            Capture(),
+            arrays,
+            place=[*map(id, values)].index(id(self.given[0])),
+            misalignment=weight.memory.address % ALIGNMENT,
+            makers=[(each.name, arrays.maker(each.dtype, each.shape)) for each in planned],
+            block=scheme.block,
+            environment=None if device else fast_path.device_settings(),
+        )
+        fast_path.remember(key, call)
+        return call.capture
+
     def chosen(self, arguments: Mapping[str, Any]) -> Executor:
         backend, device, memory = map(arguments.get, ("backend", "device", "memory"))
         return self.executor_beside(Record("quantize"), backend, device, memory)
@@ -34,14 +92,17 @@ class _Call(ArraySession):
         return made, View.dense(self.home.arrays.memory_of(made), array.dtype, array.shape)
 
 
-def _quantize(call: _Call, arguments: Mapping[str, Any]) -> Members:
+def _quantize(call: _Call, arguments: Mapping[str, Any], key: fast_path.Fingerprint, values: Sequence[Any]) -> Members:
     scheme = schemes.chosen(arguments["scheme"], arguments.get("block"), arguments.get("scale_rule"))
     weight = call.open(arguments["weights"])
     require_quantizable(scheme, weight)
     executor, planned = call.chosen(arguments), scheme.members(schemes.LONE, weight.shape)
     arrays, views = zip(*map(call.new, planned), strict=True)
-    amax = quantizing.largest_magnitude(executor, weight) if scheme.has_global_scale else 0.0
-    quantizing.quantize(executor, scheme, weight, views, quantizing.global_scale(amax), measures=False)
+    work = partial(quantizing.quantize, executor, scheme, weight, views, measures=False)
+    if key[0] and not arguments.get("check") and call.shares_operands and executor.can_replay([weight, *views]):
+        call.capture(key, values, scheme, weight).run([view.memory for view in (weight, *views)], work)
+    else:
+        work()
     if arguments.get("check"):
         from tilecli.reference import quantization as reference
 
@@ -76,14 +137,17 @@ def _dequantize(call: _Call, arguments: Mapping[str, Any]) -> dict[str, Any]:
     return results | {name: None for name in views if not any(name in weight.members for weight in weights)}
 
 
-def on_arrays(name: str, arguments: Mapping[str, Any]) -> Any:
+def on_arrays(
+    name: str, arguments: Mapping[str, Any], fingerprint: fast_path.Fingerprint, values: Sequence[Any]
+) -> Any:
     """Returns the members of a quantised array, or the weights multiplied back: one by itself, and several by name."""
     for option in filter(arguments.get, ("output", "include", "exclude")):
         raise InputError("it is for files, and these are arrays", "leave it out, or pass a checkpoint's path", option)
-    work: Callable[[_Call, Mapping[str, Any]], dict[str, Any]] = _quantize if name == "quantize" else _dequantize
     call = _Call()
     try:
-        results = work(call, arguments)
+        results = (
+            _quantize(call, arguments, fingerprint, values) if name == "quantize" else _dequantize(call, arguments)
+        )
     finally:
         call.close()
     for key, array in results.items():

@@ -101,6 +101,10 @@ def record(given: Sequence[Any], work: Callable[[], object]) -> Tape | None:
         recorder.buffers.clear()
 
 
+def is_recording() -> bool:
+    return _state.recorder is not None
+
+
 def spoil() -> None:
     """Aborts this thread's capture, if there is one."""
     _state.recorder = None

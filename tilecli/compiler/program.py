@@ -38,10 +38,12 @@ class Capture:
         self._plain_runs = 4**self._failures
         return False
 
-    def run(self, arguments: Sequence[Any], work: Callable[[], None]) -> None:
-        if self.replay(arguments):
+    def run(self, arguments: Sequence[Any], work: Callable[[], object]) -> None:
+        if tape.is_recording():  # a capture around this one must see every launch
+            work()
+        elif self.replay(arguments):
             return
-        if self._plain_runs > 0:
+        elif self._plain_runs > 0:
             work()
             self._plain_runs -= 1
         else:

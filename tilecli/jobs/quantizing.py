@@ -89,11 +89,15 @@ def _pairs(view: View) -> View | None:
     return View(view.memory, dtypes.PAIRS[view.dtype], shape, strides, view.offset // 2, view.swapped)
 
 
-def largest_magnitude(executor: Executor, weight: View) -> float:
-    """Returns a weight's largest magnitude in f32, and refuses one that is not finite."""
+def _absmax(executor: Executor, weight: View) -> View:
     room = executor.device.empty(dtypes.F32, ())
     _run(executor, "absmax", lambda x: [quantization.largest_magnitude(x)], [weight], [room])
-    (amax,) = _floats(executor, room)
+    return room
+
+
+def largest_magnitude(executor: Executor, weight: View) -> float:
+    """Returns a weight's largest magnitude in f32, and refuses one that is not finite."""
+    (amax,) = _floats(executor, _absmax(executor, weight))
     if not math.isfinite(amax):
         raise _not_finite()
     return amax
@@ -107,40 +111,56 @@ def global_scale(amax: float) -> float:
 
 
 def quantize(
-    executor: Executor, scheme: Scheme, weight: View, members: Sequence[View], g: float = 1.0, *, measures: bool = True
+    executor: Executor,
+    scheme: Scheme,
+    weight: View,
+    members: Sequence[View],
+    g: float | None = None,
+    *,
+    measures: bool = True,
 ) -> Loss:
-    """Fills the views of `Scheme.members` in one pass over the weight. Without `measures`, the loss is left at zero."""
+    """Fills the views of `Scheme.members` in one pass over the weight. Without `measures`, the loss is left at zero.
+
+    Without `g`, NVFP4 takes the weight's own, from an earlier pass whose result the host does not wait for.
+    """
     weight, elements, scales = map(as_matrix, (weight, *members[:2]))
     is_ready = weight.dtype in _READ_AS_THEY_ARE and not (scheme.is_packed and _pairs(weight) is None)
-    if scheme.has_global_scale:
+    factor: float | View = g or 1.0
+    if scheme.has_global_scale and g:
         _store(executor, g, members[2])
+    elif scheme.has_global_scale:
+        factor = members[2].laid_out((), ())
+        _run(executor, "g", lambda amax: [quantization.global_scale(amax)], [_absmax(executor, weight)], [factor])
     if is_ready and not measures:
-        loss = _quantize_band(executor, scheme, weight, elements, scales, g, measures=False)
+        loss = _quantize_band(executor, scheme, weight, elements, scales, factor, measures=False)
     else:
         loss, most = Loss(), _MOST_IN_A_BAND if is_ready else _MOST_IN_A_BAND // 4
         for band, *targets in bands(scheme.block, min(most, executor.room // 8), [weight, elements], scales):
             own = replace(executor)  # a copy counts no other band's temporaries
             if not is_ready:
                 own.copy(band, band := own.temporary(dtypes.F32, band.shape, [weight]))
-            loss = loss.plus(_quantize_band(own, scheme, band, targets[0], targets[1], g, measures=measures))
-    # NVFP4 has seen every value already, for its global scale.
-    if not (measures or scheme.has_global_scale):
-        test = _is_exponent_too_large if scheme.is_microscaling else _is_scale_too_large
-        loss = Loss(0.0, math.nan) if any(executor.map(test, [scales], [], alarms=1)) else loss
-    if not math.isfinite(loss.values):
+            loss = loss.plus(_quantize_band(own, scheme, band, targets[0], targets[1], factor, measures=measures))
+    if not math.isfinite(loss.values) or (not measures and _shows_fault(executor, scheme, members)):
         raise _not_finite()
     return loss
 
 
+def _shows_fault(executor: Executor, scheme: Scheme, members: Sequence[View]) -> bool:
+    """Tells from the last member, which is the scales or the global scale, whether some value was not finite."""
+    test = _is_exponent_too_large if scheme.is_microscaling else _is_scale_too_large
+    return executor.map(_is_not_positive if scheme.has_global_scale else test, [members[-1]], [], alarms=1)[0]
+
+
 def _quantize_band(
-    executor: Executor, scheme: Scheme, weight: View, elements: View, scales: View, g: float, *, measures: bool
+    executor: Executor, scheme: Scheme, weight: View, elements: View, scales: View, g: float | View, *, measures: bool
 ) -> Loss:
     def build(x: Node, g: Node) -> list[Node]:
         return quantization.quantized(scheme, x, g, measures=measures)
 
     of_blocks = [executor.temporary(dtypes.F32, scales.shape, [weight]) for _ in range(3 * measures)]
     given = (scheme.is_packed and _pairs(weight)) or weight
-    _run(executor, (scheme, measures), build, [given], [elements, scales, *of_blocks], [g], saturate=True)
+    inputs, scalars = ([given, g], []) if isinstance(g, View) else ([given], [g])
+    _run(executor, (scheme, measures), build, inputs, [elements, scales, *of_blocks], scalars, saturate=True)
     if not measures:
         return Loss()
     sums = executor.device.empty(dtypes.F32, (3,))
@@ -157,6 +177,10 @@ def _is_exponent_too_large(byte: Value) -> list[Value]:
 
 def _is_scale_too_large(scale: Value) -> list[Value]:
     return [~(scale < dtypes.F32.largest)]
+
+
+def _is_not_positive(g: Value) -> list[Value]:
+    return [~(g > 0)]
 
 
 def _store(executor: Executor, value: float, target: View) -> None:

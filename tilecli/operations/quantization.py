@@ -91,6 +91,13 @@ def largest_magnitude(x: Node) -> Node:
     return graph.cast(graph.reduce(_apply("abs", x), Reduction("max", (None,) * len(x.shape))), dtypes.F32)
 
 
+def global_scale(amax: Node) -> Node:
+    """Returns NVFP4's g, which is positive unless the largest magnitude is not finite."""
+    quotient, largest = _apply("div", dtypes.E2M1.largest * dtypes.E4M3.largest, amax), dtypes.F32.largest
+    capped = _apply("where", _apply("lt", largest, quotient), largest, quotient)
+    return graph.cast(_one_if_zero(amax, capped), dtypes.F32)
+
+
 def quantized(scheme: Scheme, x: Node, global_scale: Node, *, measures: bool) -> list[Node]:
     """Returns the elements and the scales, for a plan that saturates.
 

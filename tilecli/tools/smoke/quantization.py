@@ -29,7 +29,7 @@ def _try(executor: Executor, scheme: Scheme) -> None:
     g = quantizing.global_scale(quantizing.largest_magnitude(executor, weight))
     for measures in (False, True):
         members = [executor.device.zeros(each.dtype, each.shape) for each in scheme.members(LONE, _SHAPE)]
-        quantizing.quantize(executor, scheme, weight, members, g, measures=measures)
+        quantizing.quantize(executor, scheme, weight, members, g if measures else None, measures=measures)
         reference.check_quantized(executor, scheme, weight, members, reference.largest_magnitude(executor, weight))
     back = executor.device.empty(dtypes.BF16, _SHAPE)
     quantizing.dequantize(executor, scheme.block, members, back, watches=True)
