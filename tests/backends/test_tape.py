@@ -67,6 +67,24 @@ def test_a_replay_stops_where_the_data_would_take_another_road(needs, backend):
     assert recording.replay(routine.prepared(lower, b)[1])
 
 
+@pytest.mark.parametrize(
+    ("in_place", "waits", "runs"), [(False, True, True), (True, True, False), (False, False, False)]
+)
+def test_a_postponed_flag_still_fails_a_replay_and_still_guards_an_input(in_place, waits, runs):
+    def work():
+        tape.perform(bytes, flag)
+        tape.postpone_reading(flag)
+        tape.perform(lambda out: out.append(1), out)
+        if waits:
+            tape.perform(bool)
+
+    flag, out, other = bytearray(1), [], []
+    recording = tape.record([flag, out if in_place else [], out], work)
+    assert recording.replay([b"\0", [], []])
+    assert not recording.replay([b"\1", other, other])
+    assert bool(other) == runs
+
+
 def test_transfers_leave_no_tape(needs, backend):
     device = needs(backend)
     if not device.replays:

@@ -59,13 +59,25 @@ class _Recorder:
         # For each slot, its buffer or a weak reference to it, so that no other buffer is taken for it.
         self.buffers, self._produced = list(given), 0
         self._slots = {id(buffer): slot for slot, buffer in enumerate(given)}
+        # The place of a read that moves down to the next wait. In place, flags guard the input, so none does.
+        self._postponed: int | None = None
+        self._is_in_place = len(self._slots) < len(given)
+
+    def postpone_reading(self, flags: Any) -> None:
+        entries = self.tape.entries
+        if entries and entries[-1].slots == [self._slots.get(id(flags))] and not self._is_in_place:
+            self._postponed = len(entries) - 1
 
     def note(self, action: Callable[..., object], buffers: Sequence[Any], outcome: object) -> None:
         for buffer in buffers:
             if id(buffer) not in self._slots:
                 self.tape.persistent.insert(0, buffer)
                 self._slots[id(buffer)] = -len(self.tape.persistent)
-        self.tape.entries.append(_Entry(action, [self._slots[id(buffer)] for buffer in buffers], outcome))
+        entries = self.tape.entries
+        if outcome is not None and self._postponed is not None:
+            entries.append(entries.pop(self._postponed))
+            self._postponed = None
+        entries.append(_Entry(action, [self._slots[id(buffer)] for buffer in buffers], outcome))
 
     def note_new(self, action: Callable[[], object], buffer: Any) -> None:
         slot = self._slots[id(buffer)] = len(self.buffers)
@@ -80,6 +92,7 @@ class _Recorder:
 
     def _note_freed(self, identity: int, slot: int, reference: object) -> None:
         self._slots.pop(identity, None)
+        self._postponed = None
         self.tape.entries.append(_Entry(object, [slot], _FREED))
 
 
@@ -99,6 +112,15 @@ def record(given: Sequence[Any], work: Callable[[], object]) -> Tape | None:
     finally:
         spoil()
         recorder.buffers.clear()
+
+
+def postpone_reading(flags: Any) -> None:
+    """Lets a replay check the flags that were just read at its next wait, if it has one, and keep the device busy.
+
+    Nothing may write these flags again. A replay that they fail has then done some work in vain.
+    """
+    if _state.recorder:
+        _state.recorder.postpone_reading(flags)
 
 
 def is_recording() -> bool:

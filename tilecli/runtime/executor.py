@@ -180,7 +180,10 @@ class Executor:
         shape = [*inputs, *outputs][-1].shape
         alarms = [flags.laid_out(shape, (0,) * len(shape), index) for index in range(count)]
         self.stream(inputs, [*outputs, *alarms], work, whole_axes)
-        return [bool(flag) for flag in self.device.read_flags(flags)]
+        raised = self.device.read_flags(flags)
+        if self.device.info.is_gpu:
+            tape.postpone_reading(flags.memory)
+        return [bool(flag) for flag in raised]
 
     def map(
         self,
