@@ -42,6 +42,8 @@ def test_every_code_decodes(backend, dtype):
 def test_every_rounding_boundary_encodes(backend, rng, dtype, saturate):
     x = np.concatenate([boundaries(dtype), any_bits(rng, 20_000, "f32")])
     want = formats.quiet(np.clip(x, dtype.lowest, dtype.largest) if saturate else x).astype(numpy_dtype(dtype))
+    if dtype == dtypes.E8M0:  # ml_dtypes 0.5 rounds these up, although the least value is nearer
+        want[(x > 2.0**-127) & (x < 1.5 * 2.0**-127)] = dtype.lowest
     got = tilecli.cast(x, dtype=dtype.name, saturate=saturate, backend=backend)
     assert got.dtype == want.dtype
     assert_same(got.view("u1"), want.view("u1"))
