@@ -34,6 +34,8 @@ def sign(x: Value) -> Value:
 
 def overflows(x: Value, dtype: DType) -> Value:
     """Is true where a float is NaN, or rounds to a whole number outside the type."""
+    if dtype.size <= 2:  # the midpoints are exact, and a tie goes to the even side
+        return ~((x >= dtype.lowest - 0.5) & (x < dtype.largest + 0.5))
     rounded = nearest_whole(x)
     return ~((rounded >= float(dtype.lowest)) & (rounded < float(dtype.largest + 1)))
 
@@ -41,6 +43,9 @@ def overflows(x: Value, dtype: DType) -> Value:
 def from_float(x: Value, dtype: DType) -> Value:
     """Returns the type's nearest value. Those of uint64 from 2**63 on have the bits of negative numbers."""
     x = select(x.is_nan, 0.0, x.to(F64) if dtype.is_wide else x)
+    if dtype.size <= 2 and x.type == F32:  # the sum's last place is 1, so its low bits are the rounded value
+        rounder = x.lift(1.5 * 2.0**23)
+        return (at_most(at_least(x, dtype.lowest), dtype.largest) + rounder).bits - rounder.bits
     if dtype.size < 8:
         return nearest_whole(at_most(at_least(x, dtype.lowest), dtype.largest)).to(I64 if dtype == dtypes.U32 else I32)
     is_beyond = x >= float(dtype.largest + 1)

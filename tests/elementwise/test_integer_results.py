@@ -86,3 +86,17 @@ def test_products_and_reductions(cli, backend):
     options = "--dtype", "int32", "--backend", backend, "--check"
     assert_same(cli.result("gemm", a, a.T, *options), np.full((3, 3), 81000, "i4"))
     assert_same(cli.result("reduce", "sum", a, "--by", "row", *options), np.full((3, 1), 1800, "i4"))
+
+
+@pytest.mark.parametrize("name", ["int8", "uint8", "int16", "uint16"])
+def test_every_tie_of_a_short_integer_goes_to_even(backend, name):
+    ends = np.iinfo(name)
+    x = np.arange(ends.min - 2, ends.max + 2, 0.5, dtype="f4")
+    x = np.concatenate([x, np.nextafter(x, np.inf), np.nextafter(x, -np.inf)])
+    want = np.clip(np.rint(x), ends.min, ends.max)
+    np.testing.assert_array_equal(tilecli.cast(x, dtype=name, saturate=True, backend=backend), want)
+    fits = want == np.rint(x)
+    np.testing.assert_array_equal(tilecli.cast(x[fits], dtype=name, backend=backend), want[fits])
+    for nearest in (x[~fits & (x < 0)].max(), x[~fits & (x > 0)].min()):
+        with pytest.raises(InputError):
+            tilecli.cast(np.float32([nearest]), dtype=name, backend=backend)
