@@ -52,8 +52,8 @@ class Fold(NamedTuple):
         if len(operands) == 1:
             return operands[0]
         a, b = self.combined(operands[: len(operands) // 2]), self.combined(operands[len(operands) // 2 :])
-        if self.kind == "max" and search_keys.is_key(self.terms[0]):  # keys order as their bits do
-            return (ir.at_least(a[0].bits, b[0].bits).as_float,)
+        if self.kind == "max" and search_keys.is_key(self.terms[0]):
+            return (search_keys.greater_key(*a, *b),)
         if self.kind in ("min", "max"):
             return ((arithmetic.minimum if self.kind == "min" else arithmetic.maximum)(*a, *b),)
         return parts((arithmetic.add if self.kind == "sum" else arithmetic.mul)(from_parts(*a), from_parts(*b)))

@@ -1,6 +1,6 @@
 """Keys that let one maximum find where an extreme lies: an f32 value's rank above its index, in the bits of an f64."""
 
-from tilecli_kernels.ir import F32, F64, I32, I64, Type, Value, routine, select
+from tilecli_kernels.ir import F32, F64, I32, I64, Type, Value, at_least, routine, select
 
 INDEX_BITS = 30
 _LAST = (1 << INDEX_BITS) - 1
@@ -20,6 +20,12 @@ def _narrowed(x: Value, type: Type) -> Value:
 def search_key(x: Value, index: Value) -> Value:
     rank = select(x.is_nan, -1, x.bits ^ (x.bits.shift_right_signed(31) | 1 << 31))
     return (rank.to_unsigned(I64) << INDEX_BITS | (index ^ _LAST).to_unsigned(I64)).as_float
+
+
+@routine
+def greater_key(a: Value, b: Value) -> Value:
+    """Keys order as their bits do."""
+    return at_least(a.bits, b.bits).as_float
 
 
 def is_key(x: Value) -> bool:

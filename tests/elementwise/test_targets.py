@@ -39,6 +39,8 @@ def sample_calls(rng):
         lambda: tilecli.reduce("argmin", bf16, axis=1),
         lambda: tilecli.reduce("std", np.tile(e5m2, (20, 1)), axis=0),
         lambda: tilecli.reduce("norm", wide),
+        lambda: tilecli.reduce("argmax", np.tile(bf16, (5, 1))[:, 1:], axis=0),
+        lambda: tilecli.evaluate("x / block_absmax(x, 64, 64)", x=np.tile(bf16, (2, 2)), dtype="e4m3"),
         lambda: tilecli.evaluate("concat(reshape(x.T, 64, 96)[::-1], x)", x=wide),
         lambda: tilecli.evaluate("e2m1(sin(x)) + e8m0(x) % e4m3fnuz(erf(x))", x=bf16, dtype="uint64", saturate=True),
         lambda: tilecli.evaluate("cos(x - row_max(x))", x=bf16),

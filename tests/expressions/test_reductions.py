@@ -192,3 +192,24 @@ def test_a_row_longer_than_the_memory_allowed(cli, rng, shape):
 )
 def test_refusals(cli, words, cause):
     assert cause in cli.refuses(*words)
+
+
+@pytest.mark.parametrize("name", ["bf16", "f64"])
+@pytest.mark.parametrize("shape", [(131, 37), (256, 37), (499, 3), (301, 1003)])
+def test_columns_whose_rows_are_not_aligned(rng, backend, shape, name):
+    exact = rng.integers(-99, 100, shape).astype("f8")
+    x = tilecli.cast(exact, dtype=name, backend="cpu")
+    np.testing.assert_array_equal(tilecli.reduce("sum", x, axis=0, dtype="f64", backend=backend).ravel(), exact.sum(0))
+    np.testing.assert_array_equal(tilecli.reduce("argmax", x, axis=0, backend=backend).ravel(), exact.argmax(0))
+    variance = tilecli.reduce("var", x[::-1], axis=0, dtype="f64", backend=backend)
+    np.testing.assert_allclose(variance.ravel(), exact.var(0), rtol=1e-6)
+
+
+@pytest.mark.parametrize("block", [(128, 128), (64, 64), (1, 4096), (1, 14336)])
+def test_long_blocks_scaled_to_bytes(rng, backend, block):
+    rows, columns = block
+    x = normal(rng, (2 * rows, 3 * columns), "bf16")
+    blocks = x.astype("f4").reshape(2, rows, 3, columns)
+    want = (blocks / (abs(blocks).max((1, 3), keepdims=True) / np.float32(448))).reshape(x.shape)
+    got = tilecli.evaluate(f"x / (block_absmax(x, {rows}, {columns}) / 448)", x=x, dtype="e4m3", backend=backend)
+    assert_same(got, want.astype(got.dtype))

@@ -6,6 +6,7 @@ from functools import cache
 
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
+from tilecli_kernels.search_keys import INDEX_BITS
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,11 +26,14 @@ CUDA = Dialect(
     """\
 #define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads)
 #define ROOMY_KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, 1)
+#define LEAN_KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, 1024 / threads)
 #define DEVICE static __device__ __forceinline__
 #define GLOBAL
 #define LOCAL
 #define SHARED __shared__
 #define BARRIER() __syncthreads()
+// Keeps the compiler from working out each of a series of addresses afresh.
+#define SETTLE(pointer) asm("" : "+l"(pointer)); __builtin_assume(__isGlobal(pointer))
 #define THREAD ((int)threadIdx.x)
 #define GROUP blockIdx.x
 #define as_uint __float_as_uint
@@ -50,11 +54,13 @@ OPENCL = Dialect(
 #pragma OPENCL FP_CONTRACT OFF
 #define KERNEL(threads) __kernel __attribute__((reqd_work_group_size(threads, 1, 1)))
 #define ROOMY_KERNEL KERNEL
+#define LEAN_KERNEL KERNEL
 #define DEVICE static inline __attribute__((always_inline))
 #define GLOBAL __global
 #define LOCAL __local
 #define SHARED __local
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE)
+#define SETTLE(pointer)
 #define THREAD ((int)get_local_id(0))
 #define GROUP get_group_id(0)
 #define mul_hi_u32 mul_hi
@@ -95,6 +101,15 @@ _NAN_PASSING = {
 }
 # The lesser magnitude, with the product of the signs.
 _CLAMP = f"f32 r; {_ptx('min.NaN.xorsign.abs.f32', 'a0', 'a1')} return r;"
+
+# The maximum makes every NaN 0x7fffffff, whose rank is the highest.
+_SEARCH_KEY = f"""f32 r; {_ptx("max.NaN.f32", "a0", "as_float(0xff800000u)")}
+const u32 rank = as_uint(r) ^ ((u32)((i32)as_uint(r) >> 31) | 0x80000000u);
+return as_double((u64)rank * {1 << INDEX_BITS}u + (a1 ^ {(1 << INDEX_BITS) - 1}u));"""
+# Where f64 is fast, comparing in it leaves the integer units to the other work.
+_GREATER_KEY = """f64 r;
+asm("{.reg .pred p; setp.lt.f64 p, %1, %2; selp.f64 %0, %2, %1, p;}" : "=d"(r) : "d"(a0), "d"(a1));
+return r;"""
 
 _UNPACK_F16 = """asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}"
     : "=f"(v[0]), "=f"(v[1]) : "r"(word));"""
@@ -142,9 +157,11 @@ def with_ptx(dialect: Dialect, capability: int) -> Dialect:
     routines["exchange_i32"] = _EXCHANGE
     word_codecs = {}
     if capability >= 80:
-        routines |= _NAN_PASSING
+        routines |= {**_NAN_PASSING, "search_key_f32": _SEARCH_KEY}
         word_codecs[dtypes.F16] = (_UNPACK_F16, _pack_halves("f16", "0x7e007e00", capability))
         word_codecs[dtypes.BF16] = (_UNPACK_BF16, _pack_halves("bf16", "0x7fc07fc0", capability))
+    if capability in (80, 90):
+        routines["greater_key_f64"] = _GREATER_KEY
     if capability >= 86:
         routines["clamp_f32"] = _CLAMP
     if capability >= 89:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tilecli_kernels.geometry import Geometry, ceiling_power_of_two, floor_power_of_two, leading_input, varying_ports
 from tilecli_kernels.gpu.frame import Target, is_aligned, shifts_with, vector_lanes
+from tilecli_kernels.ir import F64
 from tilecli_kernels.kernel import Kernel
 from tilecli_kernels.passes import schedule
 
@@ -33,6 +34,9 @@ STAGED_ELEMENTS, _MOST_STAGED_BYTES = 32, 32 << 10
 _PLENTY = 1 << 19
 # In vectors; a shorter row would leave many of its threads idle.
 _LEAST_PEELED = 32
+# Compensated totals in f64 for more rows than this would leave registers for only one thread block.
+_MOST_WIDE_TOTALS = 4
+_PACKED_LENGTHS = range(4 << 10, (16 << 10) + 1)
 
 
 class ReductionConfig(NamedTuple):
@@ -66,6 +70,12 @@ class ReductionConfig(NamedTuple):
     staged: tuple[int, ...]
     # How many staged tasks the same threads take in turn.
     rounds: int
+    # How many batches are loaded at once where one input is read across rows an element at a time. Otherwise 0.
+    batches: int
+    # Whether a row on chip is held as it is stored, and is decoded again in each pass.
+    packed: bool
+    # Whether registers are capped so that a multiprocessor holds 1,024 threads, and with them several thread blocks.
+    lean: bool
 
     @property
     def rows(self) -> int:
@@ -102,6 +112,9 @@ def choose_config(
     widest = lanes = vector_lanes(kernel, full)
     if not (across or run) and _is_small_block(kernel, full, varies, length, lanes, is_whole):
         lanes *= 2
+    reductions = schedule(kernel, varies, caching=False).reductions
+    if across and any(each.kind == "sum" and each.type == F64 for each in reductions):
+        lanes = min(lanes, _MOST_WIDE_TOTALS)
     while lanes > 1 and ((run or geometry.shape[axis]) % lanes or not all(is_whole(n, lanes) for n in full)):
         lanes //= 2
     peeled = lanes < widest and not (across or run) and length >= _LEAST_PEELED * widest and target.max_threads >= WARP
@@ -112,6 +125,9 @@ def choose_config(
     count = length if across else length // lanes
     batch = min(-(-BYTES_IN_FLIGHT * (1 + across) // loaded), MOST_IN_A_BATCH)
     held = lanes * _held_bytes(kernel, varies, streamed)
+    # A long row would otherwise leave room for few thread blocks, and memory would idle while they compute.
+    packed = not (across or peeled) and lanes == widest and _can_stay_packed(kernel, full, varies, length)
+    held = loaded if packed else held
     is_short = length <= (LONGEST_STAGED_IF_NARROW if loaded < 4 else LONGEST_STAGED if held else 0)
     staged = is_short and lanes < widest and not (across or peeled or run)
     staged = staged and _can_stage(kernel, geometry, misalignments, target, full)
@@ -142,6 +158,9 @@ def choose_config(
     vectors = next(n for n in _VECTOR_COUNTS if n >= needed) if on_chip else batch
     filled = max(n for n in (0, *_VECTOR_COUNTS) if n <= (count - peeled) // task_threads) if on_chip else 0
     rounds = min(floor_power_of_two(BYTES_IN_FLIGHT // (vectors * loaded)), batch // vectors) if staged else 1
+    # Where no vector fits across rows, a thread needs more loads in flight, and little work for each.
+    is_single = across and lanes == 1 and len(streamed) == 1 and not (held or on_chip)
+    is_crowded = threads == MOST_THREADS_IF_NARROW and loaded < 4 * lanes
     return ReductionConfig(
         rank=len(geometry.shape),
         narrow_index=geometry.fits_32_bits,
@@ -160,6 +179,9 @@ def choose_config(
         streamed=streamed,
         staged=tuple(full) if staged else (),
         rounds=rounds,
+        batches=(2 if loaded <= 4 else 1) if is_single else 0,
+        packed=packed and on_chip,
+        lean=on_chip and (packed or is_crowded) and vectors * held <= HELD_BYTES,
     )
 
 
@@ -170,12 +192,22 @@ def _is_small_block(
 
     A thread then takes one vector of twice the size. Its stores stay wide, and fewer threads repeat the row's own work.
     """
+    narrows = _narrows(kernel, full) and len(schedule(kernel, varies, caching=True).passes) > 1
+    return narrows and length in (2 * lanes, 4 * lanes, 8 * lanes) and all(is_whole(n, 2 * lanes) for n in full)
+
+
+def _narrows(kernel: Kernel, full: list[int]) -> bool:
     read = [kernel.ports[n].dtype.size for n in full if n < len(kernel.inputs)]
     written = [kernel.ports[n].dtype.size for n in full if n >= len(kernel.inputs)]
-    narrows = (
-        bool(read and written) and max(written) < max(read) and len(schedule(kernel, varies, caching=True).passes) > 1
-    )
-    return narrows and length in (2 * lanes, 4 * lanes, 8 * lanes) and all(is_whole(n, 2 * lanes) for n in full)
+    return bool(read and written) and max(written) < max(read)
+
+
+def _can_stay_packed(kernel: Kernel, full: list[int], varies: tuple[bool, ...], length: int) -> bool:
+    """Tells whether a long row of 16-bit elements is scaled to bytes, with nothing else held between its two passes."""
+    planned, read = schedule(kernel, varies, caching=True), [n for n in full if n < len(kernel.inputs)]
+    is_plain = [list(each.reads) for each in planned.passes] == [read, read] and len(planned.reductions) == 1
+    is_plain = is_plain and not planned.cached and [kernel.ports[n].dtype.size for n in read] == [2]
+    return is_plain and _narrows(kernel, full) and length in _PACKED_LENGTHS
 
 
 def _can_stage(

@@ -65,6 +65,7 @@ class _RowWriter:
             body = [*staging.fill(), *body, *staging.drain()]
         # To save registers, the compiler would otherwise put off half of a batch's loads.
         head = f"{'ROOMY_' * (config.across and not config.on_chip)}KERNEL({config.threads})"
+        head = f"LEAN_KERNEL({config.threads})" if config.lean else head
         head += f" {clusters.attribute(config.cluster_blocks)}" * (config.cluster_blocks > 1)
         return frame.finish("rows", config.threads, [*self._block_reduce.opening(), *opening, *body], head)
 
@@ -133,6 +134,9 @@ class _RowWriter:
         step = frame.stride(port, -1, None if config.across else config.steps[port])
         if run := config.run:
             band, within = (f"(Index)((u32)i {op} {run})" for op in "/%")  # a signed division costs more
+            if config.task_threads * config.lanes % run == 0:  # then a thread keeps its place within the runs
+                own = f"(u32)task_thread * {config.lanes}"
+                band, within = f"(Index)(((u32)i - {own}) / {run} + {own} / {run})", f"(Index)({own} % {run})"
             return f"row{port} + {band} * {frame.stride(port, 0)} + {within} * {step}"
         return f"row{port} + i * {step}"
 
@@ -183,11 +187,7 @@ class _RowWriter:
             assigned = self._frame.assign([f"{name}[lane]" for name in names], fresh, self._uniform)
             lines.append(unrolled("lane", self._rows, assigned))
             self._uniform |= {value: f"{name}[{self._own}]" for value, name in zip(fresh, names, strict=True)}
-        batch = [
-            line
-            for reduction in row_pass.reductions
-            for line in self._declare(reduction, "batch", self._rows, reduction.identity)
-        ]
+        batch = self._start_batch(row_pass)
         ahead = [port for port in row_pass.reads if port in config.streamed and port not in self._loaded]
         loads = [f"raw{port}[n] = {self._load(port, config.lanes)};" for port in ahead]
         batch += [
@@ -199,6 +199,7 @@ class _RowWriter:
             single = [f"const int n = {config.vectors};", *self._elements(row_pass, fast, 1, "single{}")]
             batch.append(block(f"if ({'first == 0 && ' * (not config.on_chip)}i < length)", single))
         if config.on_chip:
+            lines += map(self._disguise, self._loaded) if config.packed else ()
             self._loaded.update(ahead)
             lines += batch
         else:
@@ -212,14 +213,53 @@ class _RowWriter:
             forward = f"first = 0; first < length; first += {span}"
             # Passes alternate in direction, so that each starts where the cache is still warm.
             backward = f"first = (length - 1) / {span} * {span}; first >= 0; first -= {span}"
-            lines.append(
-                block(f"for (Index {backward if self._schedule.passes.index(row_pass) % 2 else forward})", batch)
-            )
+            loop = block(f"for (Index {backward if self._schedule.passes.index(row_pass) % 2 else forward})", batch)
+            lines += self._walk_down(row_pass, fast) if config.batches else [loop]
         for reduction in row_pass.reductions:
             name = "batch" if config.on_chip else "total"
             lines += self._block_reduce.reduce(reduction, self._variables(reduction, name))
             self._uniform |= zip(reduction.results, self._variables(reduction, name, self._own), strict=True)
         return lines
+
+    def _start_batch(self, row_pass: Pass) -> list[str]:
+        declared = (self._declare(each, "batch", self._rows, each.identity) for each in row_pass.reductions)
+        return [line for lines in declared for line in lines]
+
+    def _disguise(self, port: int) -> str:
+        """Changes no bit, as a size is never negative. The compiler cannot tell, so it keeps no decoded values."""
+        words = self._config.lanes * self._ports[port].dtype.size // 4
+        each_word = unrolled("k", words, [f"raw{port}[n].word[k] ^= (u32)(p.size >> 63);"])
+        return self._each_vector([each_word])
+
+    def _walk_down(self, row_pass: Pass, fast: FastDivision | None) -> list[str]:
+        """Loads several batches at once, and adds them one by one. Only the row's last ones check their bounds."""
+        frame, config, (port,) = self._frame, self._config, self._config.streamed
+        dtype, count, apart = self._ports[port].dtype, config.batches * config.vectors, config.task_threads
+        load, step = f"ahead[n] = {frame.load(dtype, 1)}", frame.stride(port, -1)
+        in_turn = [f"{load}(from, 0);", f"from += (i64){step} * {apart * dtype.size};", "SETTLE(from);"]
+        # Past the end a load reads the row's last element, since loads under conditions would wait for each other.
+        clamped = [f"{load}(from, {step} * min((Index)(n * {apart}), length - 1 - first));"]
+        element = [f"const Index i = first + n * {apart};", *self._elements(row_pass, fast, 1, "ahead[n]")]
+
+        def turn(loads: list[str], inside: str) -> list[str]:
+            each = [f"const int n = b * {config.vectors} + k;", block(f"if ({inside})", element)]
+            batch = [*self._start_batch(row_pass), unrolled("k", config.vectors, each)]
+            return [
+                f"GLOBAL const u8* from = a{port} + (i64)(row{port} + first * {step}) * {dtype.size};",
+                f"{frame.vector(dtype, 1)} ahead[{count}];",
+                "SETTLE(from);",
+                unrolled("n", count, loads),
+                unrolled("b", config.batches, [*batch, *map(self._accumulate, row_pass.reductions)]),
+            ]
+
+        return [
+            "Index first = task_thread;",
+            block(
+                f"ROLLED for (; first + {(count - 1) * apart} < length; first += {count * apart})",
+                turn(in_turn, "true"),
+            ),
+            block("if (first < length)", turn(clamped, f"n * {apart} < length - first")),
+        ]
 
     def _each_vector(self, body: list[str]) -> str:
         config = self._config
