@@ -178,7 +178,7 @@ class ForeignInterpreter(Interpreter):
         return operands
 
     def _loosened(self, node: Node, number: Number, operands: list[Number]) -> Number:
-        form = dtypes.F64 if self.precision(node) == np.float64 else dtypes.F32
+        form = self.form(node)
         if node.op not in _BASIC and len(number) == 1:
             # Fast functions flush what is subnormal.
             least = formats.least_subnormal(form) if node.op == "div" else formats.least_normal(form)

@@ -9,7 +9,7 @@ import numpy as np
 from tilecli.backend import slots
 from tilecli.compiler import graph
 from tilecli.compiler.graph import Node
-from tilecli.reference import formats, layouts, operators, search_keys, spans
+from tilecli.reference import formats, layouts, operators, search_keys, spans, true_values
 from tilecli.reference.formats import Array
 from tilecli.reference.reducer import Held, Reducer
 from tilecli.reference.spans import Number, Span, exact
@@ -81,6 +81,9 @@ class Use(NamedTuple):
 class Interpreter:
     """`known` gives the arrays that are taken as they are: inputs, and the results of routines."""
 
+    # How many times more memory its values take than those of the working precision.
+    widening = 1
+
     def __init__(
         self,
         workspace: Workspace,
@@ -94,6 +97,8 @@ class Interpreter:
         self.workspace, self.known, self._scalars = workspace, known, scalars
         self.wide, self._saturate, self._exact_sums = wide, saturate, exact_sums
         self.held: dict[Node, list[Held]] = {}
+        # What a `TrueReducer` left for each sum or product that may not be finite.
+        self.true_values: dict[Node, list[Held]] = {}
 
     def program(self, node: Node) -> "Program":
         """Every reduction, part, reshape and join under the node is computed here, each in one pass."""
@@ -145,19 +150,35 @@ class Interpreter:
     def precision(self, node: Node) -> type:
         return np.float64 if graph.precision(node, self.wide) == ir.F64 else np.float32
 
-    def value(self, use: Use, box: Box, operands: list[Number]) -> Number:
-        node = use.node
+    def form(self, node: Node) -> DType:
+        return dtypes.F64 if self.precision(node) == np.float64 else dtypes.F32
 
+    def _read(self, use: Use, box: Box, parts: list[Held]) -> Number:
         def placed(view: View) -> Array:
             return use.placed(self.workspace.reachable(view), box)
 
+        return tuple(
+            Span(*map(placed, (*held.ends, held.nan))) if held.nan else exact(placed(held.ends[0])) for held in parts
+        )
+
+    def mended(self, use: Use, box: Box, number: Number, operands: list[Number]) -> Number:
+        """Returns a value with no infinity or NaN where it is a sum, mean or product whose true value is finite."""
+        total, divisor = use, np.float64(1)
+        if use.node.op == "div" and operands and use.node.args[1].weak and len(operands[1]) == 1:
+            total, divisor = use.operands()[0], operands[1][0].low
+            while total.node.op in ("view", "spread"):
+                (total,) = total.operands()
+        if total.node not in self.true_values:
+            return number
+        true = self._read(total, box, self.true_values[total.node])
+        return true_values.mended(number, true, self.form(use.node), divisor)
+
+    def value(self, use: Use, box: Box, operands: list[Number]) -> Number:
+        node = use.node
         if node in self.known:
-            return tuple(map(exact, formats.parts_of(placed(self.known[node]))))
+            return tuple(map(exact, formats.parts_of(use.placed(self.workspace.reachable(self.known[node]), box))))
         if node in self.held:
-            return tuple(
-                Span(*map(placed, (*held.ends, held.nan))) if held.nan else exact(placed(held.ends[0]))
-                for held in self.held[node]
-            )
+            return self._read(use, box, self.held[node])
         if node.op == "scalar":
             value = slots.filled(node.attribute, self._scalars)
             return tuple(map(exact, formats.parts_of(np.full((1,) * max(len(box), 1), value))))
@@ -187,11 +208,43 @@ class Interpreter:
 
     def _reduce(self, node: Node) -> list[Held]:
         program = Program(self, node.args[0])
-        form = dtypes.F64 if self.precision(node) == np.float64 else dtypes.F32
-        return self.reducer(node, form, program).run(program.extents)
+        reducer = self.reducer(node, self.form(node), program)
+        held = reducer.run(program.extents)
+        if node.attribute.kind in ("sum", "prod") and not reducer.is_finite:
+            program = Program(_LongInterpreter(self), node.args[0])
+            reducer = true_values.TrueReducer(self.workspace, node, self.form(node), program.evaluate)
+            self.true_values[node] = reducer.run(program.extents)
+        return held
 
     def reducer(self, node: Node, form: DType, program: "Program") -> Reducer:
         return Reducer(self.workspace, node, form, program.evaluate, exact_sums=self._exact_sums)
+
+
+class _LongInterpreter(Interpreter):
+    """It does another interpreter's arithmetic in long double, where a term of a sum does not overflow."""
+
+    widening = 4
+
+    def __init__(self, other: Interpreter) -> None:
+        super().__init__(other.workspace, other.known, (), wide=other.wide, saturate=False, exact_sums=False)
+        self._other, self.held, self.true_values = other, other.held, other.true_values
+
+    def value(self, use: Use, box: Box, operands: list[Number]) -> Number:
+        def converted(numbers: list[Number], numpy_type: type) -> list[Number]:
+            return [tuple(part.to(numpy_type) for part in number) for number in numbers]
+
+        node = use.node
+        if node.op in ("view", "spread") and operands:
+            return operands[0]
+        if node.op in true_values.OPERATORS and operands:
+            count = TYPING[node.op].conditions
+            conditions, values = map(operators.truth, operands[:count]), converted(operands[count:], np.longdouble)
+            return true_values.OPERATORS[node.op](*conditions, *values)
+        rounded = [
+            converted([number], self.precision(arg))[0] if number[0].low.dtype == np.longdouble else number
+            for number, arg in zip(operands, node.args, strict=False)
+        ]
+        return self._other.value(use, box, rounded)
 
 
 class _Order(NamedTuple):
@@ -227,7 +280,7 @@ class Program:
         files = [view for use in uses if (view := interpreter.file_of(use, node.shape))]
         types = [use.node.dtype for use in uses]
         scale = (1 + (interpreter.wide or any(dtype.is_wide for dtype in types))) * max(dtype.parts for dtype in types)
-        cost = scale * (most_alive * _VALUE_BYTES + _OPERATOR_BYTES)
+        cost = interpreter.widening * scale * (most_alive * _VALUE_BYTES + _OPERATOR_BYTES)
         self.extents = interpreter.workspace.extents(node.shape, files, cost)
 
     def evaluate(self, box: Box) -> Number:
@@ -239,6 +292,8 @@ class Program:
         for number, (use, given) in enumerate(self._steps):
             operands = [values[operand] for operand in given]
             values[number] = self._interpreter.value(use, box, operands)
+            if self._interpreter.true_values:
+                values[number] = self._interpreter.mended(use, box, values[number], operands)
             for operand in given:
                 if self._last_use[operand] == number:
                     values.pop(operand, None)

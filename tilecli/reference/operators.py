@@ -153,7 +153,7 @@ def _is_nan(x: Span) -> Span:
 
 
 def _is_finite(x: Span) -> Span:
-    return _truth_between(np.isfinite(x.low) & np.isfinite(x.high) & ~x.nan, np.isfinite(x.low) | (x.low < x.high), x)
+    return _truth_between(spans.is_finite(x), np.isfinite(x.low) | (x.low < x.high), x)
 
 
 def _not(x: Span) -> Span:

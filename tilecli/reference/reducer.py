@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilecli.compiler.graph import Node
-from tilecli.reference import formats, reductions
+from tilecli.reference import formats, reductions, spans
 from tilecli.reference.formats import Array
 from tilecli.reference.spans import Number, Span, exact
 from tilecli.reference.workspace import Workspace, clipped_boxes, extents_of, write
@@ -55,6 +55,9 @@ class Reducer:
         self._count = math.prod(whole if side is None else min(side, whole) for side, whole in self._axes)
         self._limit = 0.0 if exact_sums else reductions.sum_limit(self._count)
         self._lock, self._held = threading.Lock(), list[Held]()
+        self._term_type = formats.float_type(form)
+        # Whether no span so far admits an infinity or NaN.
+        self.is_finite = True
 
     def run(self, extents: Shape) -> list[Held]:
         """Takes the operand in boxes of at most these extents."""
@@ -71,11 +74,10 @@ class Reducer:
         return self._held
 
     def _tallies(self, box: Box) -> reductions.Tallies:
-        numpy_type = formats.float_type(self._form)
         if self._count:
-            number = tuple(part.to(numpy_type) for part in self._operand(box))
+            number = tuple(part.to(self._term_type) for part in self._operand(box))
         else:
-            number = (exact(np.zeros(extents_of(box), numpy_type)),) * self._node.dtype.parts
+            number = (exact(np.zeros(extents_of(box), self._term_type)),) * self._node.dtype.parts
         found = self._rule.tallies(number)
         # An exact span's two ends are one array, which is combined once.
         distinct = {id(values): (function, values) for function, values in found}
@@ -106,6 +108,7 @@ class Reducer:
         )
         with self._lock:
             self._held = self._held or [self._room(span) for span in number]
+            self.is_finite &= all(spans.is_finite(span).all() for span in number)
         for span, (ends, nan) in zip(number, self._held, strict=True):
             for view, values in zip((*ends, nan), (*span.ends, span.nan), strict=True):
                 if view:

@@ -29,7 +29,8 @@ def _sum_tallies(x: Number) -> Tallies:
     tallies: Tallies = []
     for part in x:
         ends = part.each_end(formats.widened).ends
-        gains, losses = np.maximum(part.high, 0, dtype=np.float64), np.minimum(part.low, 0, dtype=np.float64)
+        least_type = np.result_type(part.low, np.float64)
+        gains, losses = np.maximum(part.high, 0, dtype=least_type), np.minimum(part.low, 0, dtype=least_type)
         tallies += [(np.add, each) for each in (ends[0], ends[-1], gains, losses)] + [(np.logical_or, part.nan)]
     return tallies
 

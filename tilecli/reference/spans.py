@@ -76,6 +76,11 @@ def exact(values: Array) -> Span:
     return Span(values, values)
 
 
+def is_finite(x: Span) -> Array:
+    """Tells where a span admits neither an infinity nor NaN."""
+    return np.isfinite(x.low) & np.isfinite(x.high) & ~x.nan
+
+
 def around(centre: Array, radius: Array, numpy_type: type) -> Span:
     """The span reaches `radius` each way from `centre`, unless that is an infinity or NaN."""
     radius = np.where(np.isfinite(centre), radius, 0)
