@@ -144,6 +144,33 @@ def test_an_overflow_is_allowed_by_a_flag_or_a_default(batch):
     assert batch.jobs(job, defaults="allow-overflow: true").statuses() == "ok"
 
 
+SQUARE = "name: s, op: mul, inputs: [h.npy, h.npy]"
+
+
+@pytest.mark.parametrize(
+    "jobs",
+    [
+        [SQUARE, "op: cast, inputs: [$s], dtype: f16, output: h.npy"],
+        [SQUARE, "name: t, op: add, inputs: ['$s[:]', 1]", "op: add, inputs: [h.npy, $t], in_place: true"],
+        [SQUARE, "op: eval, expr: 'y = s + 1; y + 1', inputs: {s: $s}, save: [y=h.npy]"],
+        [f"{SQUARE}, output: s.npy", "op: add, inputs: [s.npy, 1], output: h.npy"],
+    ],
+)
+def test_a_result_that_overflowed_replaces_no_input_through_a_later_job(batch, jobs):
+    batch.save("h.npy", np.float16([2, 300]))
+    assert "1 value overflows f16" in batch.jobs(*jobs).run(code=2)[0]["message"]
+    assert batch.load("h.npy").tolist() == [2, 300]
+    batch.jobs(*jobs[:-1], f"{jobs[-1]}, allow_overflow: true").run()
+    assert np.isinf(batch.load("h.npy")[1])
+
+
+def test_a_result_that_overflowed_may_go_to_a_file_that_is_no_input(batch):
+    batch.save("h.npy", np.float16([2, 300]))
+    batch.jobs(SQUARE, "op: add, inputs: [$s, 1], output: new.npy", "op: add, inputs: [new.npy, 1], in_place: true")
+    assert batch.run()[0]["details"]["overflows"] == 1
+    assert batch.load("new.npy").tolist() == [6, np.inf]
+
+
 def test_a_failure_stops_the_batch_unless_it_is_to_keep_going(batch):
     batch.save("zero.npy", np.zeros((3, 3), "f4"))
     batch.jobs(

@@ -102,7 +102,16 @@ class _Checker:
                         writer.sweep = digest(task.job.command, expanded.file)
                         writer.passed_over = self._passed_over.get(file, "")
                         writer.is_own_match = bool(writer.passed_over) or sweeps.matches(entry.each, file.spelling)
+        self._mark_results_that_reach_inputs()
         return self._tasks
+
+    def _mark_results_that_reach_inputs(self) -> None:
+        """The job that replaces a file sees only infinities, and cannot tell that they were finite values."""
+        for task in reversed(self._tasks):
+            replaces = any(each.writes and each.writes.is_input for each in task.with_saves)
+            is_allowed = task.job.arguments.get("allow_overflow") or task.job.arguments.get("saturate")
+            for producer in task.producers if (replaces or task.reaches_input) and not is_allowed else ():
+                producer.runner.reaches_input = True
 
     def _without_own_outputs(self, jobs: list[ExpandedJob]) -> list[ExpandedJob]:
         """Leaves out the jobs for files that the sweep itself writes, which `each` matches from the second run on.

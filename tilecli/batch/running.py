@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 from tilecli.batch.journal import Journal
 from tilecli.batch.resuming import Agenda
 from tilecli.batch.tasks import Task
+from tilecli.compiler.overflow import Overflows
+from tilecli.declaration.command import Command
 from tilecli.errors import TileError
 from tilecli.files import FileStorage
 from tilecli.files.operands import part_of
 from tilecli.files.spelling import split_indexes
+from tilecli.jobs.requests import Request
 from tilecli.jobs.running import Job, Session, run_job
 from tilecli.reports.records import Display, Interrupted, Outcome, Record, stacked
 from tilecli.reports.text import printable
@@ -21,6 +24,13 @@ from tilecli.views import View
 _MOST_DISPLAYS = 10
 
 
+class _StrictRequest(Request):
+    """Every overflow in this request is an error, unless its options allow it."""
+
+    def overflows(self) -> Overflows:
+        return replace(super().overflows(), is_strict=lambda node: True)
+
+
 @dataclass
 class _BatchSession(Session):
     """A session that opens earlier jobs' results in place of the operands that name them."""
@@ -28,6 +38,11 @@ class _BatchSession(Session):
     is_checked: bool = True
     # For an operand's spelling, a view or the spelling of the file that holds it.
     stand_ins: Mapping[str, Any] = field(default_factory=dict)
+    reaches_input: bool = False
+
+    def request(self, command: Command, job: Job) -> Request:
+        request = super().request(command, job)
+        return _StrictRequest(*request) if self.reaches_input else request
 
     def open(self, operand: Any, folder: str = "") -> View:
         name, indexes = split_indexes(operand, self.stand_ins.__contains__) if isinstance(operand, str) else ("", [])
@@ -45,6 +60,7 @@ class WorkItem(NamedTuple):
     journals: list[Journal]
     keeps_result: bool
     shows: bool
+    reaches_input: bool
 
     def perform(self, views: Mapping[str, View], **session: Any) -> Outcome:
         def before_commit(files: Sequence[View | str | None]) -> None:
@@ -62,6 +78,7 @@ class WorkItem(NamedTuple):
             previews=self.shows,
             before_commit=before_commit,
             stand_ins=stand_ins,
+            reaches_input=self.reaches_input,
             **session,
         )
         outcome = run_job(self.job, wanted)
@@ -89,7 +106,8 @@ class RunLog:
         spellings = {
             name: link.producer.output for name, link in links if link.producer.output and name.startswith("$")
         }
-        return WorkItem(task.job, spellings, self.agenda.journals[task], keeps_result, task in self._showing)
+        journals = self.agenda.journals[task]
+        return WorkItem(task.job, spellings, journals, keeps_result, task in self._showing, task.reaches_input)
 
     def may_start(self, task: Task) -> bool:
         """Tells whether a job may run, after the failures so far. One that may not is recorded as skipped."""

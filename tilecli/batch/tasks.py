@@ -69,6 +69,8 @@ class Task:
     after: list["Task"] = field(default_factory=list)
     # Whether a later job takes its result.
     is_used: bool = False
+    # Whether its result goes into one that replaces an input of the batch, so that every overflow in it is an error.
+    reaches_input: bool = False
     # Under `each`: what identifies its output as this sweep's, and whether the sweep's pattern matches that output.
     sweep: str = ""
     is_own_match: bool = False
