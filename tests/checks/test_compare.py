@@ -1,9 +1,11 @@
+from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import tilecli
 from support import NARROW, TYPES, normal
 
 F32_MAX = float(np.finfo("f4").max)
@@ -81,6 +83,14 @@ def steps(array, count):
         (f32(-(2**60) - 2**37), np.int64([-(2**60) - 3 * 2**36 + 1]), "--ulp 0", 0),
         (np.int64([2**53]), 2**53 + 1, "", 1),
         (np.int64([2**53]), f"{2**53 + 1}.0", "", 1),
+        (np.int64([2**53]), "9.007199254740993e15", "", 1),
+        (np.array([2.0**53]), "90071992547409930E-1", "", 1),
+        (np.int64([-(2**53) - 1]), "-.9007199254740993e+16", "", 0),
+        (np.int64([2**53]), "9.007199254740993e15+0j", "", 2),
+        (np.int64([2**60]), repr(2.0**60), "", 1),
+        (np.int64([2**60 + 24]), repr(2.0**60), "", 0),
+        (np.array([2.0**60]), repr(2.0**60), "", 0),
+        (np.array([2.0**70]), f"{2**70 + 1}e0", "", 2),
         (np.int64([1 - 2**63] * 2), 1 - 2**63, "", 0),
         (2**64 - 1, np.uint64([2**64 - 1]), "", 0),
         (np.array([2.0**70]), 2**70, "", 0),
@@ -195,3 +205,14 @@ def test_the_display(cli):
 def test_values_that_differ_look_different(cli):
     assert "is 0.10000000149011612 for 0.1" in cli.run("compare", f32(0.1), np.array([0.1]), code=1).err
     assert "is 0.1+0.0j for 0.10000000149011612" in cli.run("compare", np.array([0.1 + 0j]), f32(0.1), code=1).err
+
+
+@pytest.mark.parametrize("spelling", ["9.007199254740993e15", "9007199254740993.0"])
+def test_a_batch_takes_a_whole_number_exactly_in_any_spelling(cli, spelling):
+    Path("b.yaml").write_text(f"jobs: [{{op: compare, inputs: [{cli.file(np.int64([2**53]))}, {spelling}]}}]")
+    assert f"is {2**53} for {2**53 + 1}" in cli.run("run", "b.yaml", code=1).err
+
+
+@pytest.mark.parametrize("kind", [int, np.int64, Decimal, Fraction])
+def test_python_takes_a_whole_number_exactly_in_any_type(kind):
+    assert tilecli.compare(np.int64([2**53 + 1]), kind(2**53 + 1))["exit_code"] == 0

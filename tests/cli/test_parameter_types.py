@@ -54,6 +54,16 @@ def test_a_whole_number_that_f64_would_round_is_refused_with_a_spelling_that_wor
         tilecli.add(np.zeros(7), number)
 
 
+@pytest.mark.parametrize("text", ["9007199254740993.0", "9.007199254740993e15", "90071992547409930e-1"])
+def test_no_other_spelling_lets_such_a_number_round(cli, text):
+    assert f"{2**53 + 1} would become {2**53}" in cli.refuses("add", np.zeros(1), text)
+
+
+@pytest.mark.parametrize("text", ["1e30", "1.152921504606847e18", "3.40282346638528859812e38", "9007199254740993.5"])
+def test_a_large_float_is_not_taken_for_a_whole_number(cli, text):
+    assert cli.result("add", np.zeros(1), text)[0] == float(text)
+
+
 def test_a_whole_number_that_f64_holds_is_taken(cli):
     for number in (2**53, -(2**53) - 2, 2**200):
         assert int(cli.result("add", np.zeros(1), number)[0]) == number

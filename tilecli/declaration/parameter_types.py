@@ -46,8 +46,36 @@ _REAL = r"(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[+-]?[0-9]+)?|inf(?:inity)?|nan
 _NUMBER = re.compile(rf"(?P<real>[+-]?{_REAL})|(?P<both>[+-]?{_REAL}(?=[+-]))?(?P<imag>[+-]?{_REAL})j", re.IGNORECASE)
 
 
-def _refuse_if_rounded(whole: int, nearest: float) -> None:
-    if whole != nearest:
+def rounded_whole(given: Any) -> int | None:
+    """Returns the whole number that a real number or its text is, if it is one that f64 would round.
+
+    Beyond the 64-bit integers, a number whose last digits an exponent leaves out, such as 1e30, is an ordinary float.
+    """
+    if not isinstance(given, numbers.Real):  # text, or a Decimal
+        match = _NUMBER.fullmatch(str(given)) if isinstance(given, str | numbers.Number) else None
+        if not (match and match["real"] and 2**53 <= abs(float(match[0])) < math.inf):
+            return None
+        from decimal import Decimal
+
+        given = Decimal(match[0])
+        if given.as_tuple().exponent > 0 and abs(float(given)) >= 2**64:
+            return None
+    try:
+        whole = int(given)
+        return whole if given == whole and float(whole) != whole else None
+    except (OverflowError, ValueError):  # NaN, or beyond f64's range
+        return None
+
+
+def spells_float(given: Any) -> bool:
+    """Tells whether a number has an exponent, and just the digits with which its nearest f64 is printed."""
+    from decimal import Decimal
+
+    return "e" in str(given).lower() and Decimal(str(given)) == Decimal(repr(float(given)))
+
+
+def _refuse_if_rounded(given: Any, nearest: float) -> None:
+    if abs(nearest) >= 2**53 and (whole := rounded_whole(given)) and not spells_float(given):
         hint = f"if that is near enough, write it as {nearest!r}"
         raise InputError(f"the whole number {whole} would become {int(nearest)}, even in f64", hint)
 
@@ -57,8 +85,7 @@ def _real_from_text(text: str) -> float:
     digits = text.lower().partition("e")[0]
     if (math.isinf(value) or value == 0) and re.search("[1-9]", digits):
         raise InputError(f"the scalar {text} would become {value!r}, even in f64")
-    if value and text.lstrip("+-").isdigit():
-        _refuse_if_rounded(int(text.lstrip("+-0")) * (1 if value > 0 else -1), value)
+    _refuse_if_rounded(text, value)
     return value
 
 
@@ -70,8 +97,8 @@ def _real_from_object(given: Any) -> float:
         value = math.inf if given > 0 else -math.inf
     if (math.isinf(value) or value == 0) and value != given:
         raise InputError(f"a scalar would become {value!r}, even in f64")
-    if abs(value) >= 2**53 and isinstance(given, numbers.Integral):
-        _refuse_if_rounded(int(given), value)
+    if abs(value) >= 2**53:
+        _refuse_if_rounded(given, value)
     return value
 
 

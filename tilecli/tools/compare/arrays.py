@@ -12,7 +12,7 @@ from tilecli.reports.records import Record
 from tilecli.reports.text import counted
 from tilecli.tools.compare.comparison import Comparison, Rule
 from tilecli.tools.scanning import Scanner
-from tilecli.views import Shape, View
+from tilecli.views import View
 from tilecli_kernels import dtypes
 
 # The limits of CUTLASS's BLAS 3 tests on the relative Frobenius error, by GOT's type.
@@ -24,9 +24,11 @@ class LongInteger(float):
     """A whole number that f64 would round keeps its digits in `exact`. As a float, it passes for any other number."""
 
     exact: int
+    # Whether it was written as a float is printed, which is then what it means beside floating-point values.
+    spells_float: bool
 
     def __repr__(self) -> str:
-        return str(self.exact)
+        return super().__repr__() if self.spells_float else str(self.exact)
 
 
 def rule_for(dtype: dtypes.DType, given: Mapping[str, Any]) -> Rule:
@@ -52,10 +54,10 @@ def _rule(dtype: dtypes.DType, given: Mapping[str, Any]) -> Rule:
     return Rule("tolerance", f"within {atol:g} + {rtol:g} * |want|", atol, rtol)
 
 
-def filled(number: complex, shape: Shape) -> View:
-    """A number stands for every element."""
-    memory = HostBuffer.allocate(16)
-    if isinstance(number, LongInteger):
+def filled(number: complex, beside: View | None) -> View:
+    """A number stands for every element of the array beside it."""
+    memory, shape = HostBuffer.allocate(16), beside.shape if beside else ()
+    if isinstance(number, LongInteger) and not (number.spells_float and beside and beside.dtype.is_inexact):
         dtype = dtypes.I64 if number.exact < 1 << 63 else dtypes.U64
         struct.pack_into("=Q", memory.window(0, 16), 0, number.exact % (1 << 64))
     else:

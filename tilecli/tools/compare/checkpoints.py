@@ -117,7 +117,7 @@ def _row(
         return {"status": "shape", "reason": f"the shapes differ: {members[0].shape} and {members[-1].shape}"}
     if unreadable := [member for member in members if not member.dtype]:
         return _unreadable_row(scanner, members, unreadable[0])
-    a, b = (each.view() if isinstance(each, Member) else filled(each, members[0].shape) for each in (got, want))
+    a, b = (each.view() if isinstance(each, Member) else filled(each, members[0].view()) for each in (got, want))
     rule = rule_for(a.dtype, given)
     return _judged(rule, a, b, _figures(scanner, rule, a, b, progress))
 

@@ -1,7 +1,5 @@
 """The `compare` command."""
 
-import numbers
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -17,6 +15,8 @@ from tilecli.declaration.parameter_types import (
     parse_integer,
     parse_operand,
     parse_real,
+    rounded_whole,
+    spells_float,
 )
 from tilecli.errors import InputError
 from tilecli.files import CheckpointError
@@ -27,15 +27,15 @@ from tilecli.tools.scanning import Exclude, Include, Scanner
 
 
 def _operand(given: Any) -> Any:
-    """A whole number that is written out in digits is taken exactly, or refused."""
-    written = re.fullmatch(r"([+-]?)0*([0-9]{1,308})(?:\.0*)?", given) if isinstance(given, str) else None
-    whole = int(written[1] + written[2]) if written else int(given) if isinstance(given, numbers.Integral) else 0
-    if abs(whole) >= 10**308 or float(whole) == whole:
+    """A whole number is taken exactly, or refused, however it is spelt."""
+    if not (whole := rounded_whole(given)):
         return parse_operand(given)
     if not -(1 << 63) <= whole < 1 << 64:
+        if spells_float(given):
+            return parse_operand(given)
         raise InputError(f"no type holds {whole} exactly", f"for the nearest f64, write {float(whole)!r}")
     number = LongInteger(whole)
-    number.exact = whole
+    number.exact, number.spells_float = whole, spells_float(given)
     return number
 
 
@@ -103,8 +103,8 @@ def compare(
         if plot:
             raise InputError("it maps one array, not a checkpoint", "name a member, as in `model/:NAME`", "--plot")
         return compare_checkpoints(session, scanner, record, given, got, want, include, exclude)
-    shape = operands[0].operand.shape if operands else ()
-    got, want = (each if isinstance(each, Named) else Named(str(each), filled(each, shape)) for each in (got, want))
+    beside = operands[0].operand if operands else None
+    got, want = (each if isinstance(each, Named) else Named(str(each), filled(each, beside)) for each in (got, want))
     compare_arrays(scanner, record, given, got, want)
     if plot and "map" in record.details:
         from tilecli.reports import error_map
