@@ -7,9 +7,11 @@ comparison or an integer result. Such arithmetic is marked, and its kernels refu
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
-from math import prod
+from math import inf, prod
 from operator import or_
+from typing import Any
 
+from tilecli.backend import slots
 from tilecli.compiler import graph
 from tilecli.compiler.graph import Node
 from tilecli_kernels import ir
@@ -80,15 +82,36 @@ def mark_exact(roots: Sequence[Node]) -> list[Node]:
 
 def _may_cancel(node: Node) -> bool:
     """Tells whether the node is a sum that may be small although a partial sum was too large to be exact."""
+    if node.op == "routine":
+        return _product_may_cancel(node)
     if node.op != "reduce" or node.attribute.kind != "sum":
         return False
     (terms,) = node.args
     return terms.dtype.is_inexact or (terms.dtype.lowest < 0 and terms.dtype.largest * prod(terms.shape) >= 2**53)
 
 
+def _product_may_cancel(node: Node) -> bool:
+    """Tells whether a routine is a matrix product whose operands' types leave room for a partial sum of 2^53."""
+    if node.dtype.is_complex or not getattr(node.attribute, "is_sum_of_products", False):
+        return False
+    types = [(arg.args[0] if arg.op == "cast" else arg).dtype for arg in node.args]
+    largest = max(inf if dtype.is_inexact else max(dtype.largest, -dtype.lowest) for dtype in types)
+    unsigned = _with_unsigned_scalars(node.attribute)
+    # syr2k has two products for each index of K.
+    terms = 2 * max(node.args[0].shape)
+    return bool(unsigned.alpha * terms * largest**2 + unsigned.beta * largest >= 2**53)
+
+
+def _with_unsigned_scalars(product: Any) -> Any:
+    """A small alpha counts as 1, because it may be applied only after the sum."""
+    alpha, beta = (abs(slots.pinned(scalar)) for scalar in (product.alpha, product.beta))
+    return replace(product, alpha=alpha and max(alpha, 1), beta=beta)
+
+
 def _with_bounded_partial_sums(total: Node) -> Node:
     """The sum of the magnitudes bounds every partial sum. `min` checks it as its operand, and gives the total."""
-    bound = replace(total, args=(graph.apply("abs", *total.args),))
+    work = _with_unsigned_scalars(total.attribute) if total.op == "routine" else total.attribute
+    bound = replace(total, args=tuple(graph.apply("abs", arg) for arg in total.args), attribute=work)
     return replace(total, op="min", args=(total, bound), attribute=None, exact_operands=(1,))
 
 

@@ -6,7 +6,7 @@ is a row or a column as in NumPy's `matmul`. `trans` is "n", "t" or "c". A zero 
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Literal
+from typing import ClassVar, Literal
 
 from tilecli.backend.slots import held_in
 from tilecli.matrix import elements, panels, resident, structure
@@ -26,6 +26,7 @@ class _Routine:
     flops: float
     alpha: complex
     beta: complex = 0
+    is_sum_of_products: ClassVar[bool] = True
 
     def validate(self, operands: tuple[DType, ...], result: DType) -> None:
         _type_holding(result, operands, (self.alpha, self.beta))
@@ -64,6 +65,8 @@ class TriangularProduct(_Triangular):
 @dataclass(frozen=True, kw_only=True)
 class TriangularSolve(_Triangular):
     """trsm: the X of op(A) X = alpha B, or of X op(A) = alpha B from the right."""
+
+    is_sum_of_products: ClassVar[bool] = False
 
     def run(self, executor: Executor, operands: list[View], result: View, *, saturate: bool) -> None:
         working = self._working_type(operands, result)
