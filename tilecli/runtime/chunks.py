@@ -40,6 +40,10 @@ class Traffic(NamedTuple):
                 count, reach = count * extent, 0
         return count, open_axis
 
+    def layers(self, cut_axes: int) -> int:
+        """Returns how many runs even the least box has, as its whole axes lie across the others in memory."""
+        return self.runs((1,) * cut_axes)[0]
+
 
 def box_bytes(traffic: Sequence[Traffic], extents: Sequence[int]) -> int:
     return sum(each.part(extents).nbytes for each in traffic if each.takes_room)

@@ -24,7 +24,9 @@ _GPU_BAND = 1 << 30
 _LEAST_CHUNK = 1 << 20
 # A chunk whose views cross needs long runs along two axes, but should still fit in a cache.
 _LEAST_CROSSING, _MOST_CROSSING = 4224 << 10, 13 << 20
-# A band does not fit in one. Its fresh pages and its trip through memory cost as much as copying it this many times.
+# A chunk of short runs grows up to this size, while doubling it saves this share of the time that copying it takes.
+_MOST_IN_SHORT_RUNS, _LEAST_SAVING = 18 << 20, 0.2
+# A band does not fit in a cache. Its fresh pages and its trip through memory cost as much as copying it this many times.
 _BAND_COST = 3
 
 
@@ -89,6 +91,18 @@ def _crossing_chunk(shape: Shape, traffic: Sequence[Traffic], *budgets: int) -> 
     return large if saved > chunks.box_bytes(traffic, large) / math.prod(large) else small
 
 
+def _chunk_of_long_runs(shape: Shape, traffic: Sequence[Traffic], budget: int, most: int) -> Shape:
+    """Outgrows the budget where that saves many reads, as when a chunk takes a little of each frame in a stack."""
+    extents, stacks = chunks.box_extents(shape, traffic, budget), [t for t in traffic if t.layers(len(shape)) > 1]
+    while stacks and extents != shape and budget < most:
+        larger = chunks.box_extents(shape, traffic, budget := min(2 * budget, most))
+        saved = chunks.overhead(stacks, extents) - chunks.overhead(stacks, larger)
+        if saved < _LEAST_SAVING * chunks.box_bytes(traffic, extents) / math.prod(extents):
+            break
+        extents = larger
+    return extents
+
+
 def _cut(
     device: Device, shape: Shape, traffic: Sequence[Traffic], room: int, *, crossing: bool = False
 ) -> tuple[Shape, int]:
@@ -99,7 +113,8 @@ def _cut(
         small = min(_LEAST_CROSSING, room // 2, largest)
         extents = _crossing_chunk(shape, traffic, small, min(_MOST_CROSSING, max(share, small), largest))
     else:
-        extents = chunks.box_extents(shape, traffic, min(device.chunk_bytes, max(share, _LEAST_CHUNK), largest))
+        most = min(max(share, _LEAST_CHUNK), largest)
+        extents = _chunk_of_long_runs(shape, traffic, min(device.chunk_bytes, most), min(_MOST_IN_SHORT_RUNS, most))
     if extents == shape:
         return extents, 1
     most = room // (chunks.box_bytes(traffic, extents) or 1)
@@ -165,7 +180,8 @@ class Pass:
         lead = max(traffic.values(), key=lambda each: (each.run_cost, each.view.nbytes))
         natural, _ = _cut(self._device, self._shape, [lead], self._room // 2)
         most_runs = 2 * lead.runs(natural)[0]
-        banded = [n for n, each in traffic.items() if n < self._inputs and each.runs(natural)[0] > most_runs]
+        inputs = {index: each for index, each in traffic.items() if index < self._inputs}
+        banded = [n for n, each in inputs.items() if each.runs(natural)[0] > most_runs * each.layers(len(natural))]
         if not banded:
             return
         self._chunk, self._workers = self._cut_band(self._shape, [], crossing=True)
