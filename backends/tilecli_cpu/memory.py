@@ -2,15 +2,18 @@
 
 import contextlib
 import weakref
+from itertools import accumulate
 
-from tilecli.host import HostBuffer
+from tilecli.host import HostBuffer, ulimits
 
 _POOLED = range(1 << 16, (16 << 20) + 1)
 _MOST_SPARE_BYTES = 64 << 20
+# A model's weights come in a few sizes by turns, so this much outlasts a request for a new size.
+_MOST_OF_OTHER_SIZES = 16 << 20
 
 
 class Pool:
-    """Reuses freed buffers. A request for a new size empties it, so it never holds more than was in use at once."""
+    """Reuses freed buffers. A request for a new size frees the oldest, so it holds little that is not in use."""
 
     def __init__(self) -> None:
         # Appending and removing are atomic; a lock could not be taken by the finalisers, which run at any moment.
@@ -27,12 +30,17 @@ class Pool:
         return HostBuffer(pages.address, nbytes, lease)
 
     def _take(self, nbytes: int) -> HostBuffer | None:
-        for pages in self._spare.copy():
+        spare = self._spare.copy()[::-1]  # the latest is the likeliest to be in a cache
+        for pages in spare:
             if pages.nbytes == nbytes:
                 with contextlib.suppress(ValueError):  # another thread took it
                     self._spare.remove(pages)
                     return pages
-        self._spare.clear()
+        most = 0 if nbytes not in _POOLED or ulimits() else _MOST_OF_OTHER_SIZES
+        for pages, total in zip(spare, accumulate(pages.nbytes for pages in spare), strict=True):
+            if total > most:
+                with contextlib.suppress(ValueError):
+                    self._spare.remove(pages)
         return None
 
     def _give_back(self, pages: HostBuffer) -> None:
