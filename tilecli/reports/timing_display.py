@@ -1,14 +1,12 @@
 """Draws the timing table with rich."""
 
-from collections.abc import Sequence
-from itertools import groupby
+from collections.abc import Iterator, Sequence
 
 from rich import box
 from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.segment import Segment, Segments
 from rich.table import Table
-from rich.text import Text
 
 from tilecli.reports.records import Outcome
 from tilecli.reports.table import Grid, notes, overflow_note, summary, timing_grid
@@ -32,19 +30,15 @@ class TimingTable:
         room = options.max_width - sum(widths[1:]) - gap * (len(widths) - 1)
         widths[0] = max(size for row in (grid.headings, *grid.rows) if (size := cell_len(row[0])) <= max(room, 3))
         styles = [_STATUS_STYLES.get(record.status, "") for record in outcome.records]
-        for start in range(0, len(styles), _ROWS_TO_A_HEADING):
-            yield _table(grid, widths, gap, has_headings=True)
-            page = slice(start, start + _ROWS_TO_A_HEADING)
-            # As in `df`, a name too long for its column gets a line of its own.
-            for (style, long_name), rows in groupby(
-                zip(styles[page], grid.rows[page], strict=False),
-                lambda pair: (pair[0], pair[1][0] if cell_len(pair[1][0]) > widths[0] else None),
-            ):
-                if long_name:
-                    yield _line(long_name, style or "cyan", console)
-                yield _rows(grid, widths, gap, [["" if long_name else row[0], *row[1:]] for _, row in rows], style)
-        if sums := grid.rows[len(styles) :]:
-            yield _rows(grid, widths, gap, sums, "bold")
+        headings = Segments(list(console.render(_headings(grid, widths, gap), options)))
+        for index, row in enumerate(grid.rows):
+            if index % _ROWS_TO_A_HEADING == 0 and index < len(styles):
+                yield headings
+            style = styles[index] if index < len(styles) else "bold"  # the sums
+            if cell_len(row[0]) > widths[0]:  # as in `df`, a name too long for its column gets a line of its own
+                yield _line(row[0], style or "cyan", console)
+                row = ["", *row[1:]]
+            yield Segments(_row(row, widths, grid.left, gap, style, console))
         warning = overflow_note(outcome.records)
         lines = [(note, "yellow" if note == warning else "dim") for note in notes(outcome)]
         for text, style in [*lines, (summary(outcome), "red" if outcome.exit_code else "green")]:
@@ -57,11 +51,10 @@ def _line(text: str, style: str, console: Console) -> Segments:
     return Segments([Segment(text, console.get_style(style)), Segment.line()])
 
 
-def _table(grid: Grid, widths: Sequence[int], gap: int, *, has_headings: bool) -> Table:
+def _headings(grid: Grid, widths: Sequence[int], gap: int) -> Table:
     table = Table(
         box=box.SIMPLE_HEAD,
         border_style="dim",
-        show_header=has_headings,
         show_edge=False,
         pad_edge=False,
         padding=(0, gap - 1, 0, 0),
@@ -69,15 +62,21 @@ def _table(grid: Grid, widths: Sequence[int], gap: int, *, has_headings: bool) -
     )
     for index, (heading, width) in enumerate(zip(grid.headings, widths, strict=True)):
         table.add_column(heading, width=width, justify="left" if index < grid.left else "right", no_wrap=True)
-    table.columns[0].style, table.columns[-2].style = "cyan", "bold"
     return table
 
 
-def _rows(grid: Grid, widths: Sequence[int], gap: int, rows: Sequence[Sequence[str]], style: str) -> Table:
-    """Returns rows of one style. Each column of them is one cell, which rich draws several times faster."""
-    table = _table(grid, widths, gap, has_headings=False)
-    table.add_row(*(Text("\n".join(column)) for column in zip(*rows, strict=True)), style=style)
-    return table
+def _row(
+    cells: Sequence[str], widths: Sequence[int], left: int, gap: int, style: str, console: Console
+) -> Iterator[Segment]:
+    """Yields one line under the headings. As a `Table`'s row it would take a fifth as long as a small job."""
+    fills = [" " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=True)]
+    name, *middle, total, rate = [
+        cell + fill if at < left else fill + cell for at, (cell, fill) in enumerate(zip(cells, fills, strict=True))
+    ]
+    space = " " * gap
+    for text, own in ((name, "cyan"), (space.join(["", *middle, ""]), ""), (total, "bold"), (space + rate, "")):
+        yield Segment(text, console.get_style(f"{own} {style}".strip() or "none"))
+    yield Segment.line()
 
 
 def _widths(grid: Grid) -> list[int]:
