@@ -93,7 +93,8 @@ def _crossing_chunk(shape: Shape, traffic: Sequence[Traffic], *budgets: int) -> 
 
 def _chunk_of_long_runs(shape: Shape, traffic: Sequence[Traffic], budget: int, most: int) -> Shape:
     """Outgrows the budget where that saves many reads, as when a chunk takes a little of each frame in a stack."""
-    extents, stacks = chunks.box_extents(shape, traffic, budget), [t for t in traffic if t.layers(len(shape)) > 1]
+    extents = chunks.box_extents(shape, traffic, budget)
+    stacks = [each for each in traffic if each.layers(len(shape)) > 1]
     while stacks and extents != shape and budget < most:
         larger = chunks.box_extents(shape, traffic, budget := min(2 * budget, most))
         saved = chunks.overhead(stacks, extents) - chunks.overhead(stacks, larger)
