@@ -1,11 +1,12 @@
 """Lays many members end to end as one vector, so that elementwise work on them is one pass and not one each."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import accumulate
 from math import prod
 
-from tilecli.checkpoints.reading import Member
+from tilecli.checkpoints.reading import Checkpoint, Member
 from tilecli.files import FileStorage
 from tilecli.files.layout import Layout
 from tilecli.files.readahead import ReadAhead
@@ -14,6 +15,24 @@ from tilecli.views import Storage, View
 
 # A stack fits in a core's cache. A member that fills a good part of one repays a launch of its own.
 _STACK_ELEMENTS, _LARGEST_STACKED, _MOST_STACKED = 1 << 18, 1 << 16, 1024
+
+
+def vectors_of(members: Iterable[Member]) -> list[View]:
+    """Returns dense members of one type as vectors. Neighbours in a .safetensors file are one, and get one view."""
+    runs: list[list[Member]] = []
+    shard, end = None, 0
+    for member in members:
+        if member.shard is shard and member.start == end:
+            runs[-1].append(member)
+        else:
+            runs.append([member])
+            shard = None if member.shard.directory or member.layout.packed_bits else member.shard
+        end = member.start + member.nbytes
+    views = [run[0].view() for run in runs]
+    return [
+        view.laid_out((view.size + sum([member.nbytes for member in run[1:]]) // view.dtype.size,), (1,))
+        for view, run in zip(views, runs, strict=True)
+    ]
 
 
 def merged(views: Iterable[View]) -> list[View]:
@@ -69,16 +88,21 @@ class _Joined(Storage):
             part.memory.write(part, window)
 
 
-def stacks(names: Iterable[str], members_of: Callable[[str], Sequence[Member | None]]) -> Iterator[list[str]]:
+def stacks(names: Iterable[str], checkpoints: Sequence[Checkpoint]) -> Iterator[list[str]]:
     """Groups the names of small members whose types and shapes are alike. Any other name is a group by itself."""
-    waiting: dict[tuple[Layout, ...], list[str]] = {}
-    for name in names:
-        members = members_of(name)
-        layouts = tuple([each.layout for each in members if each and each.dtype and each.is_dense])
-        if len(layouts) < len(members) or not 1 < (size := prod(layouts[0].shape)) <= _LARGEST_STACKED:
-            yield [name]
-            continue
+    names = list(names)
+    columns = [[member and member.layout for member in map(each.members.get, names)] for each in checkpoints]
+    waiting: dict[tuple[Layout | None, ...], list[str]] = {}
+    for name, layouts in zip(names, zip(*columns, strict=True), strict=True):
         (stack := waiting.setdefault(layouts, [])).append(name)
-        if len(stack) >= min(_MOST_STACKED, _STACK_ELEMENTS // size):
+        if len(stack) >= _most_stacked(layouts):
             yield waiting.pop(layouts)
     yield from waiting.values()
+
+
+@lru_cache(1024)
+def _most_stacked(layouts: tuple[Layout | None, ...]) -> int:
+    readable = [each for each in layouts if each and each.dtype and each.is_dense and not each.refusal]
+    if len(readable) < len(layouts) or not 1 < (size := prod(readable[0].shape)) <= _LARGEST_STACKED:
+        return 1
+    return min(_MOST_STACKED, _STACK_ELEMENTS // size)

@@ -72,11 +72,6 @@ class Member(NamedTuple):
         return self.layout.shape
 
     @property
-    def is_dense(self) -> bool:
-        """Whether its elements are little-endian and in C order."""
-        return not (self.layout.swapped or (self.layout.fortran and len(self.layout.shape) > 1))
-
-    @property
     def place(self) -> str:
         return f"{self.shard.source.path if self.shard.source else self.shard.name}:{self.name}"
 

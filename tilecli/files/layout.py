@@ -35,6 +35,11 @@ class Layout(NamedTuple):
         return math.prod(self.shape) * (self.packed_bits or 8 * self.width) // 8
 
     @property
+    def is_dense(self) -> bool:
+        """Whether the elements are little-endian and in C order."""
+        return not (self.swapped or (self.fortran and len(self.shape) > 1))
+
+    @property
     def is_untyped(self) -> bool:
         """Whether the elements are NumPy's plain bytes, as which it saves bf16 and fp8."""
         return self.stored_type.startswith("V")

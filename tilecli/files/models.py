@@ -49,6 +49,15 @@ def find_shards(path: str) -> Shards | None:
     return Shards(folder, shards) if shards else None
 
 
+def has_weights(path: str) -> bool:
+    """Tells whether `find_shards` would find any. The usual index, which may be large, is not read for that."""
+    return os.path.isfile(_usual_index(path)) or find_shards(path) is not None
+
+
+def _usual_index(path: str) -> str:
+    return os.path.join(path, f"model{INDEX_SUFFIX}") if os.path.isdir(path) else path
+
+
 def _snapshot(folder: str) -> str:
     """Returns the files of the branch `main` if the folder is a model's in a Hugging Face cache, or else the folder."""
     reference = os.path.join(folder, "refs", "main")
@@ -92,7 +101,7 @@ def read_json(path: str) -> dict[str, Any]:
 def weight_map(index_path: str) -> dict[str, str]:
     """Returns the name of each member's shard, as an index gives it."""
     shards = read_json(index_path).get("weight_map")
-    if not (isinstance(shards, dict) and shards and all(isinstance(name, str) for name in shards.values())):
+    if not (isinstance(shards, dict) and shards and set(map(type, shards.values())) == {str}):
         raise InputError("it has no `weight_map` from members to files", DAMAGED, index_path)
     for name in set(shards.values()):
         if os.path.isabs(name) or ".." in name.split("/") or not name.isprintable():
@@ -103,7 +112,7 @@ def weight_map(index_path: str) -> dict[str, str]:
 
 def shard_paths(path: str, member: str) -> list[str]:
     """Returns the files of a folder or an index in which to look for a member: just one, if the index names it."""
-    index = os.path.join(path, f"model{INDEX_SUFFIX}") if os.path.isdir(path) else path
+    index = _usual_index(path)
     if os.path.isfile(index) and not os.path.lexists(os.path.join(path, "model.safetensors")):
         status = os.stat(index)
         if shard := _cached_weight_map(index, Stamp.of(status), status.st_ctime_ns).get(member):

@@ -45,7 +45,7 @@ def _open_in_model(path: str, path_spelling: str, rest: str) -> View:
     from tilecli.files import archives, foreign, models
 
     if not rest:
-        if not models.find_shards(path):
+        if not models.has_weights(path):
             raise foreign.folder_refusal(path)
         hint = f"name a member, as in `{path_spelling}:NAME`; `tilecli info {path_spelling}` lists them"
         raise CheckpointError("it is a whole model, not one array", hint, path)

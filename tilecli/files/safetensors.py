@@ -7,6 +7,8 @@ import json
 import math
 from collections.abc import Collection, Iterable
 from functools import lru_cache
+from itertools import starmap
+from json.encoder import encode_basestring_ascii
 from typing import Any, NamedTuple
 
 from tilecli.errors import InputError
@@ -30,6 +32,7 @@ _CODES = {
     dtypes.C64: "C64",
 }
 _BY_CODE = {code: dtype for dtype, code in _CODES.items()}
+_INT = frozenset({int})
 _PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 
@@ -61,7 +64,7 @@ class Index:
             raise InputError(f"its header of {length:,} bytes is too large to read in this memory", DAMAGED) from None
         self.metadata = self._entries.pop(METADATA, None)
         covered = 0
-        for begin, end in sorted(_span(name, entry) for name, entry in self._entries.items()):
+        for begin, end in sorted(starmap(_span, self._entries.items())):
             if begin != covered:
                 raise InputError("its members overlap or leave gaps", DAMAGED)
             covered = end
@@ -74,8 +77,11 @@ class Index:
     def locate(self, name: str) -> tuple[Layout, int, int]:
         """Returns a member's layout, and the position and the size of its data."""
         entry = self._entries[name]
-        shape, (begin, end) = checked_shape(entry.get("shape"), 0), entry["data_offsets"]
-        return _layout(entry["dtype"], shape, end - begin), self._start + begin, end - begin
+        shape, (begin, end) = entry.get("shape"), entry["data_offsets"]
+        # The cache would take 1.0 and true for 1. It does the other checks, once for each shape.
+        is_whole = type(shape) is list and _INT.issuperset(map(type, shape))
+        layout = _layout(entry["dtype"], tuple(shape) if is_whole else checked_shape(shape, 0), end - begin)
+        return layout, self._start + begin, end - begin
 
     def open(self, source: ByteSource, name: str) -> tuple[Layout, FileStorage]:
         layout, start, _ = self.locate(name)
@@ -111,10 +117,13 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return entries
 
 
-def _span(name: str, entry: object) -> tuple[int, int]:
-    match entry:
-        case {"dtype": str(), "data_offsets": [int(begin), int(end)]} if begin <= end:
+def _span(name: str, entry: Any) -> tuple[int, int]:
+    try:  # a `match` takes five times as long, and a model may have very many members
+        begin, end = entry["data_offsets"]
+        if isinstance(entry["dtype"], str) and isinstance(begin, int) and isinstance(end, int) and begin <= end:
             return begin, end
+    except (KeyError, TypeError, ValueError):
+        pass
     raise InputError(f"its member `{brief(name)}` has no proper type and offsets", DAMAGED)
 
 
@@ -139,7 +148,9 @@ def header(entries: Iterable[Entry], metadata: object = None) -> bytes:
     end = 0
     for name, code, shape, nbytes in entries:
         begin, end = end, end + nbytes
-        fields.append(f'{json.dumps(name)}:{{{_type_and_shape(code, shape)},"data_offsets":[{begin},{end}]}}')
+        fields.append(
+            f'{encode_basestring_ascii(name)}:{{{_type_and_shape(code, shape)},"data_offsets":[{begin},{end}]}}'
+        )
     text = "{" + ",".join(fields) + "}"
     text += " " * (-len(text) % 8)
     if len(text) > MAX_HEADER:

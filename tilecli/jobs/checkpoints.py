@@ -95,19 +95,18 @@ class CheckpointJob:
         return error
 
     def _plan(self, name: str) -> MemberPlan:
-        members = self.members(name)
-        layouts = tuple([member.layout for member in members])
+        layouts = tuple([checkpoint.members[name].layout for checkpoint in self.checkpoints])
         if plan := self._plans.get(layouts):
             return plan
         try:
-            request = self.request([member.view() for member in members])
+            request = self.request([member.view() for member in self.members(name)])
         except InputError as error:
             if "--exclude" not in (error.hint or "") and self._plans:
                 error.hint = f"{error.hint}; or leave" if error.hint else "leave"
                 error.hint += " such members out with --include or --exclude"
             raise self.named(error, name) from None
         root = request.root
-        is_dense = all(member.is_dense for member in members)
+        is_dense = all(layout.is_dense for layout in layouts)
         shapes = [each.shape for each in self.operands.values() if isinstance(each, View)]
         fits = is_dense and not any(shapes) and all(layout.shape == root.shape for layout in layouts)
         can_join = fits and 0 not in root.shape and is_elementwise(request) and not request.settings.check

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
-from tilecli.checkpoints.joining import joined, stacks
+from tilecli.checkpoints.joining import joined, stacks, vectors_of
 from tilecli.checkpoints.reading import Checkpoint, Member, as_checkpoint, verify_checksums
 from tilecli.checkpoints.selection import Patterns, require_no_patterns
 from tilecli.checkpoints.tasks import Progress, Scheduler, Task
@@ -50,28 +51,28 @@ def compare_checkpoints(
     patterns.require_matches(names, names)
     selected, rows = patterns.select(names), list[Row]()
 
-    def members_of(name: str) -> list[Member | None]:
-        return [checkpoint.members.get(name) for checkpoint in checkpoints]
-
     def nbytes(names: Sequence[str]) -> int:
-        return sum([member.nbytes for name in names for member in members_of(name) if member])
+        return sum([member.nbytes for each in checkpoints for member in map(each.members.get, names) if member])
+
+    def alone(name: str, progress: Progress) -> Row:
+        a, b = (side.members.get(name) if isinstance(side, Checkpoint) else side for side in sides)
+        return _row(scanner, given, a, b, progress)
 
     def compare_members(names: Sequence[str], progress: Progress) -> None:
         found = _stacked_rows(scanner, given, checkpoints, names) if len(names) > 1 else [None]
         for name, row in zip(names, found, strict=True):
-            pair = (side.members.get(name) if isinstance(side, Checkpoint) else side for side in sides)
-            rows.append({"name": name} | (row or _row(scanner, given, next(pair), next(pair), progress)))
+            rows.append({"name": name, **(row or alone(name, progress))})
 
     record.bytes, is_free = nbytes(selected), not scanner.executor.memory
-    groups = stacks(selected, members_of) if is_free and len(checkpoints) == 2 else ([name] for name in selected)
+    groups = stacks(selected, checkpoints) if is_free and len(checkpoints) == 2 else ([name] for name in selected)
     scheduler = Scheduler(record.bytes, session.progress, side_by_side=is_free)
     scheduler.run(Task(nbytes(names), partial(compare_members, names)) for names in groups)
     for checkpoint in checkpoints:
         checkpoint.verify_unchanged()
+    totals = _totals(rows)  # first, as sorting scatters the rows in memory
     rows.sort(key=_rank)
     got_name, want_name = (each.name if isinstance(each, Named) else str(each) for each in (got, want))
-    record.details = {"got": got_name, "want": want_name, **_totals(rows, given)}
-    record.details["members"] = rows
+    record.details = {"got": got_name, "want": want_name, "rule": _rules(rows, given), **totals, "members": rows}
     if failed := record.details["failed_members"]:
         message = f"{failed:,} of {counted(len(rows), 'member')} {'fails' if failed == 1 else 'fail'}"
         message += f"; the worst is `{rows[0]['name']}`: {rows[0]['reason']}"
@@ -126,8 +127,9 @@ def _stacked_rows(
     scanner: Scanner, given: Mapping[str, Any], checkpoints: Sequence[Checkpoint], names: Sequence[str]
 ) -> list[Row | None]:
     """Small members of one type and shape are compared in one launch. Those that give None must be done alone."""
-    gots, wants = ([checkpoint.members[name].view() for name in names] for checkpoint in checkpoints)
-    got, want, rule = gots[0], wants[0], rule_for(gots[0].dtype, given)
+    got, want = (checkpoint.members[names[0]].view() for checkpoint in checkpoints)
+    gots, wants = (vectors_of(map(checkpoint.members.__getitem__, names)) for checkpoint in checkpoints)
+    rule = rule_for(got.dtype, given)
     if got.shape != want.shape:
         return [None] * len(names)
     comparison = Comparison(scanner, rule, got, want, is_detailed=False)
@@ -138,8 +140,14 @@ def _stacked_rows(
 
 def _judged(rule: Rule, got: View, want: View, figures: Row) -> Row:
     reason = failure_of(rule, figures)
-    described = {"dtype": got.dtype.name, "want_dtype": want.dtype.name, "shape": got.shape}
-    return {"status": "failed" if reason else "ok", "reason": reason, **described, **figures}
+    return {
+        "status": "failed" if reason else "ok",
+        "reason": reason,
+        "dtype": got.dtype.name,
+        "want_dtype": want.dtype.name,
+        "shape": got.shape,
+        **figures,
+    }
 
 
 def _figures(scanner: Scanner, rule: Rule, got: View, want: View, progress: Progress) -> Row:
@@ -166,9 +174,13 @@ def _rank(row: Row) -> tuple[Any, ...]:
     return _STATUSES.index(row["status"]), -error, -row.get("failures", 0), row["name"]
 
 
-def _totals(rows: Sequence[Row], given: Mapping[str, Any]) -> Row:
-    types = dict.fromkeys(row["dtype"] for row in rows if "dtype" in row)
-    rules = dict.fromkeys(rule_for(dtypes.BY_NAME[name], given).description for name in types)
-    totals: Row = {"rule": "; or ".join(rules), "failed_members": sum(row["status"] != "ok" for row in rows)}
-    totals |= {key: sum(row.get(key, 0) for row in rows) for key in ("elements", "failures", "nonfinite_mismatches")}
-    return totals | {key: max(row.get(key, 0.0) for row in rows) for key in ("max_ulps", "max_error", "max_relative")}
+def _rules(rows: Sequence[Row], given: Mapping[str, Any]) -> str:
+    types = dict.fromkeys([row["dtype"] for row in rows if "dtype" in row])
+    return "; or ".join(dict.fromkeys(rule_for(dtypes.BY_NAME[name], given).description for name in types))
+
+
+def _totals(rows: Sequence[Row]) -> Row:
+    measured = [row for row in rows if "elements" in row]
+    sums = {key: sum(map(itemgetter(key), measured)) for key in ("elements", "failures", "nonfinite_mismatches")}
+    peaks = {key: max(map(itemgetter(key), measured), default=0.0) for key in ("max_ulps", "max_error", "max_relative")}
+    return {"failed_members": sum([row["status"] != "ok" for row in rows]), **sums, **peaks}

@@ -47,8 +47,9 @@ def _is_squarable(largest: float, precision: ir.Type) -> bool:
 
 def _is_trustworthy(found: dict[str, float], variant: Variant) -> bool:
     """Totals are not, if their precision may have over- or underflowed, or have hidden an element's failure."""
-    if not all(_is_squarable(found.get(name, 0.0), variant.precision) for name in NORMS):
-        return False
+    for name in NORMS:
+        if not _is_squarable(found.get(name, 0.0), variant.precision):
+            return False
     may_fail = variant.criterion == "tolerance" and found["score"] > _SURELY_WITHIN
     return variant.precision == ir.F64 or not (may_fail or found["relative"] == math.inf)
 

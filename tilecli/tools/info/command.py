@@ -35,7 +35,7 @@ class _Inventory:
             self._note_unreadable(operand.name, error, is_damaged=True)
 
     def add_checkpoint(self, spelling: str, checkpoint: "Checkpoint", selected: Sequence[str]) -> None:
-        from tilecli.checkpoints.joining import joined, stacks
+        from tilecli.checkpoints.joining import joined, stacks, vectors_of
         from tilecli.checkpoints.reading import verify_checksums
         from tilecli.checkpoints.tasks import Scheduler, Task
 
@@ -44,8 +44,8 @@ class _Inventory:
             found: list[dict[str, Any] | None] = [None] * len(members)
             if len(members) > 1:
                 with suppress(InputError):  # one by one, a damaged member hides no other
-                    views = [member.view() for member in members]
-                    unverified = describe_each(self._scanner, names, views[0], joined(views))
+                    views = vectors_of(members)
+                    unverified = describe_each(self._scanner, names, members[0].view(), joined(views))
                     verify_checksums(views)
                     found = unverified
             for name, member, described in zip(names, members, found, strict=True):
@@ -62,7 +62,7 @@ class _Inventory:
             self._note_unreadable(f"{spelling}:{name}", checkpoint.damage[name], is_damaged=True)
         members, is_free = checkpoint.members, not self._scanner.executor.memory
         names = [name for name in selected if name in members]
-        groups = stacks(names, lambda name: [members[name]]) if is_free else ([name] for name in names)
+        groups = stacks(names, [checkpoint]) if is_free else ([name] for name in names)
         stacked = ([members[name] for name in group] for group in groups)
         scheduler = Scheduler(sum(members[name].nbytes for name in names), self._session.progress, side_by_side=is_free)
         scheduler.run(Task(sum(each.nbytes for each in stack), partial(add_members, stack)) for stack in stacked)
