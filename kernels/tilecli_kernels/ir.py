@@ -199,14 +199,22 @@ def postorder(roots: Iterable[Vertex], children: Callable[[Vertex], Sequence[Ver
     """Lists each vertex once, after its children. It does not recurse, as expressions may be deep."""
     ordered: list[Vertex] = []
     seen: set[Vertex] = set()
-    pending = [(root, False) for root in roots][::-1]
+    # The vertices from a root down to the current one, and what is left of each level's siblings.
+    path: list[Vertex] = []
+    pending = [iter(roots)]
     while pending:
-        vertex, expanded = pending.pop()
-        if expanded:
-            ordered.append(vertex)
-        elif vertex not in seen:
-            seen.add(vertex)
-            pending += [(vertex, True), *((child, False) for child in reversed(children(vertex)))]
+        for vertex in pending[-1]:
+            if vertex not in seen:
+                seen.add(vertex)
+                if below := children(vertex):
+                    path.append(vertex)
+                    pending.append(iter(below))
+                    break
+                ordered.append(vertex)
+        else:
+            pending.pop()
+            if path:
+                ordered.append(path.pop())
     return ordered
 
 

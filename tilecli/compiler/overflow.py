@@ -176,8 +176,9 @@ class Overflows:
 
     def note_pieces(self) -> None:
         """Does the same for results that were computed in pieces, once all of those are known."""
-        surveys, self._of_pieces = self._of_pieces, []
-        self._judge(surveys)
+        if surveys := self._of_pieces:
+            self._of_pieces = []
+            self._judge(surveys)
 
     def _judge(self, surveys: Sequence[Survey]) -> None:
         surveys = [survey for survey in surveys if survey.count]
