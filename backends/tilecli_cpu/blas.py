@@ -93,8 +93,10 @@ class BlasEngine(LapackEngine):
     def _in_parts(self, product: Product) -> None:
         length = long_sums.part_length(product.extents[2])
         sums = split_k.room_for_sums(self.device, product, length)
+        # Only SciPy's BLAS has symv. If NumPy's took the other blocks, each would wait out the other's idle threads.
+        route = self._by_library if product.a.form == "general" else self._by_scipy
         for part in split_k.parts(product._replace(upper="product"), length, sums):
-            if not self._by_library(part):
+            if not route(part):
                 blocks.multiply(self, part)
         split_k.add_up(self.device, sums, product.out, adding=product.beta != 0)
 
@@ -105,6 +107,9 @@ class BlasEngine(LapackEngine):
         ):
             self._matmul(product)
             return True
+        return self._by_scipy(product)
+
+    def _by_scipy(self, product: Product) -> bool:
         found = column_major.oriented(product) if product.is_bare and not _is_tiny(product.extents) else None
         if found is None:
             return False
