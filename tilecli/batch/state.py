@@ -158,11 +158,16 @@ class Ledger(NamedTuple):
     def note(self, versions: list[Version]) -> None:
         """Writes a ledger that may be lost, at a third of the cost of `store`."""
         with suppress(OSError):
-            if not os.path.isdir(os.path.dirname(self.path)):
+            try:  # emptying it first would make ext4 write it out at once
+                descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666)
+            except FileNotFoundError:
                 os.makedirs(os.path.dirname(self.path), exist_ok=True)
-            # Emptying it first would make ext4 write it out at once.
-            with open(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666), "wb", buffering=0) as file:
-                file.truncate(file.write(self._encoded(versions)))
+                descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666)
+            try:
+                if (written := os.write(descriptor, self._encoded(versions))) < os.lseek(descriptor, 0, os.SEEK_END):
+                    os.ftruncate(descriptor, written)
+            finally:
+                os.close(descriptor)
 
     def store(self, versions: list[Version]) -> None:
         """Writes a ledger that must outlast a kill or a power cut."""

@@ -7,6 +7,7 @@ import stat
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import TYPE_CHECKING
 
 from tilecli.errors import DiskError, InputError
@@ -152,12 +153,22 @@ class FileDraft(Draft):
             if target.old:
                 copy_permissions(descriptor, target.real_path, target.old)
 
-    def prepare_rename(self) -> None:
-        """Gives the draft its temporary name, and makes the target's missing folders."""
+    def link(self, path: str) -> None:
+        """Gives the draft one more name, which must be free."""
         if self._is_nameless:
             descriptor = self.source.descriptor()
-            os.link(f"/proc/self/fd/{descriptor}", self.temporary, src_dir_fd=descriptor)
+            os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor)
+        else:
+            os.link(self.temporary, path)
+
+    def take_name(self) -> None:
+        """Gives the draft its temporary name, if it has none."""
+        if self._is_nameless:
+            self.link(self.temporary)
             self._is_nameless = False
+
+    def make_folders(self) -> None:
+        """Makes the target's missing folders."""
         folder = os.path.dirname(self.target.real_path)
         while folder != self.target.folder and not os.path.exists(folder):
             self._new_folders.append(folder)
@@ -166,14 +177,15 @@ class FileDraft(Draft):
             os.makedirs(self._new_folders[0], exist_ok=True)
 
     def remove_new_folders(self) -> None:
-        """Removes the folders that `prepare_rename` made, if they are empty."""
+        """Removes the folders that `make_folders` made, if they are empty."""
         while self._new_folders:
             with suppress(OSError):
                 os.rmdir(self._new_folders.pop(0))
 
     def deliver(self) -> None:
         with disk_errors("write it", self.target.path):
-            self.prepare_rename()
+            self.take_name()
+            self.make_folders()
             os.replace(self.temporary, self.target.real_path)
 
     def close(self) -> None:
@@ -205,9 +217,14 @@ def temporary_path(folder: str) -> str:
     return os.path.join(folder, f".tilecli-{os.urandom(8).hex()}.tmp")
 
 
+@cache
+def _has_proc() -> bool:
+    return os.path.isdir("/proc/self/fd")
+
+
 def _open_nameless(folder: str, mode: int) -> int | None:
     """Opens a file with no name, which not even a kill leaves behind. Returns None if the system has no such files."""
-    if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
+    if hasattr(os, "O_TMPFILE") and _has_proc():
         with suppress(OSError):
             return os.open(folder, os.O_TMPFILE | os.O_RDWR, mode)
     return None

@@ -79,7 +79,9 @@ class _Rename:
         self._backup: str | None = None
 
     def apply(self, may_be_undone: bool) -> None:
-        self.draft.prepare_rename()
+        if self.replaces or may_be_undone:  # a file that has lost its last name cannot be given another
+            self.draft.take_name()
+        self.draft.make_folders()
         if not self.replaces:
             self._create()
             return
@@ -96,11 +98,12 @@ class _Rename:
     def _create(self) -> None:
         """A link fails where a rename would replace a file that another writer has just made."""
         try:
-            os.link(self.draft.temporary, self._path)
+            self.draft.link(self._path)
         except FileExistsError:
             message, hint = "cannot write it: another file took its name", "give each result a name of its own"
             raise _NameTakenError(message, hint, self.draft.target.path) from None
         except OSError:  # this disk has no hard links
+            self.draft.take_name()
             os.replace(self.draft.temporary, self._path)
 
     def is_in_place(self) -> bool:

@@ -2,8 +2,6 @@
 
 import errno
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from tilecli.errors import DiskError, InputError
 
@@ -27,24 +25,37 @@ def disk_error(error: OSError, action: str, place: str, hint: str | None = None)
     return DiskError(f"cannot {action}: {error.strerror or error}", hint, place)
 
 
-@contextmanager
-def disk_errors(action: str, place: str, hint: str | None = None) -> Iterator[None]:
+# These two are classes because generators are slower, and a small job enters a dozen.
+class disk_errors:
     """Raises any OSError as a DiskError that says "cannot `action`"."""
-    try:
-        yield
-    except OSError as error:
-        raise disk_error(error, action, place, hint) from error
+
+    __slots__ = ("_details",)
+
+    def __init__(self, action: str, place: str, hint: str | None = None) -> None:
+        self._details = action, place, hint
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, OSError):
+            raise disk_error(error, *self._details) from error
 
 
-@contextmanager
-def placed(place: str) -> Iterator[None]:
+class placed:
     """Adds a file's name to any refusal that has no place yet, such as a header parser's."""
-    try:
-        yield
-    except InputError as error:
-        if error.place:
-            raise
-        raise InputError(error.message, error.hint, place) from None
+
+    __slots__ = ("_place",)
+
+    def __init__(self, place: str) -> None:
+        self._place = place
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, InputError) and not error.place:
+            raise InputError(error.message, error.hint, self._place) from None
 
 
 def absolute(path: str) -> str:

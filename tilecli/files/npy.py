@@ -114,6 +114,7 @@ def _plain_element(descr: str) -> Layout:
     return Layout(dtype, width, (), swapped=descr.startswith(">") and width != 1, stored_type=code, refusal=refusal)
 
 
+@lru_cache(256)
 def header(dtype: DType, shape: Shape) -> bytes:
     """Returns the header of a little-endian array in C order."""
     if dtype.is_inexact and dtype.size == 1:

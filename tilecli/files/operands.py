@@ -1,9 +1,10 @@
 """Opens an operand, given its spelling, as a view of its elements. Only headers are read."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from io import BufferedReader
 from typing import TYPE_CHECKING
 
 from tilecli.errors import InputError
@@ -133,7 +134,7 @@ def _open_whole(source: ByteSource, path_spelling: str, rest: str) -> View:
     if form == "npy":
         if member is not None:
             raise InputError(f"it is a .npy file, so it has no member `{member}`", "name the file alone")
-        layout, start = npy.read_header(Cursor(source).read)
+        layout, start = npy.read_header(_reader(source))
         if not (layout.width or layout.refusal):
             layout = layout.fitted_to(source.size() - start)
         if not layout.refusal:
@@ -154,6 +155,11 @@ def _open_whole(source: ByteSource, path_spelling: str, rest: str) -> View:
         layout, storage = _open_member(index, source, name)
         storage.whole_archive = None if rest else source
         return view_of(layout, storage, retyping, f"{path_spelling}:{name}")
+
+
+def _reader(source: ByteSource) -> Callable[[int], bytes]:
+    """A disk gives a whole header in one call. A pipe is not asked for bytes that may never come."""
+    return BufferedReader(Cursor(source), 512).read if isinstance(source, DiskFile) else Cursor(source).read
 
 
 def _open_member(index: "Index", source: ByteSource, name: str) -> tuple[Layout, FileStorage]:

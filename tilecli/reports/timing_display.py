@@ -30,25 +30,26 @@ class TimingTable:
         room = options.max_width - sum(widths[1:]) - gap * (len(widths) - 1)
         widths[0] = max(size for row in (grid.headings, *grid.rows) if (size := cell_len(row[0])) <= max(room, 3))
         styles = [_STATUS_STYLES.get(record.status, "") for record in outcome.records]
-        headings = Segments(list(console.render(_headings(grid, widths, gap), options)))
+        headings, lines = list(console.render(_headings(grid, widths, gap), options)), list[Segment]()
         for index, row in enumerate(grid.rows):
             if index % _ROWS_TO_A_HEADING == 0 and index < len(styles):
-                yield headings
+                lines += headings
             style = styles[index] if index < len(styles) else "bold"  # the sums
             if cell_len(row[0]) > widths[0]:  # as in `df`, a name too long for its column gets a line of its own
-                yield _line(row[0], style or "cyan", console)
+                lines += _line(row[0], style or "cyan", console)
                 row = ["", *row[1:]]
-            yield Segments(_row(row, widths, grid.left, gap, style, console))
+            lines += _row(row, widths, grid.left, gap, style, console)
         warning = overflow_note(outcome.records)
-        lines = [(note, "yellow" if note == warning else "dim") for note in notes(outcome)]
-        for text, style in [*lines, (summary(outcome), "red" if outcome.exit_code else "green")]:
+        remarks = [(note, "yellow" if note == warning else "dim") for note in notes(outcome)]
+        for text, style in [*remarks, (summary(outcome), "red" if outcome.exit_code else "green")]:
             if text:
-                yield _line(text, style, console)
+                lines += _line(text, style, console)
+        yield Segments(lines)
 
 
-def _line(text: str, style: str, console: Console) -> Segments:
+def _line(text: str, style: str, console: Console) -> list[Segment]:
     """Returns text that rich does not wrap, so that it can be copied and searched for whole."""
-    return Segments([Segment(text, console.get_style(style)), Segment.line()])
+    return [Segment(text, console.get_style(style)), Segment.line()]
 
 
 def _headings(grid: Grid, widths: Sequence[int], gap: int) -> Table:
@@ -75,7 +76,7 @@ def _row(
     ]
     space = " " * gap
     for text, own in ((name, "cyan"), (space.join(["", *middle, ""]), ""), (total, "bold"), (space + rate, "")):
-        yield Segment(text, console.get_style(f"{own} {style}".strip() or "none"))
+        yield Segment(text, console.get_style(f"{own} {style}") if own or style else None)
     yield Segment.line()
 
 

@@ -26,7 +26,7 @@ _LEAST_CHUNK = 1 << 20
 _LEAST_CROSSING, _MOST_CROSSING = 4224 << 10, 13 << 20
 # A chunk of short runs grows up to this size, while doubling it saves this share of the time that copying it takes.
 _MOST_IN_SHORT_RUNS, _LEAST_SAVING = 18 << 20, 0.2
-# A band does not fit in a cache. Its fresh pages and its trip through memory cost as much as copying it this many times.
+# A band fits in no cache. Its fresh pages and its trip through memory cost as much as copying it this many times.
 _BAND_COST = 3
 
 
