@@ -141,6 +141,19 @@ def test_the_runs_that_a_kernel_crosses_fall_in_many_sets_of_a_cache(needs, shap
     assert math.prod((plan._band if plan._banded else plan._chunk)[:-1]) % 2048
 
 
+@pytest.mark.parametrize("shape", [(256, 1024, 1024), (500, 1201, 903), (4096, 256, 256), (65536, 4096)], ids=str)
+def test_a_reduction_over_the_first_axis_reads_long_runs_in_bounded_memory(needs, shape):
+    frames, columns = min(shape[0], 512), math.prod(shape[1:])
+    space = (shape[0] // frames, columns, frames)
+    source = View("file", dtypes.F32, space, (frames * columns, 1, columns))
+    card = Card(needs("cpu"))
+    card.workers = 2
+    plan = pipeline.Pass(card, [source, View("file", dtypes.F32, space, (columns, 1, 0))], 1, space[:2], 1 << 62)
+    assert not plan._banded
+    assert 4 * frames / chunks.overhead([chunks.Traffic(source, 1)], plan._chunk) >= 32 << 10
+    assert plan.nbytes <= 40 << 20
+
+
 @settings(max_examples=150)
 @given(st.lists(st.integers(1, 9), max_size=4).map(tuple), st.integers(1, 4000), st.data())
 def test_boxes_cover_a_shape_once_and_fit(shape, budget, data):
