@@ -2,6 +2,7 @@ import os
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from checkpoint_support import NORM, K, Q, write_shard
 
@@ -36,6 +37,15 @@ def test_a_member_has_the_figures_that_it_has_alone(cli, rng, rule, kind):
             assert row[key] == (pytest.approx(alone[key], rel=1e-5, abs=0) if type(row[key]) is float else alone[key])
     for row in cli.json("info", "got.npz")["details"]["arrays"]:
         assert cli.json("info", row["name"])["details"]["arrays"] == [{k: row[k] for k in row if k != "member"}]
+
+
+def test_small_members_are_found_among_others_that_lie_between_them(cli):
+    want = {f"w{n}": np.full(7 if n == 4 else 3, n, "f4") for n in range(9)}
+    save_file(want, "want.safetensors")
+    save_file({name: x + x for name, x in want.items()} | {"w6x": np.ones(3, "f4")}, "got.safetensors")
+    found = cli.json("compare", "got.safetensors", "want.safetensors", "--exclude", "w2", "--exclude", "w6x", code=1)
+    errors = {row["name"]: row["max_error"] for row in found["details"]["members"]}
+    assert errors == {f"w{n}": n for n in range(9) if n != 2}
 
 
 def test_members_that_are_not_numbers_pass_only_as_the_same_bytes(cli):
