@@ -1,4 +1,4 @@
-"""cholesky and inverse beside PyTorch on CUDA, beside our gemm on OpenCL, and beside SciPy and NumPy on the CPU.
+"""cholesky and inverse beside PyTorch on CUDA, and beside SciPy and NumPy on the CPU.
 
 Each row gives our residual, then the peer's, in units of its bound, so under 1 passes. Both sides read one triangle of
 a matrix that they factor. Our `inverse` also checks that its operand is triangular, and PyTorch's does not.
@@ -152,27 +152,6 @@ def families(cupy, order=8192):
             both_inverses(f"{kind} {order}²", wide.astype(dtype))
 
 
-def opencl(orders=(6000, 12001)):
-    if not has_backend("opencl"):
-        return
-    from tilecli.backend import registry
-    from tilecli.runtime.executor import Executor
-    from tilecli.tools.bench.cases import Case
-    from tilecli_kernels import dtypes
-
-    executor = Executor(registry.choose("opencl").device)
-    heading("Cholesky on OpenCL, beside as many flops at the rate of our gemm")
-
-    def seconds(op, order, dtype, options=""):
-        request, result = Case(op, (order, order), dtype, options).prepare(executor)
-        return host_seconds(lambda: executor.device.time(partial(request.run, executor, [result])), 5)
-
-    for dtype in (dtypes.F32, dtypes.F64):
-        for order in orders if executor.device.info.is_gpu else (300,):
-            ours, gemm = seconds("cholesky", order, dtype, "--uplo lower"), seconds("gemm", order, dtype)
-            report(f"cholesky {order}² {dtype.name}", ours, "gemm / 6", gemm / 6, 0.75)
-
-
 def beside_scipy(case, low):
     """LAPACK gets the transposes, which are column-major, so that SciPy only copies them."""
     from scipy import linalg
@@ -225,7 +204,6 @@ if __name__ == "__main__":
         inverses=on_cuda("Inverses on CUDA", inverses),
         inverse_batches=on_cuda("Batches of inverses on CUDA", inverse_batches),
         families=on_cuda("Cholesky and inverses on CUDA, on matrices as applications make them", families),
-        opencl=opencl,
         cpu=cpu,
         cpu_batches=cpu_batches,
     )

@@ -1,4 +1,4 @@
-"""OpenCL on resident operands: elementwise work beside a copy, and the matrix routines beside CLBlast.
+"""OpenCL on resident operands: elementwise work beside a copy, and matrix routines beside our gemm and CLBlast.
 
 TILECLI_DEVICE chooses the device. CLBlast is found as libclblast.so.1 (Debian's libclblast1). Errors are relative, in
 the Frobenius norm, on a sample of the columns; a solve's is that of its residual.
@@ -6,6 +6,7 @@ the Frobenius norm, on a sample of the columns; a solve's is that of its residua
 
 import ctypes
 import importlib
+import itertools
 import statistics
 from functools import cache, partial
 
@@ -21,6 +22,7 @@ from tilecli.declaration import commands
 from tilecli.jobs.requests import make_request
 from tilecli.jobs.running import execute
 from tilecli.runtime.executor import Executor
+from tilecli.tools.bench.cases import Case
 from tilecli_kernels import dtypes
 
 # CLBlast numbers its options as CBLAS does.
@@ -189,6 +191,21 @@ def matrices(name):
             compare(routine, name, *map(scaled, shape))
 
 
+def shares():
+    heading(f"Beside as many flops at the rate of our gemm, on {executor().device.info.name}")
+
+    def timed(routine, order, dtype):
+        case = Case(routine, (order, order), dtype, "" if routine == "gemm" else "--uplo lower")
+        request, result = case.prepare(executor())
+        return seconds(partial(request.run, executor(), [result])), case.flops()
+
+    for dtype, order in itertools.product((dtypes.F32, dtypes.F64), map(scaled, (6007, 12001))):
+        gemm, gemm_flops = timed("gemm", order, dtype)
+        for routine, target in {"trmm": 0.9, "syrk": 0.9, "trsm": 0.75, "cholesky": 0.75}.items():
+            mine, flops = timed(routine, order, dtype)
+            report(f"{routine} {dtype.name} {order}", mine, "our gemm", gemm * flops / gemm_flops, target)
+
+
 if __name__ == "__main__" and has_backend("opencl"):
     beside_clblast = {name: partial(matrices, name) for name in PREFIXES if clblast()}
-    run_sections(__doc__, elementwise=elementwise, **beside_clblast)
+    run_sections(__doc__, elementwise=elementwise, shares=shares, **beside_clblast)

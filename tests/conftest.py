@@ -10,6 +10,7 @@ from support import Cli
 from tilecli.backend import registry
 from tilecli.compiler.program import programs
 from tilecli.errors import DeviceError
+from tilecli.matrix.tiled import TiledEngine
 from tilecli.system import clock
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
@@ -67,6 +68,18 @@ def engine(needs):
     from tilecli_cuda.matrix import engine
 
     return engine
+
+
+@pytest.fixture
+def chained(needs, monkeypatch):
+    """OpenCL with the kernels whose work-groups wait for each other. A CPU driver runs them rightly too."""
+    device = needs("opencl")
+
+    class Chained(TiledEngine):
+        chains, cholesky_panel = True, 128
+
+    monkeypatch.setattr(device, "matrix_engine", lambda: Chained(device))
+    monkeypatch.setattr(device, "processors", 100)
 
 
 @pytest.fixture

@@ -41,8 +41,10 @@ class PackedEngine(TiledEngine):
     """Sends large products to the packed kernel, and shares a long sum among work-groups (split-K)."""
 
     device: OpenClDevice
-    # A solve is a chain of small launches as long as its order, so narrow panels leave far fewer of them in all.
-    cholesky_panel = 512
+
+    def __init__(self, device: OpenClDevice) -> None:
+        super().__init__(device)
+        self.chains = device.capability is not None
 
     def take_product(self, product: Product) -> bool:
         blocking = packed.blocking_for(product.working, self.device.capability)

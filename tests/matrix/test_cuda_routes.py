@@ -110,6 +110,8 @@ def run(nvrtc, monkeypatch, routes):
         ((H100, "cholesky", "f32", (16384, 16384)), {F64, SPLIT}),
         ((H100, "cholesky", "f32", (999, 20, 20)), {"a thread to each row"}),
         ((A100, "trmm", "f32", (1024, 1024), (1024, 4096)), {"cuBLAS"}),
+        ((A100, "cholesky", "f32", (999, 999)), {TILES}),
+        ((A100, "cholesky", "f64", N), {TILES, "cuBLAS"}),
         ((A100, "trsm", "f32", N, (4096, 64)), {TILES}),
         ((A100, "trmm", "bf16", (4096, 64, 64), (4096, 64, 64)), {TILES}),
     ],
@@ -200,6 +202,7 @@ def test_a_split_that_objects_is_done_again_in_f64(run):
         ((H100, "cholesky", "c128", (99, 70, 70)), {}),
         ((T4, "trsm", "f32", N, (4096, 9)), {}),
         ((T4, "trmm", "f16", (9, 9), (9, 9)), {}),
+        ((T4, "cholesky", "f32", (999, 999)), {}),
     ],
 )
 def test_the_kernels_compile(run, nvrtc, problem, traits):

@@ -103,15 +103,7 @@ def test_halves():
     assert [blocks.halves(order, 16)[0].stop for order in (17, 32, 33, 64, 100)] == [16, 16, 32, 32, 64]
 
 
-def test_a_chained_solve(rng, needs, monkeypatch):
-    device = needs("opencl")
-
-    class Chained(TiledEngine):
-        def take_solve(self, problem):
-            self.solve_tiles(problem, chained=True)
-            return True
-
-    monkeypatch.setattr(device, "matrix_engine", lambda: Chained(device))
+def test_a_chained_solve(rng, chained):
     check_trsm(rng, "f32", 200, 40, batch=(2,), backend="opencl")
 
 

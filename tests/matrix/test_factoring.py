@@ -96,6 +96,17 @@ def test_the_edges_of_a_gpus_leaves(backend, rng, name):
         assert_all_three(rng, shape, name, backend=backend)
 
 
+@pytest.mark.parametrize(("name", "order"), [("f32", 211), ("c128", 97)])
+def test_a_factor_in_chained_panels(chained, rng, name, order):
+    a = definite(rng, (2, order, order), name)
+    unread = np.where(np.tri(order, dtype=bool), a - np.eye(order), np.nan).astype(a.dtype)
+    assert_factors(tilecli.cholesky(unread, uplo="lower", jitter=1, backend="opencl"), a)
+    assert_factors(adjoint(tilecli.cholesky(a, uplo="upper", backend="opencl")), a)
+    a[1, 83, 83] = -1
+    with pytest.raises(InputError, match="pivot 83 of matrix 1"):
+        tilecli.cholesky(a, backend="opencl")
+
+
 @pytest.mark.parametrize("shape", [(3, 5, 5), (41, 41)], ids=str)
 def test_an_engine_without_leaves_gets_every_routine(needs, monkeypatch, rng, shape):
     monkeypatch.setattr(type(needs("cpu")), "matrix_engine", lambda device: Engine(device))

@@ -101,6 +101,10 @@ class Engine:
         """
         return False
 
+    def take_cholesky_panel(self, problem: Cholesky) -> bool:
+        """Likewise for up to `cholesky_panel` columns of a block that `take_cholesky` left, with all their rows."""
+        return False
+
     def take_inverse(self, problem: Inverse) -> bool:
         """Inverts and returns True, or leaves it. out has the working type, and a zero pivot must set `alarm`."""
         return False

@@ -203,7 +203,8 @@ class Cholesky(NamedTuple):
 
     @property
     def multiplications(self) -> float:
-        return self.out.size * self.out.shape[-1] / 6
+        rows, columns = self.out.shape[-2:]
+        return self.out.size * columns * (1 / 2 - columns / (3 * rows))
 
     @property
     def views(self) -> tuple[View, ...]:

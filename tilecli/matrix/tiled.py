@@ -4,7 +4,7 @@ import struct
 
 from tilecli.backend.gpu import GpuDevice
 from tilecli.matrix.engine import Engine
-from tilecli.matrix.problems import Cholesky, Factor, Inverse, Product, Solve
+from tilecli.matrix.problems import ALL, Cholesky, Factor, Inverse, Product, Solve
 from tilecli.views import View
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
@@ -12,8 +12,8 @@ from tilecli_kernels.geometry import rounded_up
 from tilecli_kernels.matrix.portable import factoring, library_epilogue, tiles
 from tilecli_kernels.matrix.template import EPILOGUE, EVERYWHERE, MATRIX, UPPERS
 
-# One warp runs the substitution, unrolled; a longer one waits on the instruction cache.
-_SOLVED_AT_ONCE = 16
+# A solve with this many bytes of unknowns waits on its chain of substitutions, not on arithmetic.
+CHAINED_BYTES = 8 << 20
 # With this many columns to share a small matrix, a thread to each beats a tile up to these lengths.
 MANY_COLUMNS = 1 << 14
 _LONGEST_COLUMN, _LONGEST_COLUMN_BYTES = 48, 384
@@ -57,13 +57,20 @@ def solve_arguments(working: DType, alpha: complex, chains: int) -> bytes:
     return EPILOGUE[working.is_wide].pack(0, 0, 0, alpha.real, alpha.imag, 0, 0) + struct.pack("q", chains)
 
 
+def _batch_arguments(working: DType, batch: int, jitter: float) -> bytes:
+    return struct.pack("qd" if working.is_wide else "qf4x", batch, jitter)
+
+
 class TiledEngine(Engine):
     """Runs the portable kernels. A backend with a faster GEMM overrides `take_product` and `gemm`."""
 
     device: GpuDevice
     leaf = 256
     cholesky_leaf = inverse_leaf = 64
+    cholesky_panel = 1024
     gram_leaf = 1024
+    # Whether thread blocks see each other's writes while they run, as NVIDIA's do.
+    chains = False
 
     def is_small(self, problem: Product | Solve) -> bool:
         """Tells whether a thread to each column beats a tile. The column must fit in its registers."""
@@ -102,14 +109,36 @@ class TiledEngine(Engine):
 
     def take_solve(self, problem: Solve) -> bool:
         a, b, x, working, alpha, _ = problem
+        batch, order, columns = x.shape
         if subgroups := self.subgroups(problem):
             self._by_columns(Product(a, Factor(b), x, working, alpha), subgroups, solving=True)
-        elif x.shape[1] <= self.leaf:
+        elif self.chains and order > 64 and (batch * columns <= 32 or x.size * working.size <= CHAINED_BYTES):
+            self.solve_tiles(problem, chained=True)
+        elif order <= self.leaf:
             self.solve_tiles(problem)
-        return x.shape[1] <= self.leaf
+        else:
+            return False
+        return True
 
     def take_cholesky(self, problem: Cholesky) -> bool:
-        return self._in_registers("cholesky", problem, problem.jitter)
+        batch, order, _ = problem.out.shape
+        # One thread block is slow on a large matrix, which pays only where a batch fills the device.
+        spreads = self.chains and order > self.cholesky_leaf and batch < self.device.processors
+        return not spreads and self._in_registers("cholesky", problem, problem.jitter)
+
+    def take_cholesky_panel(self, problem: Cholesky) -> bool:
+        if not self.chains:
+            return False
+        (a, out), working = problem.views, problem.working
+        (batch, rows, width), side = out.shape, tiles.panel_tile(working).rows
+        l11, strips = Factor(out[:width, ALL], form="triangular").conjugate, batch * -(-rows // side)
+        arguments = _pivot_arguments(l11) + matrix_arguments(a.transposed) + matrix_arguments(out.transposed)
+        arguments += _batch_arguments(working, batch, problem.jitter)
+        views = a, out, self.alarm.arm(), self.device.zeros(dtypes.I32, (1 + strips,))
+        source = tiles.panel_source(self.device.target.dialect, working, a.port)
+        self.note("portable tiles", problem)
+        self.device.launch(source, strips * -(-width // side), [view.memory for view in views], arguments)
+        return True
 
     def take_inverse(self, problem: Inverse) -> bool:
         return self._in_registers("inverse", problem.as_right())
@@ -120,8 +149,7 @@ class TiledEngine(Engine):
         layout = factoring.cyclic_layout(working, out.shape[1], target.max_threads)
         if layout:
             source = factoring.source(target.dialect, name, working, layout, a.port)
-            arguments = matrix_arguments(a) + matrix_arguments(out)
-            arguments += struct.pack("qd" if working.is_wide else "qf4x", out.shape[0], jitter)
+            arguments = matrix_arguments(a) + matrix_arguments(out) + _batch_arguments(working, out.shape[0], jitter)
             self.note("portable tiles", problem)
             buffers = [a.memory, out.memory, self.alarm.arm().memory]
             self.device.launch(source, -(-out.shape[0] // layout.subgroups), buffers, arguments)
@@ -171,12 +199,13 @@ class TiledEngine(Engine):
     def solve_tiles(self, problem: Solve, *, chained: bool = False) -> None:
         """Solves a system of any order in one launch.
 
-        If `chained`, each block of rows has its own thread block, which suits few columns. That needs a device whose
-        thread blocks see each other's writes while they run, as NVIDIA's do.
+        If `chained`, each block of rows has its own thread block, which suits few columns.
         """
         a, b, x, working, alpha, _ = problem.as_lower()
         batch, rows, columns = x.shape
-        tile = self.tile(working, rows, min(columns, 32) if rows > 64 else columns)._replace(tile_k=_SOLVED_AT_ONCE)
+        tile = self.tile(working, rows, min(columns, 32) if rows > 64 else columns)._replace(
+            tile_k=tiles.SOLVED_AT_ONCE
+        )
         grid = chains = batch * -(-columns // tile.columns)
         counters = status = self.alarm.arm()
         if chained:

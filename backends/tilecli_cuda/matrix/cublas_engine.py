@@ -17,8 +17,6 @@ from tilecli_kernels.dtypes import DType
 
 # Below this many products, one launch beats any route that takes several.
 FEW_PRODUCTS = 1 << 26
-# A solve with this many bytes of unknowns waits on its chain of substitutions, not on arithmetic.
-CHAINED_BYTES = 8 << 20
 
 
 @cache
@@ -40,6 +38,7 @@ class CublasEngine(TiledEngine):
     """
 
     device: CudaDevice
+    chains = True
     # Whether the result has only the NaNs that it should, but spelt cuBLAS's way.
     misspelt = False
 
@@ -123,10 +122,6 @@ class CublasEngine(TiledEngine):
             self.unchecked = True
 
     def take_solve(self, problem: Solve) -> bool:
-        batch, order, columns = problem.x.shape
-        chained = order > 64 and (batch * columns <= 32 or problem.x.size * problem.working.size <= CHAINED_BYTES)
-        if chained:
-            self.solve_tiles(problem, chained=True)
         # Every unknown passes through a solving kernel last, whatever formed its right-hand side.
         self.unchecked = self.misspelt = False
-        return chained or super().take_solve(problem)
+        return super().take_solve(problem)

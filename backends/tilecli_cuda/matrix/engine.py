@@ -7,8 +7,9 @@ from tilecli.backend import tape
 from tilecli.matrix import blocks
 from tilecli.matrix.engine import Engine
 from tilecli.matrix.factoring import blocks as factoring_blocks
-from tilecli.matrix.problems import ALL, Cholesky, Factor, Inverse, Product, Solve
+from tilecli.matrix.problems import ALL, LONGEST, Cholesky, Factor, Inverse, Product, Solve
 from tilecli.matrix.tiled import TiledEngine
+from tilecli_cuda.device import CudaDevice
 from tilecli_cuda.matrix import factoring, gemm_f16, gemm_f64, ozaki, split_f32
 from tilecli_cuda.matrix.costs import repays_ozaki, repays_split, suits_cublas
 from tilecli_cuda.matrix.cublas_engine import CublasEngine, narrow_type
@@ -46,6 +47,11 @@ class HopperEngine(CublasEngine):
     _has_begun = False
     # Large products skip tiles of zeros.
     gram_leaf = 4608
+
+    def __init__(self, device: CudaDevice) -> None:
+        super().__init__(device)
+        if device.has_fast_f64:  # its leaves are large, and its products gain from long sums
+            self.cholesky_panel = LONGEST
 
     def _rehearse(self, run: Callable[[Engine, AnyProblem], None], problem: AnyProblem) -> None:
         """Compiles a large problem's kernels side by side, as its first run would otherwise wait for each in turn."""
@@ -148,6 +154,9 @@ class HopperEngine(CublasEngine):
             return super().take_cholesky(problem)
         factoring.cholesky(self, problem)
         return True
+
+    def take_cholesky_panel(self, problem: Cholesky) -> bool:
+        return not self.device.has_fast_f64 and super().take_cholesky_panel(problem)
 
     def take_inverse(self, problem: Inverse) -> bool:
         self._rehearse(factoring_blocks.invert, problem)

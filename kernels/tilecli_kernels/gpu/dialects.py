@@ -167,4 +167,5 @@ def with_ptx(dialect: Dialect, capability: int) -> Dialect:
     if capability >= 89:
         word_codecs[dtypes.E4M3] = (_unpack_bytes("e4m3"), _PACK_E4M3)
         word_codecs[dtypes.E5M2] = (_unpack_bytes("e5m2"), _PACK_E5M2)
-    return replace(dialect, routines=routines, word_codecs=word_codecs, clusters=dialect is CUDA and capability >= 90)
+    prelude, clusters = f"{dialect.prelude}#define HAS_PTX\n", dialect is CUDA and capability >= 90
+    return replace(dialect, prelude=prelude, routines=routines, word_codecs=word_codecs, clusters=clusters)

@@ -2,11 +2,9 @@
 
 #ifdef __OPENCL_VERSION__
 #define GLOBAL_BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
-#define FENCE() mem_fence(CLK_GLOBAL_MEM_FENCE)
 #define BOUNDS THREADS
 #else
 #define GLOBAL_BARRIER() __syncthreads()
-#define FENCE() __threadfence()
 // Without a bound, the compiler spends every register on addresses, and too few threads fit to hide their loads.
 #define BOUNDS THREADS, RESIDENT_THREADS / THREADS
 #define atomic_inc(counter) atomicAdd(counter, 1)

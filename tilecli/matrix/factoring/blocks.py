@@ -6,7 +6,7 @@ Each block is read from the operand when it is first needed, so nothing is copie
 from tilecli.matrix import blocks, elements
 from tilecli.matrix.engine import Engine
 from tilecli.matrix.factoring import unblocked
-from tilecli.matrix.problems import Cholesky, Factor, Inverse, Product, Solve, diagonal_of
+from tilecli.matrix.problems import ALL, Cholesky, Factor, Inverse, Product, Solve, diagonal_of
 from tilecli.views import View
 from tilecli_kernels import ir
 from tilecli_kernels.arithmetic import Number, parts
@@ -27,15 +27,20 @@ def cholesky(engine: Engine, problem: Cholesky) -> None:
     a, out = problem.views
     if engine.take_cholesky(problem):
         return None
-    if a.shape[-1] <= engine.cholesky_leaf:
-        return unblocked.cholesky(engine, problem)
-    head, tail = _panel_and_rest(engine, a.shape[-1])
-    l11, l21, l22 = out[head, head], out[tail, head], out[tail, tail]
-    cholesky(engine, problem.over(a[head, head], l11))
-    blocks.solve(engine, panel_solve(l11, a[tail, head], l21))
-    blocks.multiply(engine, trailing_update(l21, a[tail, tail], l22))
-    cholesky(engine, problem.over(l22, l22))
-    return elements.clear(engine.device, out[head, tail])
+    order = a.shape[-1]
+    head, tail = slice(0, min(order, engine.cholesky_panel)), slice(engine.cholesky_panel, order)
+    if not engine.take_cholesky_panel(problem.over(a[ALL, head], out[ALL, head])):
+        if order <= engine.cholesky_leaf:
+            return unblocked.cholesky(engine, problem)
+        head, tail = _panel_and_rest(engine, order)
+        cholesky(engine, problem.over(a[head, head], out[head, head]))
+        blocks.solve(engine, panel_solve(out[head, head], a[tail, head], out[tail, head]))
+    if head.stop < order:
+        l22 = out[tail, tail]
+        blocks.multiply(engine, trailing_update(out[tail, head], a[tail, tail], l22))
+        cholesky(engine, problem.over(l22, l22))
+        elements.clear(engine.device, out[head, tail])
+    return None
 
 
 def _panel_and_rest(engine: Engine, order: int) -> tuple[slice, slice]:

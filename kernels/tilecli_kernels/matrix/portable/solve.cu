@@ -1,27 +1,9 @@
 // a x = alpha b for a lower triangular a.
 //
 // A thread block takes a strip of columns through all the rows. If CHAINED, it takes one block of rows, and waits for
-// the thread blocks above it as it needs their results. It draws its block from a counter, so those have already
-// started.
+// the thread blocks above it as it needs their results.
 
 typedef struct { Matrix a, b, x; Epilogue epilogue; i64 chains; } Arguments;
-
-DEVICE void write_solved(LOCAL const Number* solved, GLOBAL u8* base, Matrix x, int top, int left) {
-    const Walk w = tile_walk(x, TILE_K, COLUMNS);
-    const i64 step = w.down * x.row + w.across * x.column;
-    i64 at = place(x, top + w.row, left + w.column);
-    UNROLL for (int n = 0; n < B_HELD; n++, at += step) {
-        const int i = w.row + n * w.down, j = w.column + n * w.across;
-        if (top + i < x.rows && left + j < x.columns) put(base, at, solved[i * B_LINE + j]);
-    }
-}
-
-DEVICE int await(volatile GLOBAL i32* finished_rows, int row) {
-    int known;
-    do known = *finished_rows; while (known <= row);
-    FENCE();
-    return known;
-}
 
 // `counters` starts as zeros: the thread blocks that have started, then each chain's finished rows.
 KERNEL(BOUNDS) void solve_tiles(
@@ -40,7 +22,7 @@ KERNEL(BOUNDS) void solve_tiles(
     const int begin = ticket / (u32)p.chains * ROWS, end = begin + 1;
     volatile GLOBAL i32* const finished_rows = (volatile GLOBAL i32*)counters + 1 + chain;
     int known_rows = 0;
-#define AWAIT_ROW(row) if (THREAD == 0 && (row) >= known_rows) known_rows = await(finished_rows, row)
+#define AWAIT_ROW(row) if (THREAD == 0) known_rows = await(finished_rows, known_rows, row)
 #else
 #define AWAIT_ROW(row)
     const u32 chain = GROUP;
@@ -76,7 +58,6 @@ KERNEL(BOUNDS) void solve_tiles(
         }
 
         for (int k = top; k < bottom; k += TILE_K) {
-            const int own = top - k + OWN_ROW;
             LOCAL const Number* const triangle = a_tile + (k - top) * A_LINE;
             stash(a_held, ROWS, TILE_K, a, a_tile, A_LINE);
             stash(x_held, TILE_K, COLUMNS, b, x_tile, B_LINE);
@@ -85,23 +66,17 @@ KERNEL(BOUNDS) void solve_tiles(
                 fetch(a_held, ROWS, TILE_K, PORT_A, a_base, a, top, k + TILE_K);
                 fetch(x_held, TILE_K, COLUMNS, PORT_B, b_base, b, k + TILE_K, left);
             }
-            if (own >= 0 && own < TILE_K) EACH_SUM {
-                LOCAL Number* const rest = x_tile + (own + i) * B_LINE + OWN_COLUMN + j;
-                *rest = plus(scaled(alpha, *rest), negated(sums[i * WIDE + j]));
-            }
+            subtract_sums(sums, alpha, x_tile, k - top);
             if (THREAD < TILE_K) reciprocals[THREAD] = reciprocal(triangle[THREAD * A_LINE + THREAD]);
             BARRIER();
             if (THREAD < COLUMNS) substitute(triangle, reciprocals, x_tile + THREAD, status);
             BARRIER();
             write_solved(x_tile, x_base, x, k, left);
-            if (own >= TILE_K) add_terms(sums, a_tile, x_tile);
+            if (top + OWN_ROW >= k + TILE_K) add_terms(sums, a_tile, x_tile);
             GLOBAL_BARRIER();
         }
     }
 #if CHAINED
-    if (THREAD == 0) {
-        FENCE();
-        *finished_rows = begin + ROWS;
-    }
+    if (THREAD == 0) report(finished_rows, begin + ROWS);
 #endif
 }

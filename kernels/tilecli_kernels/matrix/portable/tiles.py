@@ -14,6 +14,9 @@ _TALL = 4
 # A thread works on a column of this size, whole, in its registers.
 COLUMN_BYTES = 128
 _STEP = 8
+# One warp runs the substitution, unrolled; a longer one waits on the instruction cache.
+SOLVED_AT_ONCE = 16
+_SUBSTITUTING = "tiles.cu", "portable/sums.cu", "substitution.cu", "portable/chains.cu"
 
 
 class Tile(NamedTuple):
@@ -65,12 +68,30 @@ def multiply_source(
 @cache
 def solve_source(dialect: Dialect, working: DType, tile: Tile, a: Port, b: Port, chained: bool) -> Source:
     """The kernel takes a, b, x, the status and the counters, then three `MATRIX`, an `EPILOGUE` and the chains."""
-    template = tile.template(dialect, working, CHAINED=chained, A_DOWN="A_LINE", A_ACROSS=1, X_DOWN="B_LINE")
-    template.reads({"A": a, "B": b, "SOLVED": None})
+    template = _substituting(dialect, working, tile, {"A": a, "B": b}, CHAINED=chained)
+    return template.completed("solve_tiles", tile.threads, *_SUBSTITUTING, "portable/solve.cu")
+
+
+def panel_tile(working: DType) -> Tile:
+    """Returns the square tile of a Cholesky panel."""
+    return Tile(32, 32, SOLVED_AT_ONCE, 2) if working.size == 16 else Tile(64, 64, SOLVED_AT_ONCE, 4)
+
+
+@cache
+def panel_source(dialect: Dialect, working: DType, a: Port) -> Source:
+    """The kernel takes a, out, the status and the counters, then three `MATRIX`, the batch and the jitter."""
+    tile = panel_tile(working)
+    template = _substituting(dialect, working, tile, {"B": a})
+    return template.completed("cholesky_panel", tile.threads, *_SUBSTITUTING, "portable/cholesky_panel.cu")
+
+
+def _substituting(
+    dialect: Dialect, working: DType, tile: Tile, ports: dict[str, Port], **constants: object
+) -> Template:
+    template = tile.template(dialect, working, A_DOWN="A_LINE", A_ACROSS=1, X_DOWN="B_LINE", **constants)
+    template.reads({**ports, "SOLVED": None})
     template.writes(working)
-    return template.completed(
-        "solve_tiles", tile.threads, "tiles.cu", "portable/sums.cu", "substitution.cu", "portable/solve.cu"
-    )
+    return template
 
 
 class Subgroups(NamedTuple):
