@@ -71,7 +71,7 @@ def work():
         assert "fork" in error.message and "spawn" in error.hint
     else:
         raise AssertionError("the driver was used")
-    assert not registry.choose(flops=1e18).device.info.is_gpu
+    assert registry.choose(flops=1e18).device.info.backend != "{backend}"
     on_the_cpu()
 
 in_child(work)

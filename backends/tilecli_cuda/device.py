@@ -154,8 +154,7 @@ class CudaDevice(GpuDevice):
         self._transfer(target.address, source.address + start, nbytes, runtime.memcpyDeviceToHost)
 
     def clear(self, buffer: CudaBuffer, nbytes: int) -> None:
-        with self.selected:
-            buffer.pointer.memset_async(0, nbytes)
+        self.selected.call(buffer.pointer.memset_async, 0, nbytes)
 
     def _first_bytes(self, buffer: CudaBuffer, nbytes: int) -> bytes:
         """The copy queues behind the kernels that set the flags, so one wait serves both."""

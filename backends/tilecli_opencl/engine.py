@@ -51,7 +51,9 @@ class PackedEngine(TiledEngine):
         slices = self._split_k_slices(product, blocking)
         if slices == 1 and not self._repays_packing(product, blocking):
             return super().take_product(product)
-        if not product.is_bare or product.a.form in ("symmetric", "hermitian"):
+        adds_c = slices == 1 and product.c is not None and blocks.has_type(product.c, product.working)
+        rest = product._replace(beta=0, c=None) if adds_c else product
+        if not rest.is_bare or product.a.form in ("symmetric", "hermitian"):
             return False
         if slices > 1:
             self._multiply_split_k(product, slices)
@@ -96,8 +98,8 @@ class PackedEngine(TiledEngine):
             self.multiply_tiles(product.part(ALL, ALL, slice(count * length, k)).bare(out, adding=True))
 
     def _multiply_packed(self, product: Product, blocking: Blocking) -> None:
-        """Computes a bare product whose `a` is general or triangular."""
-        a, b, out, working = product.a, product.b, product.out, product.working
+        """Computes a product whose `a` is general or triangular, and which is bare but for a c of its own type."""
+        a, b, c, out, working = product.a, product.b, product.c or product.out, product.out, product.working
         left = self._packed(a.transposed, working).transposed
         once = product.is_rank_update and a.conjugated == b.conjugated
         right = left.transposed if once else self._packed(b, working)
@@ -106,12 +108,12 @@ class PackedEngine(TiledEngine):
             nearest = -1 if a.diagonal == "zero" else 0
             back, reach = (EVERYWHERE, nearest) if a.lower else (nearest, EVERYWHERE)
         arguments = MATRIX.pack(left.offset, *left.strides, *left.shape[1:], reach, 0, 0)
-        arguments += matrix_arguments(right) + matrix_arguments(out)
+        arguments += matrix_arguments(right) + matrix_arguments(c) + matrix_arguments(out)
         arguments += epilogue_arguments(product) + struct.pack("q", back)
         source = packed.multiply_source(self.device.target.dialect, working, blocking)
         grid = out.shape[0] * blocking.tile_count(*out.shape[1:])
         self.note("packed tiles", product)
-        self.device.launch(source, grid, [left.memory, right.memory, out.memory], arguments)
+        self.device.launch(source, grid, [left.memory, right.memory, c.memory, out.memory], arguments)
 
     def _packed(self, factor: Factor, working: DType) -> View:
         """Returns the factor's matrix in the working type, with each row a run of whole, aligned vectors."""

@@ -1,7 +1,7 @@
 """Which route each problem takes on each kind of NVIDIA GPU, and that its kernels compile. The GPU is a stand-in."""
 
-import contextlib
 import math
+import operator
 import threading
 from dataclasses import replace
 from types import SimpleNamespace
@@ -35,7 +35,10 @@ def run(nvrtc, monkeypatch, routes):
 
     class StandIn(CudaDevice):
         def __init__(self, capability, has_fast_f64, largest=1 << 40, clusters=66, demand=(), sets_status=None):
-            self.info, self.selected = DeviceInfo("cuda", 0, "stand-in", True, 1 << 36), contextlib.nullcontext()
+            self.info, self.selected = (
+                DeviceInfo("cuda", 0, "stand-in", True, 1 << 36),
+                SimpleNamespace(call=operator.call),
+            )
             self.capability, self.has_fast_f64, self.processors = capability, has_fast_f64, 132
             self.largest, self.clusters, self.demand, self.sets_status = largest, clusters, demand, sets_status
             dialect = dialects.with_ptx(dialects.CUDA, capability)
@@ -53,7 +56,7 @@ def run(nvrtc, monkeypatch, routes):
             def start(arguments, *buffers):
                 taken.launched[source] = groups
                 if source.name == self.sets_status:
-                    next(buffer for buffer in buffers if hasattr(buffer, "byte")).byte[0] = 1
+                    next(buffer for buffer in buffers if hasattr(buffer, "votes")).votes[:3] = b"\1" * 3
 
             return start
 
@@ -70,7 +73,7 @@ def run(nvrtc, monkeypatch, routes):
 
     monkeypatch.setattr(engine, "REHEARSED_FROM", math.inf)
     monkeypatch.setattr(status, "_thread", threading.local())
-    monkeypatch.setattr(status, "PinnedFlag", lambda _: SimpleNamespace(address=0, byte=bytearray(1)))
+    monkeypatch.setattr(status, "PinnedFlag", lambda _: SimpleNamespace(address=0, votes=bytearray(32)))
     cublas = SimpleNamespace(**dict.fromkeys(["gemm", "rank_update", "symmetric_product"], lambda *_: None))
     monkeypatch.setattr(cublas_engine, "cublas_of", lambda _: cublas)
     monkeypatch.setattr(tma_pipeline, "encode_tensor_map", lambda *_: bytes(128))
@@ -177,6 +180,11 @@ def test_the_count_of_moduli_follows_the_data(run):
     assert run(*problem, demand=demand(1, 0.5)) == {"Ozaki, 16 moduli": 0}
     assert run(*problem, demand=demand(1, *[1 / 128] * 6)) == {"Ozaki, 15 moduli": 1 / 128}
     assert run(*problem, demand=demand(*[0.9] * 7)) == {"cuBLAS": 0}
+
+
+def test_a_hopeless_sample_spares_the_other_passes(run):
+    assert set(run(H100, "syrk", "f64", N, sets_status="ozaki_sample")) == {"cuBLAS"}
+    assert [source.name for source in run.launched if "ozaki" in source.name] == ["ozaki_sample"]
 
 
 def test_a_product_whose_residues_do_not_fit_stays_whole(run):

@@ -168,3 +168,15 @@ def test_a_library_s_result_is_finished_in_place(rng, needs, upper, order):
     TiledEngine(executor.device).apply_epilogue(product)
     above = {"product": given, "kept": 0, "mirrored": given.conj().swapaxes(1, 2)}[upper]
     assert_same(host.as_numpy(executor.to_host(out)), np.where(np.tri(70, dtype=bool), given, above))
+
+
+@pytest.mark.parametrize("line", [3, 40])
+def test_a_rank_update_s_nans_are_found_from_its_diagonal(rng, needs, line):
+    executor, given = Executor(needs("opencl")), normal(rng, (1, 70, 70), "c64")
+    given[0, 40, 3], given[0, line, line] = -np.nan, np.inf
+    out = executor.fetch(host.from_numpy(given))
+    product = Product(Factor(out), Factor(out), out, out.dtype, upper="kept", hermitian=True)
+    TiledEngine(executor.device).apply_epilogue(product)
+    got = host.as_numpy(executor.to_host(out))
+    assert_same(got, np.tril(given))
+    assert not np.signbit(got[0, 40, 3].real)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tilecli
+from families import family
 from matrix_support import (
     assert_close,
     check_gemm,
@@ -63,7 +64,20 @@ def moduli(engine, routes, monkeypatch):
     monkeypatch.setattr(engine, "repays_ozaki", lambda product, *_: product.extents[2] >= 600)
     monkeypatch.setattr(costs, "repays_estimate", lambda *_: True)
     monkeypatch.setattr(costs, "best_moduli", enough)
+    monkeypatch.setattr(engine.ozaki, "seems_hopeless", lambda *_: False)
     return used
+
+
+@pytest.mark.parametrize(
+    ("kind", "order", "route"),
+    [("normal", 4096, "Ozaki"), ("kernel", 4096, "cuBLAS"), ("hessian", 6000, "Ozaki"), ("kernel", 6000, "cuBLAS")],
+)
+def test_a_sample_turns_away_only_data_that_need_too_many_moduli(engine, routes, monkeypatch, kind, order, route):
+    import cupy
+
+    monkeypatch.setattr(engine.ozaki.costs, "best_moduli", lambda *_: engine.ozaki.costs.Choice(20, True))
+    tilecli.syrk(family(kind, cupy, order, "f8")[1])
+    assert [taken.split(",")[0] for taken in routes()] == [route]
 
 
 @BOTH

@@ -14,6 +14,8 @@ from tilecli_kernels.matrix.template import EPILOGUE, EVERYWHERE, MATRIX, UPPERS
 
 # A solve with this many bytes of unknowns waits on its chain of substitutions, not on arithmetic.
 CHAINED_BYTES = 8 << 20
+# So does one of up to this order, unless it has enough columns to fill the device.
+CHAINED_ORDER, CHAINED_COLUMNS = 512, 1 << 14
 # With this many columns to share a small matrix, a thread to each beats a tile up to these lengths.
 MANY_COLUMNS = 1 << 14
 _LONGEST_COLUMN, _LONGEST_COLUMN_BYTES = 48, 384
@@ -59,6 +61,12 @@ def solve_arguments(working: DType, alpha: complex, chains: int) -> bytes:
 
 def _batch_arguments(working: DType, batch: int, jitter: float) -> bytes:
     return struct.pack("qd" if working.is_wide else "qf4x", batch, jitter)
+
+
+def _suits_chains(x: View) -> bool:
+    order, columns = x.shape[1], x.shape[0] * x.shape[2]
+    short = order <= CHAINED_ORDER and columns <= CHAINED_COLUMNS
+    return order > 64 and (short or columns <= 32 or x.nbytes <= CHAINED_BYTES)
 
 
 class TiledEngine(Engine):
@@ -109,12 +117,11 @@ class TiledEngine(Engine):
 
     def take_solve(self, problem: Solve) -> bool:
         a, b, x, working, alpha, _ = problem
-        batch, order, columns = x.shape
         if subgroups := self.subgroups(problem):
             self._by_columns(Product(a, Factor(b), x, working, alpha), subgroups, solving=True)
-        elif self.chains and order > 64 and (batch * columns <= 32 or x.size * working.size <= CHAINED_BYTES):
+        elif self.chains and _suits_chains(x):
             self.solve_tiles(problem, chained=True)
-        elif order <= self.leaf:
+        elif x.shape[1] <= self.leaf:
             self.solve_tiles(problem)
         else:
             return False

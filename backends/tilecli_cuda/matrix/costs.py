@@ -96,6 +96,17 @@ def repays_estimate(work: Work, fast_f64: bool) -> bool:
     return work.to_estimate() + work.by_moduli(ozaki.COUNTS[3]) < work.in_f64(fast_f64)
 
 
+def longest_sampled_line(work: Work) -> float:
+    """Returns the length in units that a sample may need on a GPU with fast f64, or 0 if all lines must be even.
+
+    A block needs the longest of thousands of elements, so the samples get one modulus fewer than would pay.
+    """
+    if not repays_estimate(work, fast_f64=True):
+        return 0.0
+    left = work.in_f64(fast_f64=True) - work.to_estimate()
+    return ozaki.longest_line(max(count for count in ozaki.COUNTS if work.by_moduli(count) < left) - 1)
+
+
 class Choice(NamedTuple):
     """A count of moduli, and whether some blocks need more."""
 

@@ -13,6 +13,7 @@ from tilecli_cuda.device import CudaBuffer, CudaDevice
 from tilecli_cuda.matrix import costs, gemm_f64, tma_pipeline
 from tilecli_cuda.matrix.layouts import count_tiles
 from tilecli_cuda.matrix.schedule import Tiling
+from tilecli_cuda.matrix.status import PinnedStatus
 from tilecli_cuda.matrix.tma_pipeline import Operand
 from tilecli_cuda.matrix.workspace import Workspace
 from tilecli_kernels import dtypes
@@ -22,6 +23,9 @@ from tilecli_kernels.matrix.hopper import ozaki
 from tilecli_kernels.matrix.hopper.ozaki import BLOCK, CONTROL, COUNTS, JOINED_TILE, PIPELINE, SPLIT_TILE
 from tilecli_kernels.matrix.hopper.tma_pipeline import LARGEST_TILE
 
+# With fewer, the sample may have met only a few bad rows, whose blocks are redone cheaply.
+_VOTES_AGAINST = 3
+
 
 class _Measured(NamedTuple):
     """A factor as rows, its `Line` for each up to a whole number of tiles, and its bands' place in the workspace."""
@@ -29,6 +33,17 @@ class _Measured(NamedTuple):
     factor: Factor
     lines: View
     bands: int
+
+
+def seems_hopeless(device: CudaDevice, product: Product) -> bool:
+    """Tells from a sample whether a product of general factors would be declined, at a tenth of the cost."""
+    a, b, status = product.a, product.b.transposed, PinnedStatus(device, "sample", _VOTES_AGAINST)
+    source = ozaki.sample_source(device.target.dialect, product.working, a.view.port, b.view.port)
+    arguments = factor_arguments(a) + factor_arguments(b)
+    arguments += struct.pack("d", costs.longest_sampled_line(costs.Work.of(product)))
+    grid = ozaki.SAMPLED_PLACES * ozaki.SAMPLED_NEIGHBOURS
+    device.launch(source, grid, [view.memory for view in (a.view, b.view, status.arm())], arguments)
+    return status.is_set()
 
 
 def multiply(device: CudaDevice, engine: TiledEngine, product: Product) -> bool:

@@ -12,14 +12,16 @@ from tilecli_cuda.device import CudaBuffer, CudaDevice
 from tilecli_kernels import dtypes
 
 _thread = threading.local()
+# A flag has this many bytes, for kernels that each vote in their own.
+_CLEARED = bytes(32)
 
 
 class PinnedFlag(CudaBuffer):
     def __init__(self, device: CudaDevice) -> None:
-        pinned = device.staging(1)
-        memory = cupy.cuda.UnownedMemory(pinned.address, 1, pinned, device.info.number)
-        super().__init__(cupy.cuda.MemoryPointer(memory, 0), 1)
-        self.byte = pinned.window(0, 1)
+        pinned = device.staging(len(_CLEARED))
+        memory = cupy.cuda.UnownedMemory(pinned.address, pinned.nbytes, pinned, device.info.number)
+        super().__init__(cupy.cuda.MemoryPointer(memory, 0), pinned.nbytes)
+        self.votes = pinned.window(0, pinned.nbytes)
 
 
 def _own_flag(device: CudaDevice, purpose: str) -> PinnedFlag:
@@ -27,26 +29,29 @@ def _own_flag(device: CudaDevice, purpose: str) -> PinnedFlag:
     flags: dict[str, PinnedFlag] = vars(_thread)
     if (key := f"{purpose} {device.info.number}") not in flags:
         flags[key] = PinnedFlag(device)
-    flags[key].byte[0] = 0
+    flags[key].votes[:] = _CLEARED
     return flags[key]
 
 
-def _awaited(device: CudaDevice, flag: PinnedFlag) -> bool:
+def _awaited(device: CudaDevice, quorum: int, flag: PinnedFlag) -> bool:
     device.wait()
-    return bool(flag.byte[0])
+    return len(bytes(flag.votes).replace(b"\0", b"")) >= quorum
 
 
 class PinnedStatus(StatusFlag):
-    """A status flag in pinned memory. The flags that one thread has armed at once must differ in `purpose`."""
+    """A status flag in pinned memory. The flags that one thread has armed at once must differ in `purpose`.
+
+    It is set once a `quorum` of its bytes are not zero.
+    """
 
     _device: CudaDevice
 
-    def __init__(self, device: CudaDevice, purpose: str = "fault") -> None:
+    def __init__(self, device: CudaDevice, purpose: str = "fault", quorum: int = 1) -> None:
         super().__init__(device)
-        self._purpose = purpose
+        self._purpose, self._quorum = purpose, quorum
 
     def _lowered(self) -> View:
         return View.dense(tape.produce(partial(_own_flag, self._device, self._purpose)), dtypes.BOOL, ())
 
     def _is_raised(self, flag: View) -> bool:
-        return tape.perform(partial(_awaited, self._device), flag.memory)
+        return tape.perform(partial(_awaited, self._device, self._quorum), flag.memory)

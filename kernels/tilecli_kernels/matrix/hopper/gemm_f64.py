@@ -57,7 +57,7 @@ class Variant(NamedTuple):
         size, tile = self.dtype.size, self.tile
         tiles = (tile.rows, self.a.k_major), (tile.columns, self.b.k_major)
         elements = sum(lines * (_TILE_K + 4) if along else _TILE_K * (lines + 32 // size) for lines, along in tiles)
-        source = template.completed(name, tile.threads, "hopper/mainloop_f64.cu", *files)
+        source = template.completed(name, tile.threads, "hopper/mma_f64.cu", "hopper/mainloop_f64.cu", *files)
         return source._replace(dynamic_shared=tile.stages * elements * size)
 
 

@@ -36,6 +36,13 @@ DEVICE f64 unit_of(const Line& line, f64 longest) {
     return line.norm > 0 ? as_double(as_ulong(2 / longest * line.norm) >> 52 << 52) : 1.0;
 }
 
+// A unit is at most twice a line's 2-norm over its length. The error from one line's rounding is half a unit times
+// the other's 1-norm over the terms that meet its nonzeros. This is both errors, over the 2-norms and in those units.
+DEVICE f32 rounding_error(const Line& row, const Line& column) {
+    const f32 from_row = row.penalty * fmin(column.spread, row.root_count);
+    return fma(column.penalty, fmin(row.spread, column.root_count), from_row);
+}
+
 // `powers` has a byte for each byte of a biased integer, and `bias` undoes that bias, all modulo `value`.
 typedef struct { u32 powers[3], bias; f32 value, reciprocal; } Modulus;
 __constant__ Modulus moduli[MOST_MODULI] = MODULUS_TABLE;

@@ -25,6 +25,8 @@ PIPELINE = Pipeline("u8", slices=1, columns=LARGEST_TILE, cluster=2)
 BLOCK = 64
 # What a thread block takes: rows to measure, and rows and columns to split or join.
 MEASURED_ROWS, SPLIT_TILE, JOINED_TILE = 16, (32, 128), (8, 128)
+# The places in a result at which a product is sampled, and the elements at each.
+SAMPLED_PLACES, SAMPLED_NEIGHBOURS = 32, 8
 # Writing magnitudes is often skipped, which takes less time with fewer, longer blocks.
 MAGNITUDE_STRIPS = 4
 # ozaki.cu's `Control`, and the size of its `Line`.
@@ -82,13 +84,24 @@ def _template(dialect: Dialect, working: DType, **constants: object) -> Template
     return Template(dialect, working, LEAST_MODULI=COUNTS[0], MOST_MODULI=COUNTS[-1], MODULUS_TABLE=table, **constants)
 
 
+_LINE_FILES = "tiles.cu", "hopper/bands.cu", "hopper/ozaki.cu", "hopper/ozaki_lines.cu"
+
+
+@cache
+def sample_source(dialect: Dialect, working: DType, a: Port, b: Port) -> Source:
+    """The kernel takes a, b's transpose and a byte for each place, then their two `MATRIX` and the longest line."""
+    template = _template(dialect, working, THREADS=256, PLACES=SAMPLED_PLACES, NEIGHBOURS=SAMPLED_NEIGHBOURS)
+    template.macros(SURE_EVENNESS=sure_evenness(working), LEAST_RATIO=2 * _least_ratio(working))
+    template.reads({"A": a, "B": b})
+    return template.completed("ozaki_sample", 256, *_LINE_FILES, "hopper/ozaki_sample.cu")
+
+
 @cache
 def measure_source(dialect: Dialect, working: DType, port: Port) -> Source:
     """The kernel takes the matrix, its rows' `Line` and the workspace, then ozaki_measure.cu's `Arguments`."""
     template = _template(dialect, working, THREADS=512, SURE_EVENNESS=sure_evenness(working))
     template.reads({"A": port})
-    files = "tiles.cu", "hopper/bands.cu", "hopper/ozaki.cu", "hopper/ozaki_measure.cu"
-    return template.completed("ozaki_measure", 512, *files)
+    return template.completed("ozaki_measure", 512, *_LINE_FILES, "hopper/ozaki_measure.cu")
 
 
 @cache

@@ -6,26 +6,6 @@ typedef struct { Matrix m; i64 bands; } Arguments;
 #define LINES 16
 #define ACROSS (THREADS / LINES)
 
-// Totals over the magnitudes of some of a row's elements, all but the largest.
-struct Totals {
-    f64 sum, squares, peak;
-    int peak_at, count, first, end;
-
-    // Keeps the larger of the peak and this magnitude, and adds the other, so that no total has to cancel.
-    __device__ void add(f64 size, int at) {
-        const bool larger = size > peak;
-        const f64 smaller = larger ? peak : size;
-        sum += smaller, squares = fma(smaller, smaller, squares);
-        if (larger) peak = size, peak_at = at;
-    }
-
-    __device__ void add(const Totals& other) {
-        add(other.peak, other.peak_at);
-        sum += other.sum, squares += other.squares, count += other.count;
-        first = min(first, other.first), end = max(end, other.end);
-    }
-};
-
 KERNEL(THREADS) void ozaki_measure(const u8* base, Line* lines, u8* workspace, const Arguments p) {
     SHARED Totals shares[ACROSS][LINES + 1];
     SHARED f64 part_shares[PARTS][ACROSS][LINES + 1];
@@ -34,7 +14,7 @@ KERNEL(THREADS) void ozaki_measure(const u8* base, Line* lines, u8* workspace, c
     // A triangle's longest rows start first.
     const int row = (gridDim.x - 1 - GROUP) * LINES + w.row;
     const int terms = row >= m.rows ? 0 : m.reach <= 0 ? row + 1 : m.columns;
-    Totals totals = {0, 0, 0, -1, 0, FAR, 0};
+    Totals totals = NO_TOTALS;
     f64 parts[PARTS] = {};
     constexpr int at_once = 8 / PARTS;
     ROLLED for (int first = w.column; first < terms; first += at_once * ACROSS) {
@@ -43,10 +23,8 @@ KERNEL(THREADS) void ozaki_measure(const u8* base, Line* lines, u8* workspace, c
             x[n] = element(PORT_A, base, m, row, k, place(m, row, k));
         }
         UNROLL for (int n = 0, k = first; n < at_once; n++, k += ACROSS) {
-            const f64 size = PARTS == 2 ? hypot(part_of(x[n], 0), part_of(x[n], PARTS - 1)) : magnitude(x[n]);
+            totals.add_term(x[n], k);
             if (PARTS == 2) UNROLL for (int part = 0; part < PARTS; part++) parts[part] += fabs(part_of(x[n], part));
-            totals.add(size, k);
-            if (size != 0) totals.count++, totals.first = min(totals.first, k), totals.end = k + 1;
         }
     }
     shares[w.column][w.row] = totals;
@@ -59,24 +37,16 @@ KERNEL(THREADS) void ozaki_measure(const u8* base, Line* lines, u8* workspace, c
     }
     if (totals.count) widen((Band*)(workspace + p.bands) + row / BAND_LINES, totals.first / 2, (totals.end + 1) / 2);
 
-    const bool finite = is_finite(totals.peak + totals.sum), apart = totals.peak * totals.peak > totals.squares;
-    if (apart && PARTS == 2) {
-        const Number peak = element(PORT_A, base, m, row, totals.peak_at, place(m, row, totals.peak_at));
-        UNROLL for (int part = 0; part < PARTS; part++) parts[part] -= fabs(part_of(peak, part));
-    }
-    if (!apart) totals.sum += totals.peak, totals.squares = fma(totals.peak, totals.peak, totals.squares);
-    Line line = {0, 0, 1, apart ? totals.peak_at : -1, 0};
-    // Within this range, no sum overflows or underflows as it leaves the units.
-    if (finite && totals.squares > 0x1p-800 && totals.squares < 0x1p800) {
-        line.norm = sqrt(totals.squares), line.spread = totals.sum / line.norm;
-        line.root_count = sqrt((f32)(totals.count - apart));
+    Line line = line_of(totals);
+    if (PARTS == 2 && line.norm > 0) {
+        if (line.apart >= 0) {
+            const Number peak = element(PORT_A, base, m, row, line.apart, place(m, row, line.apart));
+            UNROLL for (int part = 0; part < PARTS; part++) parts[part] -= fabs(part_of(peak, part));
+        }
         // The parts share a unit, which would drown a faint one, such as the step in complex-step differentiation.
-        const f64 fainter = fmin(parts[0], parts[PARTS - 1]), penalty = totals.sum / (16 * fainter);
-        if (PARTS == 2 && fainter > 0) line.penalty = penalty < 0x1p30 ? fmax(penalty, 1.0) : as_float(0x7f800000);
-    } else if (!finite || totals.sum != 0) {
-        line.penalty = as_float(0x7f800000);
+        const f64 fainter = fmin(parts[0], parts[PARTS - 1]), penalty = line.spread * line.norm / (16 * fainter);
+        if (fainter > 0) line.penalty = penalty < 0x1p30 ? fmax(penalty, 1.0) : as_float(0x7f800000);
     }
     lines[row] = line;
-    const bool even = line.norm == 0 || line.spread >= SURE_EVENNESS * sqrt((f32)m.columns);
-    if (!even || line.penalty > 1) ((Control*)workspace)->uneven = 1;
+    if (!is_even(line, m.columns)) ((Control*)workspace)->uneven = 1;
 }

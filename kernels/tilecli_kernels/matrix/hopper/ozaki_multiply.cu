@@ -41,8 +41,6 @@ DEVICE void demand(u32 length, int top, int left, u8* workspace, const Arguments
     for (u32 n = atomicMax(need, extra); n < extra; n++) atomicAdd(((Control*)workspace)->demand + n, terms);
 }
 
-// A unit is at most twice a line's 2-norm over its length. The error from one line's rounding is half a unit times
-// the other's 1-norm over the terms that meet its nonzeros.
 PIPELINE_KERNEL void ozaki_estimate(
     const Line* a_lines, const Line* b_lines, u8* workspace, const Tile* tiles, const __grid_constant__ Arguments p
 ) {
@@ -58,8 +56,7 @@ PIPELINE_KERNEL void ozaki_estimate(
             u32 longest = 0;
             UNROLL for (int n = block / 2; n < (block + BLOCK) / 2; n++) {
                 const Line row = rows[n / 2 % 2], column = b_lines[tile.left + n / 4 * 8 + THREAD % 4 * 2 + n % 2];
-                const f32 from_row = row.penalty * fmin(column.spread, row.root_count);
-                const f32 error = fma(column.penalty, fmin(row.spread, column.root_count), from_row);
+                const f32 error = rounding_error(row, column);
                 longest = max(longest, as_uint(fabs(__fdividef(error * ratio, fmax(sums[n], 0x1p-40f)))));
             }
             longest = __reduce_max_sync(~0u, longest);

@@ -5,6 +5,7 @@ Each kernel takes the buffers of a, out, the status flag and the counters, then 
 
 from functools import cache
 
+from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.geometry import rounded_up
 from tilecli_kernels.gpu.dialects import Dialect
@@ -14,8 +15,8 @@ from tilecli_kernels.matrix.hopper.gemm_f64 import PANEL_FILES, PANEL_STRIDES, V
 from tilecli_kernels.matrix.template import Template
 
 WARP = 32
-# The columns that the medium kernel takes at a time, and the most rows that it can have.
-_PANEL, MEDIUM_ORDER = 8, 128
+# The most rows that the medium kernel can have.
+MEDIUM_ORDER = 128
 
 
 def _with_ports(template: Template, a: Port) -> Template:
@@ -34,9 +35,11 @@ def small_source(dialect: Dialect, working: DType, lanes: int, a: Port, invertin
 @cache
 def medium_source(dialect: Dialect, working: DType, order: int, a: Port) -> Source:
     """Returns the kernel that gives each matrix a thread block. Only the size of that block depends on the order."""
-    template = _with_ports(Template(dialect, working, THREADS=MEDIUM_ORDER, SUBGROUP=WARP, PANEL=_PANEL), a)
-    files = "tiles.cu", "hopper/potrf_warp.cu", "hopper/potrf_medium.cu"
-    lines = (rounded_up(row + 1, WARP) * working.size + VECTOR_BYTES for row in range(rounded_up(order, _PANEL)))
+    panel = 4 if working == dtypes.C128 else 8  # a thread holds a triangle of this order
+    template = _with_ports(Template(dialect, working, THREADS=MEDIUM_ORDER, SUBGROUP=WARP, PANEL=panel), a)
+    template.macros(TENSOR_CORES=working == dtypes.F64)
+    files = "tiles.cu", "hopper/mma_f64.cu", "hopper/potrf_warp.cu", "hopper/potrf_medium.cu"
+    lines = (rounded_up(row + 1, WARP) * working.size + VECTOR_BYTES for row in range(rounded_up(order, panel)))
     return template.completed("potrf_medium", rounded_up(order, WARP), *files)._replace(dynamic_shared=sum(lines))
 
 

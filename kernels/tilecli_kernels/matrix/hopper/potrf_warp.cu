@@ -14,21 +14,26 @@ DEVICE Number divided(Number x, Real divisor, Real inverse) {
     return number(part(0), part(PARTS - 1));
 }
 
-// In each `lanes` lanes, those from `first` hold the rows of a diagonal block, and later ones rows from below it. The
-// block's upper half is ignored, and left undefined. Returns false if a pivot is not positive, which leaves a NaN.
-template <int ORDER> DEVICE bool factor_rows(Number (&row)[ORDER], int lanes, int first = 0) {
-    const int own = THREAD % lanes - first;
+// A square root from a near reciprocal of it, corrected once.
+DEVICE Real root_of(Real square, Real inverse) {
+    const Real guess = square * inverse;
+    return fma(fma(-guess, guess, square), (Real)0.5 * inverse, guess);
+}
+
+// In each `lanes` lanes, the first hold the rows of a diagonal block, and later ones rows from below it. The block's
+// upper half is ignored, and left undefined. Returns false if a pivot is not positive, which leaves a NaN.
+template <int ORDER> DEVICE bool factor_rows(Number (&row)[ORDER], int lanes) {
+    const int own = THREAD % lanes;
     // Kept apart from the row, the next pivot waits for only one shuffle, and absorbs no small terms.
     Real pivot = 0, taken = 0, root = 0;
     UNROLL for (int k = 0; k < ORDER; k++) if (k == own) pivot = real_part(row[k]);
     UNROLL for (int k = 0; k < ORDER; k++) {
-        const Real square = __shfl_sync(~0u, pivot - taken, first + k, lanes), inverse = rsqrt(square);
-        const Real guess = square * inverse;
-        root = fma(fma(-guess, guess, square), (Real)0.5 * inverse, guess);
+        const Real square = __shfl_sync(~0u, pivot - taken, k, lanes), inverse = rsqrt(square);
+        root = root_of(square, inverse);
         const Number x = divided(row[k], root, inverse);
         UNROLL for (int part = 0; part < PARTS; part++) taken = fma(part_of(x, part), part_of(x, part), taken);
         UNROLL for (int j = k + 1; j < ORDER; j++) {
-            row[j] = fused(negated(x), conjugated(from_lane(x, first + j, lanes), true), row[j]);
+            row[j] = fused(negated(x), conjugated(from_lane(x, j, lanes), true), row[j]);
         }
         row[k] = k == own ? real_number(root) : x;
     }

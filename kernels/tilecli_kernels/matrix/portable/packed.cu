@@ -1,10 +1,10 @@
-// out = alpha a b, or out += alpha a b, at the rate of the device's multiply-adders. Both factors have the working type
-// and are packed: a's columns and b's rows are runs of whole, aligned vectors. No term from beyond a's triangle enters
+// out = alpha a b + beta c, at the rate of the device's multiply-adders. All have the working type, and the factors
+// are packed: a's columns and b's rows are runs of whole, aligned vectors. No term from beyond a's triangle enters
 // a sum, not even as a zero, so a NaN reaches only the results that depend on it.
 
 // The strides between a's columns and between b's rows are under 2**32. Row i of a has terms
 // from column i - back to column i + a.reach.
-typedef struct { Matrix a, b, out; Epilogue epilogue; i64 back; } Arguments;
+typedef struct { Matrix a, b, c, out; Epilogue epilogue; i64 back; } Arguments;
 
 #define LANES (16 / (int)sizeof(Number))
 typedef union { VECTOR whole; Number at[LANES]; } Vector;
@@ -105,7 +105,10 @@ DEVICE void add_lines(Number* sums, LOCAL const VECTOR* tile) { EACH(k, TILE_K) 
 #endif
 
 // Writes two rows at a time, as a load cannot start before an earlier store that may be to the same place.
-DEVICE void write_results(const Number* sums, GLOBAL u8* base, Matrix out, Epilogue f, int top, int left) {
+DEVICE void write_results(
+    const Number* sums, GLOBAL const u8* c_base, GLOBAL u8* base, Matrix c, Matrix out, Epilogue f, int top, int left
+) {
+    GLOBAL const Number* const addends = (GLOBAL const Number*)c_base + place(c, top, left);
     GLOBAL Number* const corner = (GLOBAL Number*)base + place(out, top, left);
     const int height = out.rows - top, width = out.columns - left;
     EACH(pair, TALL / 2) {
@@ -113,19 +116,18 @@ DEVICE void write_results(const Number* sums, GLOBAL u8* base, Matrix out, Epilo
         EACH(n, 2 * WIDE) {
             const int i = NTH(2 * pair + n / WIDE, DOWN), j = NTH(n % WIDE, ACROSS);
             before[n] = real_number(0);
-            if (f.adds && i < height && j < width) before[n] = corner[i * out.row + j * out.column];
+            if (f.adds && i < height && j < width) before[n] = addends[i * c.row + j * c.column];
         }
         EACH(n, 2 * WIDE) {
             const int i = NTH(2 * pair + n / WIDE, DOWN), j = NTH(n % WIDE, ACROSS);
-            const Number sum = scaled(number(f.alpha[0], f.alpha[1]), sums[2 * pair * WIDE + n]);
-            const Number value = f.adds ? plus(sum, before[n]) : sum;
+            const Number value = apply_epilogue(f, sums[2 * pair * WIDE + n], before[n], false);
             if (i < height && j < width) put((GLOBAL u8*)corner, i * out.row + j * out.column, value);
         }
     }
 }
 
 KERNEL(THREADS) void multiply_packed(
-    GLOBAL const u8* a_base, GLOBAL const u8* b_base, GLOBAL u8* out_base, const Arguments p
+    GLOBAL const u8* a_base, GLOBAL const u8* b_base, GLOBAL const u8* c_base, GLOBAL u8* out_base, const Arguments p
 ) {
     SHARED VECTOR tiles[2 * TILE_SIZE];
     const u32 strips = (p.out.columns + COLUMNS - 1) / COLUMNS, blocks = (p.out.rows + ROWS - 1) / ROWS,
@@ -162,6 +164,6 @@ KERNEL(THREADS) void multiply_packed(
             }
         }
     }
-    write_results(sums, out_base, in_batch(p.out, index), p.epilogue,
+    write_results(sums, c_base, out_base, in_batch(p.c, index), in_batch(p.out, index), p.epilogue,
         top + OWN_DOWN * LANES, left + OWN_ACROSS * LANES);
 }

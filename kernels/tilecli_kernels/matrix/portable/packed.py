@@ -50,7 +50,7 @@ def blocking_for(working: DType, capability: int | None) -> Blocking:
 
 @cache
 def multiply_source(dialect: Dialect, working: DType, blocking: Blocking) -> Source:
-    """The kernel takes a, b and out, then their three `MATRIX`, an `EPILOGUE` and how far back a's rows reach."""
+    """The kernel takes a, b, c and out, then their four `MATRIX`, an `EPILOGUE` and how far back a's rows reach."""
     sizes = {name.upper(): size for name, size in blocking._asdict().items()}
     vector = "double2" if working.is_wide else "float4"
     template = Template(dialect, working, THREADS=blocking.threads, VECTOR=vector, **sizes)
