@@ -25,6 +25,15 @@ def test_it_passes(cli, backend, needs):
     assert {job["status"] for job in jobs} == {"ok"}
 
 
+def test_a_gpus_cases_go_in_waves(cli, needs, monkeypatch):
+    device = needs("cpu")
+    monkeypatch.setattr(device, "info", device.info._replace(is_gpu=True))
+    shown = cli.run("smoke", "cholesky", "add", "--types", "c64,e5m2", "--backend", "cpu").out
+    assert [line.split() for line in shown.splitlines() if " ok" in line] == [
+        [op, "ok", "ok"] for op in ("add", "cholesky")
+    ]
+
+
 def test_it_names_the_backends_that_do_not_start(cli, plug_in, monkeypatch):
     plug_in(cuda=cannot_start)
     shown = cli.run("smoke", "add", "--types", "f32").out

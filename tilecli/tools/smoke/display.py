@@ -18,8 +18,8 @@ _STYLES = {"ok": "green", "failed": "bold red", "error": "bold red"}
 def _grid(records: Sequence[Record]) -> Table:
     types = [dtype.name for dtype in dtypes.FLOATS if any(record.dtype == dtype.name for record in records)]
     table = Table("", *types, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for op, row in groupby(records, lambda record: record.op):
-        cells = {record.dtype: Text(record.status, style=_STYLES[record.status]) for record in row}
+    for op in dict.fromkeys(record.op for record in records):
+        cells = {each.dtype: Text(each.status, style=_STYLES[each.status]) for each in records if each.op == op}
         table.add_row(op, *(cells.get(name, "-") for name in types))
     return table
 

@@ -17,12 +17,14 @@ from tilecli.jobs.running import Session
 from tilecli.reference.judging import verify
 from tilecli.reports.records import Record
 from tilecli.runtime.executor import Executor
-from tilecli.system import clock, threads
+from tilecli.system import clock, limits, threads
 from tilecli.system.blas_threads import serial_blas
 from tilecli.tools.smoke import cases
 from tilecli.tools.smoke.trials import Trial
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
+
+_BYTES_FOR_A_CASE = 2 << 30
 
 
 class _Case:
@@ -31,6 +33,10 @@ class _Case:
         self.record = Record(op, f"{op} {dtype.name} on {label}", backend=info.backend, device=info.name)
         self.record.dtype, self.record.details = dtype.name, {"device_number": info.number}
         self._checks: list[Callable[[], None]] = []
+
+    def weight(self) -> tuple[bool, int]:
+        """Orders cases by how long their large trials take."""
+        return self.record.op in commands.MATRIX_OPERATIONS, self._dtype.size
 
     @contextmanager
     def _recorded(self) -> Iterator[None]:
@@ -77,32 +83,50 @@ class _Case:
                 trials = cases.large_trials(self.record.op, self._dtype, is_gpu=self._device.info.is_gpu)
                 self._checks += [self._run(each, resident=True) for each in trials]
 
-    def judge(self) -> Record:
+    def judge(self) -> None:
         """The trials are checked in order until one fails, and their arrays are freed."""
         with self._recorded():
             while self._checks and self.record.status == "ok":
                 self._checks.pop(0)()
         self._checks.clear()
-        return self.record
+
+
+def _wave_size(device: Device) -> int:
+    """Returns how many cases hold their large trials at once. A CPU's cores are all busy with one."""
+    room = min(device.capacity(), limits.total_memory() // 2) // _BYTES_FOR_A_CASE
+    return max(min(threads.core_count(), room), 1) if device.info.is_gpu else 1
+
+
+def _side_by_side(work: Callable[[_Case], object], some: Sequence[_Case], count: int) -> None:
+    def worker(drawn: Iterator[_Case]) -> None:
+        for case in drawn:
+            work(case)
+
+    threads.share(some, worker, min(count, len(some)))
 
 
 def run_cases(session: Session, device: Device, pairs: Sequence[tuple[str, DType]], label: str) -> Iterator[Record]:
-    """The small trials are computed side by side, as compiling takes most of their time. The large go one by one."""
+    """Cases run side by side, as compiling and the reference take most of their time."""
     found, steps = [_Case(device, op, dtype, label) for op, dtype in pairs], iter(range(1, 2 * len(pairs) + 1))
 
     def advance() -> None:
         if session.progress:
             session.progress(next(steps) / (2 * len(pairs)))
 
-    def worker(some: Iterator[_Case]) -> None:
-        for case in some:
-            case.compute_small_trials()
-            advance()
+    def begin(case: _Case) -> None:
+        case.compute_small_trials()
+        advance()
 
     session.announce(label)
     # The matrix routines come last and compile longest, so they start first.
-    threads.share(reversed(found), worker, threads.core_count())
-    for case in found:
-        case.compute_large_trials()
-        yield case.judge()
-        advance()
+    _side_by_side(begin, found[::-1], threads.core_count())
+    size = _wave_size(device)
+    # A wave lasts as long as its slowest case, so like ones go together.
+    ordered = sorted(found, key=_Case.weight)
+    for wave in (ordered[first : first + size] for first in range(0, len(found), size)):
+        _side_by_side(_Case.compute_large_trials, wave, size)
+        # A reference that runs on the device counts on having its memory to itself.
+        _side_by_side(_Case.judge, wave, 1 if device.array_library() else size)
+        for case in wave:
+            yield case.record
+            advance()
