@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 from functools import cache
 
 import hypothesis
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 
 import pocl
+from matrix_support import skip_on_pocl
 from support import Cli
 from tilecli.backend import registry
 from tilecli.compiler.program import programs
@@ -24,11 +26,27 @@ pocl.hasten()
 def pytest_addoption(parser):
     parser.addoption("--require", default="", help="backends that fail the run, rather than skip, if they cannot start")
     parser.addoption("--backends", default=",".join(BACKENDS), help="the backends to test")
+    parser.addoption("--exhaustive", action="store_true", help="give PoCL every case of a test, not one in three")
 
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         metafunc.parametrize("backend", metafunc.config.getoption("--backends").split(","), indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    """PoCL is slow to compile, and a test's further cases mostly add kernels rather than logic. A GPU runs them all."""
+    counts = Counter()
+    for item in [] if config.getoption("--exhaustive") else items:
+        if hasattr(item, "callspec") and item.callspec.params.get("backend") == "opencl":
+            counts[item.function] += 1
+            if counts[item.function] % 3 != 1:
+                item.fixturenames = [*item.fixturenames, "_not_on_pocl"]
+
+
+@pytest.fixture
+def _not_on_pocl(backend):
+    skip_on_pocl(backend)
 
 
 @cache

@@ -5,7 +5,6 @@ import weakref
 import numpy as np
 import pytest
 
-from matrix_support import skip_on_pocl
 from support import assert_same, normal
 from tilecli import host
 from tilecli.backend import tape
@@ -41,8 +40,6 @@ class Routine:
 
 @pytest.mark.parametrize(("name", "dtype"), [("trmm", "bf16"), ("trmm", "f32"), ("trsm", "f32"), ("symm", "f64")])
 def test_a_replay_gives_the_bytes_of_a_run(needs, backend, rng, name, dtype):
-    if dtype != "f32":
-        skip_on_pocl(backend)
     routine = Routine(needs(backend), name, uplo="lower", alpha=3)
     order = 2304 if needs(backend).info.is_gpu else 40
 

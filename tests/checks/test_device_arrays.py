@@ -144,8 +144,7 @@ def test_subnormals_and_infinities(library, backend, rng):
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_own_kernels_pass_on_the_matrices_of_applications(backend, name, dtype):
     """A GPU takes an order at which f32 goes through its tensor cores."""
-    if dtype == "f8":
-        skip_on_pocl(backend)
+    skip_on_pocl(backend)
     a, b = family(name, np, 2600 if backend == "cuda" and dtype == "f4" else 160, dtype)
     for operation, operands, options in (
         ("trmm", (a, b), {}),

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import tilecli
-from matrix_support import skip_on_pocl
 from support import assert_same
 from tilecli.errors import InputError
 from tilecli_kernels import dtypes
@@ -36,8 +35,6 @@ def assert_cast(cli, backend, x, name):
 @pytest.mark.parametrize("source", ["f4", "f8"])
 @pytest.mark.parametrize("name", NAMES)
 def test_floats_round_to_even_and_overflow_at_the_ends(cli, backend, source, name):
-    if np.dtype(name).itemsize == 2:
-        skip_on_pocl(backend)
     ends = np.array([np.iinfo(name).min, 0, np.iinfo(name).max, 2.0**63], "f8")
     x = (ends[:, None] + np.arange(-6, 7) / 2).ravel().astype(source)
     x = np.concatenate([x, np.nextafter(x, np.inf), np.nextafter(x, -np.inf), [np.nan, np.inf, -np.inf]], dtype=source)

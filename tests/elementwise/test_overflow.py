@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import tilecli
-from matrix_support import skip_on_pocl
 from support import NARROW, TYPES, assert_same
 from tilecli.declaration import commands
 from tilecli.errors import InputError
@@ -170,8 +169,6 @@ def test_pipes_are_watched_as_they_flow():
 
 @pytest.mark.parametrize("memory", [[], ["--memory", "64K"]])
 def test_matrix_results_are_watched(backend, refusal, count, memory):
-    if memory:
-        skip_on_pocl(backend)
     a, b = np.eye(70, dtype="f2") * 256, ones_with((70, 70), "f2", 512, (66, 5))
     assert count("gemm", a, b, *memory) == 1
     assert count("gemm", np.stack([a] * 9), b, *memory) == 9

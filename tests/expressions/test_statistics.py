@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import tilecli
-from matrix_support import skip_on_pocl
 from tilecli.errors import InputError
 from tilecli.reference.verdicts import VerdictError
 
@@ -73,8 +72,6 @@ def test_a_variance_of_what_is_not_finite(dtype):
 @pytest.mark.parametrize("dtype", ["f4", "f8", "i2", "i8", "?", ml_dtypes.bfloat16])
 @pytest.mark.parametrize("kind", ["argmin", "argmax"])
 def test_the_first_of_equals_wins_and_nan_before_it(backend, kind, dtype):
-    if dtype not in ("f4", "f8", "i8"):
-        skip_on_pocl(backend)
     x = np.round(normal((1100, 41)))
     if dtype not in ("i2", "i8", "?"):
         x[[700, 900], 3], x[:, 4], x[:, 5], x[:, 6], x[5:, 6] = np.nan, np.inf, -np.inf, -0.0, 0.0

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import tilecli
-from matrix_support import skip_on_pocl
 from support import assert_same
 from tilecli.errors import InputError
 
@@ -52,8 +51,6 @@ def test_a_condition_on_numbers_alone_is_exact_in_f64():
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "c8", "c16"])
 @pytest.mark.parametrize("half", [40, 3000])
 def test_a_product_is_right_in_any_order(backend, dtype, half):
-    if dtype in ("f2", "c16"):
-        skip_on_pocl(backend)
     big = 2.0 ** (np.finfo(dtype).maxexp - 2) * (1j if dtype[0] == "c" else 1)
     sorted_row = np.repeat([big, 1 / big], half)
     x = np.stack([sorted_row, sorted_row[::-1], np.tile([big, 1 / big], half)]).astype(dtype)

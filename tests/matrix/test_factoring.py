@@ -133,8 +133,6 @@ def test_matrices_as_applications_make_them(backend, kind):
 
 @pytest.mark.parametrize(("order", "memory"), [(128, None), (512, None), (256, "1M")])
 def test_inverses_that_cancel_pass_lapacks_test(backend, rng, order, memory):
-    if order > 128:
-        skip_on_pocl(backend)
     low, options = smooth_factor(rng, order, 1e-12), {"backend": backend, "memory": memory}
     for triangle in (low, low.T.copy()):
         assert_inverts(tilecli.inverse(triangle, **options), triangle)

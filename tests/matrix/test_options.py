@@ -22,7 +22,7 @@ from support import TYPES, assert_same, normal
 SIDES, UPLOS = ("left", "right"), ("lower", "upper")
 
 
-@pytest.fixture(params=TYPES)
+@pytest.fixture(params=sorted(TYPES, key="f32".__ne__))  # PoCL gets only the first
 def name(request, backend):
     if request.param != "f32":
         skip_on_pocl(backend)
@@ -64,10 +64,8 @@ def test_general(rng, backend, name, crossed):
         check_gemm(rng, name, 67, 35, 41, *options, backend=backend)
 
 
-@pytest.mark.parametrize("order", [1, 4, 5, 17])
+@pytest.mark.parametrize("order", [5, 1, 4, 17])
 def test_batches_of_small_matrices(rng, backend, order):
-    if order != 5:
-        skip_on_pocl(backend)
     for uplo, diag in (("lower", "non-unit"), ("upper", "unit")):
         check_trmm(rng, "f32", order, 3, "left", uplo, "n", diag, batch=(2, 5), backend=backend)
         check_trsm(rng, "f32", order, 3, "left", uplo, "n", diag, batch=(2, 5), backend=backend)
@@ -94,7 +92,6 @@ def test_the_recursion_past_each_threshold(rng):
     ("a_batch", "b_batch"), [((), (3,)), ((3,), ()), ((2, 1), (1, 3)), ((2, 3), (3,)), ((2, 1, 3), (2, 4, 3))]
 )
 def test_batches_broadcast(rng, backend, a_batch, b_batch):
-    skip_on_pocl(backend)
     stored, a = triangular(rng, (*a_batch, 12, 12), "f32")
     for side, shape in (("left", (12, 5)), ("left", (12, 1)), ("right", (5, 12))):
         b = normal(rng, (*b_batch, *shape), "f32")

@@ -12,8 +12,6 @@ from tilecli.errors import InputError
 @pytest.mark.parametrize("uplo", ["lower", "upper"])
 @pytest.mark.parametrize("name", ["bf16", "f32", "c64"])
 def test_a_nan_or_an_infinity_reaches_only_what_depends_on_it(rng, backend, name, uplo):
-    if name != "f32":
-        skip_on_pocl(backend)
     check_poisoned_row(rng, name, 67, 35, uplo, backend=backend)
 
 
@@ -47,8 +45,6 @@ def test_a_hermitian_diagonal_has_no_imaginary_part(backend):
 
 @pytest.mark.parametrize(("name", "pivot"), [("f32", 2.0**-140), ("f32", 1.5 * 2.0**127), ("c64", 3e38 + 3e38j)])
 def test_a_pivot_whose_reciprocal_is_out_of_range(backend, name, pivot):
-    if name != "f32":
-        skip_on_pocl(backend)
     a, b = (pivot * np.eye(67)).astype(TYPES[name]), np.full((67, 35), pivot, TYPES[name])
     assert abs(tilecli.trsm(a, b, uplo="lower", backend=backend) - 1).max() < 2.0**-24
 
