@@ -27,25 +27,29 @@ def cholesky(engine: Engine, problem: Cholesky) -> None:
     a, out = problem.views
     if engine.take_cholesky(problem):
         return None
-    order = a.shape[-1]
-    head, tail = slice(0, min(order, engine.cholesky_panel)), slice(engine.cholesky_panel, order)
-    if not engine.take_cholesky_panel(problem.over(a[ALL, head], out[ALL, head])):
-        if order <= engine.cholesky_leaf:
-            return unblocked.cholesky(engine, problem)
-        head, tail = _panel_and_rest(engine, order)
-        cholesky(engine, problem.over(a[head, head], out[head, head]))
-        blocks.solve(engine, panel_solve(out[head, head], a[tail, head], out[tail, head]))
-    if head.stop < order:
-        l22 = out[tail, tail]
-        blocks.multiply(engine, trailing_update(out[tail, head], a[tail, tail], l22))
-        cholesky(engine, problem.over(l22, l22))
-        elements.clear(engine.device, out[head, tail])
-    return None
+    if a.shape[-1] <= engine.cholesky_leaf:
+        return unblocked.cholesky(engine, problem)
+    head = _factor_panel(engine, problem)
+    if head.stop == a.shape[-1]:
+        return None
+    tail = slice(head.stop, None)
+    l21, l22 = out[tail, head], out[tail, tail]
+    blocks.multiply(engine, trailing_update(l21, a[tail, tail], l22))
+    cholesky(engine, problem.over(l22, l22))
+    return elements.clear(engine.device, out[head, tail])
 
 
-def _panel_and_rest(engine: Engine, order: int) -> tuple[slice, slice]:
+def _factor_panel(engine: Engine, problem: Cholesky) -> slice:
+    """Computes the first columns of L, and returns which they are."""
+    (a, out), order = problem.views, problem.out.shape[-1]
+    head = slice(0, min(order, engine.cholesky_panel))
+    if engine.take_cholesky_panel(problem.over(a[ALL, head], out[ALL, head])):
+        return head
     width = min(blocks.halves(order, engine.cholesky_leaf)[0].stop, max(engine.cholesky_panel, engine.cholesky_leaf))
-    return slice(0, width), slice(width, order)
+    head, tail = slice(0, width), slice(width, order)
+    cholesky(engine, problem.over(a[head, head], out[head, head]))
+    blocks.solve(engine, panel_solve(out[head, head], a[tail, head], out[tail, head]))
+    return head
 
 
 def panel_solve(l11: View, a21: View, l21: View) -> Solve:
