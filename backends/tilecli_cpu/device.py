@@ -24,12 +24,12 @@ if TYPE_CHECKING:
 
 class CpuDevice(Device):
     replays = True
+    # Smaller chunks suit a cache better, but lose more than that to Python and to queueing for the GIL.
+    chunk_bytes = 6 << 20
 
     def __init__(self, info: DeviceInfo, jit: Jit | None = None) -> None:
         self.info = info
         self.workers = threads.core_count()
-        # Small chunks stay in a core's cache, but more than eight threads would queue for the GIL between them.
-        self.chunk_bytes = (3 if self.workers <= 8 else 6) << 20
         self.jit, self._pool = jit or Jit(), Pool()
         self.threads = ThreadPool(self.jit, self.workers)
 

@@ -276,8 +276,9 @@ def read_at(descriptor: int, into: memoryview, position: int) -> int:
 
 
 def write_at(descriptor: int, data: memoryview, position: int) -> None:
+    """Writes in pieces. Larger writes get huge pages, and on a virtual machine fresh ones took five times as long."""
     while data:
-        done = os.pwrite(descriptor, data, position)
+        done = os.pwrite(descriptor, data[:PIECE], position)
         data, position = data[done:], position + done
 
 
