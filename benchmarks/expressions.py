@@ -198,6 +198,27 @@ def stack_from_files():
     _beside_scripts(cases, np.tile(random_array(np, (16, *STACK[1:]), "f32"), (16, 1, 1)))
 
 
+def other_stacks():
+    stacks = {"uint16": (500, 1201, 903), "f64": (2003, 255, 257), "bf16": (61, 3001, 2903), "f32": (65521, 4099)}
+    for name, shape in stacks.items():
+        heading(f"File to file, whole process: {name} {_size(shape)}")
+        values = abs(random_array(np, (1_000_003,), "f32")) * 1000
+        x = np.resize(tilecli.cast(values, dtype=name), shape)
+        # NumPy saves bf16 as plain bytes, and would sum in it. Its f32 sums down a column are too rough to compare.
+        given = "x.view(__import__('ml_dtypes').bfloat16)" if name == "bf16" else "x"
+        codes = {"mean": f"{given}.mean(0, '{'f4' if name == 'bf16' else 'f8'}')", "amax": f"{given}.max(0)"}
+        cases = {
+            f"{kind}(x, axis=0)": (
+                ["eval", f"{kind}(x, axis=0)", "x=x.npy", "--dtype", "f32"],
+                "NumPy",
+                f"{LOAD}{code}.astype('f4'))",
+                2.5,
+            )
+            for kind, code in codes.items()
+        }
+        _beside_scripts(cases, x)
+
+
 def _beside_scripts(cases, x):
     with tempfile.TemporaryDirectory(dir=".") as folder:
         tilecli.save(f"{folder}/x.npy", x)
@@ -246,5 +267,6 @@ if __name__ == "__main__":
         memory=in_memory,
         files=from_files,
         stack=stack_from_files,
+        stacks=other_stacks,
         small=small_call,
     )

@@ -133,8 +133,9 @@ def test_structure_is_checked_in_files_that_do_not_fit(cli, rng):
 
 
 @pytest.mark.parametrize(("name", "columns", "memory"), [("f32", 37, "1G"), ("bf16", 1, "1G"), ("c64", 5, "8M")])
-def test_a_tall_product_streams_by_rows(cli, rng, monkeypatch, name, columns, memory):
+def test_a_tall_product_streams_by_rows(cli, rng, needs, monkeypatch, name, columns, memory):
     monkeypatch.setattr(panels, "_fetched", None)
+    monkeypatch.setattr(needs("cpu"), "chunk_bytes", 3 << 20)
     a, b, c = (normal(rng, shape, name) for shape in [(45_001, 37), (37, columns), (1, columns)])
     a[-1, 0] = np.nan
     for words in ([], [c, "--alpha", 2, "--beta", -3]):
