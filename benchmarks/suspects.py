@@ -262,6 +262,9 @@ RIGHT += [
     Suspect("solve: definite", "solve(a, b)", definite, lambda a, b: scipy.linalg.solve(a, b, assume_a="pos")),
     Suspect("solve: whitening", "trsm(cholesky(a), b, uplo=lower)", definite, lambda a, b: lower_solve(factored(a), b)),
     Suspect("solve: inverse", "inverse(a)", only_a, scipy.linalg.inv),
+    Suspect("solve: inverse by the factor", "inverse(a)", only_a, lambda a: (x := scipy.linalg.inv(factored(a))).T @ x),
+    Suspect("solve: bf16 factor", "cholesky(a)", only_a, lambda a: factored(a).astype(BF16)),
+    Suspect("solve: bf16 inverse", "inverse(a)", only_a, lambda a: scipy.linalg.inv(a).astype(BF16)),
 ]
 WRONG += [
     Suspect("solve: TF32", "trsm(a, b)", triangular, partial(substituted, keep=tf32)),
@@ -272,6 +275,9 @@ WRONG += [
     Suspect("solve: Cholesky, negated", "cholesky(a)", only_a, lambda a: 0 - factored(a)),
     Suspect("solve: Cholesky, all NaN", "cholesky(a)", only_a, lambda a: np.tril(a * np.nan)),
     Suspect("solve: one substitution of two", "solve(a, b)", definite, lambda a, b: lower_solve(factored(a), b)),
+    Suspect("solve: truncating cast", "trsm(a, b)", triangular, lambda a, b: truncated(lower_solve(a, b))),
+    Suspect("solve: truncated factor", "cholesky(a)", only_a, lambda a: truncated(factored(a))),
+    Suspect("solve: inverse in bf16", "inverse(a)", only_a, lambda a: through(BF16, scipy.linalg.inv(a))),
     Suspect("solve: definite, all NaN", "solve(a, b)", definite, lambda a, b: b * np.nan),
     Suspect("solve: inverse of the diagonal", "inverse(a)", only_a, lambda a: np.diag(1 / np.diag(a))),
 ]
@@ -438,6 +444,7 @@ def with_bias(rng, data):
     return factors(BF16, 256)(rng, data) | {"c": values(rng, data, (1, 40), BF16)}
 
 
+SCALED, long_factors = "a @ b * 0.3 + 1", factors(F32, 32768, 24, 24)
 ATTENTION = "softmax(q @ transpose(k) * 0.125) @ v"
 CAUSAL = "softmax(tril(q @ transpose(k) * 0.125, 0, -inf)) @ v"
 to_bf16 = partial(through, BF16)
@@ -450,6 +457,7 @@ RIGHT += [
     ),
     Suspect("attention: flash, TF32", ATTENTION, heads(F32), partial(flash, keep=tf32, factor=tf32), "tf32"),
     Suspect("attention: each step in bf16", ATTENTION, heads(BF16), eager, "bf16"),
+    Suspect("chain: long, then a bias", SCALED, long_factors, lambda a, b: stepwise(a, b, 4) * F32(0.3) + 1),
     Suspect("chain: two layers", "gelu(a @ b) @ c", layers, lambda a, b, c: stepwise(gelu(stepwise(a, b)), c)),
     Suspect(
         "chain: two layers, bf16",
@@ -481,6 +489,7 @@ WRONG += [
     Suspect(
         "chain: two layers, TF32", "gelu(a @ b) @ c", layers, lambda a, b, c: tf32(gelu(tf32(a) @ tf32(b))) @ tf32(c)
     ),
+    Suspect("chain: TF32, long, then a bias", SCALED, long_factors, lambda a, b: tf32(a) @ tf32(b) * F32(0.3) + 1),
     Suspect(
         "chain: rounded before the bias",
         "a @ b + c",

@@ -114,6 +114,47 @@ def test_solves_in_the_middle_of_an_expression(rng, text):
         assert_matches(got * np.float32(1.002), text, a=a, b=b)
 
 
+@pytest.mark.parametrize("text", ["cholesky(a)", "solve(a, b)", "inverse(a)", "trsm(a, b, uplo=lower)"])
+def test_a_solve_s_fault_is_located_rather_than_its_residuals(rng, text):
+    given = {"a": tilecli.gen((90, 90), structure="spd", backend="cpu")}
+    given |= {"b": normal(rng, (90, 9), "f32")} if "b" in text else {}
+    got = tilecli.evaluate(text, **given, backend="cpu")
+    got[20, 3] = 1
+    with pytest.raises(CheckError) as failure:
+        tilecli.evaluate(text, **given, judge=got)
+    assert failure.value.details["judge"]["region"] == [[20, 21], [3, 4]]
+
+
+def test_an_ill_conditioned_inverse_passes_from_either_side_and_no_multiple_does(rng):
+    q = np.linalg.qr(rng.standard_normal((200, 200)))[0]
+    a = np.tril((q * np.logspace(0, -4.5, 200)) @ q.T).astype("f4")
+    a += np.tril(a, -1).T
+    got = scipy.linalg.lu_solve(scipy.linalg.lu_factor(a), np.eye(200, dtype="f4"))
+    assert_matches(got, "inverse(a)", a=a)
+    assert_matches(got.T, "inverse(a)", a=a)
+    for factor in (2, 1000):
+        with pytest.raises(AssertionError):
+            assert_matches(got * factor, "inverse(a)", a=a)
+
+
+def test_the_inverse_of_a_graded_matrix_is_judged():
+    scales = np.float32(2) ** np.arange(-15, 15, dtype="f4")
+    a = tilecli.gen((30, 30), structure="spd", backend="cpu") * scales * scales[:, None]
+    assert_matches(got := tilecli.inverse(a, backend="cpu"), "inverse(a)", a=a)
+    with pytest.raises(AssertionError):
+        assert_matches(got * np.float32(1.01), "inverse(a)", a=a)
+
+
+def test_a_sum_of_squares_near_zero_has_a_root():
+    x, text = np.ones((2, 3), "f4"), "sqrt(row_mean((x - row_mean(x)) ** 2))"
+    x[0, 0] = 2
+    got = tilecli.evaluate(text, x=x, check=True)
+    assert tilecli.evaluate("norm(x - mean(x))", x=x[1], check=True) == 0
+    got[1] = np.nan
+    with pytest.raises(AssertionError, match="NaN"):
+        assert_matches(got, text, x=x)
+
+
 def test_one_operation_has_one_right_result_but_any_nan_or_zero(rng):
     x, y = normal(rng, 999, "f32"), normal(rng, 999, "f32")
     x[:2] = np.nan, 0

@@ -58,6 +58,8 @@ class Model(NamedTuple):
     spread: float = 1.0
     # The data is known to sum exactly.
     exact: bool = False
+    # The kernel is another program's.
+    is_foreign: bool = False
 
     def rounding(self, *types: DType) -> "Model":
         """Returns the model of a kernel in which one more factor is rounded to each of these types."""

@@ -62,7 +62,8 @@ def _constant_factor(sample: Sample, dtype: DType, wrong: Array) -> Iterator[Var
     if np.isfinite(factor) and factor != 0 and abs(factor - 1) > dtype.eps / 2 and is_varied and left < 0.05 * before:
         shown = factor.real if abs(factor.imag) < 1e-4 * abs(factor) else factor
         digits = int(np.clip(3 - np.log10(abs(factor - 1) + 1e-16), 4, 12))
-        yield Variant(f"a constant factor of {shown:.{digits}g}", factor * sample.centre)
+        is_negated = abs(factor + 1) < dtype.eps / 2
+        yield Variant(f"a constant factor of {-1 if is_negated else shown:.{digits}g}", factor * sample.centre)
 
 
 def _truncation(got: Array, dtype: DType) -> Variant:

@@ -19,6 +19,8 @@ from tilecli_kernels import dtypes
 
 # LAPACK accepts an inverse whose residual is under this many times n eps |A| |X|, in 1-norms.
 _LAPACK_THRESHOLD = 30
+# A factorization and two substitutions each err as a product does.
+_PRODUCTS_IN_AN_INVERSE = 3
 
 
 def _cholesky(routine: Factorization, a: Operand, result: View) -> Definition:
@@ -50,6 +52,17 @@ def _magnitudes(on: OnHost, matrix: Matrix) -> Array:
     return _column_sums(on, matrix.view, lambda box: abs(matrix.block(box, on)[0]))
 
 
+def _column_norms(on: OnHost, view: View, magnitudes: Callable[[Box], Array]) -> Array:
+    """Returns the columns' 2-norms. Their sums scale them first, so that the squares stay in range."""
+    scales = _column_sums(on, view, magnitudes) + 1e-300
+
+    def squares(box: Box) -> Array:
+        scaled = magnitudes(box) / on.xp.asarray(scales[(*box[:-2], slice(None), box[-1])])
+        return scaled * scaled
+
+    return scales * np.sqrt(_column_sums(on, view, squares))
+
+
 def system_of(on: OnHost, routine: LinearSolve | Inversion, a: Operand, model: Model) -> Matrix:
     """Returns the triangular or Hermitian matrix that A stands for."""
     is_upper = has_elements(on, a.view, -1)
@@ -74,36 +87,39 @@ def _equation(a: Matrix, b: Operand | None, x: View, saturate: bool) -> Definiti
     return given._replace(shift=0.0 if b else 1.0).batched()
 
 
-def _solve(on: OnHost, a: Matrix, b: Operand, x: View, model: Model, saturate: bool) -> Definition:
+def solve(on: OnHost, a: Matrix, b: Operand | None, x: View, model: Model, saturate: bool) -> Definition:
     """Cholesky and two substitutions err as if each element of A were off in proportion to sqrt(a_ii a_jj)."""
     given = _equation(a, b, x, saturate)
     if a.form != "hermitian":
         return given
-    assert given.addend and given.divisor
+    assert given.divisor
     pivots = given.divisor.view[:, :1].transposed
     roots = np.sqrt(_magnitudes(on, Matrix(Operand(pivots)))).swapaxes(-1, -2)
-    # The largest weighted unknown scales the others, so that their squares stay in range.
     unknowns = Matrix(Operand(x))
-
-    def weighted(box: Box) -> Array:
-        return abs(unknowns.block(box, on)[0]) * on.xp.asarray(roots[box[:-1]])
-
-    scales = _column_sums(on, x, weighted) + 1e-300
-
-    def squares(box: Box) -> Array:
-        scaled = weighted(box) / on.xp.asarray(scales[(*box[:-2], slice(None), box[-1])])
-        return scaled * scaled
-
-    norms = scales * np.sqrt(_column_sums(on, x, squares))
-    non_finite = ~np.isfinite(_magnitudes(on, Matrix(given.addend)))
+    norms = _column_norms(on, x, lambda box: abs(unknowns.block(box, on)[0]) * on.xp.asarray(roots[box[:-1]]))
+    non_finite = ~np.isfinite(_magnitudes(on, Matrix(given.addend))) if given.addend else np.False_
     return given._replace(normwise=(model.limit(given.k) * roots, norms), non_finite=non_finite)
 
 
-def _inverse(on: OnHost, a: Matrix, x: View, saturate: bool) -> Definition:
-    """No element's residual may exceed its share of what LAPACK's test allows."""
-    a_norm, x_norm = (_magnitudes(on, each).max(-1, keepdims=True, initial=0) for each in (a, Matrix(Operand(x))))
-    given = _equation(a, None, x, saturate)
-    given = given._replace(normwise=(_LAPACK_THRESHOLD * a_norm, x_norm), non_finite=~(a_norm < math.inf))
+def _inverse(on: OnHost, a: Matrix, x: View, model: Model, saturate: bool) -> Definition:
+    """No element's residual may exceed its share of what LAPACK's test allows.
+
+    That admits any multiple of a large, dense inverse, so another program's is also held to 2-norms.
+    """
+
+    def largest(norms: Array) -> Array:
+        return norms.max(-1, keepdims=True, initial=0)
+
+    def longest_column(matrix: Matrix) -> Array:
+        return largest(_column_norms(on, matrix.view, lambda box: abs(matrix.block(box, on)[0])))
+
+    given, unknowns = _equation(a, None, x, saturate), Matrix(Operand(x))
+    a_norm, x_norm = (largest(_magnitudes(on, each)) for each in (a, unknowns))
+    factor = _LAPACK_THRESHOLD * a_norm
+    if model.is_foreign:
+        in_2_norms = model.limit(given.k) * longest_column(a.op("c")) * (longest_column(unknowns) / x_norm)
+        factor = np.fmin(factor, _PRODUCTS_IN_AN_INVERSE * in_2_norms)
+    given = given._replace(normwise=(factor, x_norm), non_finite=~(a_norm < math.inf))
     if a.form == "hermitian":
         return given._replace(side=1, other="mirror", hermitian=True)
     return given._replace(side=a.side, other="zeros")
@@ -117,8 +133,8 @@ def define(
     if isinstance(routine, Factorization):
         return _cholesky(routine, arrays[0], result).batched()
     if isinstance(routine, Inversion):
-        return _inverse(on, system_of(on, routine, arrays[0], model), result, saturate)
+        return _inverse(on, system_of(on, routine, arrays[0], model), result, model, saturate)
     if isinstance(routine, LinearSolve):
         b, (x, _) = factors.beside("left", arrays[1], Operand(result))
-        return _solve(on, system_of(on, routine, arrays[0], model), b, x, model, saturate)
+        return solve(on, system_of(on, routine, arrays[0], model), b, x, model, saturate)
     return factors.define_blas(on, routine, [*arrays, Operand(result)], saturate).batched()

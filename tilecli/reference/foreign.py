@@ -123,7 +123,7 @@ class ForeignInterpreter(Interpreter):
 
     def model(self, working: DType) -> Model:
         narrow_sums = self.is_lone_sum and self.declared in (dtypes.F16, dtypes.BF16)
-        return Model(working, declared=self.declared, narrow_sums=narrow_sums)
+        return Model(working, declared=self.declared, narrow_sums=narrow_sums, is_foreign=True)
 
     def value(self, use: Use, box: Box, operands: list[Number]) -> Number:
         node = use.node
@@ -167,8 +167,6 @@ class ForeignInterpreter(Interpreter):
             return [first, (Span(middle, middle[...], nan),)]
         if len(first) > 1:
             return operands
-        if node.op == "mul" and first is operands[1]:
-            return [(spans.magnitude(first[0].to(precision)),)] * 2
         if node.op in ("sqrt", "rsqrt", "log", "log2") and not first[0].is_exact:
             low, high, nan = first[0]
             straddles = (low < 0) & (high >= 0)

@@ -193,6 +193,8 @@ class Interpreter:
             return self.cast(operands[0], node)
         precision, conditions = self.precision(node), TYPING[node.op].conditions if node.op in TYPING else 0
         values = [tuple(part.to(precision) for part in number) for number in operands[conditions:]]
+        if node.op == "mul" and operands[0] is operands[1] and len(values[0]) == 1 and not values[0][0].is_exact:
+            values = [(spans.magnitude(values[0][0]),)] * 2  # a square is not negative, which intervals cannot see
         if node.op == "typed":
             return operators.as_complex(values[0]) if node.dtype.is_complex else values[0]
         return operators.OPERATORS[node.op](*map(operators.truth, operands[:conditions]), *values)

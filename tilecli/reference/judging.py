@@ -1,7 +1,8 @@
 """Judges a job's result: tilecli's own with `verify`, and another program's with `judge`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from tilecli.errors import InputError
 from tilecli.operations.generate import Generator
 from tilecli.reference import allowances, generated, spans
 from tilecli.reference.allowances import Model
-from tilecli.reference.causes import Sample
+from tilecli.reference.causes import Sample, Variant
 from tilecli.reference.interpreter import Interpreter
 from tilecli.reference.spans import Number
 from tilecli.reference.verdicts import Bound, Terms, Verdict, VerdictError
@@ -25,6 +26,8 @@ from tilecli_kernels import dtypes, ir
 from tilecli_kernels.dtypes import DType
 
 _GENERATOR_BYTES = 160
+# Looks for a fault that GOT's errors show only together, given a way to sample GOT.
+_Tracer = Callable[[Callable[[Box], Sample]], Variant | None]
 
 
 class Subject(NamedTuple):
@@ -126,12 +129,27 @@ def _judge_in(
 ) -> dict[str, Any]:
     from tilecli.reference import chains
     from tilecli.reference.foreign import ForeignInterpreter
-    from tilecli.reference.matrices import check_routine
 
     root, known, workspace = subject.root, subject.inputs(), Workspace(executor, for_matrices=bool(subject.routines()))
     interpreter = ForeignInterpreter(
         workspace, root, known, subject.scalars, wide=wide, saturate=subject.saturate, declared=declared
     )
+    tracers: list[_Tracer] = []
+
+    def work_out() -> None:
+        known[node], radius = result = chains.result_of(workspace, node, routine, operands, model)
+        assert radius
+        interpreter.radii[node] = radius
+        tracers.append(partial(chains.fingerprinted, workspace, routine, operands, model, result, got))
+
+    def require_the_solution() -> None:
+        """Fails an unknown that is far from its exact value, if that is quick to find and fits in memory."""
+        if chains.is_quick_solve(routine, operands):
+            with suppress(InputError):
+                work_out()
+                if _has_wrong_elements(interpreter, root, got, terms):
+                    _check_elements(interpreter, root, got, terms)
+
     with np.errstate(all="ignore"):
         for node in subject.routines():
             routine = slots.filled(node.attribute, subject.scalars)
@@ -140,12 +158,26 @@ def _judge_in(
             operands = [chains.operand_of(interpreter, arg) for arg in node.args]
             chains.require_structure(executor, routine, operands)
             model = chains.model_of(interpreter, node, operands)
-            if root.args == (node,):
-                return check_routine(workspace, routine, operands, got, model, terms)
-            known[node], radius = chains.result_of(workspace, node, routine, operands, model)
-            assert radius
-            interpreter.radii[node] = radius
-        return _check_elements(interpreter, root, got, terms)
+            if root.args != (node,):
+                work_out()
+                continue
+            try:
+                found = chains.check_last(workspace, routine, operands, got, model, terms)
+            except VerdictError:
+                require_the_solution()  # one wrong unknown spoils many residuals, so this locates it better
+                raise
+            if chains.has_blunt_residual(routine, got):
+                require_the_solution()
+            return found
+        return _check_elements(interpreter, root, got, terms, tracers)
+
+
+def _has_wrong_elements(interpreter: Interpreter, last: Node, view: View, terms: Terms) -> bool:
+    try:
+        _check_elements(interpreter, last, view, terms._replace(plot=None))
+    except VerdictError as error:
+        return bool(error.details[terms.kind]["wrong"])
+    return False
 
 
 def _rounded_to(root: Node, got: View, terms: Terms) -> Node:
@@ -168,7 +200,9 @@ def _widely(values: Any, dtype: DType) -> Any:
     return values.astype(np.complex128 if dtype.is_complex else np.float64)
 
 
-def _check_elements(interpreter: Interpreter, last: Node, view: View, terms: Terms) -> dict[str, Any]:
+def _check_elements(
+    interpreter: Interpreter, last: Node, view: View, terms: Terms, tracers: Sequence[_Tracer] = ()
+) -> dict[str, Any]:
     """Judges an array that is the value of a graph's last cast."""
     view, program = interpreter.workspace.reachable(view), interpreter.program(last)
     verdict, dtype = Verdict(view, view.shape, terms), view.dtype
@@ -188,7 +222,13 @@ def _check_elements(interpreter: Interpreter, last: Node, view: View, terms: Ter
             verdict.note_share(float(shares.max(where=np.isfinite(shares) & (abs(got) < dtype.largest), initial=0)))
 
     interpreter.workspace.each_box(view.shape, program.extents, check)
-    return verdict.close(lambda box: sample_of(box, program.with_operands(box)[1]))
+
+    def sample(box: Box) -> Sample:
+        return sample_of(box, program.with_operands(box)[1])
+
+    if trace := next(filter(None, (tracer(sample) for tracer in tracers)), None):
+        verdict.condemn(trace)
+    return verdict.close(sample)
 
 
 def _check_generated(workspace: Workspace, generator: Generator, view: View, terms: Terms) -> dict[str, Any]:

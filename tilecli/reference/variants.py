@@ -4,12 +4,13 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
 from tilecli.reference import formats
 from tilecli.reference.allowances import MMA_K, TF32
-from tilecli.reference.causes import Variant
+from tilecli.reference.causes import Sample, Variant
 from tilecli.reference.estimates import Estimator
 from tilecli.reference.formats import Array
 from tilecli.reference.products import panels
@@ -136,6 +137,14 @@ def suspected(estimator: Estimator, box: Box) -> Iterator[Variant]:
             yield Variant(f"the sums were kept in {dtype.name}", imitator.with_sums(dtype, step), hint, chaotic=True)
 
 
+class Epilogue(NamedTuple):
+    """The work between a product and the array that is judged, which has this type."""
+
+    dtype: DType
+    # Gives a box of that array. With values, it is worked out as if the product's box held exactly those.
+    sample: Callable[[Box, Array | None], Sample]
+
+
 def _slope(errors: Array, pattern: Array) -> tuple[float, float]:
     """Returns how many times the pattern the errors hold, and that figure's standard error.
 
@@ -163,14 +172,14 @@ def _rounded_twice(got: Array, centre: Array, dtype: DType) -> Variant | None:
     return None
 
 
-def fingerprinted(estimator: Estimator) -> Variant | None:
+def fingerprinted(estimator: Estimator, epilogue: Epilogue | None = None) -> Variant | None:
     """Returns the fault whose errors the result has although each is within its allowance, if there is one.
 
     In a long sum of one sign, TF32 errs no more than some order of f32 additions does. But its errors follow from the
     operands' last bits, with which a right kernel's have nothing to do.
     """
     given, model, on = estimator.given, estimator.model, estimator.on
-    dtype, shape = given.result.dtype, given.result.shape
+    dtype, shape = (epilogue or given.result).dtype, given.result.shape
     if model.exact or model.working.is_wide or not _is_imitable(estimator) or dtype not in dtypes.FLOATS:
         return None
     if math.prod(shape[-2:]) < _LEAST_EVIDENCE or estimator.terms < 64:  # shorter sums leave a fault no room
@@ -182,8 +191,16 @@ def fingerprinted(estimator: Estimator) -> Variant | None:
     side = _SIDE if min(shape[-2:]) >= 8 else 8 * _SIDE
     box = box_around((*(0 for _ in shape[:-2]), *corner), shape, side)
     estimate, imitator = estimator.estimate(box), _Imitator(estimator, box)
-    got, centre, size = (on.to_host(x) for x in (on.load(given.result[box]), estimate.centre, estimate.sums.size))
-    counted = np.isfinite(got) & np.isfinite(centre) & (size > 0)
+
+    def finished(values: Array) -> Array:
+        return epilogue.sample(box, values).centre if epilogue else values
+
+    centre = finished(on.to_host(estimate.centre))
+    if epilogue:
+        got, _, size, _ = epilogue.sample(box, None)
+    else:
+        got, size = on.to_host(on.load(given.result[box])), on.to_host(estimate.sums.size)
+    counted = np.isfinite(got) & np.isfinite(centre) & (size > 0) & (size < np.inf)
     counted &= given.side * on.to_host(on.below_diagonal(box)) >= 0
 
     def errors(values: Array, exact: Array = centre) -> Array:
@@ -195,13 +212,15 @@ def fingerprinted(estimator: Estimator) -> Variant | None:
     candidates = list(_rounded_factors(estimator, imitator))
     candidates += [] if model.narrow_sums else [_without_last(imitator, 1)]
     for variant in candidates:
-        pattern = errors(variant.values)
+        pattern = errors(values := finished(variant.values))
         slope, doubt = _slope(errors(got), pattern)
-        if not (0.7 < slope < 1.3 and slope > _CERTAINTY * doubt and distance(variant.values) < distance(centre)):
+        if not (0.7 < slope < 1.3 and slope > _CERTAINTY * doubt and distance(values) < distance(centre)):
             continue
-        # Adding to a large sum drops a term's last bits too, so a right kernel must be seen to leave no such trace.
-        is_varied = len(np.unique(pattern.astype(np.complex64))) >= max(_LEAST_EVIDENCE, counted.sum() // 4)
-        if is_varied and _slope(errors(imitator.one_by_one), pattern)[0] < 0.35:
+        if len(np.unique(pattern.astype(np.complex64))) < max(_LEAST_EVIDENCE, int(np.count_nonzero(pattern)) // 4):
+            continue
+        # Adding to a large sum drops a term's last bits too, so a right kernel must not be seen to leave such a trace.
+        slope, doubt = _slope(errors(finished(imitator.one_by_one)), pattern)
+        if slope < 0.35 + 2 * doubt:
             return variant
     return (
         None if model.declared else _rounded_twice(np.broadcast_to(got, centre.shape)[counted], centre[counted], dtype)
