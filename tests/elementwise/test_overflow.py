@@ -115,13 +115,21 @@ def test_reductions_and_complex_numbers_are_watched(refusal, count):
     assert "1200000" in refusal("mul", np.uint16([60000]), 20, "--dtype", "f16")
 
 
-@pytest.mark.parametrize("way", [["--in-place"], ["-o", "in1.npy"], ["-o", "./in1.npy"]])
+@pytest.mark.parametrize("way", [["--in-place"], ["-o", "in1.npy"], ["-o", "./in1.npy"], ["-o", "new/../in1.npy"]])
 def test_an_overflow_never_replaces_a_file(cli, backend, way):
     x = np.float16([1, 500])
     cli.run("mul", x, 1000, *way, "--backend", backend, code=2)
     assert_same(tilecli.load("in1.npy"), x)
     cli.run("mul", "in1.npy", 1000, *way, "--allow-overflow", "--backend", backend)
     assert_same(tilecli.load("in1.npy"), np.float16([1000, np.inf]))
+
+
+def test_an_overflow_never_replaces_the_file_on_standard_input(cli):
+    path = cli.file(x := np.float16([1, 500]))
+    with open(path, "rb") as given:
+        words = [sys.executable, "-m", "tilecli", "mul", "-", "1000", "-o", path]
+        assert b"overflows" in subprocess.run(words, stdin=given, capture_output=True, check=False).stderr
+    assert_same(tilecli.load(path), x)
 
 
 def test_an_overflow_never_replaces_an_array_even_in_a_repeated_call(backend):

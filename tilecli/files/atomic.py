@@ -30,6 +30,12 @@ def same_file(a: str, b: str) -> bool:
         return False
 
 
+def as_written(path: str) -> str:
+    """Returns a path by which to see what a result replaces. It may pass through a missing folder: `new/../x.npy`."""
+    is_file_name = os.pardir in os.path.dirname(path) and os.path.basename(path) not in ("", os.curdir, os.pardir)
+    return os.path.realpath(absolute(path)) if is_file_name and not os.path.isdir(os.path.dirname(path)) else path
+
+
 def inherited_descriptor(path: str) -> int | None:
     """Returns the open descriptor that a path such as `-` or `/dev/fd/3` stands for, if any.
 
@@ -46,6 +52,7 @@ class Target:
         self.inherited = inherited_descriptor(path)
         self.path = path = "standard output" if path == "-" else path
         require_file_name(path)
+        self.path = path = as_written(path)
         with disk_errors("write it", path):
             self.old = self._status()
         if os.path.basename(path) in ("", ".", "..") or (self.old and stat.S_ISDIR(self.old.st_mode)):

@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple, Protocol, TypeVar
 
 from tilecli.errors import InputError
 from tilecli.files import formats, locks
-from tilecli.files.atomic import Target, inherited_descriptor, same_file
+from tilecli.files.atomic import Target, as_written, inherited_descriptor
 from tilecli.files.commits import commit
 from tilecli.files.failures import absolute, changed
 from tilecli.files.layout import NamedArray
@@ -58,13 +58,17 @@ class Destination(NamedTuple):
         return cls(storage.path, is_operand=True)
 
     def replaces_any(self, views: Sequence[View]) -> bool:
-        """Tells whether writing here would replace the named file that one of these views is read from."""
-        locations = [file.location for file in _disk_files(views) if file.location]
-        if not locations or inherited_descriptor(self.path) is not None or not os.path.lexists(self.path):
+        """Tells whether writing here would replace a file that one of these views is read from."""
+        files, path = _disk_files(views), as_written(self.path)
+        if not files or inherited_descriptor(path) is not None or not os.path.lexists(path):
             return False
-        # The names count too, because another writer's rename can fall between the two looks that `same_file` takes.
-        real_path = os.path.realpath(absolute(self.path))
-        return any(same_file(each, real_path) or os.path.realpath(each) == real_path for each in locations)
+        with suppress(OSError):
+            status = os.stat(path)
+            if any(file.is_at(status) for file in files):
+                return True
+        # The names count too, because another writer may have renamed a new file over the one that was opened.
+        real_path = os.path.realpath(absolute(path))
+        return any(file.location and os.path.realpath(file.location) == real_path for file in files)
 
     def validate(self, dtype: DType, shape: Shape) -> None:
         """Does what `validate_outputs` does, for this destination alone."""
