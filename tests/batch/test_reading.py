@@ -72,6 +72,7 @@ def test_own_keys_override_flags_which_override_defaults(batch, monkeypatch):
         ("op: axbpy", "did you mean `axpby`?"),
         ("op: AXBPY", "did you mean `axpby`?"),
         ("Op: add", "write `Op` in small letters"),
+        ("op: gen, shape: 2,3", "a value that has a comma"),
         ("op: , shape: 2", "`op` has no value"),
         ("op: gen, shape: 2, dtype: ", "`dtype` has no value"),
         ("op: run, file: batch.yaml", "cannot run another"),

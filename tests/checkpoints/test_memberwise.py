@@ -141,7 +141,10 @@ def test_an_overflow_names_its_member_and_its_index_there(cli):
 )
 def test_a_quantised_weight_is_not_parted_from_its_scales(cli, weight, kind, scale):
     write_shard("q.safetensors", {weight: np.ones(4, kind), scale: np.ones(1, "f4"), "norm": np.ones(2, "f4")})
-    assert "dequantize" in cli.run("cast", "q.safetensors", "--dtype", "bf16", "-o", "out.npz", code=2).err
+    said = cli.run("cast", "q.safetensors", "--dtype", "bf16", "-o", "out.npz", code=2).err
+    assert ("the tool that wrote it" if weight == "p.qweight" else "`tilecli dequantize`") in said
+    write_shard("plain.safetensors", {"p.weight": np.ones(4, "f4"), "norm": np.ones(2, "f4")})
+    assert "dequantize" in cli.run("add", "plain.safetensors", "q.safetensors", "-o", "out.npz", code=2).err
     cli.run("mul", "q.safetensors", 2, "--include", "norm", "-o", "out.safetensors")
 
 

@@ -95,6 +95,18 @@ def test_a_reshape_that_must_copy_keeps_the_values(backend, dtype):
     np.testing.assert_array_equal(got, x.reshape(4, 15)[1:])
 
 
+@pytest.mark.parametrize("k", [-2, 0, 3])
+def test_a_vector_goes_on_any_diagonal(k):
+    v = np.float16([np.inf, 2, -3])
+    np.testing.assert_array_equal(tilecli.evaluate("diag(v, k)", v=v, k=k, check=True), np.diag(v, k), strict=True)
+
+
+def test_a_part_of_long_integers_is_told_how_to_keep_its_bits(cli):
+    words = "eval", "x[0]", f"x={cli.file(np.array([2**53 + 1, 5]))}", "--print"
+    assert "--dtype int64" in cli.run(*words, code=2).err
+    assert cli.run(*words, "--dtype", "int64").out == f"{2**53 + 1}\n"
+
+
 def test_long_integers_move_exactly(backend):
     x = np.arange(2**60, 2**60 + 12).reshape(3, 4)
     got = tilecli.evaluate("reshape(concat(x[::-1], x), 4, 6).T", x=x, dtype="int64", backend=backend)
@@ -183,6 +195,7 @@ def test_explain_shows_views_and_joins(cli):
         ("sum(x, axis=2)", "no axis 2"),
         ("sum(x, axis=x)", "whole number"),
         ("sum(x, ddof=1)", "ddof"),
+        ("norm(x, 1)", "too many positional"),
     ],
 )
 def test_mistakes_are_named(text, message):

@@ -85,7 +85,7 @@ def test_significands_do_not_drift_out_of_range(backend, factor):
     assert got == pytest.approx((complex(x[0]) * complex(x[-1])) ** 1000, rel=2e-4)
 
 
-@pytest.mark.parametrize("text", ["i | i", "~i", "(x > 0) & i", "~(i + 1)", "i & 1", "transpose(i) | x"])
+@pytest.mark.parametrize("text", ["i | i", "~i", "(x > 0) & i", "~(i + 1)", "i & 1", "transpose(i) | x", "~uint8(x)"])
 def test_bit_operators_refuse_integers(text):
     with pytest.raises(InputError, match="bits of integers") as refusal:
         tilecli.evaluate(text, i=np.ones((2, 2), "u1"), x=np.ones((2, 2)))

@@ -27,7 +27,7 @@ _TOO_MANY = (
     f"with its aliases expanded it has more than the limit of {MOST_NODES:,} nodes",
     "use `matrix` or `each`, or split it",
 )
-_QUOTE_IT = 'put quotes round a value with braces, `: ` or a leading `*`, as in "out/{stem}.npy"'
+_QUOTE_IT = 'put quotes round a value with braces, an index, `: ` or a leading `*`, as in "out/{stem}.npy"'
 
 
 class Items(list["Value"]):

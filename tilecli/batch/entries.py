@@ -100,7 +100,10 @@ def _options(batch: BatchFile, keys: Value, line: int, subject: str) -> dict[str
         if option_name(key) in options:
             raise batch.error(keys.lines[key], f"the key `{key}` is repeated, with `-` and with `_`", "keep one")
         if value == "" and key != "inputs":
-            raise batch.error(keys.lines[key], f"`{key}` has no value", "give one that is not empty, or remove the key")
+            hint = "give one that is not empty, or remove the key"
+            if not option_name(key).isidentifier():  # inside braces, a comma starts the next key
+                hint = 'put quotes round a value that has a comma, as in axis: "0,1"'
+            raise batch.error(keys.lines[key], f"`{key}` has no value", hint)
         options[option_name(key)] = Located(value, keys.lines[key])
     return options
 

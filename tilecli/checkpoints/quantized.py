@@ -70,6 +70,14 @@ def recognised(name: str, members: Mapping[str, Array], block: Block | None) -> 
     return QuantizedWeight(stem, shape, found, names)
 
 
+def is_known(name: str, members: Mapping[str, Array]) -> bool:
+    """Tells whether a member is a weight in a format that `dequantize` reads, if perhaps only with --block."""
+    try:
+        return recognised(name, members, None) is not None
+    except InputError as error:
+        return error.hint != _FORMATS
+
+
 def _block(name: str, shape: Shape, scales: Shape, given: Block | None, is_fixed: bool) -> Block:
     if given and scale_shape(shape, given) == scales:
         return given

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from tilecli.checkpoints import quantized
 from tilecli.checkpoints.reading import Checkpoint, Member
 from tilecli.errors import InputError
 
@@ -54,5 +55,6 @@ def require_unquantised(checkpoint: Checkpoint, selected: Iterable[str]) -> None
     }
     for weight, scale in (pairs[name] for name in selected if name in pairs):
         message = f"`{weight}` is quantised, and this would part it from its scales in `{scale}`"
-        hint = "run `tilecli dequantize` on it first, or select other members with --include"
-        raise InputError(message, hint, checkpoint.path)
+        is_foreign = not quantized.is_known(weight, checkpoint.members)
+        step = "dequantize it with the tool that wrote it" if is_foreign else "run `tilecli dequantize` on it first"
+        raise InputError(message, f"{step}, or select other members with --include", checkpoint.path)

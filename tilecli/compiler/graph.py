@@ -325,14 +325,15 @@ def is_condition(node: Node) -> bool:
     return node.op in OPERATORS and OPERATORS[node.op].result == "bool"
 
 
+def values_of(node: Node, root: Node) -> Sequence[Node]:
+    """Returns the operands whose values pass through a node to the root, rather than only into a condition."""
+    conditions = OPERATORS[node.op].conditions if node.op in OPERATORS else 0
+    return () if is_condition(node) and node is not root else node.args[conditions:]
+
+
 def values_under(root: Node) -> list[Node]:
     """Returns the root and the nodes whose values it is computed from. What only serves a condition is left out."""
-
-    def values(node: Node) -> Sequence[Node]:
-        conditions = OPERATORS[node.op].conditions if node.op in OPERATORS else 0
-        return () if is_condition(node) and node is not root else node.args[conditions:]
-
-    return ir.postorder([root], values)
+    return ir.postorder([root], lambda node: values_of(node, root))
 
 
 def works_in_f64(root: Node) -> bool:

@@ -77,13 +77,20 @@ def concat(*arrays: Node, axis: Any = 0) -> Node:
     return layouts.concat(arrays, joined)
 
 
+def _on_diagonal(v: Node, k: int) -> Node:
+    if k:  # zeros fill the columns that the diagonal does not cross
+        zeros = graph.like(graph.scalar(0), layouts.part(v, Part.made((abs(k),), [(None, 0, 0)])))
+        v = concat(zeros, v) if k > 0 else concat(v, zeros)
+    square = v.shape * 2
+    is_on = graph.apply("and", graph.half_plane(square, (1, -1), k), graph.half_plane(square, (-1, 1), -k))
+    return graph.apply("where", is_on, v, graph.scalar(0))
+
+
 def diag(x: Node, k: Any = 0) -> Node:
-    """Returns a diagonal of each matrix or, as in NumPy, the matrix that has a vector on its main one."""
+    """Returns a diagonal of each matrix or, as in NumPy, the matrix that has a vector on that diagonal."""
     k = _one_number(k, "k")
-    if len(x.shape) == 1 and not k:
-        square = x.shape * 2
-        is_on = graph.apply("and", graph.half_plane(square, (1, -1), 0), graph.half_plane(square, (-1, 1), 0))
-        return graph.apply("where", is_on, x, graph.scalar(0))
+    if len(x.shape) == 1:
+        return _on_diagonal(x, k)
     require_axes(x.shape, 2, "diagonals")
     *batch, rows, columns = x.shape
     first = max(-k, 0), max(k, 0)
@@ -112,7 +119,11 @@ def _reduction(kind: str) -> Callable[..., Node]:
     def plain(x: Node, axis: Any = None, *, keepdims: Any = False) -> Node:
         return with_ddof(x, axis, keepdims=keepdims)
 
-    return with_ddof if kind in ("var", "std") else plain
+    # NumPy and PyTorch take a norm's order in the second place, so an axis there would silently mean another thing.
+    def by_name(x: Node, *, axis: Any = None, keepdims: Any = False) -> Node:
+        return with_ddof(x, axis, keepdims=keepdims)
+
+    return with_ddof if kind in ("var", "std") else by_name if kind == "norm" else plain
 
 
 # Each takes one array and then its options, except that `concat` takes several arrays.

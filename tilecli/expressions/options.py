@@ -14,6 +14,10 @@ from tilecli_kernels import ir
 # Gives the node of a part of the syntax tree that has been read.
 Values = Callable[[ast.expr], Node]
 
+_ADVICE = {
+    **{name: f"; a{name}(x) and a{name}(x, axis=0) reduce" for name in ("min", "max")},
+    "norm": " for the 2-norm; sum(abs(x)) and absmax(x) give a vector's others",
+}
 _PYTORCH_NAMES = {"dim": "axis", "keepdim": "keepdims", "correction": "ddof"}
 
 
@@ -69,9 +73,7 @@ def bound(name: str, args: Sequence[Any], named: Mapping[str, Any]) -> inspect.B
         arguments = signature.replace(parameters=parameters).bind(*args, **named)
     except TypeError as error:
         words = ("..." if p.kind == p.VAR_POSITIONAL else p.name + "=" * (p.kind == p.KEYWORD_ONLY) for p in parameters)
-        usage = f"write {name}({', '.join(words)})" + f"; a{name}(x) and a{name}(x, axis=0) reduce" * (
-            name in ("min", "max")
-        )
+        usage = f"write {name}({', '.join(words)}){_ADVICE.get(name, '')}"
         raise InputError(f"`{name}`: {error}", usage) from None
     arguments.apply_defaults()
     return arguments

@@ -105,7 +105,8 @@ def equal(a: Node, b: Node) -> Node:
 
 def _is_integer_array(x: Node) -> bool:
     """Tells whether x is computed from integer arrays and conditions alone, so that NumPy would take its bits."""
-    kinds = {node.dtype.kind for node in graph.values_under(x) if node.op in ("input", "cast")}
+    under = ir.postorder([x], lambda node: () if node.op == "cast" and node.asked else graph.values_of(node, x))
+    kinds = {node.dtype.kind for node in under if node.op in ("input", "cast")}
     return x.dtype != dtypes.BOOL and not x.weak and not kinds & {"float", "complex"}
 
 

@@ -50,10 +50,11 @@ class CheckpointJob:
             require_no_patterns(patterns)
         first = self.checkpoints[0]
         _refuse_options(arguments, first)
-        require_same_names(self.checkpoints, patterns)
+        for checkpoint in self.checkpoints[1:]:  # its scales would otherwise be reported as names that the first lacks
+            scales.require_unquantised(checkpoint, patterns.select(checkpoint.members))
         selected = _selected(first, patterns)
-        for checkpoint in self.checkpoints:
-            scales.require_unquantised(checkpoint, selected)
+        scales.require_unquantised(first, selected)
+        require_same_names(self.checkpoints, patterns)
         self._plans: dict[Hashable, MemberPlan] = {}
         self.plans = {name: self._plan(name) for name in selected}
         contents = {shard: [*map(self._content, shard.members)] for shard in first.shards}

@@ -80,6 +80,7 @@ def is_lower(executor: Executor, a: View, place: str | None) -> bool:
         below = above and _has_values_above(executor, a.transposed)
     if above and below:
         hint = "name the triangle that counts with --uplo lower or --uplo upper"
+        hint += "; a batch of both kinds must be split" * (math.prod(a.shape[:-2]) > 1)
         raise InputError("A is not triangular: it has values on both sides of the diagonal", hint, place)
     return not above
 

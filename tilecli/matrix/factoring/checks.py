@@ -43,6 +43,7 @@ def triangle_of(executor: Executor, a: View, place: str | None, *, is_factor: bo
     except InputError:
         kind = "Hermitian" if a.dtype.is_complex else "symmetric"
         message = f"A is neither triangular nor {kind}, and must be triangular or {kind} positive definite"
+        message += ", in the same way throughout the batch" * (math.prod(a.shape[:-2]) > 1)
         hint = (
             f"if one triangle stands for a {kind} matrix, use `cholesky --uplo`, then --factor; "
             "a general matrix needs LU, as in numpy.linalg"
