@@ -118,7 +118,7 @@ def with_cublas(routine, name, a, b):
 def rested(work, products):
     """Long products run at the clock that the power limit leaves, so each side starts from an idle GPU."""
     if products >= 1 << 36:
-        time.sleep(0.1)
+        time.sleep(0.05)
     return cuda_seconds(work, 5 if products >= 1 << 38 else 15)
 
 
