@@ -19,16 +19,6 @@ _LINEAR = re.compile(
     |(input|output)_linear|(intermediate|output)_dense|W[io]""",
     re.VERBOSE,
 )
-# A tied head has no weight in the checkpoint, so the config must list every name that one may have.
-HEADS = (
-    "lm_head",
-    "embed_out",
-    "proj_out",
-    "output_projection",
-    "vocab_projector",
-    "predictions.decoder",
-    "lm_head.decoder",
-)
 _HEAD = re.compile(
     r"(^|\.)(\w*heads?|embed_out|proj_out|output_projection|vocab_\w+|cls|classifier|score|pooler)(\.|$)"
 )

@@ -25,6 +25,7 @@ _COMPRESSED_TENSORS = {
 _RENAMED_TO = ("experts", "router", "gate")
 # A class adds, drops or reorders these parts of its layers' names as it loads a checkpoint.
 _WRAPPERS = re.compile(r"((model|language_model|text_model|transformer|thinker|\w*bert\w*|gpt_neox)\.)+")
+_IN_BLOCK = r"(.*[._])?\d+\."
 
 
 def describing(scheme: Scheme, members: Mapping[str, Member], taken: Collection[str], model: Config) -> Config:
@@ -73,8 +74,17 @@ def _left_whole(members: Mapping[str, Member], taken: Collection[str]) -> tuple[
     matrices = (name for name, member in members.items() if len(member.shape) > 1 and name not in taken)
     left = {layers.experts_of(name) or (name.rpartition(".")[0] or name) for name in matrices}
     left -= {name[:end] for name in quantized for end in range(len(name)) if name[end] == "."}
-    tails = {_tail(name) for name in left} | {*layers.HEADS, *_RENAMED_TO}
-    return sorted((left | {"lm_head"}) - quantized), _patterns(tails, quantized)
+    tails = {_tail(name) for name in left} | {*_RENAMED_TO}
+    return sorted((left | {"lm_head"}) - quantized), [*_patterns(tails, quantized), _outside_blocks(quantized)]
+
+
+def _outside_blocks(quantized: Iterable[str]) -> str:
+    """Returns a pattern for every layer outside the numbered blocks that is not quantised.
+
+    A tied head has no weight in the checkpoint, and neither has one that a class adds, so their names are unknown.
+    """
+    tails = sorted({re.escape(_tail(name)) for name in quantized if not re.match(_IN_BLOCK, name)})
+    return "".join([f"(?!{_IN_BLOCK})", *(rf"(?!(.*\.)?{tail}$)" for tail in tails), ".+"])
 
 
 def _tail(layer: str) -> str:
