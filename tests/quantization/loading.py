@@ -34,7 +34,7 @@ LLAMA = SMALL | {"vocab_size": 256, "num_key_value_heads": 2, "head_dim": 32, "p
 MOE = LLAMA | {"moe_intermediate_size": 128, "num_experts_per_tok": 2}
 SEEING = {"text_config": LLAMA, "vision_config": SMALL | {"image_size": 28, "patch_size": 14}}
 T5 = {"d_model": 128, "d_ff": 256, "d_kv": 32, "num_layers": 2, "num_heads": 4, "vocab_size": 256}
-CAUSAL = transformers.AutoModelForCausalLM
+CAUSAL, MASKED = transformers.AutoModelForCausalLM, transformers.AutoModelForMaskedLM
 ARCHITECTURES = {
     "llama": (CAUSAL, LLAMA | {"tie_word_embeddings": True}),
     "phi3": (CAUSAL, LLAMA),
@@ -50,10 +50,24 @@ ARCHITECTURES = {
     "granitemoe": (CAUSAL, MOE | {"num_local_experts": 4}),
     "llava": (transformers.AutoModelForImageTextToText, SEEING),
     "gemma3": (transformers.AutoModelForImageTextToText, SEEING | {"mm_tokens_per_image": 4}),
-    "bert": (transformers.AutoModelForMaskedLM, SMALL | {"vocab_size": 256}),
+    "bert": (MASKED, SMALL | {"vocab_size": 256}),
+    "electra": (MASKED, SMALL | {"vocab_size": 256}),
+    "modernbert": (MASKED, SMALL | {"vocab_size": 256, "pad_token_id": 0}),
+    "nomic_bert": (MASKED, SMALL | {"vocab_size": 256}),
+    "llama4_text": (CAUSAL, MOE | {"num_local_experts": 4, "intermediate_size_mlp": 256}),
+    "gpt_bigcode": (CAUSAL, {"n_embd": 128, "n_layer": 2, "n_head": 4, "vocab_size": 256}),
+    "rwkv": (CAUSAL, {"hidden_size": 128, "num_hidden_layers": 2, "vocab_size": 256}),
+    "recurrent_gemma": (CAUSAL, LLAMA | {"num_hidden_layers": 3}),
+    "olmo_hybrid": (CAUSAL, LLAMA),
+    "ibert": (MASKED, SMALL | {"vocab_size": 256}),
     "t5": (transformers.AutoModelForSeq2SeqLM, T5 | {"decoder_start_token_id": 0}),
 }
-REFUSED = {"gpt2": SCHEMES, "mamba": SCHEMES, "falcon": ("fp8-block", "mxfp4", "nvfp4"), "t5": ("mxfp4", "nvfp4")}
+REFUSED = {
+    **dict.fromkeys(("gpt2", "mamba", "ibert"), SCHEMES),
+    **dict.fromkeys(("t5", "modernbert", "gpt_bigcode", "rwkv", "recurrent_gemma"), ("mxfp4", "nvfp4")),
+    "falcon": ("fp8-block", "mxfp4", "nvfp4"),
+    "llama4_text": ("fp8-row", "mxfp8", "mxfp4", "nvfp4"),
+}
 
 
 @pytest.fixture(scope="module")

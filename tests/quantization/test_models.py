@@ -84,6 +84,52 @@ def test_what_the_loader_cannot_take_is_left_whole_and_reported(cli, rng, words,
         assert_same(read("small")[name], members[name])
 
 
+def test_a_head_of_any_name_is_ignored_though_it_has_no_weight(cli, rng):
+    model(rng, [Q, "model.fc1.weight", "model.fc2.weight"])
+    cli.run("quantize", "model", "--scheme", "fp8-row", "--include", Q, "--include", "*.fc1.*", "-o", "small")
+    config = config_of("small")["quantization_config"]
+    assert all(is_ignored(layer, config) for layer in ("decoder", "generator_lm_head", "heads.0", "fc2"))
+    assert not any(is_ignored(layer, config) for layer in ("model.fc1", "fc1", "layers.0.attn.q_proj"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "stored", "loaded"),
+    [
+        ("nomic_bert", "encoder.layers.0.attn.Wqkv", "layers.0.self_attn.k_proj"),
+        ("axk2", f"{LAYER}norm.W_up", f"{LAYER}norm.mlp.fc2"),
+        ("unknown", "backbone.layers.0.mixer.mix", f"{LAYER}attn.mix"),
+        ("zamba", f"{LAYER}shared_transf.mlp.up_proj", "model.layers.6.shared_transf.mlp.up_proj"),
+        ("unknown", "connecting.linear_1", "model.projector.linear_1"),
+    ],
+)
+def test_a_whole_layer_is_ignored_under_the_name_that_it_loads_by(cli, rng, kind, stored, loaded):
+    model(rng, [UP, f"{stored}.weight"], {"model_type": kind})
+    details = cli.json("quantize", "model", "--scheme", "fp8-row", "-o", "small")["details"]
+    config = config_of("small")["quantization_config"]
+    assert [each["name"] for each in details["skipped"]] == [f"{stored}.weight"]
+    assert is_ignored(loaded, config) and not is_ignored(UP.removesuffix(".weight"), config)
+
+
+@pytest.mark.parametrize(
+    ("kind", "others", "scheme", "advice"),
+    [
+        ("llama4_text", [], "fp8-row", "--scheme fp8-block --block 64x64"),
+        ("gpt_bigcode", [], "nvfp4", "--scheme fp8-row"),
+        ("rwkv", [], "mxfp4", "--scheme fp8-row"),
+        ("unknown", [f"{LAYER}router.scale"], "fp8-block", "--scheme fp8-row"),
+    ],
+)
+def test_a_model_that_would_not_load_is_refused_and_the_hint_works(cli, rng, kind, others, scheme, advice):
+    model(rng, [Q, K, *others], {"model_type": kind})
+    assert advice in cli.run("quantize", "model", "--scheme", scheme, "-o", "small", code=2).err
+    cli.run("quantize", "model", *advice.split(), "-o", "small")
+
+
+def test_a_tower_that_cannot_be_packed_does_not_hold_back_its_model(cli, rng):
+    model(rng, [Q, K], {"model_type": "gemma3", "vision_config": {"model_type": "siglip_vision_model"}})
+    cli.run("quantize", "model", "--scheme", "nvfp4", "-o", "small")
+
+
 def test_a_nan_is_traced_to_its_member_and_nothing_is_left(cli, rng):
     write_model("model", {Q: np.ones((2, 32), "f4")}, {K: np.full((2, 32), np.nan, "f4")})
     before = snapshot()

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+from tilecli.checkpoints import architectures
 from tilecli.checkpoints.config import Config
 from tilecli.checkpoints.reading import Member
 from tilecli.operations.schemes import Scheme
@@ -24,24 +25,13 @@ _HEAD = re.compile(
 )
 _EMBEDDING = re.compile(r"(^|\.)(\w*emb(ed|edding|eddings|_\w+|ed_\w+)?|wte|wpe|shared|\w+_bias)(\.\d+)?$")
 _ROUTER = re.compile(r"(^|\.)(\w*router\w*(\.\w+)?|(\w*expert_)?gate(\.\w+)?)$")
-_TOWER = re.compile(r"(^|\.)(\w*(vision|visual|audio|image|speech|projector)\w*|vpm|resampler|connector)\.")
+_TOWER = re.compile(r"(^|\.)(\w*(vision|visual|audio|image|speech|projector)\w*|vpm|resampler|connector|qformer)\.")
 _EXPERT = re.compile(r"(.*\.experts)\.(expert_)?\d+\.")
-# These models keep some layers as (K, N), in a class of their own.
-_TRANSPOSED = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp", "clvp_decoder")
-# The layers of these models have other shapes in transformers than in their checkpoints.
-_REARRANGED = {
-    "gradium_phonon_tts": ("in_proj",),
-    "gte": ("qkv_proj", "up_gate_proj"),
-    "hrm_text": ("gate_up_proj", "gqkv_proj"),
-    "inkling_mm_model": (),
-    "jina_embeddings_v3": ("Wqkv",),
-    "minimax_m3_vl": ("gate_proj", "up_proj"),
-    "molmo2": ("att_proj", "ff_proj"),
-    "nomic_bert": ("Wqkv",),
-    "radio": ("qkv",),
-}
-# Falcon's layers are of a class that the fp8 loader passes over. These classes also look for `weight` as they load.
-_UNLOADABLE = {"fp8-block": ("falcon",), "packed": ("falcon", "t5", "mt5", "umt5", "longt5", "switch_transformers")}
+IN_BLOCK = re.compile(r"(.*[._])?\d+\.")
+# Zamba's blocks are tied to one of these, but not to its scales.
+_SHARED_BLOCK = re.compile(r"\.shared_transf(ormer)?\.")
+# transformers joins these with their siblings.
+_PIECE = re.compile(r"\.(q_conv1d|shard_0)\.weight$")
 # The layers that servers join into one matrix, which keeps one global scale.
 _FUSED = (
     ("q_proj", "k_proj", "v_proj"),
@@ -77,10 +67,13 @@ def tower_of(layer: str) -> str | None:
     return match[2] if (match := _TOWER.search(layer)) else None
 
 
-def _settings(config: Mapping[str, Any], key: str) -> Iterator[Any]:
+def _settings(config: Mapping[str, Any], key: str, *, of_towers: bool = True) -> Iterator[Any]:
     """Yields a setting of the model and of each of its parts."""
     for name, value in config.items():
-        yield from _settings(value, key) if isinstance(value, dict) else [value] * (name == key)
+        if name == key:
+            yield value
+        elif isinstance(value, dict) and (of_towers or not tower_of(f"{name}.")):
+            yield from _settings(value, key, of_towers=of_towers)
 
 
 class Layers:
@@ -89,7 +82,15 @@ class Layers:
     def __init__(self, members: Mapping[str, Member], config: Config, scheme: Scheme, asked: Collection[str]) -> None:
         self._members, self._scheme, self._asked = members, scheme, asked
         self._types = {str(each) for each in _settings(config, "model_type")}
-        self._is_rearranged = not self._types.isdisjoint(_REARRANGED)
+        outside_towers = {str(each) for each in _settings(config, "model_type", of_towers=False)}
+        # The fp8 loader takes any member called `scale` for the scales of a weight.
+        loses_member = scheme.name == "fp8-block" and any(name.endswith(".scale") for name in members)
+        self._loads = architectures.loads(self._types, outside_towers, scheme) and not loses_member
+        self._has_blocks = any(map(IN_BLOCK.match, members))
+        self._rearranged = architectures.merged(architectures.REARRANGED, self._types)
+        self._renamed = architectures.merged(architectures.RENAMED, self._types) | self._rearranged
+        has_pieces = any(map(_PIECE.search, members))
+        self._is_rearranged = has_pieces or not self._types.isdisjoint(architectures.REARRANGED)
         ties = list(_settings(config, "tie_word_embeddings"))
         self._may_tie = any(ties) or not ties
 
@@ -102,26 +103,42 @@ class Layers:
         """Says why the loader could not take this weight quantised, if it could not."""
         layer, shape, scheme = layer_of(name), self._members[name].shape, self._scheme
         parent, _, leaf = layer.rpartition(".")
+        if not self._loads:
+            return f"transformers cannot load this kind of model in {scheme.name}"
         if layer == name or len(shape) != 2 or _EMBEDDING.search(layer) or _ROUTER.search(layer):
             return "it is not the weight of a linear layer"
         if tower_of(layer):
             return "transformers renames the layers of a tower, so the config could not tell them apart"
         if _HEAD.search(layer) and self._may_tie:
             return "it may be tied to the embeddings"
-        if not (_LINEAR.fullmatch(leaf) or any(leaf in re.split(r"\W", pattern) for pattern in self._asked)):
+        if _SHARED_BLOCK.search(layer):
+            return "other blocks are tied to it, and would lack its scales"
+        is_spelled = any(leaf in re.split(r"\W", pattern) for pattern in self._asked)
+        if self._has_blocks and not (IN_BLOCK.match(layer) or is_spelled):
+            return "transformers may rename a layer outside the blocks; to take it, spell its name in --include"
+        if not (_LINEAR.fullmatch(leaf) or is_spelled):
             return "its name is not known as a linear layer's; if it is one, spell that name in --include"
-        if self._types.intersection(_TRANSPOSED) and leaf in ("c_attn", "q_attn", "c_proj", "c_fc"):
+        if self._types.intersection(architectures.TRANSPOSED) and leaf in ("c_attn", "q_attn", "c_proj", "c_fc"):
             return "it is stored transposed, as a Conv1D layer"
-        is_kept_wide = leaf == "wo" and parent.endswith("ReluDense")
+        is_kept_wide = layer.endswith(("ReluDense.wo", "indexer.weights_proj"))
         if is_kept_wide or any(f"{parent}.{other}" in self._members for other in ("in_proj_weight", "D")):
             return "the model reads this weight itself, without its scales"
-        if any(leaf in _REARRANGED.get(each, ()) for each in self._types):
+        if leaf in self._rearranged:
             return "transformers splits or joins it as it loads"
-        if self._types.intersection(_UNLOADABLE.get("packed" if scheme.is_packed else scheme.name, ())):
-            return f"transformers cannot load this kind of model in {scheme.name}"
-        if experts_of(name) and (scheme.name in ("mxfp8", "nvfp4") or (scheme.is_packed and self._is_rearranged)):
+        if experts_of(name) and not self._loads_expert(name):
             return f"transformers does not apply the scales of {scheme.name} to experts"
         return scheme.misfit(shape, allows_short_blocks=False)
+
+    def _loads_expert(self, name: str) -> bool:
+        if self._scheme.name == "fp8-block":
+            # The fp8 loader puts its own class in their place, which is stacked and reads the usual settings.
+            return ".experts.expert_" not in name and "nemotron_h" not in self._types
+        return self._scheme.name == "fp8-row" or (self._scheme.name == "mxfp4" and not self._is_rearranged)
+
+    def names_in_model(self, layer: str) -> list[str]:
+        """Returns a layer's name in the checkpoint, and the same with each last part that transformers gives it."""
+        parent, dot, leaf = layer.rpartition(".")
+        return [layer, *(f"{parent}{dot}{each}" for each in self._renamed.get(leaf, "").split())]
 
     def split_experts(self, taken: Iterable[str]) -> list[str]:
         """Returns those of the taken weights that are loaded together with experts' weights that are not taken.
@@ -134,9 +151,10 @@ class Layers:
         mixed = (names for names in stacks.values() if not chosen.issuperset(names))
         return [name for names in mixed for name in names if name in chosen]
 
-    def converts_whole_weights(self, taken: Collection[str]) -> bool:
-        """Tells whether the loader stacks, splits or joins weights that stay as they are."""
-        return self._is_rearranged or any(name not in taken for name in self._experts())
+    def may_convert_whole_weights(self, taken: Collection[str]) -> bool:
+        """Tells whether the loader may stack, split or join weights that stay as they are."""
+        whole = (name for name, member in self._members.items() if len(member.shape) > 1 and name not in taken)
+        return not any(map(experts_of, taken)) and (self._is_rearranged or any(map(IN_BLOCK.match, whole)))
 
     def _experts(self) -> Iterator[str]:
         matrices = (name for name, member in self._members.items() if len(member.shape) == 2)

@@ -1,7 +1,7 @@
 """Writes and reads the `quantization_config` by which transformers and vLLM load a quantised model."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
@@ -23,21 +23,27 @@ _COMPRESSED_TENSORS = {
 }
 # transformers gives these names to experts and routers that a checkpoint calls otherwise.
 _RENAMED_TO = ("experts", "router", "gate")
+# It also renames these modules, in some models.
+_EITHER_NAME = {
+    "block_sparse_moe": "(block_sparse_moe|mlp)",
+    "shared_expert": "shared_experts?",
+    "shared_mlp": "shared_(mlp|experts)",
+}
 # A class adds, drops or reorders these parts of its layers' names as it loads a checkpoint.
 _WRAPPERS = re.compile(r"((model|language_model|text_model|transformer|thinker|\w*bert\w*|gpt_neox)\.)+")
-_IN_BLOCK = r"(.*[._])?\d+\."
 
 
 def describing(scheme: Scheme, members: Mapping[str, Member], taken: Collection[str], model: Config) -> Config:
     """Returns the config of a model in which these weights are quantised, and no others."""
-    names, patterns = _left_whole(members, taken)
+    sorter = layers.Layers(members, model, scheme, ())
+    names, patterns = _left_whole(sorter, members, taken)
     if scheme.name == "fp8-block":
         settings = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", BLOCK_KEY: [*scheme.block]}
         return settings | {"modules_to_not_convert": [*names, *patterns]}
     preset, form, *_ = _COMPRESSED_TENSORS[scheme.name]
     groups = {preset: _group(scheme, "Linear")}
-    if scheme.is_packed and layers.Layers(members, model, scheme, ()).converts_whole_weights(taken):
-        # transformers looks only for `weight_packed` in what it stacks, and draws random experts if there is none,
+    if scheme.is_packed and sorter.may_convert_whole_weights(taken):
+        # transformers looks only for `weight_packed` in what it converts, and draws random weights if there is none,
         # unless the group for experts is of fp8. This group applies to no layer, as the experts are ignored.
         groups["EXPERTS"] = _group(SCHEMES["fp8-row"], r"re:.*\.experts$")
     return {
@@ -68,14 +74,17 @@ def _group(scheme: Scheme, target: str) -> Config:
     }
 
 
-def _left_whole(members: Mapping[str, Member], taken: Collection[str]) -> tuple[list[str], list[str]]:
+def _left_whole(
+    sorter: layers.Layers, members: Mapping[str, Member], taken: Collection[str]
+) -> tuple[list[str], list[str]]:
     """Returns the names of the layers that are not quantised, and patterns for them under the names of any class."""
     quantized = {layers.layer_of(name) for name in taken}
     matrices = (name for name, member in members.items() if len(member.shape) > 1 and name not in taken)
     left = {layers.experts_of(name) or (name.rpartition(".")[0] or name) for name in matrices}
     left -= {name[:end] for name in quantized for end in range(len(name)) if name[end] == "."}
-    tails = {_tail(name) for name in left} | {*_RENAMED_TO}
-    return sorted((left | {"lm_head"}) - quantized), [*_patterns(tails, quantized), _outside_blocks(quantized)]
+    loaded = {each for name in quantized for each in sorter.names_in_model(name)}
+    tails = {_tail(each) for name in left for each in sorter.names_in_model(name)} | {*_RENAMED_TO}
+    return sorted((left | {"lm_head"}) - quantized), [*_patterns(tails, loaded), _outside_blocks(loaded)]
 
 
 def _outside_blocks(quantized: Iterable[str]) -> str:
@@ -83,8 +92,8 @@ def _outside_blocks(quantized: Iterable[str]) -> str:
 
     A tied head has no weight in the checkpoint, and neither has one that a class adds, so their names are unknown.
     """
-    tails = sorted({re.escape(_tail(name)) for name in quantized if not re.match(_IN_BLOCK, name)})
-    return "".join([f"(?!{_IN_BLOCK})", *(rf"(?!(.*\.)?{tail}$)" for tail in tails), ".+"])
+    tails = sorted({re.escape(_tail(name)) for name in quantized if not layers.IN_BLOCK.match(name)})
+    return "".join([f"(?!{layers.IN_BLOCK.pattern})", *(rf"(?!(.*\.)?{tail}$)" for tail in tails), ".+"])
 
 
 def _tail(layer: str) -> str:
@@ -95,11 +104,21 @@ def _tail(layer: str) -> str:
 
 
 def _patterns(tails: Iterable[str], quantized: Collection[str]) -> list[str]:
-    """Returns for each layer and its parts a pattern that matches no quantised one: in any block, else in its own."""
+    """Returns for each layer and its parts the widest pattern that matches no quantised one."""
     is_safe = cache(lambda pattern: not any(map(re.compile(pattern).match, quantized)))
-    exact = (rf"(.*\.)?{re.escape(tail)}(\..*)?$" for tail in tails)
-    choices = ((re.sub(r"(?<=\\\.)\d+(?=\\\.)", r"\\d+", each), each) for each in exact)
+    choices = ((rf"(.*\.)?{each}(\..*)?$" for each in _spellings(tail)) for tail in tails)
     return sorted({next(filter(is_safe, each), "") for each in choices} - {""})
+
+
+def _spellings(tail: str) -> Iterator[str]:
+    """Yields patterns for a layer, the widest first, since transformers may rename the modules that hold it."""
+    parts = [_EITHER_NAME.get(part, re.escape(part)) for part in tail.split(".")]
+    if block := next((at for at, part in enumerate(parts[:-1]) if part.isdigit()), None):
+        ends = [r"\.".join(parts[at:]) for at in range(len(parts) - 1, block, -1)]
+        for stack in ([], parts[:block]):
+            for number in (r"\d+", parts[block]):
+                yield from (r"\.".join([*stack, number, rf"(.*\.)?{end}"]) for end in ends)
+    yield re.escape(tail)
 
 
 def find(config: Mapping[str, Any]) -> Config | None:

@@ -156,16 +156,26 @@ def _nothing_to_take(job: Conversion, scheme: Scheme, patterns: Patterns, model:
     checkpoint, message = job.original, "it has no weight to quantise"
     hint = f"name members with --include; they are {listing(checkpoint.members)}"
     if job.skipped:
-        name, reason = next(iter(job.skipped.items()))
+        counts = Counter(job.skipped.values())
+        name, reason = max(job.skipped.items(), key=lambda each: counts[each[1]])
         message = f"none of its {len(job.skipped):,} weights can be quantised; for `{name}`, {reason}"
         hint = f"`{checkpoint.path}:{name}` takes one weight by itself, in a form that no loader is promised to read"
-        others = [scheme._replace(block=(side, side)) for side in (64, 32, 16) if scheme.name == "fp8-block"]
-        for other in (*others, schemes.SCHEMES["fp8-row"]):
+        for other, advice in _alternatives(scheme):
             sorter = layers.Layers(checkpoint.members, model or {}, other, patterns.include)
             if checkpoint.kind == "archive" or not all(map(sorter.obstacle, job.skipped)):
-                hint = "give --block {}x{}".format(*other.block) if other.block[1] else "choose --scheme fp8-row"
+                hint = advice
                 break
     return InputError(message, hint, checkpoint.path)
+
+
+def _alternatives(scheme: Scheme) -> list[tuple[Scheme, str]]:
+    """Returns the schemes to suggest where this one takes nothing, the nearest first, each with its hint."""
+    by_row, by_block = (schemes.SCHEMES["fp8-row"], "choose --scheme fp8-row"), schemes.SCHEMES["fp8-block"]
+    smaller = [(by_block._replace(block=(side, side)), f"--block {side}x{side}") for side in (64, 32, 16)]
+    if scheme.name == "fp8-block":
+        return [*((other, f"give {option}") for other, option in smaller), by_row]
+    advice = "choose --scheme fp8-block"
+    return [by_row, (by_block, advice), *((other, f"{advice} {option}") for other, option in smaller)]
 
 
 def _note_block(job: Conversion, scheme: Scheme, output: str) -> None:
