@@ -23,6 +23,7 @@ from measure import (
     report,
     run_sections,
 )
+from tilecli.expressions.reader import names_in
 
 STACK, ODD = (256, 1024, 1024), (20011, 13001)
 VOCABULARIES = [(8192, 32000), (4096, 50257), (2048, 128256)]
@@ -44,6 +45,11 @@ def _size(shape):
 def _chain_operands(library, shape, name):
     shapes = {"x": shape, "y": shape, "r": (shape[0], 1), "c": (1, shape[1])}
     return {key: random_array(library, each, name, seed) for seed, (key, each) in enumerate(shapes.items())}
+
+
+def _evaluating(text, arrays, **options):
+    """An expression refuses an operand that it does not use."""
+    return partial(tilecli.evaluate, text, **{name: arrays[name] for name in names_in(text) & set(arrays)}, **options)
 
 
 def _as_function(text, library):
@@ -127,7 +133,7 @@ def resident_peers():
         arrays = _chain_operands(cupy, SQUARE, name)
         tensors = {key: as_tensor(array) for key, array in arrays.items()}
         for case, text in CHAINS.items():
-            ours, eager = cuda_seconds(partial(tilecli.evaluate, text, **arrays)), _as_function(text, torch)
+            ours, eager = cuda_seconds(_evaluating(text, arrays)), _as_function(text, torch)
             report(f"{case}, {name}", ours, "CuPy", cuda_seconds(partial(_as_function(text, cupy), **arrays), 5), 2)
             report(f"{case}, {name}", ours, "PyTorch", cuda_seconds(partial(eager, **tensors), 5), 2)
         peers = {
@@ -151,7 +157,7 @@ def in_memory():
     heading(f"CPU, {_size(shape)} f32 operands in memory")
     arrays = _chain_operands(np, shape, "f32")
     for case, text in CHAINS.items():
-        ours = partial(tilecli.evaluate, text, **arrays, backend="cpu")
+        ours = _evaluating(text, arrays, backend="cpu")
         top = {key: array[:64] for key, array in arrays.items()}
         np.testing.assert_allclose(ours()[:64], _as_function(text, np)(**top), rtol=1e-4, atol=1e-5)
         # numexpr would make the literals f64, so it gets them as f32 variables.
