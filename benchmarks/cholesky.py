@@ -11,7 +11,7 @@ import numpy as np
 
 import tilecli
 from families import family
-from measure import cuda_seconds, has_backend, heading, host_seconds, installed, report, run_sections
+from measure import alone, cuda_seconds, has_backend, heading, host_seconds, installed, report, run_sections
 
 TYPES = {"f32": "f4", "f64": "f8"}
 APPLICATIONS = ("dominant", "kernel", "hessian", "spectrum", "grid", "attention")
@@ -174,7 +174,7 @@ def beside_scipy(case, low):
         ),
     ]:
         judged = partial(residual, np, a if routine == "cholesky" else low)
-        row(f"{routine} {case}", host_seconds, partial(ours, **options), "SciPy", theirs, judged, 0.95)
+        row(f"{routine} {case}", alone, partial(ours, **options), "SciPy", theirs, judged, 0.95)
 
 
 def cpu():

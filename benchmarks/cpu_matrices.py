@@ -1,6 +1,5 @@
 """Small and thin matrix work on the CPU, in memory, beside the fastest way that NumPy or SciPy has to do the same."""
 
-import time
 from functools import partial
 
 import numpy as np
@@ -8,7 +7,7 @@ from scipy import linalg
 
 import tilecli
 from cholesky import TYPES, definite, generated
-from measure import heading, host_seconds, report, run_sections
+from measure import alone, heading, report, run_sections
 
 # No case should be more than 1.25x behind its peer.
 TARGET = 0.8
@@ -18,15 +17,10 @@ def normal(name, *shape):
     return np.random.default_rng(len(shape)).standard_normal(shape, dtype=TYPES[name])
 
 
-def seconds(work):
-    time.sleep(0.15)  # the threads of each copy of OpenBLAS spin for a while after a call
-    return host_seconds(work, 21)
-
-
 def row(case, ours, peer, theirs):
     ours, want = partial(ours, backend="cpu"), theirs()
     np.testing.assert_allclose(ours(), want, atol=1e-4 * abs(want).max(), err_msg=case)
-    report(case, seconds(ours), peer, seconds(theirs), TARGET)
+    report(case, alone(ours, 21), peer, alone(theirs, 21), TARGET)
 
 
 def products():

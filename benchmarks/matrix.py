@@ -13,7 +13,7 @@ import numpy as np
 
 import tilecli
 from families import FAMILIES, family
-from measure import cuda_seconds, has_backend, heading, host_seconds, installed, process, python, report, run_sections
+from measure import alone, cuda_seconds, has_backend, heading, installed, process, python, report, run_sections
 from tilecli.system import clock
 from tilecli.system.threads import core_count
 
@@ -251,12 +251,6 @@ def pytorch():
             beside_torch(routine, name, order, order, 2, (batch,))
 
 
-def _alone(work):
-    """NumPy and SciPy each have BLAS threads, which spin for a while after a call."""
-    time.sleep(0.3)
-    return host_seconds(work, 5)
-
-
 def cpu():
     from scipy.linalg import blas
 
@@ -272,11 +266,11 @@ def cpu():
             peer = partial(function, 1, *given, **{"gemm": {}, "syrk": {"trans": 1}}.get(routine, {"side": 1}))
             work = ours(routine, a, b, backend="cpu")
             errors = f"errors {error(np, routine, a, b, work()):.1e} and {error(np, routine, a, b, peer().T):.1e}"
-            mine = _alone(work)
-            report(f"{routine} {name} {order}x{order}", mine, "SciPy", _alone(peer), 0.95, errors)
+            mine = alone(work)
+            report(f"{routine} {name} {order}x{order}", mine, "SciPy", alone(peer), 0.95, errors)
             if name == "f32":
                 narrow = ours(routine, *(tilecli.cast(x, dtype="bf16") for x in (a, b)), backend="cpu")
-                report(f"{routine} bf16 {order}x{order}", _alone(narrow), "our f32", mine, 0.85)
+                report(f"{routine} bf16 {order}x{order}", alone(narrow), "our f32", mine, 0.85)
 
 
 _CUPY_SCRIPT = """

@@ -41,6 +41,12 @@ def host_seconds(work, repeats=7):
     return statistics.median(samples)
 
 
+def alone(work, repeats=7):
+    """NumPy and SciPy each have BLAS threads, which spin for a while after a call."""
+    time.sleep(0.2)
+    return host_seconds(work, repeats)
+
+
 def cuda_seconds(work, repeats=15):
     """Between events on the default stream, which CuPy and PyTorch share. Calls are queued back to back."""
     import cupy

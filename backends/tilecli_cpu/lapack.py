@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Literal
 from tilecli.matrix import column_major, elements
 from tilecli.matrix.blocks import has_type
 from tilecli.matrix.engine import Engine
-from tilecli.matrix.problems import Cholesky, Factor, Inverse, diagonal_of
+from tilecli.matrix.problems import Cholesky, Factor, Inverse, Product, diagonal_of
 from tilecli.views import View
 from tilecli_cpu import compiled, interleaved, libraries
 
@@ -64,6 +64,17 @@ class LapackEngine(Engine):
         if room is not out:
             elements.copy(self.device, room, out)
         elements.detect(self.device, elements.is_zero, [diagonal_of(a)], self.alarm.arm())
+        self.unchecked = True
+        return True
+
+    def take_gram(self, product: Product) -> bool:
+        """Products in its place would go to both copies of BLAS, whose idle threads slow each other severalfold."""
+        out = product.out
+        if self.careful or not (stored := _triangle(out)):
+            return False
+        elements.copy_lower(self.device, product.b.view, out)
+        self.note("LAPACK", product)
+        libraries.lapack("lauum", stored)
         self.unchecked = True
         return True
 

@@ -109,6 +109,10 @@ class Engine:
         """Inverts and returns True, or leaves it. out has the working type, and a zero pivot must set `alarm`."""
         return False
 
+    def take_gram(self, product: Product) -> bool:
+        """Computes a bare X' X, where X is `product.b`, a lower triangle, and returns True, or leaves it."""
+        return False
+
     def factor_type(self, product: Product) -> DType | None:
         """Returns the type to which both factors are converted before the recursion, or None to leave them."""
         return None

@@ -130,6 +130,8 @@ def _lower_gram(engine: Engine, product: Product) -> None:
     order = product.extents[0]
     if order <= engine.gram_leaf:
         return blocks.multiply(engine, product)
+    if engine.take_gram(product):
+        return None
     head, tail = blocks.halves(order, engine.gram_leaf)
     for half in blocks.batched(product.part(head, head, head), product.part(tail, tail, tail)):
         _lower_gram(engine, half)
