@@ -15,6 +15,7 @@ from tilecli.system.threads import core_count
 _GET_A_DRIVER = (
     "install your GPU's OpenCL driver, or PoCL for the processor (`apt install pocl-opencl-icd`), or use --backend cpu"
 )
+_NVIDIA = "NVIDIA CUDA"
 _EXACT_F32 = {
     cl.device_fp_config.DENORM: "it flushes f32 subnormals to zero",
     cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT: "it has no correctly rounded f32 division and square root",
@@ -50,12 +51,18 @@ def _list_devices() -> list[cl.Device]:
     found: list[cl.Device] = []
     for platform in platforms:
         with contextlib.suppress(cl.Error):  # a driver whose hardware is absent must not hide the others
-            found += platform.get_devices()
+            found += [device for device in platform.get_devices() if not _is_repeat(device, found)]
     if not found:
         names = ", ".join(platform.name for platform in platforms) or "none"
         hint = f"{_GET_A_DRIVER}; where the home folder is read-only, PoCL needs POCL_CACHE_DIR"
         raise DeviceError(f"no OpenCL driver has a device (drivers: {names})", hint)
     return found
+
+
+def _is_repeat(device: cl.Device, earlier: list[cl.Device]) -> bool:
+    """A driver may be registered twice. NVIDIA's lists all its GPUs in one platform, so a second repeats them."""
+    is_nvidia = device.platform.name == _NVIDIA
+    return any(each == device or (is_nvidia and each.platform.name == _NVIDIA) for each in earlier)
 
 
 def describe(number: int, device: cl.Device) -> DeviceInfo:

@@ -143,6 +143,16 @@ def test_every_platforms_devices_are_listed(cli, several):
     assert found == [(0, "Cores (Soft)", True), (1, "Lite (Acme)", False), (2, "Pro 9000 (Acme)", True)]
 
 
+def test_a_driver_that_is_registered_twice_is_listed_once(real, monkeypatch):
+    def nvidia(handle):
+        cards = [SimpleNamespace(handle=handle + n, platform=SimpleNamespace(name="NVIDIA CUDA")) for n in range(2)]
+        return SimpleNamespace(get_devices=lambda: cards)
+
+    platforms = [*[SimpleNamespace(get_devices=lambda: [real])] * 2, nvidia(10), nvidia(20)]
+    monkeypatch.setattr(cl, "get_platforms", lambda: platforms)
+    assert discovery.all_devices() == [real, *platforms[2].get_devices()]
+
+
 def test_a_device_is_chosen_by_number_name_or_platform(cli, several, monkeypatch):
     for wanted, name in [("0", "Cores"), ("2", "Pro"), ("9000", "Pro"), ("soft", "Cores"), ("ACME", "Pro")]:
         assert cli.json("add", X, 1, "--backend", "opencl", "--device", wanted)["device"].startswith(name)
