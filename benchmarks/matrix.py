@@ -167,8 +167,9 @@ def on_families(name, order, names=FAMILIES, routines=ROUTINES, layout="C"):
 
 def _real_matrices(real, complex_):
     heading(f"{real} and {complex_} on CUDA, on matrices as applications make them")
-    for order in (8192, 4099, 2048):
-        on_families(real, order)
+    on_families(real, 8192)
+    on_families(real, 4099, FEW_FAMILIES)
+    on_families(real, 2048)
     on_families(real, 8192, FEW_FAMILIES, layout="F")
     on_families(real, 8192, FEW_FAMILIES, routines=["gemm"])
     on_families(complex_, 8192, FEW_FAMILIES)
