@@ -125,6 +125,21 @@ def test_a_model_that_would_not_load_is_refused_and_the_hint_works(cli, rng, kin
     cli.run("quantize", "model", *advice.split(), "-o", "small")
 
 
+def test_an_image_model_s_excluded_layer_is_ignored_under_its_usual_name(cli):
+    dense = {f"encoder.layer.0.{name}.dense.weight": np.ones((64, 64), "f4") for name in ("attention.output", "output")}
+    write_model("model", dense, {"embeddings.projection.weight": np.ones((64, 3, 2, 2), "f4")})
+    cli.run("quantize", "model", "--scheme", "fp8-row", "--exclude", "*attention*", "-o", "small")
+    config = config_of("small")["quantization_config"]
+    assert is_ignored("layers.0.attention.o_proj", config) and not is_ignored("layers.0.mlp.fc2", config)
+
+
+def test_a_model_whose_layers_move_takes_no_choice_of_them(cli, rng):
+    model(rng, [Q, K], {"model_type": "rt_detr"})
+    words = "quantize", "model", "--scheme", "fp8-row", "-o", "small"
+    assert "leave out" in cli.run(*words, "--exclude", Q, code=2).err
+    cli.run(*words)
+
+
 def test_a_tower_that_cannot_be_packed_does_not_hold_back_its_model(cli, rng):
     model(rng, [Q, K], {"model_type": "gemma3", "vision_config": {"model_type": "siglip_vision_model"}})
     cli.run("quantize", "model", "--scheme", "nvfp4", "-o", "small")

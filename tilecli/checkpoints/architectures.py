@@ -28,6 +28,15 @@ RENAMED: Renames = {
     "nomic_bert": {"out_proj": "o_proj", "fc11": "up_proj", "fc12": "gate_proj", "fc2": "down_proj"},
     "timesfm2_5": {"ff0": "fc1", "ff1": "fc2"},
 }
+# Models of images are given the usual names as they load. The first of these endings that a layer has applies.
+USUAL_NAMES = {
+    ".query": "q_proj",
+    ".key": "k_proj",
+    ".value": "v_proj",
+    **dict.fromkeys(("attention.output.dense", ".out_proj", ".proj"), "o_proj"),
+    **dict.fromkeys((".intermediate.dense", ".linear1", ".dense1"), "fc1"),
+    **dict.fromkeys((".output.dense", ".linear2", ".dense2"), "fc2"),
+}
 # These have layers of their own class, tied blocks, scales forced to f32, or layers that no config can describe.
 _NEVER = re.compile(
     r"""cohere_asr|cosmos3_omni|deepseek_v4|diffusion_gemma|dinov2(_with_registers)?|hrm_text|hy_v4|ibert|lw_detr
@@ -47,6 +56,8 @@ _NOT_PACKED = re.compile(
     |owl(v2|vit)|pp_doclayout_v\d|pvt(_v2)?|radio|seggpt|siglip2?|swin2sr|videoprism|vitdet|vjepa2|xclip|xcodec""",
     re.VERBOSE,
 )
+# These move their modules as they load, so that a config cannot tell some layers from others of the same name.
+MOVING = re.compile(r"radio|sam3\w*|(conditional_|deformable_|rt_)detr\w*|d_fine|deimv2|pp_doclayout\w*")
 
 
 def loads(types: Set[str], outside_towers: Set[str], scheme: Scheme) -> bool:

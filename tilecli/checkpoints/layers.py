@@ -86,9 +86,11 @@ class Layers:
         # The fp8 loader takes any member called `scale` for the scales of a weight.
         loses_member = scheme.name == "fp8-block" and any(name.endswith(".scale") for name in members)
         self._loads = architectures.loads(self._types, outside_towers, scheme) and not loses_member
+        self.takes_patterns = not any(map(architectures.MOVING.fullmatch, outside_towers))
         self._has_blocks = any(map(IN_BLOCK.match, members))
         self._rearranged = architectures.merged(architectures.REARRANGED, self._types)
         self._renamed = architectures.merged(architectures.RENAMED, self._types) | self._rearranged
+        self._takes_images = any(len(member.shape) > 3 for member in members.values())  # a convolution
         has_pieces = any(map(_PIECE.search, members))
         self._is_rearranged = has_pieces or not self._types.isdisjoint(architectures.REARRANGED)
         ties = list(_settings(config, "tie_word_embeddings"))
@@ -138,7 +140,10 @@ class Layers:
     def names_in_model(self, layer: str) -> list[str]:
         """Returns a layer's name in the checkpoint, and the same with each last part that transformers gives it."""
         parent, dot, leaf = layer.rpartition(".")
-        return [layer, *(f"{parent}{dot}{each}" for each in self._renamed.get(leaf, "").split())]
+        usual = (
+            new for ending, new in architectures.USUAL_NAMES.items() if self._takes_images and layer.endswith(ending)
+        )
+        return [layer, *(f"{parent}{dot}{each}" for each in (self._renamed.get(leaf) or next(usual, "")).split())]
 
     def split_experts(self, taken: Iterable[str]) -> list[str]:
         """Returns those of the taken weights that are loaded together with experts' weights that are not taken.

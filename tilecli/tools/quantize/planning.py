@@ -141,6 +141,9 @@ def _taken(job: Conversion, scheme: Scheme, patterns: Patterns, model: config.Co
     wanted = [name for name in patterns.select(floats) if takes_vectors or len(members[name].shape) > 1]
     if is_model:
         sorter = layers.Layers(members, model or {}, scheme, patterns.include)
+        if (patterns.include or patterns.exclude) and not sorter.takes_patterns:
+            message = "transformers moves this model's layers as it loads, so no config could name a choice of them"
+            raise InputError(message, "leave out --include and --exclude", checkpoint.path)
         reasons = {name: sorter.obstacle(name) for name in wanted if sorter.is_wanted(name)}
         split = sorter.split_experts(name for name, reason in reasons.items() if not reason)
         reasons |= dict.fromkeys(split, "transformers stacks it with experts that stay as they are")
