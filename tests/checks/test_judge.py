@@ -137,6 +137,39 @@ def test_an_ill_conditioned_inverse_passes_from_either_side_and_no_multiple_does
             assert_matches(got * factor, "inverse(a)", a=a)
 
 
+@pytest.mark.parametrize("text", ["trsm(a, b, uplo=lower)", "solve(a, b)", "solve(a, b) * 2"])
+def test_one_matrix_solves_a_narrow_batch(rng, text):
+    a, b = tilecli.gen((8, 8), structure="spd", backend="cpu"), normal(rng, (2, 8, 3), "f32")
+    assert_matches(tilecli.evaluate(text, a=a, b=b, backend="cpu").astype(BF16), text, a=a, b=b)
+
+
+def test_an_accumulator_may_start_at_the_bias(rng):
+    a, b, c = (normal(rng, shape, "f32") for shape in ((16, 768), (768, 16), (16,)))
+    a, b, got = a / 50, b / 50, c
+    for column, row in zip(a.T, b, strict=True):
+        got = got + column[:, None] * row
+    assert_matches(got, "a @ b + c", a=a, b=b, c=c)
+
+
+def test_a_definite_solve_may_overflow_a_narrow_type():
+    a, b = np.float16([[2e-3, 1e-3], [1e-3, 1]]), np.float16([[200, 0.001], [1, 1]])
+    got = tilecli.solve(a, b, check=True, backend="cpu")
+    assert np.isinf(got[0, 0])
+    assert_matches(got, "solve(a, b)", a=a, b=b)
+    got[0, 1] = np.inf
+    with pytest.raises(AssertionError):
+        assert_matches(got, "solve(a, b)", a=a, b=b)
+
+
+def test_a_kernel_that_rounds_each_step_is_told_to_declare_it(rng):
+    a, b = (normal(rng, (40, 40), "bf16") for _ in range(2))
+    got = tilecli.evaluate("a @ b + a", a=a, b=b, backend="cpu")
+    with pytest.raises(CheckError) as failure:
+        tilecli.evaluate("a @ b + a", a=a, b=b, judge=got)
+    assert "--intermediates bf16" in failure.value.hint
+    tilecli.evaluate("a @ b + a", a=a, b=b, judge=got, intermediates="bf16")
+
+
 def test_the_inverse_of_a_graded_matrix_is_judged():
     scales = np.float32(2) ** np.arange(-15, 15, dtype="f4")
     a = tilecli.gen((30, 30), structure="spd", backend="cpu") * scales * scales[:, None]

@@ -108,7 +108,7 @@ def likely(sample: Sample, dtype: DType) -> Variant | None:
     """Returns the fault that explains the sample, if one does."""
     got, centre, radius, variants = sample
     if not dtype.is_inexact:
-        wrong = abs(got - centre) > radius + 0.5
+        wrong = (abs(got - centre) > radius + 0.5) & np.isfinite(centre)
         return _last_casts(sample, dtype, wrong) if dtype.is_integer and wrong.sum() >= _LEAST_EVIDENCE else None
     known = np.isfinite(centre) & np.isfinite(radius)
     wrong = (allowances.excess(got, centre, dtype) > radius) & known

@@ -204,7 +204,7 @@ def _system(on: OnHost, routine: Any, operands: list[Operand], given: Definition
 
 def _divided(a: Array, b: Array) -> Array:
     """Pivoting would harm a graded triangle. An upper one needs none, and a lower one is upper when read backwards."""
-    b = np.broadcast_to(b, (*a.shape[:-2], *b.shape[-2:]))
+    b = np.broadcast_to(b, (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *b.shape[-2:]))
     if np.triu(a, 1).any():
         return np.linalg.solve(a, b)
     return np.linalg.solve(a[..., ::-1, ::-1], b[..., ::-1, :])[..., ::-1, :]

@@ -87,6 +87,11 @@ def _equation(a: Matrix, b: Operand | None, x: View, saturate: bool) -> Definiti
     return given._replace(shift=0.0 if b else 1.0).batched()
 
 
+def _overflowed_columns(on: OnHost, x: View) -> Array:
+    """A narrow result's rounding may overflow, and that column's residual then tells nothing."""
+    return np.isinf(_magnitudes(on, Matrix(Operand(x)))) if x.dtype.is_narrow else np.False_
+
+
 def solve(on: OnHost, a: Matrix, b: Operand | None, x: View, model: Model, saturate: bool) -> Definition:
     """Cholesky and two substitutions err as if each element of A were off in proportion to sqrt(a_ii a_jj)."""
     given = _equation(a, b, x, saturate)
@@ -98,6 +103,7 @@ def solve(on: OnHost, a: Matrix, b: Operand | None, x: View, model: Model, satur
     unknowns = Matrix(Operand(x))
     norms = _column_norms(on, x, lambda box: abs(unknowns.block(box, on)[0]) * on.xp.asarray(roots[box[:-1]]))
     non_finite = ~np.isfinite(_magnitudes(on, Matrix(given.addend))) if given.addend else np.False_
+    non_finite = non_finite | _overflowed_columns(on, x)
     return given._replace(normwise=(model.limit(given.k) * roots, norms), non_finite=non_finite)
 
 
@@ -115,11 +121,11 @@ def _inverse(on: OnHost, a: Matrix, x: View, model: Model, saturate: bool) -> De
 
     given, unknowns = _equation(a, None, x, saturate), Matrix(Operand(x))
     a_norm, x_norm = (largest(_magnitudes(on, each)) for each in (a, unknowns))
-    factor = _LAPACK_THRESHOLD * a_norm
+    factor, overflowed = _LAPACK_THRESHOLD * a_norm, x.dtype.is_narrow & np.isinf(x_norm)
     if model.is_foreign:
         in_2_norms = model.limit(given.k) * longest_column(a.op("c")) * (longest_column(unknowns) / x_norm)
         factor = np.fmin(factor, _PRODUCTS_IN_AN_INVERSE * in_2_norms)
-    given = given._replace(normwise=(factor, x_norm), non_finite=~(a_norm < math.inf))
+    given = given._replace(normwise=(factor, x_norm), non_finite=~(a_norm < math.inf) | overflowed)
     if a.form == "hermitian":
         return given._replace(side=1, other="mirror", hermitian=True)
     return given._replace(side=a.side, other="zeros")

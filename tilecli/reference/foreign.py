@@ -101,6 +101,8 @@ class ForeignInterpreter(Interpreter):
         declared: DType | None,
     ) -> None:
         self.radii, self.declared = dict[Node, View](), declared
+        # For each product in `radii`, the allowance of its sums, in eps times the largest partial sum.
+        self.limits = dict[Node, float]()
         super().__init__(workspace, inputs, scalars, wide=wide, saturate=saturate, exact_sums=False)
         self._root, self._last, self._stabilised = root, beneath(root.args[0]), _stabilised(root)
         nodes = ir.in_order([root])
@@ -186,12 +188,19 @@ class ForeignInterpreter(Interpreter):
         # Another order, or a factor taken inside the brackets, errs by the operands' size rather than the result's.
         sizes = [_reach(tuple(part.to(self.precision(node)) for part in operand)) for operand in operands]
         if node.op in ("add", "sub"):
-            radius = form.eps * sizes[0] + form.eps * sizes[1]
+            first, second = (form.eps * (1 + self._limit_of(other)) for other in reversed(node.args))
+            radius = first * sizes[0] + second * sizes[1]
         elif node.op in _BASIC:
             radius = form.eps * (len(number) * sizes[0] * sizes[1] + sum(sizes[2:]))
         else:
             radius = form.eps * _reach(number) * (_FUNCTION_EPS + (sizes[0] if node.op in _EXPONENTIALS else 0))
         return tuple(_widened(part, radius) for part in number)
+
+    def _limit_of(self, addend: Node) -> float:
+        """A product's accumulator may start at what is added to it, so each of its additions errs by that too."""
+        node = beneath(addend)
+        is_scaled = node.op in ("mul", "div") and any(arg.weak for arg in node.args)
+        return max(self.limits.get(beneath(each), 0.0) for each in (node.args if is_scaled else [node]))
 
     def _stored(self, node: Node, number: Number) -> Number:
         """Returns a computed value as it may be once the kernel has rounded it to the declared type."""

@@ -114,7 +114,13 @@ def judge(
     declared = allowances.INTERMEDIATES[intermediates] if intermediates else None
     try:
         return _judge_in(subject, got, executor, terms, declared, wide=wide)
-    except VerdictError:
+    except VerdictError as error:
+        found = error.details["judge"]
+        is_unexplained = found.get("wrong") and not (found["cause"] or found["pattern"] or declared or error.hint)
+        if is_unexplained and got.dtype.name in ("bf16", "f16") and subject.root.args[0].op != "routine":
+            with suppress(VerdictError):
+                _judge_in(subject, got, executor, terms._replace(plot=None), got.dtype, wide=wide)
+                error.hint = f"if the kernel rounds each step, declare --intermediates {got.dtype.name}, and it passes"
         if wide or not got.dtype.is_wide:
             raise
         # A kernel that widened its operands first has other scalars, and neither overflows nor underflows.
@@ -140,6 +146,8 @@ def _judge_in(
         known[node], radius = result = chains.result_of(workspace, node, routine, operands, model)
         assert radius
         interpreter.radii[node] = radius
+        if getattr(routine, "is_sum_of_products", False):
+            interpreter.limits[node] = model.limit(round(routine.flops / 2 / max(result.view.size, 1)))
         tracers.append(partial(chains.fingerprinted, workspace, routine, operands, model, result, got))
 
     def require_the_solution() -> None:

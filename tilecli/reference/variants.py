@@ -160,6 +160,13 @@ def _slope(errors: Array, pattern: Array) -> tuple[float, float]:
     return slope, math.sqrt(float(np.mean(abs(errors - slope * pattern) ** 2)) / energy)
 
 
+def _is_varied(pattern: Array) -> bool:
+    """Repeated values are one piece of evidence, and so are a few that outweigh the others."""
+    energies = abs(np.unique(pattern.astype(np.complex64)).astype(np.complex128)) ** 2
+    is_spread = energies.sum() ** 2 >= _LEAST_EVIDENCE / 4 * (energies**2).sum()
+    return len(energies) >= max(_LEAST_EVIDENCE, int(np.count_nonzero(pattern)) // 4) and bool(is_spread)
+
+
 def _rounded_twice(got: Array, centre: Array, dtype: DType) -> Variant | None:
     """A right kernel's errors take a value across either kind of tie, and a second rounding only towards the even."""
     if not dtype.is_narrow or dtype.eps <= dtypes.F16.eps:
@@ -216,12 +223,12 @@ def fingerprinted(estimator: Estimator, epilogue: Epilogue | None = None) -> Var
         slope, doubt = _slope(errors(got), pattern)
         if not (0.7 < slope < 1.3 and slope > _CERTAINTY * doubt and distance(values) < distance(centre)):
             continue
-        if len(np.unique(pattern.astype(np.complex64))) < max(_LEAST_EVIDENCE, int(np.count_nonzero(pattern)) // 4):
+        if not _is_varied(pattern):
             continue
         # Adding to a large sum drops a term's last bits too, so a right kernel must not be seen to leave such a trace.
         slope, doubt = _slope(errors(finished(imitator.one_by_one)), pattern)
         if slope < 0.35 + 2 * doubt:
             return variant
-    return (
-        None if model.declared else _rounded_twice(np.broadcast_to(got, centre.shape)[counted], centre[counted], dtype)
-    )
+    if model.declared or epilogue:
+        return None
+    return _rounded_twice(np.broadcast_to(got, centre.shape)[counted], centre[counted], dtype)
