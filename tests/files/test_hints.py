@@ -45,6 +45,8 @@ CONVERTIBLE = {
     "spaces": text("# a comment, with a comma\n 0 1 -2\n .5 1.5 448"),
     "headings": text('Run two\r\na,b,c\r\n"0","1","-2"\r\n0.5,1.5,448\r\n', "utf-8-sig"),
     "decimal commas": text("a;b;c\n0;1;-2\n0,5;1,5;448\n"),
+    "tabs and decimal commas": text("0\t1\t-2\n0,5\t1,5\t448\n"),
+    "an index": text(",a,b,c\n0,0,1,-2\n1,0.5,1.5,448\n"),
     "utf-16": text("0\t1\t-2\r\n0.5\t1.5\t448\r\n", "utf-16"),
     "json": text(json.dumps(X.tolist())),
     "pickle": lambda file: pickle.dump(X, file),
@@ -54,6 +56,12 @@ CONVERTIBLE = {
     "sparse market": lambda file: scipy.io.mmwrite(file, scipy.sparse.coo_array(X)),
     "sparse": lambda file: scipy.sparse.save_npz(file, scipy.sparse.csr_array(X)),
 }
+
+
+@pytest.mark.parametrize("cell", ["", "NA", "+inf", "Infinity", "\u22121"])
+def test_no_hint_skips_a_row_of_data(cell):
+    Path("t.csv").write_text(f"{cell},2,3\n4,5,6\n")
+    assert "skiprows" not in hint_of(tilecli.load, "t.csv")
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")

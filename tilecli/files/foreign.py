@@ -157,6 +157,10 @@ def _filled(hint: str, path: str) -> str:
     )
 
 
+# A row starts with a number, or has one for a whole cell. One with a missing value then fails, and is not skipped.
+_ROW_OF_NUMBERS = re.compile(r'"?\s*[-+\u2212]?(\.?\d|(?i:nan|inf|infinity)\b)|.*[\t;,]\s*[-+]?[\d.]+\s*([\t;,]|$)')
+
+
 def _text_hint(head: bytes) -> str:
     """Returns the template of a `loadtxt` call with the options that a table's first lines call for.
 
@@ -164,9 +168,7 @@ def _text_hint(head: bytes) -> str:
     """
     encoding = "utf-16" if head.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
     lines = head.decode(encoding, "replace").splitlines()
-    first_row = next(
-        (at for at, line in enumerate(lines) if re.match(r'"?\s*([-+]?\.?\d|(?i:nan|-?inf)\b)', line)), None
-    )
+    first_row = next((at for at, line in enumerate(lines) if _ROW_OF_NUMBERS.match(line)), None)
     if first_row is None:
         return "if it holds numbers, read them in Python and write them with `numpy.save`"
     rows = "\n".join(lines[first_row:])
@@ -175,7 +177,10 @@ def _text_hint(head: bytes) -> str:
         f"delimiter={delimiter!r}": delimiter,
         f"skiprows={first_row}": first_row,
         "quotechar='\"'": '"' in rows,
-        "converters=lambda cell: float(cell.replace(',', '.'))": delimiter == ";" and "," in rows,
+        "converters=lambda cell: float(cell.replace(',', '.'))": delimiter != "," and "," in rows,
         f"encoding={encoding!r}": not head.isascii(),
     }
-    return _saving(f"numpy.loadtxt({', '.join(['{path!r}', *filter(options.get, options)])})")
+    # pandas and R write the rows' names first, under an empty heading.
+    has_names = first_row and delimiter and lines[first_row - 1].split(delimiter)[0] in ("", '""')
+    call = f"numpy.loadtxt({', '.join(['{path!r}', *filter(options.get, options)])})"
+    return _saving(call + "[..., 1:]" * bool(has_names))
