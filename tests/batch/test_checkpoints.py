@@ -95,3 +95,18 @@ def test_a_part_depends_on_its_whole(batch):
     batch.save("x.npy", -batch.x)
     assert statuses(batch.run("--resume")) == "ooo"
     assert_same(batch.load("w.npy"), -batch.x[1, ::-2] * 2 + 1)
+
+
+def test_a_model_is_resumed_only_if_all_its_changed_shards_were_put_back(batch, model):
+    shards = {path: path.read_bytes() for path in sorted(Path("work/model").glob("*.safetensors"))}
+    batch.jobs("op: mul, inputs: [model, 2], output: model").run()
+    for (path, original), code in zip(shards.items(), (2, 0), strict=True):
+        path.write_bytes(original)
+        batch.cli.run("run", batch.path, "--resume", code=code)
+    assert_same(read("work/model")[K], model[K] * 2)
+
+
+@pytest.mark.parametrize("report", ["config.json", "tokenizer.json", INDEX])
+def test_a_report_replaces_no_file_of_a_model(batch, model, report):
+    batch.jobs("op: cast, inputs: [model], dtype: f16, output: half/")
+    assert "a model's files" in batch.refusal("--report", f"work/model/{report}")

@@ -164,6 +164,18 @@ def test_a_result_that_overflowed_replaces_no_input_through_a_later_job(batch, j
     assert np.isinf(batch.load("h.npy")[1])
 
 
+@pytest.mark.parametrize("name", ["h.npy", "h.npz"])
+@pytest.mark.parametrize("factors", [(1, 1000), (1000, 0.001)])
+def test_no_job_of_a_chain_overflows_over_its_input(batch, name, factors):
+    x, between = np.float16([2, 300]), f"t.{name[2:]}"
+    np.savez("work/h.npz", a=x, b=x)
+    batch.save("h.npy", x)
+    before = Path("work", name).read_bytes()
+    steps = zip((name, between), factors, (between, name), strict=True)
+    batch.jobs(*(f"op: mul, inputs: [{old}, {factor}], output: {new}" for old, factor, new in steps)).run(code=2)
+    assert Path("work", name).read_bytes() == before
+
+
 def test_a_result_that_overflowed_may_go_to_a_file_that_is_no_input(batch):
     batch.save("h.npy", np.float16([2, 300]))
     batch.jobs(SQUARE, "op: add, inputs: [$s, 1], output: new.npy", "op: add, inputs: [new.npy, 1], in_place: true")

@@ -101,3 +101,33 @@ def test_a_damaged_member_of_an_npz_file_is_noticed(cli):
         Path("a.npz").write_bytes(whole.replace(value.tobytes(), bytes(8), 1))
         for words in (("mul", "a.npz", 2, "-o", "b.npz"), ("compare", "a.npz", "a.npz"), ("info", "a.npz")):
             assert "checksum" in cli.run(*words, code=2).err
+
+
+def test_an_earlier_result_inside_a_model_is_left_out_of_the_next(cli, model):
+    Path("model/config.json").write_text('{"model_type": "llama"}')
+    cli.run("cast", "model", "--dtype", "f16", "-o", "model/f16")
+    assert cli.json("cast", "model", "--dtype", "bf16", "-o", "out")["details"]["checkpoint"]["left_out"] == ["f16"]
+    assert not Path("out/f16").exists()
+
+
+def test_a_replaced_folder_s_private_folders_stay_private(cli, model):
+    Path("model/notes/inner").mkdir(parents=True)
+    Path("model/notes/inner/key.txt").write_text("private")
+    Path("model/notes").chmod(0o700)
+    cli.run("mul", "model", 2, "-o", "new/../model/")
+    assert Path("model/notes").stat().st_mode & 0o777 == 0o700
+
+
+def test_an_archive_is_guarded_from_overflow_under_any_name(cli):
+    np.savez("c.npz", a=np.float16([300]), b=np.float16([1]))
+    before = snapshot()
+    cli.run("mul", "c.npz", 1000, "-o", "new/../c.npz", code=2)
+    with open("c.npz", "rb") as given:
+        words = [sys.executable, "-m", "tilecli", "mul", "-", "1000", "-o", "c.npz"]
+        assert b"overflow" in subprocess.run(words, stdin=given, capture_output=True, check=False).stderr
+    assert snapshot() == before
+
+
+@pytest.mark.parametrize("output", ["out.npz\r", "out/\r"])
+def test_a_script_s_carriage_return_is_no_part_of_a_name(cli, model, output):
+    assert "line endings" in cli.run("mul", "model", 2, "-o", output, code=2).err

@@ -106,11 +106,11 @@ class _Checker:
         return self._tasks
 
     def _mark_results_that_reach_inputs(self) -> None:
-        """The job that replaces a file sees only infinities, and cannot tell that they were finite values."""
+        """Marks the jobs that replace an input, and those before them, whose infinities they would take as given."""
         for task in reversed(self._tasks):
-            replaces = any(each.writes and each.writes.is_input for each in task.with_saves)
+            task.reaches_input |= any(each.writes and each.writes.is_input for each in task.with_saves)
             is_allowed = task.job.arguments.get("allow_overflow") or task.job.arguments.get("saturate")
-            for producer in task.producers if (replaces or task.reaches_input) and not is_allowed else ():
+            for producer in task.producers if task.reaches_input and not is_allowed else ():
                 producer.runner.reaches_input = True
 
     def _without_own_outputs(self, jobs: list[ExpandedJob]) -> list[ExpandedJob]:

@@ -63,7 +63,9 @@ class History:
 
     def _find(self, file: File) -> None:
         ledger = self._ledgers[file]
-        found = ledger.current(ledger.versions(may_be_lost=not file.is_input))
+        found = ledger.current(versions := ledger.versions(may_be_lost=not file.is_input))
+        if not found and file in self.changed_in_place:
+            _require_no_changed_shard(file, [each for each in versions if each.run >= self._runs.get(ledger.name, 0)])
         if not found and file.is_input:
             found = self._found_under_another_path(file)
         if found and not (file.is_input and found.run < self._runs.get(ledger.name, 0)):
@@ -211,6 +213,15 @@ def _chained_options(writers: list[Task], ignored: Collection[str]) -> list[str]
         options = sorted(option for option in writer.job.arguments.items() if option[0] not in ignored)
         digests.append(digest(digests[-1] if digests else None, writer.job.command, options))
     return digests
+
+
+def _require_no_changed_shard(file: File, versions: list[Version]) -> None:
+    """A model that is not as a job left it counts as a new input, unless some of its shards still are."""
+    changed = {shard for version in versions for shard in version.changed_shards.split()}
+    if changed and os.path.isdir(file.real_path) and changed.intersection(checksum_of(file.real_path).split()):
+        first = file.writers[0]
+        message = f"some shards of `{first.output}` hold what its job left, and others do not"
+        raise InputError(message, "put all the original shards back", first.place)
 
 
 def _derives_from(task: Task, file: File) -> bool:

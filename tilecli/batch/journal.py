@@ -56,6 +56,9 @@ class Journal:
             raise InputError("another run has just applied this job", "run one at a time", self.ledger.output)
         with disk_errors("write it", self.ledger.output):
             self.version = self.version._replace(checksum=self._checksum(result))
+            if self.destroys_input and isinstance(result, str) and os.path.isdir(self.ledger.output):
+                changed = set(self.version.checksum.split()).difference(checksum_of(self.ledger.output).split())
+                self.version = self.version._replace(changed_shards=" ".join(sorted(changed)))
         if self.destroys_input:
             self._store()
         else:

@@ -112,5 +112,7 @@ def _why_skipped(history: History, task: Task) -> str:
 
 def _lost_input(task: Task, replacer: Task) -> InputError:
     message = f"job `{task.label}` must run, but needs `{replacer.output}` as it was before the job at {replacer.place}"
-    hint = "put the original file back" + f", or use --only '{task.label}' to take it as it is" * (task is not replacer)
+    hint = f"put the original file back, or use --only '{task.label}' to take it as it is"
+    if task.runner is replacer.runner:
+        hint = "put the original file back; if the job was killed, that may be the `.tilecli-*.tmp` beside it"
     return InputError(message, hint, task.place)

@@ -8,13 +8,10 @@ from typing import Any, NamedTuple
 from tilecli.batch.journal import Journal
 from tilecli.batch.resuming import Agenda
 from tilecli.batch.tasks import Task
-from tilecli.compiler.overflow import Overflows
-from tilecli.declaration.command import Command
 from tilecli.errors import TileError
 from tilecli.files import FileStorage
 from tilecli.files.operands import part_of
 from tilecli.files.spelling import split_indexes
-from tilecli.jobs.requests import Request
 from tilecli.jobs.running import Job, Session, run_job
 from tilecli.reports.records import Display, Interrupted, Outcome, Record, stacked
 from tilecli.reports.text import printable
@@ -24,13 +21,6 @@ from tilecli.views import View
 _MOST_DISPLAYS = 10
 
 
-class _StrictRequest(Request):
-    """Every overflow in this request is an error, unless its options allow it."""
-
-    def overflows(self) -> Overflows:
-        return replace(super().overflows(), is_strict=lambda node: True)
-
-
 @dataclass
 class _BatchSession(Session):
     """A session that opens earlier jobs' results in place of the operands that name them."""
@@ -38,11 +28,6 @@ class _BatchSession(Session):
     is_checked: bool = True
     # For an operand's spelling, a view or the spelling of the file that holds it.
     stand_ins: Mapping[str, Any] = field(default_factory=dict)
-    reaches_input: bool = False
-
-    def request(self, command: Command, job: Job) -> Request:
-        request = super().request(command, job)
-        return _StrictRequest(*request) if self.reaches_input else request
 
     def open(self, operand: Any, folder: str = "") -> View:
         name, indexes = split_indexes(operand, self.stand_ins.__contains__) if isinstance(operand, str) else ("", [])

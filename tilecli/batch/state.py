@@ -27,6 +27,10 @@ def digest(*parts: object) -> str:
     return hashlib.blake2b(ascii(parts).encode(), digest_size=16).hexdigest()
 
 
+# The length of a shard's word in a model's checksum.
+_SHARD_DIGITS = 16
+
+
 def stamp(path: str) -> str:
     """A file's stamp changes with every write, even one that keeps the size and sets the time back, and with a copy."""
     if (parts := model_files(path)) is not None:
@@ -55,7 +59,7 @@ def checksum(descriptor: int) -> str:
 def checksum_of(path: str) -> str:
     """A model goes by its weights alone, or a new README would make an in-place job apply twice."""
     if (parts := model_files(path, only_shards=True)) is not None:
-        return digest([(name, _file_checksum(file)) for name, file in parts.items()])
+        return " ".join(digest(name, _file_checksum(file))[:_SHARD_DIGITS] for name, file in parts.items()) or "empty"
     return _file_checksum(path)
 
 
@@ -84,6 +88,8 @@ class Version(NamedTuple):
     sweep: str = ""
     # The version of tilecli that made it.
     release: str = ""
+    # For a model that replaced an input: the words of its checksum for the shards that the job changed.
+    changed_shards: str = ""
 
 
 _FIELD_TYPES = tuple(Version.__annotations__.values())

@@ -69,7 +69,7 @@ class Task:
     after: list["Task"] = field(default_factory=list)
     # Whether a later job takes its result.
     is_used: bool = False
-    # Whether its result goes into one that replaces an input of the batch, so that every overflow in it is an error.
+    # Whether its result, or one made from it, replaces an input of the batch. Every overflow in it is then an error.
     reaches_input: bool = False
     # Under `each`: what identifies its output as this sweep's, and whether the sweep's pattern matches that output.
     sweep: str = ""

@@ -3,10 +3,14 @@
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
+from tilecli.checkpoints.config import CONFIG
 from tilecli.checkpoints.reading import Checkpoint
+from tilecli.errors import TileError
 from tilecli.files.failures import disk_errors
+from tilecli.files.models import read_json
 
 _OTHER_WEIGHTS = re.compile(
     r"""(.*\.(pt|pth|ckpt|h5|keras|msgpack|gguf|ggml|onnx|onnx[_.]data(_\d+)?|ot|tflite|mlmodel|mlpackage|nemo)
@@ -40,6 +44,12 @@ def companions_of(checkpoint: Checkpoint, result_path: str) -> Companions:
     return found
 
 
+def _model_type(folder: str) -> object:
+    with suppress(TileError):
+        return read_json(os.path.join(folder, CONFIG)).get("model_type")
+    return None
+
+
 def _walk(root: str, inner: str, ancestors: set[str]) -> Iterator[tuple[str, bool]]:
     """Follows links, but never into one of the `ancestors`."""
     with disk_errors("read it", folder := os.path.join(root, inner)):
@@ -54,5 +64,9 @@ def _walk(root: str, inner: str, ancestors: set[str]) -> Iterator[tuple[str, boo
             continue
         elif not os.path.isdir(path):
             yield relative, os.path.isfile(path)
-        elif (real := os.path.realpath(path)) not in ancestors:
+        elif (real := os.path.realpath(path)) in ancestors:
+            continue
+        elif (kind := _model_type(path)) and kind == _model_type(root):  # an earlier result, or a step of training
+            yield relative, False
+        else:
             yield from _walk(root, relative, ancestors | {real})

@@ -104,8 +104,7 @@ class Result(ABC):
 
     def replaces_any(self, inputs: Sequence[Checkpoint | View]) -> bool:
         """Tells whether it takes the place of a file that one of the inputs is read from."""
-        read = [path for each in inputs for path in _paths_of(each) if os.path.isfile(path)]
-        inodes = {(status.st_dev, status.st_ino) for status in map(os.stat, read)}
+        inodes = {(status.st_dev, status.st_ino) for each in inputs for status in _statuses_of(each)}
         return any((each.st_dev, each.st_ino) in inodes for each in map(os.stat, filter(os.path.isfile, self.paths())))
 
     def _tasks(self, shard: Shard, form: ArchiveFormat, views: Mapping[str, View], fill: Filler) -> Iterable[Task]:
@@ -268,11 +267,13 @@ def _planned_shard(name: str, form: ArchiveFormat, contents: Iterable[Content]) 
     return shard
 
 
-def _paths_of(operand: Checkpoint | View) -> Iterable[str]:
+def _statuses_of(operand: Checkpoint | View) -> list[os.stat_result]:
+    """Returns the status of each file that holds an operand's data, even of one that came as standard input."""
     if isinstance(operand, Checkpoint):
-        return operand.paths()
-    file = operand.memory.source.disk_file if isinstance(operand.memory, FileStorage) else None
-    return [file.location] if file and file.location else []
+        sources = [shard.source for shard in operand.shards if shard.source]
+    else:
+        sources = [operand.memory.source] if isinstance(operand.memory, FileStorage) else []
+    return [file.status for source in sources if (file := source.disk_file)]
 
 
 def _verify_unchanged(inputs: Sequence[Checkpoint | View]) -> None:

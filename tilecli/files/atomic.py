@@ -11,7 +11,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from tilecli.errors import DiskError, InputError
-from tilecli.files.failures import absolute, disk_errors, require_file_name
+from tilecli.files.failures import absolute, as_written, disk_errors, require_file_name
 from tilecli.files.sources import ByteSource, Stamp, write_at
 
 if TYPE_CHECKING:
@@ -28,12 +28,6 @@ def same_file(a: str, b: str) -> bool:
         return os.path.realpath(absolute(a)) == os.path.realpath(absolute(b))
     except ValueError:
         return False
-
-
-def as_written(path: str) -> str:
-    """Returns a path by which to see what a result replaces. It may pass through a missing folder: `new/../x.npy`."""
-    is_file_name = os.pardir in os.path.dirname(path) and os.path.basename(path) not in ("", os.curdir, os.pardir)
-    return os.path.realpath(absolute(path)) if is_file_name and not os.path.isdir(os.path.dirname(path)) else path
 
 
 def inherited_descriptor(path: str) -> int | None:

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from tilecli.errors import InputError
 from tilecli.files import formats, locks
-from tilecli.files.atomic import Target, as_written, inherited_descriptor
+from tilecli.files.atomic import Target, inherited_descriptor
 from tilecli.files.commits import commit
 from tilecli.files.failures import absolute, changed
 from tilecli.files.layout import NamedArray
@@ -59,7 +59,7 @@ class Destination(NamedTuple):
 
     def replaces_any(self, views: Sequence[View]) -> bool:
         """Tells whether writing here would replace a file that one of these views is read from."""
-        files, path = _disk_files(views), as_written(self.path)
+        files, path = _disk_files(views), self.path
         if not files or inherited_descriptor(path) is not None or not os.path.lexists(path):
             return False
         with suppress(OSError):

@@ -68,6 +68,14 @@ def absolute(path: str) -> str:
         raise InputError("the current folder has been removed", "change to one that exists", path) from None
 
 
+def as_written(path: str) -> str:
+    """Returns a path by which to see what a result replaces. It may pass through a missing folder: `new/../x.npy`."""
+    folder = os.path.dirname(path.rstrip("/"))
+    if os.pardir not in folder or "\0" in path or os.path.isdir(folder):
+        return path
+    return os.path.realpath(absolute(path)) + "/" * path.endswith("/")
+
+
 def require_file_name(path: str) -> None:
     try:
         is_name = path and b"\0" not in os.fsencode(path)
@@ -75,6 +83,8 @@ def require_file_name(path: str) -> None:
         is_name = False
     if not is_name:
         raise InputError(f"{path!r} cannot be the name of a file", "check the path")
+    if path.endswith("\r") and not os.path.lexists(path):
+        raise InputError(f"{path!r} ends in a carriage return", "save the script with Unix line endings")
 
 
 def changed(place: str) -> DiskError:

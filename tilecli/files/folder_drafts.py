@@ -90,7 +90,7 @@ class FolderDraft:
         """Yields a new, empty file in the draft, with the permissions of the one that it will replace."""
         path, old, place = (os.path.join(each, name) for each in (self.path, self._target.real_path, self._target.path))
         with disk_errors("write it", place):
-            os.makedirs(os.path.dirname(path), exist_ok=True)
+            self._make_folder(os.path.dirname(name))
             source = ByteSource(place, os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666))
             if os.path.isfile(old):
                 copy_permissions(source.descriptor(), old, os.stat(old))
@@ -98,6 +98,17 @@ class FolderDraft:
             if self._durable:
                 os.fsync(source.descriptor())
             os.close(os.dup(source.descriptor()))  # a network file system reports failed writes on a close
+
+    def _make_folder(self, name: str) -> None:
+        """Makes a folder in the draft, with the permissions of the one that it will replace."""
+        path, old = os.path.join(self.path, name), os.path.join(self._target.real_path, name)
+        if name:
+            self._make_folder(os.path.dirname(name))
+            with suppress(FileExistsError), ExitStack() as stack:
+                os.mkdir(path)
+                stack.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
+                if os.path.isdir(old) and os.access(old, os.W_OK):
+                    copy_permissions(descriptor, old, os.stat(old))
 
     def deliver(self, check: Callable[[], None]) -> None:
         """Puts the draft in place. `check` may refuse by raising; no other run replaces the folder after it."""

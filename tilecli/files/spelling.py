@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from tilecli.errors import InputError, suggestion
+from tilecli.files.failures import as_written
 from tilecli.files.layout import brief, checked_shape
 from tilecli.views import Shape
 from tilecli_kernels import dtypes
@@ -81,11 +82,11 @@ def split_indexes(text: str, is_name: Callable[[str], bool] = lambda text: False
 
 def split_output(spelling: str, folder: str = "") -> tuple[str, str | None]:
     """Returns the file's path, and the member's name if one is given."""
-    whole = located(spelling, folder)
+    whole = as_written(located(spelling, folder))
     named = _ARCHIVE_AND_NAME.match(spelling)
     if not named or os.path.lexists(whole) or ("/" in named[2] and os.path.isdir(os.path.dirname(whole))):
         return whole, None
-    return located(named[1], folder), named[2]
+    return as_written(located(named[1], folder)), named[2]
 
 
 def plausible_slips(wrong: str, names: Iterable[str]) -> Iterator[str]:

@@ -11,12 +11,11 @@ from typing import Any
 from tilecli.checkpoints.joining import joined, vectors_of
 from tilecli.checkpoints.reading import Shard, verify_checksums
 from tilecli.checkpoints.tasks import Progress, Scheduler, Task
-from tilecli.compiler.overflow import Overflows
 from tilecli.declaration.command import Command
 from tilecli.errors import InputError, TileError
 from tilecli.files.layout import listing
 from tilecli.jobs.checkpoints import CheckpointJob, is_elementwise
-from tilecli.jobs.requests import Request
+from tilecli.jobs.requests import Request, StrictRequest
 from tilecli.jobs.running import Job, Session, execute
 from tilecli.reports.records import Outcome, Record
 from tilecli.reports.text import counted, printable
@@ -41,7 +40,7 @@ def run(command: Command, job: Job, session: Session, record: Record) -> Outcome
     record.dtype = plan.main_type.name
     example = plan.request([member.view() for member in plan.members(next(iter(plan.plans)))])
     executor = session.executor_for(example, record)
-    filler = _Filler(plan, executor, replaces_input=result.replaces_any(inputs))
+    filler = _Filler(plan, executor, replaces_input=session.reaches_input or result.replaces_any(inputs))
     # A matrix routine and a check each plan for all of the memory, and a GPU has one queue.
     is_heavy = record.flops or example.settings.check or executor.memory or executor.device.info.is_gpu
     scheduler = Scheduler(work + result.copied_bytes, session.progress, side_by_side=not is_heavy)
@@ -60,13 +59,6 @@ def _display(record: Record) -> Any:
     computed, copied, left_out = record.details["checkpoint"].values()
     text = Text(printable(f"{record.output}: {counted(computed, 'member')} computed, and {copied:,} copied"))
     return text.append(printable(f"; left out: {listing(left_out)}"), "yellow") if left_out else text
-
-
-class _ReplacingRequest(Request):
-    """A request whose result replaces an input, so that every overflow in it is an error."""
-
-    def overflows(self) -> Overflows:
-        return Overflows(self.settings.allow_overflow, lambda node: True)
 
 
 class _Filler:
@@ -113,7 +105,7 @@ class _Filler:
     def _execute(self, request: Request, target: View, progress: Progress) -> None:
         executor = replace(self._executor, progress=progress)  # a copy counts no other member's temporaries
         request = request._replace(arrays=[residency.direct(array, executor.device) for array in request.arrays])
-        found = execute(_ReplacingRequest(*request) if self._replaces_input else request, executor, target)
+        found = execute(StrictRequest(*request) if self._replaces_input else request, executor, target)
         with self._lock:
             if "overflows" in found:
                 self.details["overflows"] = self.details.get("overflows", 0) + found["overflows"]

@@ -102,6 +102,13 @@ class Request(NamedTuple):
         return Overflows(self.settings.allow_overflow, is_strict)
 
 
+class StrictRequest(Request):
+    """A request whose result goes to replace an input, so that every overflow in it is an error unless allowed."""
+
+    def overflows(self) -> Overflows:
+        return Overflows(self.settings.allow_overflow, lambda node: True)
+
+
 class _Array(NamedTuple):
     """All of an array that a program depends on."""
 

@@ -14,7 +14,7 @@ from tilecli.compiler.graph import Node
 from tilecli.declaration import commands
 from tilecli.declaration.command import Command
 from tilecli.errors import InputError, as_tile_error
-from tilecli.jobs.requests import Request, make_request, path_options, tool_arguments
+from tilecli.jobs.requests import Request, StrictRequest, make_request, path_options, tool_arguments
 from tilecli.reports.preview import Corners, preview
 from tilecli.reports.records import Display, Interrupted, Outcome, Record, stacked
 from tilecli.runtime import residency
@@ -57,6 +57,8 @@ class Session:
     announce: Callable[[str], None] = lambda text: None
     # Takes the text of --print, piece by piece.
     printer: Callable[[Iterable[str]], None] = lambda pieces: sys.stdout.writelines(pieces)
+    # Whether the result, or one made from it, replaces a file that an earlier job has read.
+    reaches_input: bool = False
     # Whether `run_job` raises a failure, instead of noting it in the record.
     raises: bool = False
 
@@ -82,7 +84,8 @@ class Session:
     def request(self, command: Command, job: Job) -> Request:
         """Opens an operation's operands, and finds its program."""
         opener = partial(self.open, folder=job.folder)
-        return make_request(command, job.arguments, opener, job.folder, validates=not self.is_checked)
+        request = make_request(command, job.arguments, opener, job.folder, validates=not self.is_checked)
+        return StrictRequest(*request) if self.reaches_input else request
 
     def executor_for(self, request: Request, record: Record) -> Executor:
         settings, holder = request.settings, residency.holder(request.arrays)

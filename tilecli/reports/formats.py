@@ -24,6 +24,8 @@ _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
 
 def versions() -> dict[str, str]:
     """Returns the versions of tilecli, Python, and the libraries that this process has used."""
+    import llvmlite  # noqa: F401  # a kernel from the cache has not loaded it
+
     loaded = {
         name: getattr(sys.modules.get(name), "__version__", None) for name in (*_LIBRARIES, *registry.used_libraries())
     }
