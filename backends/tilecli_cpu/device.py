@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class CpuDevice(Device):
-    replays = True
+    replays = folds_blocks = True
     # Smaller chunks suit a cache better, but lose more than that to Python and to queueing for the GIL.
     chunk_bytes = 6 << 20
 

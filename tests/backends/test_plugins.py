@@ -83,6 +83,25 @@ def test_the_example_gives_the_same_bytes(example, rng, name):
         assert_same(work(backend="numpy"), work(backend="cpu"))
 
 
+def test_a_plugin_that_folds_one_axis_gets_blocks_right(example, rng):
+    x = rng.standard_normal((140, 150), "f4")
+    got, want = (tilecli.evaluate("x / block_absmax(x, 8, 8)", x=x, backend=each) for each in ("numpy", "cpu"))
+    assert_same(got, want)
+    tilecli.quantize(x, scheme="fp8-block", backend="numpy", check=True)
+
+
+@pytest.mark.parametrize("fault", [lambda rows: np.maximum(rows, 0), np.nan_to_num], ids=["from zero", "without NaN"])
+def test_smoke_catches_a_wrong_maximum(example, cli, monkeypatch, fault):
+    import tilecli_numpy
+
+    fold = tilecli_numpy.fold
+    monkeypatch.setattr(
+        tilecli_numpy, "fold", lambda kind, part, args: fold(kind, part, [*map(fault, args)] if kind == "max" else args)
+    )
+    monkeypatch.setattr("tilecli.tools.smoke.cases.large_trials", lambda *_, **__: [])
+    cli.run("smoke", "reduce", "--types", "bf16,f32", "--backend", "numpy", code=1)
+
+
 def test_the_example_solves_and_reduces(example, rng):
     check_trsm(rng, "c64", 20, 3, backend="numpy")
     assert_same(tilecli.reduce("sum", X, by="row", backend="numpy"), X.sum(-1, keepdims=True))

@@ -25,6 +25,10 @@ def test_it_passes(cli, backend, needs):
     assert {job["status"] for job in jobs} == {"ok"}
 
 
+def test_a_type_without_arithmetic_is_refused(cli):
+    assert "choose from" in cli.run("smoke", "--types", "int8", code=2).err
+
+
 def test_a_gpus_cases_go_in_waves(cli, needs, monkeypatch):
     device = needs("cpu")
     monkeypatch.setattr(device, "info", device.info._replace(is_gpu=True))

@@ -23,6 +23,7 @@ class GpuDevice(Device):
     target: Target
     # How many groups it can run with none sharing a processor.
     processors: int = 1
+    folds_blocks = True
     engine_class = "tilecli.matrix.tiled:TiledEngine"
 
     def __init__(self) -> None:

@@ -56,6 +56,8 @@ class Device(ABC):
     # Whether it tells `tape` of each launch, allocation and transfer, so that a repeated job can be replayed.
     # Its launches must then take their scalars through `tape.unfilled`, as one tape serves any values.
     replays: bool = False
+    # Whether its folds may run along the last two axes, as `Kernel.reduced_axes` then says. That saves a pass.
+    folds_blocks: bool = False
     # The class of its matrix engines, spelt as an entry point is. Only a matrix routine imports it.
     engine_class: str = "tilecli.matrix.engine:Engine"
 

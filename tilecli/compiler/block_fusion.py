@@ -74,6 +74,8 @@ class FusedBlockStep(RowStep):
 
     def suits(self, executor: Executor, stored: Stored) -> bool:
         """Tells whether a block fits in a chunk, and its rows run along the arrays rather than across them."""
+        if len(self.sides) > 1 and not executor.device.folds_blocks:
+            return False
         views = [view_of(placed, stored, self.shape) for placed in self.reads if placed.node in stored]
         lead = max(views, key=lambda view: view.nbytes, default=None)
         written = [View.dense(None, port.dtype, ()) for port in self.fused.kernel.outputs]

@@ -10,7 +10,7 @@ from tilecli.backend.protocol import Device
 from tilecli.declaration.command import BACKEND, Takes, tool
 from tilecli.declaration.commands import OPERATION, OPERATIONS
 from tilecli.declaration.parameter_types import DTYPE, TEXT, several
-from tilecli.errors import DeviceError
+from tilecli.errors import DeviceError, InputError
 from tilecli.jobs.running import Session
 from tilecli.reports.records import Interrupted, Outcome, Record
 from tilecli_kernels import dtypes
@@ -54,6 +54,9 @@ def smoke(
     """
     from tilecli.tools.smoke import cases, quantization, running
 
+    for dtype in (each for each in types if each not in dtypes.FLOATS):
+        names = ", ".join(each.name for each in dtypes.FLOATS)
+        raise InputError(f"{dtype.name} is not a type of arithmetic", f"choose from {names}", "--types")
     began, records = time.perf_counter(), list[Record]()
     named, device = registry.requested(backend, device)
     is_whole = not (operations or types)

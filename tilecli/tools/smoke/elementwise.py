@@ -66,8 +66,14 @@ def _reduce(make: Maker) -> Iterator[Trial]:
     by = make.rotating("row", "col", None)
     yield Trial(["sum", make.array(make.grid(SMALL))], {"by": by}, "exact")
     yield Trial(["sum", make.array(make.normal(SMALL))], {"by": by})
-    kind = make.rotating(*("prod", "mean", "absmax") if make.dtype.is_complex else ("min", "max", "absmax", "prod"))
-    yield Trial([kind, make.array(1 + make.normal(SMALL) / 16)], {"by": "row"})
+    near_one = 1 + make.normal(SMALL) / 16
+    yield Trial(["prod", make.array(near_one)], {"by": "row"})
+    if make.dtype.is_complex:
+        yield Trial([make.rotating("mean", "absmax"), make.array(near_one)], {"by": "row"})
+    else:  # rows of either sign catch an extreme that starts at zero
+        near_one[::2] *= -1
+        near_one[3, 70] = np.nan
+        yield Trial([make.rotating("max", "min", "max", "absmax"), make.array(near_one)], {"by": "row"})
     kind = make.rotating(*("var", "norm") if make.dtype.is_complex else ("std", "argmax", "norm", "argmin"))
     yield Trial([kind, make.array(4 + make.normal(_STACK))], {"axis": make.rotating((0,), (0, 2), (1,))})
 
