@@ -1,4 +1,7 @@
+import ctypes
+import ctypes.util
 import inspect
+import platform
 from fractions import Fraction
 
 import numpy as np
@@ -132,6 +135,34 @@ def test_keywords_follow_pythons_rules():
     for keywords in ({"a": 1}, {"more": x}):
         with pytest.raises(InputError, match="by position"):
             tilecli.sub(x, **keywords)
+
+
+def test_a_list_s_whole_numbers_are_not_rounded():
+    with pytest.raises(InputError, match="would round"):
+        tilecli.cast([1, 2**63 + 1], dtype="uint64")
+    assert tilecli.mul([1e300, 2**60], 1).tolist() == [1e300, 2**60]
+
+
+def test_windows_that_overlap_are_not_replaced():
+    windows = np.lib.stride_tricks.sliding_window_view(line := np.arange(8.0), 3, writeable=True)
+    with pytest.raises(InputError, match="self-overlapping"):
+        tilecli.add(windows, np.ones((6, 3)), in_place=True)
+    tilecli.add(windows[::3], 1, in_place=True)
+    assert line.tolist() == [1, 2, 3, 4, 5, 6, 6, 7]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it sets x86's control register")
+def test_a_thread_that_flushes_subnormals_changes_no_result():
+    x, want = (np.full(1 << 21, bits, "u4").view("f4") for bits in (1000, 2000))
+    libm, usual = ctypes.CDLL(ctypes.util.find_library("m")), (ctypes.c_uint32 * 8)()
+    libm.fegetenv(usual)
+    libm.fesetenv((ctypes.c_uint32 * 8)(*usual[:7], usual[7] | 0x8040))
+    try:
+        got, verdict, is_flushed = tilecli.add(x, x), tilecli.compare(x, 0), not (x[:1] + x[:1]).view("u4")
+    finally:
+        libm.fesetenv(usual)
+    assert is_flushed and not verdict
+    assert_same(got, want)
 
 
 def test_python_values_as_options():

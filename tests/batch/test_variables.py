@@ -1,5 +1,6 @@
 import pytest
 
+import tilecli
 from support import assert_same
 
 BATCH = """
@@ -21,6 +22,11 @@ def test_set_overrides_them(batch):
     batch.text(BATCH).run("--set", "n=7", "--set=types=f64, f32", "--set", "out_dir=a={n}", "--set", "first=y")
     assert_same(batch.load("a={n}/f64.npy"), batch.cli.result("gen", "7x7", "--seed", 7, "--dtype", "f64"))
     assert_same(batch.load("a={n}/7.npy"), 7 * batch.y)
+
+
+def test_python_sets_a_list(batch):
+    assert tilecli.run(batch.text(BATCH).path, set={"types": ["f64", "f32"], "out_dir": "made", "n": None})
+    assert batch.has("made/f64.npy") and batch.has("made/f32.npy")
 
 
 def test_a_dry_run_shows_them(batch):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tilecli import files, host
-from tilecli.api import fast_path, interop
+from tilecli.api import fast_path, interop, subnormals
 from tilecli.api.session import ArraySession, ToolSession
 from tilecli.backend import registry
 from tilecli.declaration import commands
@@ -49,15 +49,21 @@ def public(name: str) -> object:
     command = commands.find(declared)
 
     def operation(*operands: Any, **options: Any) -> Any:
+        if subnormals.are_flushed():
+            return subnormals.kept(operation, operands, options)
         values = (*operands, *options.values())
         if (array := fast_path.result(key := fast_path.fingerprint(command, options, values), values)) is not None:
             return array
         return _call(command, operands, options, key)
 
     def tool(*operands: Any, **options: Any) -> Any:
+        if subnormals.are_flushed():
+            return subnormals.kept(tool, operands, options)
         return _call_tool(command, operands, options)
 
     def quantizing(*operands: Any, **options: Any) -> Any:
+        if subnormals.are_flushed():
+            return subnormals.kept(quantizing, operands, options)
         values = (*operands, *options.values())
         if (members := fast_path.result(key := fast_path.fingerprint(command, options, values), values)) is not None:
             return members
@@ -142,11 +148,15 @@ def _call(command: Command, operands: tuple[Any, ...], options: Mapping[str, Any
     return outcome.records[0].details.get("judge") or session.returned()
 
 
+def _assignment(name: str, value: Any) -> str:
+    return f"{name}={','.join(map(str, value)) if isinstance(value, list | tuple) else value}"
+
+
 def _call_tool(command: Command, operands: tuple[Any, ...], options: Mapping[str, Any]) -> Report:
     from tilecli.reports.formats import as_json
 
     if isinstance(variables := options.get("set"), Mapping):
-        options = {**options, "set": [f"{name}={value}" for name, value in variables.items()]}
+        options = {**options, "set": [_assignment(*each) for each in variables.items() if each[1] is not None]}
     job, session = Job(command.name, command.bind(*_by_parameter(command, operands, options))), ToolSession()
     try:
         return Report(json.loads(as_json(run_job(job, session))))

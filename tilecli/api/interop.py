@@ -22,6 +22,16 @@ from tilecli_kernels.dtypes import DType
 _BITS = {1: dtypes.U8, 2: dtypes.U16}
 
 
+def _exact_array(given: Any) -> Any:
+    """NumPy makes floats of a list that has no one integer type, which may round its whole numbers."""
+    array = np.asarray(given)
+    if isinstance(given, list | tuple) and array.dtype.kind in "fc" and (is_large := abs(array) >= 2**53).any():
+        for each in np.asarray(given, object)[is_large]:
+            if isinstance(each, int | np.integer) and int(float(each)) != int(each):
+                raise InputError(f"a list holds {each}, which f64 would round", "pass an array of the type you mean")
+    return array
+
+
 class NumpyArrays(Arrays):
     """NumPy's arrays, and every operand that no other library claims: paths, lists and what NumPy can convert."""
 
@@ -35,7 +45,7 @@ class NumpyArrays(Arrays):
         if isinstance(array, np.ma.MaskedArray):
             raise InputError("a masked array's mask would be lost", "pass array.filled(value) instead")
         try:
-            return host.from_numpy(np.asarray(array))
+            return host.from_numpy(_exact_array(array))
         except InputError:
             raise
         except (TypeError, ValueError, RuntimeError) as error:

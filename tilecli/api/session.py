@@ -19,6 +19,16 @@ from tilecli.runtime.executor import Executor
 from tilecli.views import View
 
 
+def _may_overlap_itself(view: View) -> bool:
+    """No two elements share a place if each stride steps over all that the smaller ones reach."""
+    reach = 0
+    for step, extent in sorted(zip(map(abs, view.strides), view.shape, strict=True)) if view.size else ():
+        if extent > 1 and step <= reach:
+            return True
+        reach += step * (extent - 1)
+    return False
+
+
 @dataclass
 class ArraySession(Session):
     """The session of one Python call. Its results are arrays of its operands' library, on their device."""
@@ -83,9 +93,8 @@ class ArraySession(Session):
         if not view and index == 0 and request.replaced is not None:
             library, array = self.libraries[request.replaced], self.given[request.replaced]
             target = request.arrays[request.replaced]
-            repeats = any(extent > 1 and not step for extent, step in zip(target.shape, target.strides, strict=True))
-            if not library.arrays.is_writable(array) or (repeats and target.size):
-                message = "the operand to replace is read-only, broadcast, or no array"
+            if not library.arrays.is_writable(array) or _may_overlap_itself(target):
+                message = "the operand to replace is read-only, broadcast, self-overlapping, or no array"
                 raise InputError(message, "leave out in_place=True, and take the result", "in_place")
             self._assigns = not self._updates_safely(request, target)
             view = None if self._assigns else target
