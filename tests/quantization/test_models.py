@@ -140,6 +140,28 @@ def test_a_model_whose_layers_move_takes_no_choice_of_them(cli, rng):
     cli.run(*words)
 
 
+@pytest.mark.parametrize("blocks", [("96x96", "128x128"), ("128x128", "96x96")])
+def test_an_archive_takes_no_second_size_of_blocks(cli, rng, blocks):
+    write_shard("t.safetensors", {name: rng.standard_normal((192, 192), "f4") for name in "ab"})
+    words = "quantize", "t.safetensors", "--scheme", "fp8-block", "-o", "t2.safetensors"
+    cli.run(*words, "--block", blocks[0], "--include", "a")
+    Path("t2.safetensors").rename("t.safetensors")
+    assert "another size" in cli.run(*words, "--block", blocks[1], "--include", "b", code=2).err
+    cli.run(*words, "--block", blocks[0], "--include", "b")
+
+
+def test_a_config_s_size_of_blocks_follows_its_weights(cli, rng):
+    members = tilecli.quantize(rng.standard_normal((192, 192), "f4"), scheme="fp8-block", block="96x96")
+    want = tilecli.dequantize(members, block="96x96")
+    write_shard("q/model.safetensors", members | {"norm": np.ones(2, "f4")})
+    Path("q/config.json").write_text('{"quantization_config": {"weight_block_size": [96, 96]}}')
+    assert "cannot record" in cli.run("mul", "q", 1, "--include", "norm", "-o", "c.npz", code=2).err
+    cli.run("mul", "q", 1, "--include", "norm", "-o", "c.safetensors")
+    for path in ("c.safetensors", "q/model.safetensors"):
+        cli.run("dequantize", path, "-o", "back.safetensors")
+        assert_same(read("back.safetensors")["weight"], want)
+
+
 def test_a_tower_that_cannot_be_packed_does_not_hold_back_its_model(cli, rng):
     model(rng, [Q, K], {"model_type": "gemma3", "vision_config": {"model_type": "siglip_vision_model"}})
     cli.run("quantize", "model", "--scheme", "nvfp4", "-o", "small")

@@ -1,13 +1,17 @@
 """Writes and reads the `quantization_config` by which transformers and vLLM load a quantised model."""
 
+import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from tilecli.checkpoints import layers
-from tilecli.checkpoints.config import Config
-from tilecli.checkpoints.reading import Member
+from tilecli.checkpoints import layers, quantized
+from tilecli.checkpoints.config import CONFIG, Config, read_config
+from tilecli.checkpoints.reading import Checkpoint, Member
+from tilecli.errors import InputError, TileError
+from tilecli.files.models import find_shards, read_json
 from tilecli.operations.schemes import SCHEMES, Block, Scheme
 
 KEY = "quantization_config"
@@ -129,6 +133,29 @@ def find(config: Mapping[str, Any]) -> Config | None:
 
 def without(config: Config) -> Config:
     return {key: without(value) if isinstance(value, dict) else value for key, value in config.items() if key != KEY}
+
+
+def stated_block(checkpoint: Checkpoint) -> Block | None:
+    """Returns the size of fp8 blocks that a checkpoint's config or metadata states. A shard goes by its model's."""
+    folder, name = os.path.split(checkpoint.path)
+    model = read_config(checkpoint)
+    if checkpoint.kind != "folder" and os.path.isfile(path := os.path.join(folder, CONFIG)):
+        with suppress(TileError):
+            shards = find_shards(folder or os.curdir)
+            model = read_json(path) if shards and (checkpoint.kind == "index" or name in shards.names) else None
+    places = (find(model or {}), *(shard.metadata for shard in checkpoint.shards))
+    return next(filter(None, (block_in(each) for each in places if isinstance(each, dict))), None)
+
+
+def needs_statement(members: Mapping[str, quantized.Array], block: Block) -> bool:
+    """Tells whether the shapes of some fp8 weight and its scales would lead a reader to another block."""
+    names = (name for name in members if f"{name}_scale_inv" in members)
+    return not all(quantized.implies(members[name].shape, members[f"{name}_scale_inv"].shape, block) for name in names)
+
+
+def unrecordable(block: Block, path: str) -> InputError:
+    message = "a .npz file cannot record that its blocks are {}x{}".format(*block)
+    return InputError(message, "give -o a .safetensors file", path)
 
 
 def block_in(settings: Mapping[str, Any]) -> Block | None:

@@ -119,7 +119,20 @@ class _ArchiveResult(Result):
         self._form: ArchiveFormat = form
         found = [shard.metadata for shard in reversed(rewrite.original.shards) if isinstance(shard.metadata, dict)]
         metadata = {key: value for each in found for key, value in each.items()} if found else None
+        if any(each.name.endswith("_scale_inv") for each in self._all()):
+            metadata = self._with_block(metadata)
         self._file = OutputFile(Target(path), form, [_as_stored(each, form) for each in self._all()], metadata)
+
+    def _with_block(self, metadata: dict[str, object] | None) -> dict[str, object] | None:
+        """An archive has no config, so its metadata must state a size of fp8 blocks that the shapes do not imply."""
+        from tilecli.checkpoints import quantization_config
+
+        block = quantization_config.stated_block(self._rewrite.original)
+        if not (block and quantization_config.needs_statement({each.name: each for each in self._all()}, block)):
+            return metadata
+        if self._form == "npz":
+            raise quantization_config.unrecordable(block, self.path)
+        return (metadata or {"format": "pt"}) | {quantization_config.BLOCK_KEY: "{}x{}".format(*block)}
 
     def paths(self) -> Iterable[str]:
         return [self.path]

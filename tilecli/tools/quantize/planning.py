@@ -183,14 +183,21 @@ def _alternatives(scheme: Scheme) -> list[tuple[Scheme, str]]:
 
 def _note_block(job: Conversion, scheme: Scheme, output: str) -> None:
     """Puts the size of the blocks in the metadata where the shapes would imply another."""
-    is_implied = scheme.name != "fp8-block" or all(
-        quantized.implies(elements.shape, scale.shape, scheme.block) for _, _, (elements, scale), _ in job.weights
+    if scheme.name != "fp8-block":
+        return
+    members, stated = job.original.members, quantization_config.stated_block(job.original)
+    is_implied = stated in (None, scheme.block) and not quantization_config.needs_statement(
+        {each.name: each for weight in job.weights for each in weight.new}, scheme.block
     )
     if is_implied:
         return
+    differs = stated != scheme.block if stated else quantization_config.needs_statement(members, scheme.block)
+    if differs and any(name.endswith("_scale_inv") for name in members):
+        message = "it has fp8 weights in blocks of another size, and a file records only one"
+        raise InputError(message, "give the --block that they have, or `dequantize` them first", job.original.path)
     size, form = "{}x{}".format(*scheme.block), Destination.parse(output).form
     if form == "npz" or (form == "npy" and job.original.shards[0].form == "npz"):
-        raise InputError(f"a .npz file cannot record that its blocks are {size}", "give -o a .safetensors file", output)
+        raise quantization_config.unrecordable(scheme.block, output)
     shards = job.original.shards
     old = [shard.metadata if isinstance(shard.metadata, dict) else {"format": "pt"} for shard in shards]
     noted = (
@@ -203,7 +210,7 @@ def plan_dequantize(arguments: Mapping[str, Any]) -> Conversion:
     job, patterns, output = _opened(arguments["weights"]), _patterns(arguments), arguments.get("output")
     checkpoint, members, model = job.original, job.original.members, config.read_config(job.original)
     settings = quantization_config.find(model or {})
-    found = _quantized_weights(checkpoint, arguments.get("block") or _stated_block(checkpoint, settings))
+    found = _quantized_weights(checkpoint, arguments.get("block") or quantization_config.stated_block(checkpoint))
     patterns.require_matches([*members, *found], found, "quantised weight")
     chosen = patterns.select(found)
     if settings is not None and len(chosen) < len(found):
@@ -245,11 +252,6 @@ def _without_block(shard: Shard) -> Shard:
     if not isinstance(shard.metadata, dict):
         return shard
     return replace(shard, metadata={k: v for k, v in shard.metadata.items() if k != quantization_config.BLOCK_KEY})
-
-
-def _stated_block(checkpoint: Checkpoint, settings: config.Config | None) -> Block | None:
-    places = (each for each in (settings, *(shard.metadata for shard in checkpoint.shards)) if isinstance(each, dict))
-    return next(filter(None, map(quantization_config.block_in, places)), None)
 
 
 def _quantized_weights(checkpoint: Checkpoint, block: Block | None) -> dict[str, quantized.QuantizedWeight]:
