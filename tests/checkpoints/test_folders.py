@@ -108,6 +108,13 @@ def test_an_earlier_result_inside_a_model_is_left_out_of_the_next(cli, model):
     cli.run("cast", "model", "--dtype", "f16", "-o", "model/f16")
     assert cli.json("cast", "model", "--dtype", "bf16", "-o", "out")["details"]["checkpoint"]["left_out"] == ["f16"]
     assert not Path("out/f16").exists()
+    cli.run("cast", "model", "--dtype", "bf16", "-o", "model")
+    assert Path("model/f16/config.json").exists()
+
+
+def test_a_member_s_name_is_no_path(cli):
+    cli.run("gen", 3, "-o", "z.npz:a/../b")
+    assert os.listdir() == ["z.npz"]
 
 
 def test_a_replaced_folder_s_private_folders_stay_private(cli, model):

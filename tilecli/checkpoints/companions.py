@@ -38,7 +38,9 @@ def companions_of(checkpoint: Checkpoint, result_path: str) -> Companions:
     if checkpoint.kind == "folder" and checkpoint.is_written:
         own = {checkpoint.index_name, *(os.path.normpath(shard.name) for shard in checkpoint.shards)}
         ancestors = {os.path.realpath(checkpoint.folder), os.path.realpath(result_path)}
-        for name, is_kept in _walk(checkpoint.folder, "", ancestors):
+        # A result that replaces its model must keep the copies in it.
+        kind = _model_type(checkpoint.folder) if len(ancestors) > 1 else None
+        for name, is_kept in _walk(checkpoint.folder, "", ancestors, kind):
             if name not in own:
                 (found.kept if is_kept else found.left_out).append(name)
     return found
@@ -50,8 +52,8 @@ def _model_type(folder: str) -> object:
     return None
 
 
-def _walk(root: str, inner: str, ancestors: set[str]) -> Iterator[tuple[str, bool]]:
-    """Follows links, but never into one of the `ancestors`."""
+def _walk(root: str, inner: str, ancestors: set[str], kind: object) -> Iterator[tuple[str, bool]]:
+    """Follows links, but never into one of the `ancestors`. A model of this `kind` is an earlier result or step."""
     with disk_errors("read it", folder := os.path.join(root, inner)):
         names = sorted(os.listdir(folder))
     # The weights of a part of the model, as in `2_Dense/`, have no other copy.
@@ -66,7 +68,7 @@ def _walk(root: str, inner: str, ancestors: set[str]) -> Iterator[tuple[str, boo
             yield relative, os.path.isfile(path)
         elif (real := os.path.realpath(path)) in ancestors:
             continue
-        elif (kind := _model_type(path)) and kind == _model_type(root):  # an earlier result, or a step of training
+        elif kind and _model_type(path) == kind and any(map(_SAFETENSORS.fullmatch, os.listdir(path))):
             yield relative, False
         else:
-            yield from _walk(root, relative, ancestors | {real})
+            yield from _walk(root, relative, ancestors | {real}, kind)

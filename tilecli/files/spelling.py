@@ -82,10 +82,10 @@ def split_indexes(text: str, is_name: Callable[[str], bool] = lambda text: False
 
 def split_output(spelling: str, folder: str = "") -> tuple[str, str | None]:
     """Returns the file's path, and the member's name if one is given."""
-    whole = as_written(located(spelling, folder))
+    whole = located(spelling, folder)
     named = _ARCHIVE_AND_NAME.match(spelling)
     if not named or os.path.lexists(whole) or ("/" in named[2] and os.path.isdir(os.path.dirname(whole))):
-        return whole, None
+        return as_written(whole), None
     return as_written(located(named[1], folder)), named[2]
 
 

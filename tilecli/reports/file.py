@@ -10,11 +10,16 @@ from tilecli.errors import InputError
 from tilecli.files.atomic import Target
 from tilecli.files.formats import sniff
 from tilecli.files.inputs import open_source
+from tilecli.files.spelling import looks_like_a_model
 from tilecli.reports.formats import BY_SUFFIX
 from tilecli.reports.records import Outcome
 
 # A job that names a model reads or copies these, without naming them.
-_OF_A_MODEL = re.compile(r"(.*(config|\.index|tokenizer|vocab|tokens|tokens_map|template)|modules)\.json|README\.md")
+_OF_A_MODEL = re.compile(
+    r"""((generation|tokenizer|adapter|\w*processor)_)?config\.json|.*\.safetensors\.index\.json|README\.md
+    |(tokenizer|vocab|added_tokens|special_tokens_map|chat_template|modules)\.json""",
+    re.VERBOSE,
+)
 
 
 class Reports:
@@ -55,15 +60,15 @@ def _suffix(path: str) -> str:
     return "." + path.rpartition(".")[2].lower()
 
 
-def _has_weights(folder: str) -> bool:
-    return bool(glob.glob("*.safetensors", root_dir=folder or None))
+def _holds_a_model(folder: str) -> bool:
+    return looks_like_a_model(folder) and bool(glob.glob("*.safetensors", root_dir=folder or None))
 
 
 def check_replaceable(path: str, what: str = "report") -> None:
     """Refuses a path that cannot be written, that holds an array, or that is part of a model."""
     target = Target(path)
     folder, name = os.path.split(target.path)
-    if target.old and _OF_A_MODEL.fullmatch(name) and _has_weights(folder):
+    if target.old and _OF_A_MODEL.fullmatch(name) and _holds_a_model(folder):
         raise InputError(f"it is one of a model's files, which the {what} would replace", "give it another name", path)
     if target.old and not target.is_stream and os.access(path, os.R_OK) and sniff(open_source(path)):
         raise InputError(f"it holds an array, which the {what} would replace", "give it another name", path)
