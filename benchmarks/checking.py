@@ -87,7 +87,8 @@ def check():
 
 def verdicts(seeds=10):
     """Each imitated kernel is judged on each kind of data, and those judged wrongly are listed."""
-    from suspects import DATA, RIGHT, WRONG
+    from suspects import RIGHT, WRONG
+    from suspects.suspect import DATA
 
     print(f"\n## Imitated kernels, on {len(DATA)} kinds of data and {seeds} seeds\n")
     for label, group, should_pass in (("right", RIGHT, True), ("wrong", WRONG, False)):

@@ -9,7 +9,10 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilecli
-from suspects import ATTENTION, BF16, CAUSAL, LAYER_NORM, RMS_NORM, values
+from suspects.chains import ATTENTION, CAUSAL
+from suspects.rounding import BF16
+from suspects.rowwise import LAYER_NORM, RMS_NORM
+from suspects.suspect import values
 from tilecli.errors import CheckError
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

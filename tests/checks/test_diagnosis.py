@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from suspects import DATA, WRONG
+from suspects import WRONG
+from suspects.suspect import DATA
 from tilecli.reference.locating import Locator
 from tilecli.reference.workspace import clipped_boxes
 

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 import scipy.linalg
 
-import suspects
 import tilecli
 from support import ROOT, normal
-from suspects import BF16, DATA, RIGHT, WRONG, stepwise, tf32
+from suspects import RIGHT, WRONG
+from suspects.products import changed, split_k, stepwise
+from suspects.rounding import BF16, tf32, toward_zero
+from suspects.suspect import DATA
 from tilecli.errors import CheckError, InputError
 from tilecli.testing import assert_matches
 
@@ -195,7 +197,7 @@ def test_one_operation_has_one_right_result_but_any_nan_or_zero(rng):
     got[:2] *= -1
     assert tilecli.mul(x, y, judge=got)["exact"]
     with pytest.raises(CheckError, match="truncates"):
-        tilecli.mul(x, y, judge=suspects.toward_zero(x.astype("f8") * y))
+        tilecli.mul(x, y, judge=toward_zero(x.astype("f8") * y))
 
 
 def test_integers_and_conditions(rng):
@@ -210,7 +212,7 @@ def test_integers_and_conditions(rng):
 
 def test_a_full_rank_update_need_not_be_exactly_symmetric(rng):
     a = normal(rng, (30, 300), "f32")
-    got = np.tril(stepwise(a, a.T)) + np.triu(suspects.split_k(a, a.T), 1)
+    got = np.tril(stepwise(a, a.T)) + np.triu(split_k(a, a.T), 1)
     assert (got != got.T).any() and tilecli.syrk(a, judge=got)["wrong"] == 0
 
 
@@ -261,7 +263,7 @@ def test_options_that_would_be_ignored_are_refused(cli, words, said):
 
 def test_the_command_says_where_and_why(cli, rng):
     a, b = normal(rng, (128, 64), "f32"), normal(rng, (64, 256), "f32")
-    got = suspects.changed(a @ b, np.s_[64:96, 32:64], np.transpose)
+    got = changed(a @ b, np.s_[64:96, 32:64], np.transpose)
     assert "a right kernel could have given GOT" in cli.run("gemm", a, b, "--judge", a @ b).out
     text = cli.run("gemm", a, b, "--judge", got, "--plot", "map.png", code=1).err
     assert "within [64:96, 32:64]: one tile, of 32x32; likely cause: a tile is transposed" in text
