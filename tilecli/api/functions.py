@@ -49,21 +49,15 @@ def public(name: str) -> object:
     command = commands.find(declared)
 
     def operation(*operands: Any, **options: Any) -> Any:
-        if subnormals.are_flushed():
-            return subnormals.kept(operation, operands, options)
         values = (*operands, *options.values())
         if (array := fast_path.result(key := fast_path.fingerprint(command, options, values), values)) is not None:
             return array
         return _call(command, operands, options, key)
 
     def tool(*operands: Any, **options: Any) -> Any:
-        if subnormals.are_flushed():
-            return subnormals.kept(tool, operands, options)
         return _call_tool(command, operands, options)
 
     def quantizing(*operands: Any, **options: Any) -> Any:
-        if subnormals.are_flushed():
-            return subnormals.kept(quantizing, operands, options)
         values = (*operands, *options.values())
         if (members := fast_path.result(key := fast_path.fingerprint(command, options, values), values)) is not None:
             return members
@@ -73,7 +67,7 @@ def public(name: str) -> object:
             return _call_tool(command, operands, options)
         return import_module("tilecli.api.quantization").on_arrays(name, arguments, key, values)
 
-    function = operation if command.is_operation else quantizing if name in _QUANTIZING else tool
+    function = subnormals.preserving(operation if command.is_operation else quantizing if name in _QUANTIZING else tool)
     function.__name__ = function.__qualname__ = name
     function.__module__, function.__doc__ = "tilecli", documentation(command)
     vars(function)["__signature__"] = signature(command)

@@ -12,7 +12,7 @@ from tilecli import files, host
 from tilecli.backend import dlpack, registry
 from tilecli.backend.arrays import Arrays, DlpackArrays, TorchArrays, is_tensor
 from tilecli.backend.protocol import Device
-from tilecli.declaration.parameter_types import is_array_type
+from tilecli.declaration.parameter_types import is_array_type, rounded_whole
 from tilecli.errors import InputError, TileError
 from tilecli.runtime.executor import Executor
 from tilecli.views import Shape, View
@@ -27,7 +27,7 @@ def _exact_array(given: Any) -> Any:
     array = np.asarray(given)
     if isinstance(given, list | tuple) and array.dtype.kind in "fc" and (is_large := abs(array) >= 2**53).any():
         for each in np.asarray(given, object)[is_large]:
-            if isinstance(each, int | np.integer) and int(float(each)) != int(each):
+            if isinstance(each, int | np.integer) and rounded_whole(int(each)):
                 raise InputError(f"a list holds {each}, which f64 would round", "pass an array of the type you mean")
     return array
 

@@ -1,9 +1,8 @@
 """Keeps subnormals in a thread that flushes them, as PyTorch's `set_flush_denormal` and some libraries make it do."""
 
 import ctypes
-import ctypes.util
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -14,23 +13,32 @@ _LEAST = math.ulp(0.0)
 _DEFAULT_ENVIRONMENT, _ENVIRONMENT_BYTES = ctypes.c_void_p(-1), 128
 
 
-def are_flushed() -> bool:
+def _are_flushed() -> bool:
     return not _LEAST + _LEAST
 
 
 @cache
 def _libm() -> ctypes.CDLL:
-    return ctypes.CDLL(ctypes.util.find_library("m"))
+    from ctypes.util import find_library
+
+    return ctypes.CDLL(find_library("m"))
 
 
-def kept(function: Callable[..., Any], operands: Sequence[Any], options: Mapping[str, Any]) -> Any:
-    """Calls a function in the default floating-point environment, which the threads that it starts inherit."""
-    libm, saved = _libm(), ctypes.create_string_buffer(_ENVIRONMENT_BYTES)
-    libm.fegetenv(saved)
-    libm.fesetenv(_DEFAULT_ENVIRONMENT)
-    try:
-        if are_flushed():
-            raise DeviceError("this thread flushes subnormals to zero", "call torch.set_flush_denormal(False) first")
-        return function(*operands, **options)
-    finally:
-        libm.fesetenv(saved)
+def preserving(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a function run in the default floating-point environment, which the threads that it starts inherit."""
+
+    def call(*operands: Any, **options: Any) -> Any:
+        if not _are_flushed():
+            return function(*operands, **options)
+        libm, saved = _libm(), ctypes.create_string_buffer(_ENVIRONMENT_BYTES)
+        libm.fegetenv(saved)
+        libm.fesetenv(_DEFAULT_ENVIRONMENT)
+        try:
+            if _are_flushed():
+                hint = "call torch.set_flush_denormal(False) first"
+                raise DeviceError("this thread flushes subnormals to zero", hint)
+            return function(*operands, **options)
+        finally:
+            libm.fesetenv(saved)
+
+    return call

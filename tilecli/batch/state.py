@@ -20,15 +20,13 @@ FORMAT = 2
 FIRST_RELEASE = "0.1.0"
 # The `sweep` of a version from format 1, which did not record it.
 UNKNOWN_SWEEP = "?"
+# The length of a shard's word in a model's checksum.
+_SHARD_DIGITS = 16
 _DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError)
 
 
 def digest(*parts: object) -> str:
     return hashlib.blake2b(ascii(parts).encode(), digest_size=16).hexdigest()
-
-
-# The length of a shard's word in a model's checksum.
-_SHARD_DIGITS = 16
 
 
 def stamp(path: str) -> str:

@@ -7,8 +7,9 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from tilecli.checkpoints import layers, quantized
+from tilecli.checkpoints import layers
 from tilecli.checkpoints.config import CONFIG, Config, read_config
+from tilecli.checkpoints.quantized import Array, implies
 from tilecli.checkpoints.reading import Checkpoint, Member
 from tilecli.errors import InputError, TileError
 from tilecli.files.models import find_shards, read_json
@@ -147,10 +148,15 @@ def stated_block(checkpoint: Checkpoint) -> Block | None:
     return next(filter(None, (block_in(each) for each in places if isinstance(each, dict))), None)
 
 
-def needs_statement(members: Mapping[str, quantized.Array], block: Block) -> bool:
+def is_ambiguous(members: Mapping[str, Array], block: Block) -> bool:
     """Tells whether the shapes of some fp8 weight and its scales would lead a reader to another block."""
     names = (name for name in members if f"{name}_scale_inv" in members)
-    return not all(quantized.implies(members[name].shape, members[f"{name}_scale_inv"].shape, block) for name in names)
+    return not all(implies(members[name].shape, members[f"{name}_scale_inv"].shape, block) for name in names)
+
+
+def stating(block: Block, metadata: object) -> dict[str, object]:
+    """Returns an archive's metadata with the size of its fp8 blocks."""
+    return (metadata if isinstance(metadata, dict) else {"format": "pt"}) | {BLOCK_KEY: "{}x{}".format(*block)}
 
 
 def unrecordable(block: Block, path: str) -> InputError:

@@ -41,8 +41,12 @@ class QuantizedWeight(NamedTuple):
         return [elements, scales, *rest]
 
 
+class UnknownFormatError(InputError):
+    """A weight is quantised in a way that no option lets `dequantize` read."""
+
+
 def unknown_format(name: str, reason: str) -> InputError:
-    return InputError(f"`{name}` is quantised in an unknown format: {reason}", _FORMATS)
+    return UnknownFormatError(f"`{name}` is quantised in an unknown format: {reason}", _FORMATS)
 
 
 def recognised(name: str, members: Mapping[str, Array], block: Block | None) -> QuantizedWeight | None:
@@ -75,7 +79,7 @@ def is_known(name: str, members: Mapping[str, Array]) -> bool:
     try:
         return recognised(name, members, None) is not None
     except InputError as error:
-        return error.hint != _FORMATS
+        return not isinstance(error, UnknownFormatError)
 
 
 def _block(name: str, shape: Shape, scales: Shape, given: Block | None, is_fixed: bool) -> Block:

@@ -128,11 +128,11 @@ class _ArchiveResult(Result):
         from tilecli.checkpoints import quantization_config
 
         block = quantization_config.stated_block(self._rewrite.original)
-        if not (block and quantization_config.needs_statement({each.name: each for each in self._all()}, block)):
+        if not (block and quantization_config.is_ambiguous({each.name: each for each in self._all()}, block)):
             return metadata
         if self._form == "npz":
             raise quantization_config.unrecordable(block, self.path)
-        return (metadata or {"format": "pt"}) | {quantization_config.BLOCK_KEY: "{}x{}".format(*block)}
+        return quantization_config.stating(block, metadata or None)
 
     def paths(self) -> Iterable[str]:
         return [self.path]

@@ -59,15 +59,15 @@ class Destination(NamedTuple):
 
     def replaces_any(self, views: Sequence[View]) -> bool:
         """Tells whether writing here would replace a file that one of these views is read from."""
-        files, path = _disk_files(views), self.path
-        if not files or inherited_descriptor(path) is not None or not os.path.lexists(path):
+        files = _disk_files(views)
+        if not files or inherited_descriptor(self.path) is not None or not os.path.lexists(self.path):
             return False
         with suppress(OSError):
-            status = os.stat(path)
+            status = os.stat(self.path)
             if any(file.is_at(status) for file in files):
                 return True
         # The names count too, because another writer may have renamed a new file over the one that was opened.
-        real_path = os.path.realpath(absolute(path))
+        real_path = os.path.realpath(absolute(self.path))
         return any(file.location and os.path.realpath(file.location) == real_path for file in files)
 
     def validate(self, dtype: DType, shape: Shape) -> None:

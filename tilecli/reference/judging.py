@@ -125,8 +125,8 @@ def judge(
             raise
         # A kernel that widened its operands first has other scalars, and neither overflows nor underflows.
         with suppress(VerdictError):
-            found = _judge_in(subject, got, executor, terms._replace(plot=None), declared, wide=True)
-            return _judge_in(subject, got, executor, terms, declared, wide=True) if plot else found
+            details = _judge_in(subject, got, executor, terms._replace(plot=None), declared, wide=True)
+            return _judge_in(subject, got, executor, terms, declared, wide=True) if plot else details
         raise
 
 
@@ -134,6 +134,7 @@ def _judge_in(
     subject: Subject, got: View, executor: Executor, terms: Terms, declared: DType | None, *, wide: bool
 ) -> dict[str, Any]:
     from tilecli.reference import chains
+    from tilecli.reference.factors import Operand
     from tilecli.reference.foreign import ForeignInterpreter
 
     root, known, workspace = subject.root, subject.inputs(), Workspace(executor, for_matrices=bool(subject.routines()))
@@ -142,7 +143,7 @@ def _judge_in(
     )
     tracers: list[_Tracer] = []
 
-    def work_out() -> None:
+    def work_out(node: Node, routine: Any, operands: list[Operand], model: Model) -> None:
         known[node], radius = result = chains.result_of(workspace, node, routine, operands, model)
         assert radius
         interpreter.radii[node] = radius
@@ -150,11 +151,11 @@ def _judge_in(
             interpreter.limits[node] = model.limit(round(routine.flops / 2 / max(result.view.size, 1)))
         tracers.append(partial(chains.fingerprinted, workspace, routine, operands, model, result, got))
 
-    def require_the_solution() -> None:
+    def require_the_solution(node: Node, routine: Any, operands: list[Operand], model: Model) -> None:
         """Fails an unknown that is far from its exact value, if that is quick to find and fits in memory."""
         if chains.is_quick_solve(routine, operands):
             with suppress(InputError):
-                work_out()
+                work_out(node, routine, operands, model)
                 if _has_wrong_elements(interpreter, root, got, terms):
                     _check_elements(interpreter, root, got, terms)
 
@@ -167,15 +168,16 @@ def _judge_in(
             chains.require_structure(executor, routine, operands)
             model = chains.model_of(interpreter, node, operands)
             if root.args != (node,):
-                work_out()
+                work_out(node, routine, operands, model)
                 continue
             try:
                 found = chains.check_last(workspace, routine, operands, got, model, terms)
             except VerdictError:
-                require_the_solution()  # one wrong unknown spoils many residuals, so this locates it better
+                # One wrong unknown spoils many residuals, so this locates it better.
+                require_the_solution(node, routine, operands, model)
                 raise
             if chains.has_blunt_residual(routine, got):
-                require_the_solution()
+                require_the_solution(node, routine, operands, model)
             return found
         return _check_elements(interpreter, root, got, terms, tracers)
 

@@ -38,9 +38,10 @@ def _sum_tallies(x: Number) -> Tallies:
 def _sum_span(low: Array, high: Array, gains: Array, losses: Array, nan: Array, form: DType, limit: float) -> Span:
     """A sum must be finite if its exact value is, although some order of its terms may overflow."""
     numpy_type = formats.float_type(form)
-    radius = limit * form.eps * gains - limit * form.eps * losses if np.any(limit) else 0.0
+    rounds = np.any(limit)
+    radius = limit * form.eps * gains - limit * form.eps * losses if rounds else 0.0
     lowest, highest = spans.around(low, radius, numpy_type).low, spans.around(high, radius, numpy_type).high
-    if np.any(limit):  # no rounding changes the sign of a sum whose terms have one
+    if rounds:  # no rounding changes the sign of a sum whose terms have one
         lowest = np.where((losses == 0) & (lowest < 0) & (radius < np.inf), 0, lowest)
         highest = np.where((gains == 0) & (highest > 0) & (radius < np.inf), 0, highest)
     # Beside an infinite term, finite ones of the other sign may overflow first.

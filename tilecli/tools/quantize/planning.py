@@ -186,23 +186,17 @@ def _note_block(job: Conversion, scheme: Scheme, output: str) -> None:
     if scheme.name != "fp8-block":
         return
     members, stated = job.original.members, quantization_config.stated_block(job.original)
-    is_implied = stated in (None, scheme.block) and not quantization_config.needs_statement(
-        {each.name: each for weight in job.weights for each in weight.new}, scheme.block
-    )
-    if is_implied:
+    added = {each.name: each for weight in job.weights for each in weight.new}
+    if stated in (None, scheme.block) and not quantization_config.is_ambiguous(added, scheme.block):
         return
-    differs = stated != scheme.block if stated else quantization_config.needs_statement(members, scheme.block)
+    differs = stated != scheme.block if stated else quantization_config.is_ambiguous(members, scheme.block)
     if differs and any(name.endswith("_scale_inv") for name in members):
         message = "it has fp8 weights in blocks of another size, and a file records only one"
         raise InputError(message, "give the --block that they have, or `dequantize` them first", job.original.path)
-    size, form = "{}x{}".format(*scheme.block), Destination.parse(output).form
+    form = Destination.parse(output).form
     if form == "npz" or (form == "npy" and job.original.shards[0].form == "npz"):
         raise quantization_config.unrecordable(scheme.block, output)
-    shards = job.original.shards
-    old = [shard.metadata if isinstance(shard.metadata, dict) else {"format": "pt"} for shard in shards]
-    noted = (
-        replace(s, metadata=each | {quantization_config.BLOCK_KEY: size}) for s, each in zip(shards, old, strict=True)
-    )
+    noted = (replace(s, metadata=quantization_config.stating(scheme.block, s.metadata)) for s in job.original.shards)
     job.original = replace(job.original, shards=[*noted])
 
 

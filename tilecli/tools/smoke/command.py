@@ -54,9 +54,9 @@ def smoke(
     """
     from tilecli.tools.smoke import cases, quantization, running
 
-    for dtype in (each for each in types if each not in dtypes.FLOATS):
+    if others := [each for each in types if each not in dtypes.FLOATS]:
         names = ", ".join(each.name for each in dtypes.FLOATS)
-        raise InputError(f"{dtype.name} is not a type of arithmetic", f"choose from {names}", "--types")
+        raise InputError(f"{others[0].name} is not a type of arithmetic", f"choose from {names}", "--types")
     began, records = time.perf_counter(), list[Record]()
     named, device = registry.requested(backend, device)
     is_whole = not (operations or types)

@@ -85,7 +85,8 @@ def _gemm(make: Maker, data: _Data) -> Trial:
     trans_a, trans_b = make.rotating("n", "t", "c"), make.rotating("n", "c", every=2)
     shapes = (order, order), (order, columns) if trans_b == "n" else (columns, order), (order, columns)
     options = {"trans_a": trans_a, "trans_b": trans_b, "beta": -2}
-    options |= {"alpha": 0.5 - 2j} if make.dtype.is_complex and bound != "exact" and order == _SMALL[0] else {}
+    if make.dtype.is_complex and bound != "exact" and order == _SMALL[0]:
+        options["alpha"] = 0.5 - 2j
     return Trial([make.array(draw(shape)) for shape in shapes], options, bound)
 
 
