@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 from tilecli.backend import tape
 from tilecli.host import HostBuffer
-from tilecli.matrix import elements
+from tilecli.matrix import elements, split_k
 from tilecli.matrix.blocks import has_type
 from tilecli.matrix.problems import Cholesky, Factor, Product, Solve, is_same, runs_by_rows
 from tilecli.views import View
-from tilecli_cpu import small_gemm, small_potrf
+from tilecli_cpu import small_gemm, small_potrf, symv
 from tilecli_cpu.microkernel import PARTIAL_SUM, Tile, layout
 from tilecli_kernels.llvm.builder import CACHE_LINE
 
@@ -87,16 +87,39 @@ def _as_plain_product(product: Product) -> Product | None:
 def multiply(device: "CpuDevice", given: Product) -> bool:
     """Computes a small or thin product and returns True, or leaves it."""
     plain = _as_plain_product(given)
+    if plain and _is_symv(plain):
+        _symv(device, plain)
+        return True
     product = plain and next((each for each in (plain, plain.transposed) if each and _suits(each)), None)
     if product is None:
         return False
-    b = product.b.view
-    if not _has_dense_rows(b):
-        dense = device.empty(b.dtype, (b.shape[0] if b.strides[0] else 1, *b.shape[1:])).broadcast(b.shape)
-        elements.copy(device, b, dense)
-        product = product._replace(b=Factor(dense))
-    _in_tiles(device, product, solves=False)
+    _in_tiles(device, product._replace(b=Factor(_with_dense_rows(device, product.b.view))), solves=False)
     return True
+
+
+def _with_dense_rows(device: "CpuDevice", view: View) -> View:
+    if _has_dense_rows(view):
+        return view
+    dense = device.empty(view.dtype, (view.shape[0] if view.strides[0] else 1, *view.shape[1:])).broadcast(view.shape)
+    elements.copy(device, view, dense)
+    return dense
+
+
+def _is_symv(product: Product) -> bool:
+    order, columns, _ = product.extents
+    return product.a.form == "symmetric" and columns == 1 and order > symv.STRIP and 1 in product.a.view.strides[1:]
+
+
+def _symv(device: "CpuDevice", product: Product) -> None:
+    a = product.a if _has_dense_rows(product.a.view) else product.a.transposed
+    x, out, working = _with_dense_rows(device, product.b.view.transposed), product.out, product.working
+    sums = split_k.room_for_sums(device, product, symv.STRIP)
+    source = symv.source(device.jit.processor, working, device.jit.vector_bytes // working.size, a.lower)
+    batches, units = [a.view, x, sums.rearranged((1, 0, 2))], sums.shape[0] * out.shape[0]
+    launch(device, source, units, a.view.size * working.size // 2, symv.ARGUMENTS, batches, [], [out.shape[1]])
+    split_k.add_up(device, sums, out)
+    if product.alpha != 1:
+        elements.copy(device, out, out, product.alpha)
 
 
 def solve(device: "CpuDevice", problem: Solve) -> bool:

@@ -83,9 +83,9 @@ class MatrixLoop(Builder):
     def broadcast(self, pointer: str) -> str:
         return self.splat(self.load(pointer, 0, self.real, 1), self.real, self.lanes)
 
-    def multiply_add(self, a: str, b: str, c: str) -> str:
-        name = f"fmuladd.v{self.lanes}{self.real.name}"
-        return self.intrinsic(self.vector, name, *((self.vector, each) for each in (a, b, c)))
+    def multiply_add(self, a: str, b: str, c: str, lanes: int | None = None) -> str:
+        vector, name = vector_type(self.real, lanes or self.lanes), f"fmuladd.v{lanes or self.lanes}{self.real.name}"
+        return self.intrinsic(vector, name, *((vector, each) for each in (a, b, c)))
 
     def outer_products(self, start: str, stop: str, column: Column, row: Row, sums: Sequence[str]) -> list[str]:
         """Adds a column times a row to a tile for each k."""

@@ -45,6 +45,30 @@ def test_one_vector(rng, name):
         check_trsm(rng, name, 150, 1, side, "upper", trans, diag, backend="cpu")
 
 
+@pytest.mark.parametrize("order", [129, 143, 256, 391, 1031])
+@pytest.mark.parametrize("uplo", ["lower", "upper"])
+def test_a_symmetric_matrix_times_a_vector(rng, name, order, uplo):
+    """Small whole numbers have exact sums, so any term that is dropped or taken twice shows."""
+    low = np.tril(rng.integers(-4, 5, (2, order, order))).astype(TYPES[name])
+    full, x = low + np.tril(low, -1).swapaxes(1, 2), rng.integers(1, 5, (order, 3)).astype(TYPES[name])
+    is_stored = np.tri(order, dtype=bool)
+    given = np.where(is_stored if uplo == "lower" else is_stored.T, full, np.nan)
+    by_columns = given.swapaxes(1, 2).copy().swapaxes(1, 2)
+    for a in (given, by_columns):
+        for column in (x[:, :1], x[:, 1:2].copy(), x[::-1, 2:]):
+            assert_same(tilecli.symm(a, column, uplo=uplo, alpha=0.5, backend="cpu"), 0.5 * full @ column + 0)
+    got = tilecli.symm(given[1], x[:, 0], x[:, 1], uplo=uplo, side="right", beta=2, backend="cpu")
+    assert_same(got, full[1] @ x[:, 0] + 2 * x[:, 1])
+
+
+@pytest.mark.parametrize(("i", "j"), [(0, 0), (140, 3), (140, 139), (299, 128)])
+def test_a_symmetric_matrix_spreads_an_infinity_to_two_sums(name, i, j):
+    a, want = np.ones((300, 300), TYPES[name]), np.full(300, 300, TYPES[name])
+    a[i, j] = a[j, i] = want[i] = want[j] = np.inf
+    for uplo in ("lower", "upper"):
+        assert_same(tilecli.symm(a, np.ones(300, a.dtype), uplo=uplo, backend="cpu"), want)
+
+
 @pytest.mark.parametrize("name", ["f32", "f64", "c64"])
 @pytest.mark.parametrize("layout", ["C", "F"])
 def test_long_sums_of_equal_terms(name, layout):
@@ -57,7 +81,7 @@ def test_long_sums_of_equal_terms(name, layout):
 
     for *shape, columns in [(1, 1 << 20, 1), (1, 100_003, 5), (67, 20_011, 1), (7, 8191, 2), (3, 5, 4099, 1)]:
         check(tilecli.gemm(*factors(shape, columns), backend="cpu"), shape[-1])
-    for order in (257, 2047):
+    for order in (129, 257, 2047):
         square = factors((order, order), 1)
         check(tilecli.symm(*square, uplo="lower", backend="cpu"), order)
         check(tilecli.trmm(*square, uplo="lower", backend="cpu"), np.arange(1, order + 1)[:, None])
