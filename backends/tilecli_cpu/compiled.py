@@ -8,9 +8,9 @@ from tilecli.backend import tape
 from tilecli.host import HostBuffer
 from tilecli.matrix import elements, split_k
 from tilecli.matrix.blocks import has_type
-from tilecli.matrix.problems import Cholesky, Factor, Product, Solve, is_same, runs_by_rows
+from tilecli.matrix.problems import Cholesky, Factor, Inverse, Product, Solve, is_same, reversed_along, runs_by_rows
 from tilecli.views import View
-from tilecli_cpu import small_gemm, small_potrf, symv
+from tilecli_cpu import small_gemm, small_potrf, small_trtri, symv
 from tilecli_cpu.microkernel import PARTIAL_SUM, Tile, layout
 from tilecli_kernels.llvm.builder import CACHE_LINE
 
@@ -153,6 +153,20 @@ def _in_tiles(device: "CpuDevice", product: Product, *, solves: bool) -> None:
     nbytes = (a.size + out.size + out.size * k // 16) * working.size
     source, numbers = small_gemm.source(device.jit.processor, variant), [m, n, k, panel, product.alpha.real]
     launch(device, source, units, nbytes, small_gemm.ARGUMENTS, [a, b, out], [], numbers)
+
+
+def invert(device: "CpuDevice", problem: Inverse) -> None:
+    """Inverts real triangles into an out with contiguous rows, or columns if `left`. It does not test the pivots."""
+    working, vector_bytes = problem.working, device.jit.vector_bytes
+    if not has_type(problem.a.view, working):
+        problem = problem._replace(a=elements.converted(device, problem.a, working))
+    a, out = problem.as_right().views
+    out = reversed_along(out, -1) if problem.left else out
+    (batch, order, _), tile = out.shape, small_trtri.tile_for(vector_bytes // working.size, vector_bytes)
+    variant = small_gemm.Variant(working, tile, "triangular", "non-unit", order > PARTIAL_SUM, solves=True)
+    source, units = small_trtri.source(device.jit.processor, variant, problem.left), batch * (order // tile.columns)
+    numbers = [order, order, order, tile.columns, 1]
+    launch(device, source, units, out.nbytes * (4 + order // 64), small_gemm.ARGUMENTS, [a, out, out], [], numbers)
 
 
 def cholesky(device: "CpuDevice", problem: Cholesky, status: View) -> None:

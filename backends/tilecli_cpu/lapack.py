@@ -19,6 +19,8 @@ _ALWAYS_LOOPED = 32
 # Register tiles beat that loop above the first order, and LAPACK up to the second. They give a matrix only one thread,
 # so they stop at half of it if most cores would idle.
 _TILED_IN_BATCHES, _TILED_ORDER = 60, 1024
+# They invert from this order, which fills the widest of them, and share one matrix among the threads.
+_LEAST_TILED_INVERSE = 48
 
 
 def _triangle(view: View) -> column_major.Stored | None:
@@ -51,16 +53,20 @@ class LapackEngine(Engine):
             return True
         if self.careful:
             return False
-        # LAPACK gives the left inverse of a column-major matrix, which is the right one of a row-major matrix.
+        # Both routes give the left inverse of a column-major matrix, which is the right one of a row-major matrix.
         room, stored = out, _triangle(out)
         if stored is None or stored.lower != problem.left:
             room = self.device.empty(out.dtype, out.shape)
             room = room.transposed if problem.left else room
             stored = _triangle(room)
             assert stored, "a fresh matrix is dense"
-        elements.copy_lower(self.device, a, room)
-        self.note("LAPACK", problem)
-        libraries.lapack("trtri", stored, "N")
+        if _LEAST_TILED_INVERSE <= out.shape[-1] <= _TILED_ORDER and not out.dtype.is_complex:
+            self.note("register tiles", problem)
+            compiled.invert(self.device, problem._replace(out=room))
+        else:
+            elements.copy_lower(self.device, a, room)
+            self.note("LAPACK", problem)
+            libraries.lapack("trtri", stored, "N")
         if room is not out:
             elements.copy(self.device, room, out)
         elements.detect(self.device, elements.is_zero, [diagonal_of(a)], self.alarm.arm())

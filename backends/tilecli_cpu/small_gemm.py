@@ -131,21 +131,28 @@ class _Product(MatrixLoop):
         return self.emit(f"select i1 {condition}, {self.vector} {chosen}, {self.vector} {other}")
 
 
-class _Substitution(_Product):
+class Substitution(_Product):
+    """Forward substitution, a register tile of unknowns at a time."""
+
     def run(self) -> None:
         """A unit is a panel of b, as each of its rows needs those above."""
         with self.loop("%begin", "%end") as panel:
             a, b, x, left, right = self._panel(panel)
             with self.loop(0, self.m, self.tile.rows) as top, self.loop(left, right, self.tile.columns) as first:
-                self._solve(a, b, x, top, self._clamped(first, self.tile.vectors, self.lanes, self.n))
+                columns = self._clamped(first, self.tile.vectors, self.lanes, self.n)
+                self._solve(a, partial(self._given, b, columns), x, "0", top, columns)
 
-    def _solve(self, a: str, b: str, x: str, top: str, columns: list[str]) -> None:
+    def _given(self, b: str, columns: list[str], i: str) -> list[str]:
+        return [*map(self._scaled, self._row(self._starts(b, columns), self.b.row, i))]
+
+    def _solve(self, a: str, b: Row, x: str, start: str, top: str, columns: list[str]) -> None:
+        """Solves for the tile at row `top`. The unknowns above row `start` are zero."""
         rows, count = self._clamped(top, self.tile.rows, 1, self.m), self.tile.vectors
         lines, known = [self.moved(a, i, self.a.row) for i in rows], self._starts(x, columns)
-        sums = self._span("0", top, lines, self.a.column, partial(self._row, known, self.out.row), self.zeros)
+        sums = self._span(start, top, lines, self.a.column, partial(self._row, known, self.out.row), self.zeros)
         for r, i in enumerate(rows):
-            pairs = zip(self._row(self._starts(b, columns), self.b.row, i), sums[r * count :], strict=False)
-            solved = [self.emit(f"fsub {self.vector} {self._scaled(given)}, {total}") for given, total in pairs]
+            pairs = zip(b(i), sums[r * count :], strict=False)
+            solved = [self.emit(f"fsub {self.vector} {given}, {total}") for given, total in pairs]
             if self.variant.diagonal == "non-unit":
                 pivot = self._element(a, i, i)
                 solved = [self.emit(f"fdiv {self.vector} {each}, {pivot}") for each in solved]
@@ -159,6 +166,6 @@ class _Substitution(_Product):
 @cache
 def source(processor: Processor, variant: Variant) -> str:
     """Returns the LLVM IR of out = alpha a b, or of a out = alpha b. The rows of b and out must be contiguous."""
-    loop = (_Substitution if variant.solves else _Product)(processor, variant)
+    loop = (Substitution if variant.solves else _Product)(processor, variant)
     loop.run()
     return loop.finish()

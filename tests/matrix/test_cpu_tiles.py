@@ -118,6 +118,45 @@ def test_cholesky_names_the_first_bad_pivot_of_a_batch(name, pivot):
         tilecli.cholesky(a, backend="cpu")
 
 
+def _triangle_with_whole_inverse(rng, shape, dtype):
+    """Returns a dense lower triangle and its inverse, in whole numbers, with pivots of either sign."""
+    order = shape[-1]
+    rows, columns = rng.choice([-1, 1], (2, *shape[:-1]))
+    ones, differences = np.tri(order), np.eye(order) - np.eye(order, k=-1)
+    a = rows[..., :, None] * ones * columns[..., None, :]
+    inverse = columns[..., :, None] * differences * rows[..., None, :]
+    return (a + 0).astype(dtype), (inverse + 0).astype(dtype)
+
+
+@pytest.mark.parametrize("order", [48, 49, 71, 96, 143, 600])
+@pytest.mark.parametrize("layout", ["C", "F"])
+def test_inverses_at_the_edges_of_tiles(rng, name, order, layout):
+    pair = _triangle_with_whole_inverse(rng, (2, order, order), TYPES[name])
+    for low, want in (pair, pair[::-1]):
+        for a, inverse in [(low, want), (low[0], want[0]), (low[1].T, want[1].T)]:
+            assert_same(tilecli.inverse(np.asarray(a, order=layout), backend="cpu") + 0, inverse)
+    above = np.triu(tilecli.inverse(np.asarray(pair[0][0], order=layout), backend="cpu"), 1)
+    assert not np.signbit(above).any()
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_poisoned_inverse_keeps_the_columns_that_do_not_depend_on_it(rng, name, poison):
+    a, want = _triangle_with_whole_inverse(rng, (100, 100), TYPES[name])
+    a[70, 5] = poison
+    got = tilecli.inverse(a, backend="cpu")
+    assert not np.isfinite(got[70, 5])
+    assert_same(got[:70] + 0, want[:70])
+    assert_same(got[:, 6:] + 0, want[:, 6:])
+
+
+@pytest.mark.parametrize("pivot", [0, 47, 99])
+def test_an_inverse_names_a_zero_pivot(name, pivot):
+    a = np.tri(100, dtype=TYPES[name])
+    a[pivot, pivot] = 0
+    with pytest.raises(InputError, match=rf"\b{pivot}\b"):
+        tilecli.inverse(a, backend="cpu")
+
+
 @pytest.mark.parametrize("order", [257, 515])
 def test_a_check_of_structure_by_blocks_misses_no_element(order):
     half, b = order // 2, np.ones(order, "f4")
