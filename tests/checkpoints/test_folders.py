@@ -103,6 +103,14 @@ def test_a_damaged_member_of_an_npz_file_is_noticed(cli):
             assert "checksum" in cli.run(*words, code=2).err
 
 
+def test_a_folder_made_of_an_npz_file_opens_as_a_model(cli):
+    np.savez("g.npz", a=np.float32([1.5, 2]), n=np.arange(3))
+    for _ in range(2):
+        cli.run("cast", "g.npz", "--dtype", "f16", "-o", "g/")
+    assert os.listdir("g") == ["model.safetensors"]
+    cli.run("compare", "g", "g.npz")
+
+
 def test_an_earlier_result_inside_a_model_is_left_out_of_the_next(cli, model):
     Path("model/config.json").write_text('{"model_type": "llama"}')
     cli.run("cast", "model", "--dtype", "f16", "-o", "model/f16")

@@ -165,6 +165,8 @@ class _ArchiveResult(Result):
 
 
 class _FolderResult(Result):
+    """Its weights are always .safetensors files, as no reader looks in a folder for others."""
+
     def __init__(self, path: str, rewrite: Rewrite) -> None:
         super().__init__(path, rewrite)
         original, self._target = rewrite.original, FolderTarget(path)
@@ -174,7 +176,7 @@ class _FolderResult(Result):
         self._names = {shard: _file_name(shard, original) for shard in rewrite.contents}
         with placed(path):
             self._layouts = {
-                shard: Contents(shard.form, [_as_stored(each, shard.form) for each in contents], shard.metadata)
+                shard: Contents("safetensors", [_as_stored(each, "safetensors") for each in contents], shard.metadata)
                 for shard, contents in rewrite.contents.items()
             }
         if original.is_written:
@@ -190,7 +192,7 @@ class _FolderResult(Result):
     def planned(self) -> Checkpoint:
         checkpoint = Checkpoint(self.path, "folder", self.path, self._rewrite.original.index_name)
         for shard, contents in self._rewrite.contents.items():
-            checkpoint.add(_planned_shard(self._names[shard], shard.form, contents))
+            checkpoint.add(_planned_shard(self._names[shard], "safetensors", contents))
         return checkpoint
 
     def _require_replaceable(self) -> None:
@@ -221,7 +223,7 @@ class _FolderResult(Result):
             for shard, name in self._names.items():
                 with draft.new_file(name) as file:
                     views = self._layouts.pop(shard).lay_out(file)
-                    scheduler.run(self._tasks(shard, shard.form, views, fill))
+                    scheduler.run(self._tasks(shard, "safetensors", views, fill))
                     views.finish()
             copied = (name for name in self._companions if name != CONFIG or config is None)
             scheduler.run(Task(self._sizes[name], partial(self._copy_file, name, draft)) for name in copied)
@@ -258,8 +260,8 @@ def _write_json(draft: FolderDraft, name: str, document: Config) -> None:
 
 def _file_name(shard: Shard, original: Checkpoint) -> str:
     """A lone archive may have come through a pipe, or have a name that would not be found in a folder."""
-    is_fit = original.kind != "archive" or shard.name.endswith(f".{shard.form}")
-    return shard.name if is_fit else f"model.{shard.form}"
+    is_fit = original.kind != "archive" or shard.name.endswith(".safetensors")
+    return shard.name if is_fit else "model.safetensors"
 
 
 def _as_stored(content: Content, form: ArchiveFormat) -> NamedArray | Verbatim:
