@@ -164,6 +164,15 @@ def test_empty_operands_give_empty_results(shape):
     assert tilecli.cholesky(a).shape == tilecli.inverse(a).shape == tilecli.solve(a, a, factor=True).shape == shape
 
 
+def test_an_expression_computes_its_jitter():
+    zeros = np.zeros((3, 3))
+    for j in (4, 9, 16, 25, 2.25):
+        assert tilecli.evaluate("cholesky(z, jitter=j)", z=zeros, j=j)[2, 2] ** 2 == j
+        assert tilecli.evaluate("cholesky(z, jitter=4 * j)", z=zeros, j=j)[2, 2] ** 2 == 4 * j
+    with pytest.raises(InputError, match="`1j` is not a real number"):
+        tilecli.evaluate("cholesky(z, jitter=j)", z=zeros, j=1j)
+
+
 def test_a_repeated_call_takes_its_own_jitter_and_finds_its_own_bad_pivot(backend):
     for jitter in (4, 9, 16, 25):
         assert tilecli.cholesky(np.zeros((7, 7), "c8"), jitter=jitter, backend=backend)[6, 6] ** 2 == jitter

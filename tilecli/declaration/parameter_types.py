@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
-from tilecli.backend.slots import Slot
+from tilecli.backend.slots import Slot, example
 from tilecli.errors import InputError, suggestion
 from tilecli.views import MOST_AXES, Shape
 from tilecli_kernels import dtypes
@@ -144,9 +144,9 @@ def parse_scalar(given: Any) -> Any:
 
 
 def parse_real(given: Any) -> float:
-    number: float | complex = parse_scalar(given)
-    if isinstance(number, complex):
-        raise InputError(f"`{given}` is not a real number")
+    number: float = parse_scalar(given)
+    if isinstance(example(number), complex):
+        raise InputError(f"`{example(given)}` is not a real number")
     return number
 
 

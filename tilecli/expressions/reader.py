@@ -10,7 +10,7 @@ from tilecli.compiler import graph
 from tilecli.compiler.graph import Node
 from tilecli.declaration import commands
 from tilecli.declaration.command import Command, parameters_of
-from tilecli.declaration.parameter_types import SCALAR, ParameterType, parse_scalar
+from tilecli.declaration.parameter_types import REAL, SCALAR, ParameterType, parse_scalar
 from tilecli.errors import InputError, nearest, suggestion
 from tilecli.expressions import axes, layout, options, vocabulary
 from tilecli.expressions.source import Source
@@ -271,7 +271,7 @@ class _Reader:
             return self._terms.settled(self._evaluate(value))
         if isinstance(value, ast.Constant) and isinstance(value.value, str):
             return declared.parse(value.value)
-        if declared is not SCALAR:  # a choice needs no quotes, which are awkward in a shell
+        if declared not in (SCALAR, REAL):  # a choice needs no quotes, which are awkward in a shell
             return declared.parse(self._source.text_of(value).replace(" ", ""))
         node = self._terms.settled(self._evaluate(value))
         number = node.attribute if node.op == "scalar" else vocabulary.number_of(node)
