@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+import tilecli
 from suspects import WRONG
 from suspects.suspect import DATA
+from tilecli.errors import CheckError
 from tilecli.reference.locating import Locator
 from tilecli.reference.workspace import clipped_boxes
 
@@ -65,3 +67,12 @@ def test_causes(kernel):
     for data in DATA[:2]:
         cause = kernel.verdict(data, 1, backend="cpu")[1]["cause"]
         assert CAUSES[kernel.name] in cause if CAUSES[kernel.name] else cause is None
+
+
+@pytest.mark.parametrize("missing", [2, 3, 5, 7, 11])
+def test_a_dropped_tail_is_not_named_a_single_term(rng, missing):
+    a, b = rng.standard_normal((64, 4000), np.float32), rng.standard_normal((4000, 64), np.float32)
+    with pytest.raises(CheckError) as failure:
+        tilecli.gemm(a, b, judge=a[:, :-missing] @ b[:-missing], backend="cpu")
+    assert "last term" not in str(failure.value)
+    assert missing > 8 or f"last {missing} terms" in str(failure.value)

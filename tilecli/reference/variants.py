@@ -24,6 +24,7 @@ _SIDE = 32
 _LEAST_EVIDENCE, _CERTAINTY = 48, 8
 # Longer sums are not imitated step by step, which takes a call of NumPy for each.
 _MOST_STEPS = 4096
+_TAIL_MISSING = "one or more terms at the end of each sum are missing"
 _DECLARE = "if that is meant, declare it with --intermediates"
 
 
@@ -107,6 +108,12 @@ def _without_last(imitator: _Imitator, count: int) -> Variant:
     return Variant(f"the last {terms} missing", imitator.within(0, imitator.k - count))
 
 
+def _without_tails(imitator: _Imitator) -> Iterator[Variant]:
+    """Leaves out what a loop may miss: up to 8 terms, or the last of its tiles along K."""
+    tails = {*range(1, 9), *(imitator.k % size or size for size in (16, 32, 64, 128))}
+    return (_without_last(imitator, count) for count in sorted(tails) if count < imitator.k)
+
+
 def _is_imitable(estimator: Estimator) -> bool:
     given = estimator.given
     is_exact = not any(matrix.radius for term in given.terms for matrix in term[1:])
@@ -120,8 +127,7 @@ def suspected(estimator: Estimator, box: Box) -> Iterator[Variant]:
     imitator = _Imitator(estimator, box)
     k = imitator.k
     yield from _rounded_factors(estimator, imitator)
-    tails = {1, *(k % size or size for size in (2, 4, 8, 16, 32, 64, 128))}
-    yield from (_without_last(imitator, count) for count in sorted(tails) if count < k)
+    yield from _without_tails(imitator)
     if k > 1:
         yield Variant("the first term of each sum is missing", imitator.within(1, k))
     for parts in (2, 3, 4, 8, 16) if k >= 256 else ():
@@ -217,7 +223,8 @@ def fingerprinted(estimator: Estimator, epilogue: Epilogue | None = None) -> Var
         return float(np.linalg.norm(errors(got, _to_digits(values, dtype.real))))
 
     candidates = list(_rounded_factors(estimator, imitator))
-    candidates += [] if model.narrow_sums else [_without_last(imitator, 1)]
+    if not model.narrow_sums:  # the trace of the last term does not tell how many went with it
+        candidates.append(_without_last(imitator, 1)._replace(cause=_TAIL_MISSING))
     for variant in candidates:
         pattern = errors(values := finished(variant.values))
         slope, doubt = _slope(errors(got), pattern)
@@ -228,7 +235,8 @@ def fingerprinted(estimator: Estimator, epilogue: Epilogue | None = None) -> Var
         # Adding to a large sum drops a term's last bits too, so a right kernel must not be seen to leave such a trace.
         slope, doubt = _slope(errors(finished(imitator.one_by_one)), pattern)
         if slope < 0.35 + 2 * doubt:
-            return variant
+            tails = _without_tails(imitator) if variant.cause == _TAIL_MISSING else ()
+            return next((each for each in tails if distance(finished(each.values)) < distance(centre) / 16), variant)
     if model.declared or epilogue:
         return None
     return _rounded_twice(np.broadcast_to(got, centre.shape)[counted], centre[counted], dtype)
