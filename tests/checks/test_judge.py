@@ -68,6 +68,15 @@ def test_sums_whose_roundings_do_not_cancel(rng, data, kernel):
         assert_matches(kernel(a, b) + np.float32(0.01) * abs(a).sum(1, keepdims=True) * b[0], "a @ b", a=a, b=b)
 
 
+def test_a_long_sum_of_one_sign_gets_little_more_than_adding_in_order_needs(rng):
+    x = rng.standard_normal(1 << 22, np.float32)
+    in_order, exact = np.cumsum(x * x)[-1], np.square(x, dtype="f8").sum()
+    assert in_order < 0.997 * exact
+    assert_matches(np.array(in_order), "sum(x * x)", x=x)
+    with pytest.raises(AssertionError):
+        assert_matches(np.array(0.985 * exact, "f4"), "sum(x * x)", x=x)
+
+
 def test_absorbing_small_differences_is_not_taken_for_tf32(rng):
     a, b = ((1 + 4e-4 * rng.standard_normal(shape)).astype("f4") for shape in ((16, 16384), (16384, 16)))
     assert_matches(stepwise(a, b), "a @ b", a=a, b=b)

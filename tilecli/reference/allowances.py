@@ -26,8 +26,10 @@ ROUNDING_SPREAD = 3
 _RANDOM_REACH = 6
 # A kernel may deal its terms out to this many lanes, or to any smaller power of two.
 _LANES = 64
-# Drift is looked for in this many binades, from the one above the largest partial sum down.
+# Drift is looked for in this many binades, from that of the largest partial sum down.
 _DRIFT_BINADES = 8
+# A sum that drifts upward reaches the next binade a little sooner than the exact one.
+_OVERSHOOT = 1 + 2**-6
 _EXPONENT_BITS = 0x7FF << 52
 
 
@@ -114,25 +116,34 @@ def examined(chunks: Callable[[], Iterable[Array]], model: Model) -> Sums:
         dealt = np.pad(terms, [(0, 0)] * (terms.ndim - 1) + [padding]) if any(padding) else terms
         lanes = lanes + dealt.reshape(*terms.shape[:-1], -1, _LANES).sum(-2)
         count += terms.shape[-1]
-    partial = most - least
+    in_lanes = 0.0 * total
     while np.ndim(lanes) and lanes.shape[-1] > 1:
-        partial = np.maximum(partial, abs(lanes).max(-1))
+        in_lanes = np.maximum(in_lanes, abs(lanes).max(-1))
         lanes = sum(np.split(lanes, 2, -1))
-    return Sums(partial, size ** (1 / model.power), _drift(chunks, count, partial, model))
-
-
-def _drift(chunks: Callable[[], Iterable[Array]], count: int, partial: Array, model: Model) -> Array:
-    """Rounds the terms to the ULPs that their partial sums have, and sees whether they err one way beyond chance."""
+    partial, size = np.maximum(most - least, in_lanes), size ** (1 / model.power)
     if count <= MMA_K * 2 or model.exact:  # the least allowance covers the worst that so few can do
-        return 0.0 * partial
-    ulp = formats.spacing(np.asarray(partial, np.float64), model.working)
-    biases: list[Array] = [0.0] * _DRIFT_BINADES
-    for terms in chunks():
-        scaled = terms / (2 * ulp[..., None])
+        return Sums(partial, size, 0.0 * partial)
+    drift = _drift(chunks(), least[..., None], most[..., None], in_lanes[..., None], model.working)
+    return Sums(partial, size, drift)
+
+
+def _drift(chunks: Iterable[Array], least: Array, most: Array, in_lanes: Array, working: DType) -> Array:
+    """Rounds each term to the ULP of the largest sum that it can join, and sees if they err one way beyond chance.
+
+    That sum is a run that ends at the term, from either side, or a lane. Smaller sums have ULPs of which each may
+    round equal terms another way, so those are tried too, and weighed as if they were as large.
+    """
+    total: Array = 0.0
+    squares, biases = total, [total] * _DRIFT_BINADES
+    for terms in chunks:
+        running = np.cumsum(terms, -1) + total
+        total, reach = running[..., -1:], np.maximum(np.maximum(running - least, most - running), in_lanes)
+        ulps = formats.spacing((reach + abs(terms)) * _OVERSHOOT, working)
+        squares, scaled = squares + (ulps * ulps).sum(-1), terms / ulps
         for binade in range(_DRIFT_BINADES):
-            biases[binade] = biases[binade] + (np.rint(scaled) - scaled).sum(-1)
+            biases[binade] = biases[binade] + ((np.rint(scaled) - scaled) * ulps).sum(-1)
             scaled *= 2
-    return 1.5 * ulp * np.maximum(np.max(np.abs(biases), 0) - math.sqrt(count), 0)
+    return 1.5 * np.maximum(np.max(np.abs(biases), 0) - np.sqrt(squares), 0)
 
 
 def excess(got: Array, centre: Array, dtype: DType, xp: Any = np) -> Array:
