@@ -11,8 +11,8 @@ from tilecli.cli.invocation import Presentation
 from tilecli.declaration import commands
 from tilecli.declaration.command import REQUIRED, Settings, parameters_of
 from tilecli.declaration.parameter_types import (
+    DTYPE,
     PATH,
-    parse_dtype,
     parse_flag,
     parse_integer,
     parse_real,
@@ -52,7 +52,7 @@ _PYTHON_TYPES = {
     parse_integer: "int",
     parse_shape: "tuple[int, ...] | int | str",
     parse_size: "int | str",
-    parse_dtype: "DTypeLike | Any",
+    DTYPE.parse: "DTypeLike | Any",
     parse_flag: "bool",
 }
 _BY_METAVAR = {"N|NAME": "int | str", "N": "int", "NUMBER": "float"}
@@ -76,7 +76,7 @@ def _python_type(parameter):
         named = "_Operand" if given.is_operand else "_Path"
         named += " | dict[str, Any]" * (parameter.name == "weights")
     elif parameter.name in ("block", "dtype"):
-        named = _PYTHON_TYPES[parse_shape if parameter.name == "block" else parse_dtype]
+        named = _PYTHON_TYPES[parse_shape if parameter.name == "block" else DTYPE.parse]
     elif given.metavar.split("|") == given.schema.get("examples"):
         named = f"Literal{given.schema['examples']}".replace("'", '"')
     else:

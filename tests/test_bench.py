@@ -135,6 +135,7 @@ def test_what_is_no_baseline_is_refused(cli, text):
         (["add", "--shape", "0x4"], "empty"),
         (["add", "--options=-o x.npy"], "does not apply"),
         (["add", "--options='"], "quotation"),
+        (["add", "--dtype", "f32,int8"], "`int8` is not a floating-point type"),
         (["add", "--plot", "a.gif"], ".png"),
         (["add", "--tolerance", "-1"], "--tolerance"),
         (["add", "--baseline", "gone.json"], "gone.json"),

@@ -25,8 +25,9 @@ def test_it_passes(cli, backend, needs):
     assert {job["status"] for job in jobs} == {"ok"}
 
 
-def test_a_type_without_arithmetic_is_refused(cli):
-    assert "choose from" in cli.run("smoke", "--types", "int8", code=2).err
+@pytest.mark.parametrize("name", ["int8", "bool", "e2m1"])
+def test_a_type_without_arithmetic_is_refused_with_those_that_have_it(cli, name):
+    assert "f64, c64, c128\n" in cli.run("smoke", "--types", name, code=2).err
 
 
 def test_a_gpus_cases_go_in_waves(cli, needs, monkeypatch):

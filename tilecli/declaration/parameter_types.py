@@ -3,7 +3,7 @@
 import math
 import numbers
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from tilecli.views import MOST_AXES, Shape
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 
-_PYTHON_TYPES: dict[type, DType] = {int: dtypes.I64, float: dtypes.F64, complex: dtypes.C128}
+_PYTHON_TYPES: dict[type, str] = {int: "int64", float: "f64", complex: "c128"}
 _FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
@@ -180,17 +180,6 @@ def parse_size(given: Any) -> int:
     return size
 
 
-def parse_dtype(given: Any) -> DType:
-    if isinstance(given, type) and given in _PYTHON_TYPES:
-        return _PYTHON_TYPES[given]
-    name = str(getattr(given, "name", getattr(given, "__name__", given))).lower()
-    # Other libraries' types print as `torch.bfloat16` does.
-    dtype = dtypes.BY_NAME.get(name if isinstance(given, str) else name.rpartition(".")[2])
-    if dtype not in dtypes.RESULTS:
-        raise InputError(f"`{name}` is not a result type", f"choose from {', '.join(t.name for t in dtypes.RESULTS)}")
-    return dtype
-
-
 def parse_flag(given: Any) -> bool:
     if str(given).lower() not in _FLAGS:
         raise InputError(f"`{given}` is neither true nor false")
@@ -214,6 +203,22 @@ def choice(*names: str, **aliases: str) -> ParameterType:
         return spellings[spelling]
 
     return ParameterType("|".join(names), parse, {"type": "string", "examples": list(names)})
+
+
+def dtype_among(allowed: Collection[DType], role: str) -> ParameterType:
+    """Makes the type of an option that names one of these element types. A refusal says that it is not `role`."""
+    names = [dtype.name for dtype in allowed]
+
+    def parse(given: Any) -> DType:
+        given = _PYTHON_TYPES.get(given, given) if isinstance(given, type) else given
+        name = str(getattr(given, "name", getattr(given, "__name__", given))).lower()
+        # Other libraries' types print as `torch.bfloat16` does.
+        dtype = dtypes.BY_NAME.get(name if isinstance(given, str) else name.rpartition(".")[2])
+        if dtype is None or dtype not in allowed:
+            raise InputError(f"`{name}` is not {role}", f"choose from {', '.join(names)}")
+        return dtype
+
+    return ParameterType("TYPE", parse, {"type": "string", "examples": names})
 
 
 def several(item_type: ParameterType) -> ParameterType:
@@ -247,7 +252,7 @@ REAL = ParameterType("NUMBER", parse_real, _NUMERIC)
 INTEGER = ParameterType("N", parse_integer, {"type": ["integer", "string"]})
 SHAPE = ParameterType("SHAPE", parse_shape, {"type": ["integer", "string", "array"]})
 SIZE = ParameterType("SIZE", parse_size, {"type": ["integer", "string"]})
-DTYPE = ParameterType("TYPE", parse_dtype, {"type": "string", "examples": [dtype.name for dtype in dtypes.RESULTS]})
+DTYPE = dtype_among(dtypes.RESULTS, "a result type")
 FLAG = ParameterType("", parse_flag, {"type": "boolean"})
 TEXT = ParameterType("TEXT", parse_text, {"type": ["string", "integer"]})
 PATH = ParameterType("PATH", parse_text, {"type": "string"})

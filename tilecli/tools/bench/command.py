@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from tilecli.backend.protocol import Device
 from tilecli.declaration.command import BACKEND, DeviceName, Takes, tool
 from tilecli.declaration.commands import OPERATION
-from tilecli.declaration.parameter_types import DTYPE, PATH, REAL, SHAPE, TEXT, ParameterType, several
+from tilecli.declaration.parameter_types import PATH, REAL, SHAPE, TEXT, ParameterType, dtype_among, several
 from tilecli.errors import InputError, as_tile_error
 from tilecli.files.atomic import Target
 from tilecli.jobs.requests import READ_PATH
@@ -40,6 +40,7 @@ def _shapes(given: Any) -> tuple[Shape, ...]:
 
 
 _SHAPES = ParameterType("SHAPE,...", _shapes, SHAPE.schema)
+_FLOAT_TYPE = dtype_among((*dtypes.FLOATS, *dtypes.STORAGE_ONLY), "a floating-point type")
 
 
 def _cases(arguments: Mapping[str, Any]) -> dict[Case, float]:
@@ -63,7 +64,7 @@ def bench(
     session: Session,
     *operation: Annotated[Sequence[str], Takes(several(OPERATION), "Operations, or a comma list of them.")],
     shape: Annotated[Sequence[Shape], Takes(_SHAPES, "Of the arrays, or of B for a square A; else 2048x2048.")] = (),
-    dtype: Annotated[Sequence[DType], Takes(several(DTYPE), "The operands' types; else f32.")] = (),
+    dtype: Annotated[Sequence[DType], Takes(several(_FLOAT_TYPE), "The operands' types; else f32.")] = (),
     backend: Annotated[Sequence[str | None], Takes(several(BACKEND), "The backends; else as for an operation.")] = (),
     device: DeviceName = None,
     options: Annotated[str | None, Takes(TEXT, "The operation's own words, as in --options='--side right'.")] = None,

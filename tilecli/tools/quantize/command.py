@@ -13,7 +13,7 @@ from tilecli.declaration.parameter_types import (
     Named,
     ParameterType,
     choice,
-    parse_dtype,
+    dtype_among,
     parse_shape,
     repeatable,
 )
@@ -35,14 +35,8 @@ def _parse_block(given: Any) -> Block:
     return sides[0], sides[1]
 
 
-def _parse_weight_type(given: Any) -> DType:
-    if (dtype := parse_dtype(given)) not in dtypes.PAIRS:
-        raise InputError(f"weights are not multiplied back to {dtype.name}", "choose bf16, f16, f32 or f64")
-    return dtype
-
-
 _BLOCK = ParameterType("ROWSxCOLUMNS", _parse_block, SHAPE.schema)
-_WEIGHT_TYPE = ParameterType("TYPE", _parse_weight_type, {"type": "string", "examples": [t.name for t in dtypes.PAIRS]})
+_WEIGHT_TYPE = dtype_among(dtypes.PAIRS, "a type that weights are multiplied back to")
 _GLOBS = repeatable(TEXT._replace(metavar="GLOB"))
 
 Check = Annotated[bool, Takes(FLAG, "Verify every byte against an independent reference.")]

@@ -9,8 +9,8 @@ from tilecli.backend.gpu import GpuDevice
 from tilecli.backend.protocol import Device
 from tilecli.declaration.command import BACKEND, Takes, tool
 from tilecli.declaration.commands import OPERATION, OPERATIONS
-from tilecli.declaration.parameter_types import DTYPE, TEXT, several
-from tilecli.errors import DeviceError, InputError
+from tilecli.declaration.parameter_types import TEXT, dtype_among, several
+from tilecli.errors import DeviceError
 from tilecli.jobs.running import Session
 from tilecli.reports.records import Interrupted, Outcome, Record
 from tilecli_kernels import dtypes
@@ -40,7 +40,7 @@ def smoke(
     *operations: Annotated[str, Takes(OPERATION, "Only these operations.")],
     types: Annotated[
         Sequence[DType],
-        Takes(several(DTYPE), "These types, each with every operation."),
+        Takes(several(dtype_among(dtypes.FLOATS, "a type of arithmetic")), "These types, each with every operation."),
     ] = (),
     backend: Annotated[str | None, Takes(BACKEND, "Only this backend; else TILECLI_BACKEND, else all.")] = None,
     device: Annotated[
@@ -54,9 +54,6 @@ def smoke(
     """
     from tilecli.tools.smoke import cases, quantization, running
 
-    if others := [each for each in types if each not in dtypes.FLOATS]:
-        names = ", ".join(each.name for each in dtypes.FLOATS)
-        raise InputError(f"{others[0].name} is not a type of arithmetic", f"choose from {names}", "--types")
     began, records = time.perf_counter(), list[Record]()
     named, device = registry.requested(backend, device)
     is_whole = not (operations or types)
