@@ -190,3 +190,16 @@ def test_numbers_as_operands_and_in_place(cli):
     name = cli.file(V)
     cli.run("eval", "-x * k", f"x={name}", "k=-2", "--in-place")
     assert_same(tilecli.load(name), V * 2)
+
+
+@pytest.mark.parametrize(
+    "text", ["x * 2\n+ x", "y = x * 2\n- x", "y = x\ny *= 2\n  + x", "y = x\nfor _ in range(2):\n  y * 2\ny"]
+)
+def test_a_line_that_would_be_lost_is_refused(text):
+    with pytest.raises(InputError, match="never used"):
+        tilecli.evaluate(text, x=np.ones(2))
+
+
+def test_a_last_line_may_start_with_a_sign():
+    assert tilecli.evaluate("y = x * 2\n-y", x=np.ones(1)) == tilecli.evaluate("(x\n- 3 * x)", x=np.ones(1)) == -2
+    assert tilecli.evaluate("y = x * 2\n-x", x=np.ones(1), save=["y"]) == (-1, 2)

@@ -97,7 +97,9 @@ class _Reader:
         self._counts: set[str] = set()
 
     def results(self, saved: Sequence[str]) -> tuple[list[Node], set[str]]:
-        last = self._block(self._source.statements())
+        statements = self._source.statements()
+        self._source.require_no_lost_line(statements, saved)
+        last = self._block(statements)
         if last is None:
             raise InputError("the expression ends in a loop that never runs", "name the result on a line after it")
         for name in saved:

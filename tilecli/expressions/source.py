@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import zip_longest
 
 from tilecli.errors import InputError
 from tilecli.reports.text import printable, width
@@ -34,6 +35,10 @@ def _counted_children(node: ast.AST) -> list[ast.AST]:
     """Returns a node's children, without the name of a function that it calls."""
     called = getattr(node, "func", None)
     return [child for child in ast.iter_child_nodes(node) if not (isinstance(child, ast.Name) and child is called)]
+
+
+def _names(statement: ast.stmt, use: type[ast.expr_context]) -> set[str]:
+    return {node.id for node in ast.walk(statement) if isinstance(node, ast.Name) and isinstance(node.ctx, use)}
 
 
 class Source:
@@ -78,6 +83,23 @@ class Source:
                 in_run = isinstance(node, ast.BinOp) and isinstance(child, ast.BinOp) and child is node.left
                 pending.append((child, level + (isinstance(child, ast.expr) and not in_run)))
         self._node_count = count
+
+    def require_no_lost_line(self, block: Sequence[ast.stmt], saved: Sequence[str], *, is_last: bool = True) -> None:
+        """Refuses a value that nothing can use, as a sum that is broken before a sign leaves its first line unused."""
+        for statement, following in zip_longest(block, block[1:]):
+            ends_all = is_last and following is None
+            if isinstance(statement, ast.For):
+                self.require_no_lost_line(statement.body, saved, is_last=ends_all)
+            elif not ends_all and (isinstance(statement, ast.Expr) or self._is_cut_off(statement, following, saved)):
+                hint = "remove it, or put brackets round a value that goes on over several lines"
+                with self.at(statement):
+                    raise InputError("this value is never used, as only the last statement is the result", hint)
+
+    def _is_cut_off(self, statement: ast.stmt, following: ast.stmt | None, saved: Sequence[str]) -> bool:
+        """Tells whether the next line starts with a sign, and leaves out the name that this statement sets."""
+        if not (isinstance(following, ast.Expr) and self._lines[following.lineno - 1].lstrip().startswith(("+", "-"))):
+            return False
+        return not _names(statement, ast.Store) & {*_names(following, ast.Load), *saved}
 
     def charge_loop(self, body: Sequence[ast.stmt], turns: int) -> None:
         """Counts the nodes that unrolling a loop adds, and refuses it before any turn if they pass the limit."""
