@@ -78,3 +78,33 @@ def test_a_bad_set_runs_nothing(batch, words, said):
 def test_bad_variables_are_refused_at_their_line(batch, variables, said):
     message = batch.text(f"jobs: [{{op: gen, shape: 2}}]\nvars: {variables}").refusal()
     assert "batch.yaml:2: " in message and said in message
+
+
+@pytest.mark.parametrize("axes", ["vars: {a: [0, 1]}", "vars: {b: [0, 1], a: '{b}'}", "defaults: {}"])
+@pytest.mark.parametrize(
+    "job", ["op: eval, expr: 'sum(g, axis={a})', g: $g", "op: reduce, kind: sum, axis: '{a}', x: $g"]
+)
+def test_a_list_is_not_read_as_a_hexadecimal_number(batch, axes, job):
+    job = job.replace("g: $g", "inputs: {g: $g}") + ", matrix: {a: [[0, 1]]}" * ("vars" not in axes)
+    assert batch.text(f"{axes}\njobs: [{{name: g, op: gen, shape: 2x3x4}}, {{{job}}}]").run()[1]["shape"] == [4]
+
+
+def test_a_list_is_refused_where_one_number_is_due(batch):
+    text = "vars: {s: [0, 5]}\njobs: [{op: axpby, inputs: [x.npy, y.npy], alpha: '{s}'}]"
+    assert "matrix: {alpha: [...]}" in batch.text(text).refusal()
+
+
+@pytest.mark.parametrize(
+    ("value", "text", "factor"),
+    [("-2", "x * {s} ** 2", 4), ("1+2j", "x * {s}", 1 + 2j), ("-2", "x * 25e{s}", 0.25), ("-1", "x * (3 {s}**2)", 2)],
+)
+def test_a_number_enters_an_expression_whole(batch, value, text, factor):
+    job = f"{{op: eval, expr: '{text}', inputs: {{x: x.npy}}, output: o.npy}}"
+    batch.text(f"vars: {{s: {value}}}\njobs: [{job}]").run()
+    assert (batch.load("o.npy") == factor * batch.x).all()
+
+
+def test_a_sweep_over_what_a_variable_is_made_from_is_refused(batch):
+    batch.text("vars: {n: 4, m: '{n}', s: '{m}x{m}'}\njobs: [{op: gen, shape: '{s}', seed: '{n}', matrix: {n: [2]}}]")
+    assert "`m` is made from `n`" in batch.refusal()
+    assert batch.run("--set", "m=3")[0]["shape"] == [3, 3]

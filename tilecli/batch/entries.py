@@ -43,6 +43,8 @@ class BatchFile(NamedTuple):
 
     path: str
     variables: dict[str, Any]
+    # The names that each variable's own templates use.
+    made_from: dict[str, set[str]]
     defaults: dict[str, Located]
     entries: list[Entry]
 
@@ -68,14 +70,15 @@ def job_commands() -> Iterable[Command]:
 
 def read(path: str, root: Value, overrides: Sequence[str]) -> BatchFile:
     """Sorts out the document at `root`. `overrides` are the words given to --set."""
-    batch = BatchFile(path, {}, {}, [])
+    batch = BatchFile(path, {}, {}, {}, [])
     if not isinstance(root, Keys):
         raise batch.error(1, "a batch file is a mapping with a list under `jobs:`", _EXAMPLE)
     for key in root:
         if key not in _TOP_KEYS and not key.startswith("x-"):
             hint = f"{suggestion(key, _TOP_KEYS)} (a key that only holds anchors starts with `x-`)"
             raise batch.error(root.lines[key], f"a batch file has no key `{key}`", hint)
-    batch.variables.update(variables.resolved(path, root.lines.get("vars", 1), root.get("vars"), overrides))
+    values, made_from = variables.resolved(path, root.lines.get("vars", 1), root.get("vars"), overrides)
+    batch = batch._replace(variables=values, made_from=made_from)
     jobs = root.get("jobs")
     if not isinstance(jobs, Items) or not jobs:
         raise batch.error(root.lines.get("jobs", 1), "`jobs` must be a list of at least one job", _EXAMPLE)
@@ -135,9 +138,8 @@ def _with_variables(batch: BatchFile, key: str, given: Located) -> Located:
     """Fills `vars` into a pattern or a matrix's values. In a batch without `vars`, their braces are plain text."""
     if not batch.variables:
         return given
-    for name in templates.names_in(given.value) if key != "each" else ():
-        if isinstance(batch.variables.get(name), list) and templates.is_whole(given.value):
-            return given._replace(value=batch.variables[name])
+    if key != "each" and (values := templates.named_list(given.value, batch.variables)):
+        return given._replace(value=values)
     try:
         return given._replace(value=templates.filled(given.value, batch.variables))
     except InputError as error:

@@ -101,6 +101,8 @@ def expand(
     """Yields an entry's job for each file and each combination of its matrix. `flags` are the options of `run`."""
     common = batch.defaults | {name: Located(value, entry.line) for name, value in flags.items()}
     mentioned = templates.names_in([given.value for given in (common | entry.keys).values()]) if entry.matrix else set()
+    if entry.matrix.keys() & batch.variables.keys():
+        _require_no_stale_variable(batch, entry, mentioned)
     for file in files or [""]:
         for values in itertools.product(*(values for values, _ in entry.matrix.values())):
             variables = dict(zip(entry.matrix, values, strict=True))
@@ -108,6 +110,18 @@ def expand(
                 parent, base = os.path.split(file)
                 variables = {"file": file, "stem": os.path.splitext(base)[0], "parent": parent or "."} | variables
             yield _Expander(batch, entry, batch.variables | variables, mentioned).job(common, file, folder)
+
+
+def _require_no_stale_variable(batch: BatchFile, entry: Entry, mentioned: set[str]) -> None:
+    """A variable is filled in once, so it would not follow a sweep over one that it is made from."""
+    pending, seen = sorted(mentioned - entry.matrix.keys()), set[str]()
+    while pending:
+        sources = batch.made_from.get(name := pending.pop(), set()) - seen
+        if swept := min(sources & entry.matrix.keys(), default=None):
+            message = f"the variable `{name}` is made from `{swept}` under `vars`, and would not follow this `matrix`"
+            raise batch.error(entry.matrix[swept].line, message, f"use `{{{swept}}}` in the job itself")
+        seen |= sources
+        pending += sorted(sources)
 
 
 class _Expander(NamedTuple):
@@ -122,8 +136,11 @@ class _Expander(NamedTuple):
     def _value(self, key: str, given: Located, *, is_path: bool = False) -> Any:
         if key in self.entry.matrix and key not in self.entry.keys:
             return self.variables[key]
+        takes_text = key in ("op", "name", "expr") or (is_path and key != "inputs")
+        if not takes_text and (values := templates.named_list(given.value, self.variables)):
+            return values
         try:
-            return templates.filled(given.value, self.variables, is_path=is_path)
+            return templates.filled(given.value, self.variables, is_path=is_path, is_expression=key == "expr")
         except InputError as error:
             raise self.batch.placed(error, given.line, key) from None
 

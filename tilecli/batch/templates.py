@@ -12,6 +12,8 @@ from tilecli.errors import InputError, suggestion
 # What `each` offers for a file.
 FILE_NAMES = ("file", "stem", "parent")
 _MOST_INSERTED = 64 << 10
+# So many characters on each side of a template show what it stands between.
+_CONTEXT = 80
 _FIELD = re.compile(r"\{\{|\}\}|\{ *([A-Za-z_][^{}]*)\}")
 
 
@@ -27,12 +29,24 @@ def names_in(value: Any) -> set[str]:
     return {option_name(name.rstrip()) for text in texts_in(value) for name in _FIELD.findall(text) if name}
 
 
-def is_whole(value: Any) -> bool:
-    """Tells whether a value is one template and nothing else."""
-    return isinstance(value, str) and _FIELD.fullmatch(value) is not None
+def named_list(value: Any, variables: Mapping[str, Any]) -> list[Any] | None:
+    """Returns the list that a value stands for, if the value is that list's template and nothing else."""
+    field = _FIELD.fullmatch(value) if isinstance(value, str) else None
+    found = variables.get(option_name(field[1].rstrip())) if field and field[1] else None
+    return found if isinstance(found, list) else None
 
 
-def filled(value: Any, variables: Mapping[str, Any], *, is_path: bool = False) -> Any:
+def _as_term(value: Any, before: str, after: str) -> str:
+    """Spells a value for its place in an expression, so that the operators around it take it whole."""
+    if isinstance(value, list):
+        return f"({', '.join(map(as_text, value))}{',' * (len(value) == 1)})"
+    text = as_text(value)
+    is_operand = not (re.match(r"[\w.)\]]", before.rstrip()[-1:]) or re.match(r"[\w.]", after))
+    binds_loosely = re.search(r"[^eE][+-]", text) or (text.startswith("-") and after.lstrip().startswith("**"))
+    return f"({text})" if is_operand and binds_loosely and is_number(text) else text
+
+
+def filled(value: Any, variables: Mapping[str, Any], *, is_path: bool = False, is_expression: bool = False) -> Any:
     """Returns the value with its templates filled in. In a path, what is inserted stays a file's name."""
     if isinstance(value, list):
         return [filled(each, variables, is_path=is_path) for each in value]
@@ -57,12 +71,14 @@ def filled(value: Any, variables: Mapping[str, Any], *, is_path: bool = False) -
                 else "`vars`, `matrix` and `each` give names; `{{` is a plain brace"
             )
             raise InputError(f"there is nothing to put in `{field[0]}`", hint)
-        text = as_text(variables[name])
+        start, end = field.span()
+        around = value[max(start - _CONTEXT, 0) : start], value[end : end + _CONTEXT]
+        text = _as_term(variables[name], *around) if is_expression else as_text(variables[name])
         room -= len(text)
         if room < 0:
             raise InputError("its templates insert more than the limit of 64 KiB", "shorten the sweep's values")
-        if is_path and value[max(field.start() - 1, 0) : field.start()] in ("", "="):
-            is_whole_file = name in FILE_NAMES and field.end() == len(value)
+        if is_path and around[0][-1:] in ("", "="):
+            is_whole_file = name in FILE_NAMES and end == len(value)
             if text.startswith("$") or (is_whole_file and (text == "-" or is_number(text))):
                 return f"./{text}"  # a file, although it looks like a result, a stream or a number
         return text

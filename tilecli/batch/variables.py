@@ -12,13 +12,17 @@ NAME = "[A-Za-z_][A-Za-z0-9_-]*"
 _EXAMPLE = "write it like vars: {n: 512, types: [f16, bf16]}"
 
 
-def resolved(path: str, line: int, declared: Value, words: Sequence[str]) -> dict[str, Any]:
-    """Returns each variable's text, or list of texts. `declared` is what stands under `vars`, at that line."""
+def resolved(path: str, line: int, declared: Value, words: Sequence[str]) -> tuple[dict[str, Any], dict[str, set[str]]]:
+    """Returns each variable's text, or list of texts, and the variables that it is made from.
+
+    `declared` is what stands under `vars`, at that line.
+    """
     if declared and not isinstance(declared, Keys):
         raise InputError("`vars` must be a mapping of names to values", _EXAMPLE, f"{path}:{line}")
     keys = declared if isinstance(declared, Keys) else Keys()
     overrides = _overrides(words, keys)
     variables: dict[str, Any] = {}
+    made_from: dict[str, set[str]] = {}
     room = MOST_CHARACTERS
     for key, value in keys.items():
         name, texts = option_name(key), list[str]()
@@ -31,6 +35,10 @@ def resolved(path: str, line: int, declared: Value, words: Sequence[str]) -> dic
                 continue
             if not value:
                 raise InputError("it has no value", f"give one here, or with --set {key}=VALUE")
+            made_from[name] = templates.names_in(value)
+            if same := templates.named_list(value, variables):
+                variables[name] = same
+                continue
             for item in value if isinstance(value, list) else [value]:
                 if not isinstance(item, str):
                     raise InputError("it takes one piece of text, or a list of them", 'put quotes round braces: "{n}"')
@@ -41,7 +49,7 @@ def resolved(path: str, line: int, declared: Value, words: Sequence[str]) -> dic
             message = shortened(f"variable `{key}`: {error.message}")
             raise InputError(message, shortened(error.hint or ""), f"{path}:{keys.lines[key]}") from None
         variables[name] = texts if isinstance(value, list) else texts[0]
-    return variables
+    return variables, made_from
 
 
 def _overrides(words: Sequence[str], declared: Keys) -> dict[str, str]:
