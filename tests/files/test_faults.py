@@ -241,3 +241,19 @@ def test_a_damaged_member_is_noticed_by_commands_that_write_nothing(cli, rng, wo
     content[5000] ^= 1
     Path("x.npz").write_bytes(content)
     assert "checksum" in cli.run(*words, "--memory", "256K", code=2).err
+
+
+def test_a_signal_that_arrives_in_a_finalizer_still_ends_the_job():
+    script = """
+import signal, time, weakref
+from tilecli.cli import main, running
+
+def run(job):
+    weakref.finalize(set(), signal.raise_signal, signal.SIGTERM)
+    time.sleep(30)
+
+running.run = run
+main.console()
+"""
+    process = subprocess.Popen([sys.executable, "-c", script, "add", "1", "2"], stderr=subprocess.PIPE)
+    assert finish(process, 130) == "interrupted\n"

@@ -24,6 +24,15 @@ class _Interrupter:
             self._deaf_until = now + 1
             raise KeyboardInterrupt
 
+    def retry_if_dropped(self, unraisable: "sys.UnraisableHookArgs") -> None:
+        """Python drops an exception that is raised in a finalizer, so a timer raises it again once that is over."""
+        if unraisable.exc_type is KeyboardInterrupt:
+            self._deaf_until = 0.0
+            signal.signal(signal.SIGALRM, self)
+            signal.setitimer(signal.ITIMER_REAL, 0.001)
+        else:
+            sys.__unraisablehook__(unraisable)
+
 
 def console() -> None:
     """Runs the installed script, and exits."""
@@ -37,9 +46,10 @@ def console() -> None:
     for ending in ENDING_SIGNALS:
         if signal.getsignal(ending) != signal.SIG_IGN:
             signal.signal(ending, handler)
+    sys.unraisablehook = handler.retry_if_dropped
     libraries.obey_limits()
     code = main(sys.argv[1:])
-    for ending in ENDING_SIGNALS:  # the outcome is settled
+    for ending in (*ENDING_SIGNALS, signal.SIGALRM):  # the outcome is settled
         signal.signal(ending, signal.SIG_IGN)
     terminal.flush()
     gc.freeze()
