@@ -200,3 +200,7 @@ def test_reductions(kind, round):
     for _ in range(4):
         name, shape = chance.pick(*TYPES), (*chance.pick((), (3,)), chance.extent(), chance.pick(chance.extent(), 3000))
         passes("reduce", kind, chance.array(shape, name), by=chance.pick(None, "row", "col"), **chance.common(name))
+
+
+def test_a_remainder_by_a_computed_zero_is_nan():
+    assert np.isnan(tilecli.evaluate("x % tanh(x)", x=np.float32([0, 1, 2]), check=True, backend="cpu")[0])

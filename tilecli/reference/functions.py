@@ -102,4 +102,4 @@ def remainder(a: Number, b: Number) -> Number:
     is_one_piece = (turns.low == turns.high) & (abs(turns.low) < 1 / formats.format_of(x.low).eps)
     jumps = ~is_one_piece & ((x.low < x.high) | (y.low < y.high)) & np.isfinite(span.low)
     low, high = np.where(jumps, np.minimum(y.low, 0), span.low), np.where(jumps, np.maximum(y.high, 0), span.high)
-    return (Span(low, high, span.nan).opened(jumps & y.reaches_zero),)
+    return (Span(low, high, span.nan).opened(y.reaches_zero & (y.low < y.high) & ~np.isnan(x.low)),)
