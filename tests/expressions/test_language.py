@@ -203,3 +203,10 @@ def test_a_line_that_would_be_lost_is_refused(text):
 def test_a_last_line_may_start_with_a_sign():
     assert tilecli.evaluate("y = x * 2\n-y", x=np.ones(1)) == tilecli.evaluate("(x\n- 3 * x)", x=np.ones(1)) == -2
     assert tilecli.evaluate("y = x * 2\n-x", x=np.ones(1), save=["y"]) == (-1, 2)
+
+
+@pytest.mark.parametrize(("name", "hint"), [("row_argmax", "argmax(x, axis=-1,"), ("col_var", "var(x, axis=-2,")])
+def test_a_statistic_of_rows_or_columns_is_pointed_to_its_axis(name, hint):
+    with pytest.raises(InputError) as refusal:
+        tilecli.evaluate(f"{name}(x)", x=np.ones((2, 2)))
+    assert hint in refusal.value.hint

@@ -42,6 +42,11 @@ def test_a_modulus_that_f64_would_round_is_refused(backend):
         tilecli.evaluate("a % (2**61 - 1)", a=np.array([-1]), backend=backend)
 
 
+def test_a_result_that_f64_would_round_is_blamed_on_the_arithmetic():
+    with pytest.raises(InputError, match="arithmetic on integers"):
+        tilecli.evaluate("i * i", i=np.int32([2**31 - 1]), dtype="int64")
+
+
 def test_a_refusal_in_place_leaves_the_array(backend):
     x, y = np.array([2**52 + 1, 1]), np.array([2**52, 1])
     with pytest.raises(InputError, match="too large"):

@@ -70,7 +70,9 @@ class FileGraph:
             raise InputError("its output would replace the batch file", "write to another file")
         if file.writers:
             other = file.writers[-1]
-            hint = "give each its own" + (', as in "out/{stem}-{dtype}.npy"' if other.index >= self.entry_start else "")
+            hint = "give each its own"
+            if other.index >= self.entry_start:
+                hint += ": put `{parent}/{stem}` in the path under `each`, and `{KEY}` for each key of a `matrix`"
             if split_output(spelling, self._folder)[1]:
                 hint = "a job writes an archive whole, so give each its own file"
             raise InputError(f"`{spelling}` is also the output of job `{other.label}`, at {other.place}", hint)

@@ -13,6 +13,7 @@ from tilecli.declaration.command import Command, parameters_of
 from tilecli.declaration.parameter_types import REAL, SCALAR, ParameterType, parse_scalar
 from tilecli.errors import InputError, nearest, suggestion
 from tilecli.expressions import axes, layout, options, vocabulary
+from tilecli.expressions.reductions import STATISTICS
 from tilecli.expressions.source import Source
 from tilecli.expressions.terms import Place, Term, Terms
 from tilecli.expressions.vocabulary import FUNCTIONS, Function, logical, ordered
@@ -286,5 +287,8 @@ def _function(name: str) -> Function:
     if name not in FUNCTIONS:
         valid = [*FUNCTIONS, *commands.MATRIX_OPERATIONS]
         hint = suggestion("" if name in _NO_SLIPS else _OTHER_NAMES.get(name, name), valid)
+        lines, _, kind = name.partition("_")
+        if lines in _INDICES and kind in STATISTICS:
+            hint = f"write {kind}(x, axis={-1 if lines == 'row' else -2}, keepdims=True)"
         raise InputError(f"there is no function `{name}`", hint)
     return FUNCTIONS[name]
