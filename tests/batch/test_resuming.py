@@ -199,3 +199,17 @@ def test_a_read_only_folder_keeps_its_state_elsewhere(batch, monkeypatch, tmp_pa
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     batch.jobs("op: add, inputs: [x.npy, 1], output: ../a.npy").run()
     assert batch.statuses("--resume") == "skipped" and not batch.has(".batch.yaml.state")
+
+
+@pytest.mark.parametrize("gate", ["op: compare, inputs: [x.npy, y.npy]", "op: mul, inputs: [x.npy, 1], judge: y.npy"])
+def test_a_verdict_stands_after_its_operand_is_replaced(batch, gate):
+    batch.jobs(gate, "op: mul, inputs: [x.npy, 2], in_place: true")
+    batch.save("y.npy", batch.x)
+    batch.run()
+    assert batch.statuses("--resume") == "skipped skipped"
+    batch.run("--only", gate.split()[1].strip(","), code=1)
+
+    batch.save("x.npy", batch.x / 2)
+    batch.run("--keep-going", code=1)
+    assert_same(batch.load("x.npy"), batch.x)
+    assert "needs `x.npy` as it was" in batch.refusal("--resume")

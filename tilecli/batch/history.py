@@ -41,7 +41,9 @@ class History:
         # The batch cannot make these files again, as their new contents come from their old.
         self.changed_in_place = {file for file in written if file.is_input and _derives_from(file.writers[0], file)}
         # Nor can it redo these tasks once it has finished, as it replaces what they read.
-        self._unrepeatable = {task for task in _need_replaced_inputs(tasks) if task.writes not in self.changed_in_place}
+        needing = _need_replaced_inputs(tasks)
+        self._unrepeatable = {task for task in needing if task.writes and task.writes not in self.changed_in_place}
+        self._unrepeatable_verdicts = {task for task in needing if task.is_verdict}
         self._origins: dict[File, str] = {}
         self._unrecorded_inputs: list[tuple[Ledger, str]] = []
         self._option_digests: dict[Task, str] = {}
@@ -194,6 +196,22 @@ class History:
         needs_checksum = destroys_input or task.is_own_match or task in self._unrepeatable
         return Journal(self._ledgers[task.writes], version, destroys_input, needs_checksum, task.last_output)
 
+    def _verdicts(self, task: Task, *, passed: bool) -> Ledger:
+        job = digest(task.job.command, sorted(task.job.arguments.items()))
+        return self._state.ledger(job, "", prefix="passed-" if passed else "failed-")
+
+    def note_verdict(self, task: Task, passed: bool) -> None:
+        """Keeps a verdict on an input that the batch goes on to replace."""
+        if task in self._unrepeatable_verdicts:
+            self._verdicts(task, passed=passed).note([self.planned[task]])
+
+    def had_verdict(self, task: Task, *, passed: bool) -> bool:
+        """Tells whether such a verdict was kept for this task, on the same operands."""
+        if task not in self._unrepeatable_verdicts:
+            return False
+        kept = self._verdicts(task, passed=passed).versions(may_be_lost=True)
+        return any(each.signature == self.planned[task].signature for each in kept)
+
     def begin_run(self) -> None:
         """Stores what a later --resume must know of this run even if no job finishes."""
         if self._new_runs:
@@ -231,14 +249,14 @@ def _derives_from(task: Task, file: File) -> bool:
     return reads_it(task) or any(map(reads_it, with_producers([task])))
 
 
-def _need_replaced_inputs(tasks: list[Task]) -> list[Task]:
-    """Finds the tasks that write a file from an input that the batch replaces, directly or through other results."""
+def _need_replaced_inputs(tasks: list[Task]) -> set[Task]:
+    """Finds the tasks that read an input that the batch replaces, directly or through other results."""
     needing = set[Task]()
     for task in tasks:
         reads_one = any(file.is_input and version < len(file.writers) for file, version in task.reads)
         if reads_one or any(producer in needing and not producer.writes for producer in task.producers):
             needing.add(task)
-    return [task for task in needing if task.writes]
+    return needing
 
 
 def replaces_a_match(match: str, place: str) -> InputError:

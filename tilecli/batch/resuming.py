@@ -21,6 +21,8 @@ class Agenda(NamedTuple):
     journals: dict[Task, list[Journal]]
     # Records that the run has begun. Nothing is written before it is called.
     begin: Callable[[], None]
+    # Records whether a job passed or failed.
+    note_verdict: Callable[[Task, bool], None]
 
     @property
     def due(self) -> list[Task]:
@@ -55,7 +57,7 @@ def make_agenda(tasks: list[Task], state: State, *, only: str | None, resume: bo
     journals = {
         task: [history.journal(each) for each in task.with_saves if each.writes and each.result] for task in due
     }
-    return Agenda(listed, skipped, journals, history.begin_run)
+    return Agenda(listed, skipped, journals, history.begin_run, history.note_verdict)
 
 
 def _with_saves(tasks: Collection[Task]) -> list[Task]:
@@ -70,14 +72,16 @@ def _due(history: History, scope: Collection[Task], forced: Collection[Task]) ->
         found = history.found.get(file)
         return done.get(file, 0) > version or bool(version == 0 and found and found.origin and file.writers)
 
-    # Each task comes with whether a file depends on it. If none does, it can make do with what its inputs hold now.
+    # Each task comes with whether a file or a failed verdict rests on it. Others make do with what inputs hold now.
     pending: list[tuple[Task, bool]] = []
     for task in scope:
         if task.writes and task.result:
             is_stale = history.planned[task].writes > done.get(task.writes, 0)
             pending += [(task, task not in forced)] if is_stale or task in forced else []
-        elif task in forced or not (task.is_used or task.saves):
+        elif task in forced:
             pending.append((task, False))
+        elif not (task.is_used or task.saves or history.had_verdict(task, passed=True)):
+            pending.append((task, history.had_verdict(task, passed=False)))
     seen = set[tuple[Task, bool]]()
     while pending:
         task, is_saved = item = pending.pop()
@@ -100,6 +104,8 @@ def _due(history: History, scope: Collection[Task], forced: Collection[Task]) ->
 
 
 def _why_skipped(history: History, task: Task) -> str:
+    if task.is_verdict:
+        return "it has passed, and a later job replaces its operand"
     if not task.writes:
         return "up to date" if task.saves else "the jobs that take its result are up to date"
     if task.writes not in history.changed_in_place:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tilecli.batch.journal import Journal
 from tilecli.batch.resuming import Agenda
 from tilecli.batch.tasks import Task
-from tilecli.errors import TileError
+from tilecli.errors import CheckError, TileError
 from tilecli.files import FileStorage
 from tilecli.files.operands import part_of
 from tilecli.files.spelling import split_indexes
@@ -123,6 +123,8 @@ class RunLog:
             task.described(record)
             if record.exit_code:
                 record.message = f"{task.place}: job `{record.label}`: {record.message}"
+        if outcome.exit_code in (0, CheckError.exit_code):
+            self.agenda.note_verdict(task, not outcome.exit_code)
         if outcome.exit_code:
             self._missing.add(task)
             self._first_failure = min(self._first_failure or task, task, key=lambda each: each.index)

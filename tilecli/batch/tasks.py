@@ -98,6 +98,10 @@ class Task:
         return bool(self.output or self.saves)
 
     @property
+    def is_verdict(self) -> bool:
+        return self.job.command == "compare" or "judge" in self.job.arguments
+
+    @property
     def prerequisites(self) -> list["Task"]:
         """The jobs that must be over before it starts."""
         return [task.runner for task in (*self.producers, *self.after)]
