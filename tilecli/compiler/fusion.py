@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache, reduce
 from operator import or_
 from typing import NamedTuple
@@ -211,7 +212,8 @@ class Fusion:
         number = self._float(operand, cast.node)
         if dtype in _LONG_INTEGERS and not cast.node.whole and _is_integer_arithmetic(operand.node):
             (value,) = parts(number)
-            self._flags[(abs(value) >= 2.0**53) & (abs(value) <= float(dtype.largest))] = cast.node
+            may_be_rounded = (abs(value) >= 2.0**53) & (abs(value) <= float(dtype.largest))
+            self._flags[may_be_rounded] = replace(cast.node, exact_operands=(0,))
         self._watch(cast, number)
         return number
 

@@ -60,7 +60,7 @@ class _KernelStep(NamedTuple):
         if (flag := raised.index(True)) == len(self.fused.watched):
             return True
         node = self.fused.watched[flag]
-        if node.exact_operands or node.op == "cast":
+        if node.exact_operands:
             hint = "if rounding is acceptable, choose a floating-point result, and write f64(x) for x in an expression"
             raise InputError("this arithmetic on integers reaches a number too large to be held exactly", hint)
         place = getattr(stored[node].memory, "path", None)
