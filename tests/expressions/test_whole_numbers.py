@@ -47,6 +47,12 @@ def test_a_result_that_f64_would_round_is_blamed_on_the_arithmetic():
         tilecli.evaluate("i * i", i=np.int32([2**31 - 1]), dtype="int64")
 
 
+@pytest.mark.parametrize("text", ["concat(x, x)", "int64(x) * 1.5", "uint64(x) + x", "sum(int64(x))"])
+def test_a_large_integer_is_refused_after_a_cast_too(text):
+    with pytest.raises(InputError, match="64-bit integer is too large"):
+        tilecli.evaluate(text, x=np.array([2**62 + 1, 1]))
+
+
 def test_a_refusal_in_place_leaves_the_array(backend):
     x, y = np.array([2**52 + 1, 1]), np.array([2**52, 1])
     with pytest.raises(InputError, match="too large"):

@@ -63,10 +63,10 @@ class _KernelStep(NamedTuple):
         if node.exact_operands:
             hint = "if rounding is acceptable, choose a floating-point result, and write f64(x) for x in an expression"
             raise InputError("this arithmetic on integers reaches a number too large to be held exactly", hint)
-        place = getattr(stored[node].memory, "path", None)
+        place = getattr(stored[node].memory, "path", None) if node in stored else None
         hint = "if rounding is acceptable, convert it first with NumPy's `.astype(float)`"
-        if node.op != "input":
-            hint += f"; a part alone keeps every bit under --dtype {stored[node].dtype.name}"
+        if node.op != "input" and node in stored:
+            hint += f"; a part alone keeps every bit under --dtype {node.dtype.name}"
         raise InputError("a 64-bit integer is too large for f64 to hold exactly", hint, place)
 
     def _survey(self, executor: Executor, stored: Stored, scalars: Scalars, overflows: Overflows | None) -> None:
