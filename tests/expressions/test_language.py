@@ -193,15 +193,16 @@ def test_numbers_as_operands_and_in_place(cli):
 
 
 @pytest.mark.parametrize(
-    "text", ["x * 2\n+ x", "y = x * 2\n- x", "y = x\ny *= 2\n  + x", "y = x\nfor _ in range(2):\n  y * 2\ny"]
+    "text", ["x * 2\n+ x", "y = x * 2\n- x", "y = x\ny *= 2\n  + x", "for _ in range(2):\n  y = x\n  + y\ny"]
 )
 def test_a_line_that_would_be_lost_is_refused(text):
-    with pytest.raises(InputError, match="never used"):
+    with pytest.raises(InputError, match="continues no other"):
         tilecli.evaluate(text, x=np.ones(2))
 
 
 def test_a_last_line_may_start_with_a_sign():
     assert tilecli.evaluate("y = x * 2\n-y", x=np.ones(1)) == tilecli.evaluate("(x\n- 3 * x)", x=np.ones(1)) == -2
+    assert tilecli.evaluate("x * 2; -x", x=np.ones(1)) == -1
     assert tilecli.evaluate("y = x * 2\n-x", x=np.ones(1), save=["y"]) == (-1, 2)
 
 

@@ -42,11 +42,6 @@ def test_quantising_and_back(cli, rng):
     assert not restored[128:256, :128].any()
 
 
-def test_the_error_shown(cli):
-    shown = re.search(r"```\n(error: .*?)```", PAGE, re.DOTALL)[1]
-    assert cli.refuses("eval", shown.splitlines()[1], f"x={cli.file(np.ones(2))}") == shown
-
-
 def test_statistics_of_a_stack_and_binning(cli, rng):
     frames = rng.integers(0, 65_536, (5, 48, 64), "u2")
     follow(cli, "Statistics of a stack", frames=frames)

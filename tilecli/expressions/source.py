@@ -5,7 +5,6 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import zip_longest
 
 from tilecli.errors import InputError
 from tilecli.reports.text import printable, width
@@ -85,21 +84,21 @@ class Source:
         self._node_count = count
 
     def require_no_lost_line(self, block: Sequence[ast.stmt], saved: Sequence[str], *, is_last: bool = True) -> None:
-        """Refuses a value that nothing can use, as a sum that is broken before a sign leaves its first line unused."""
-        for statement, following in zip_longest(block, block[1:]):
-            ends_all = is_last and following is None
+        """Refuses a sum that is broken before a sign, of which one line or the other would go unused."""
+        for previous, statement in zip([None, *block], block, strict=False):
+            is_result = is_last and statement is block[-1]
             if isinstance(statement, ast.For):
-                self.require_no_lost_line(statement.body, saved, is_last=ends_all)
-            elif not ends_all and (isinstance(statement, ast.Expr) or self._is_cut_off(statement, following, saved)):
-                hint = "remove it, or put brackets round a value that goes on over several lines"
-                with self.at(statement):
-                    raise InputError("this value is never used, as only the last statement is the result", hint)
+                self.require_no_lost_line(statement.body, saved, is_last=is_result)
+            elif previous and self._starts_with_a_sign(statement):
+                uses_previous = _names(previous, ast.Store) & {*_names(statement, ast.Load), *saved}
+                if not (is_result and (uses_previous or isinstance(previous, ast.For))):
+                    hint = "put brackets round a value that goes on over several lines"
+                    with self.at(statement):
+                        raise InputError("this line is a statement of its own, and continues no other", hint)
 
-    def _is_cut_off(self, statement: ast.stmt, following: ast.stmt | None, saved: Sequence[str]) -> bool:
-        """Tells whether the next line starts with a sign, and leaves out the name that this statement sets."""
-        if not (isinstance(following, ast.Expr) and self._lines[following.lineno - 1].lstrip().startswith(("+", "-"))):
-            return False
-        return not _names(statement, ast.Store) & {*_names(following, ast.Load), *saved}
+    def _starts_with_a_sign(self, statement: ast.stmt) -> bool:
+        line = self._lines[statement.lineno - 1]
+        return not line[: statement.col_offset].strip() and line.lstrip().startswith(("+", "-"))
 
     def charge_loop(self, body: Sequence[ast.stmt], turns: int) -> None:
         """Counts the nodes that unrolling a loop adds, and refuses it before any turn if they pass the limit."""
