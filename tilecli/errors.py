@@ -8,6 +8,8 @@ from collections.abc import Iterable
 # The signals that stop a command as Ctrl-C does.
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
+RAISE_THE_LIMIT = "raise the limit on memory (`ulimit -v`, `ulimit -d`, or the container's)"
+
 _MOST_CHOICES_SHOWN = 100
 
 
@@ -54,16 +56,19 @@ def as_tile_error(error: Exception) -> TileError:
     """Turns any failure into one that is shown without a traceback. TILECLI_DEBUG lets an unforeseen one through."""
     if isinstance(error, TileError):
         return error
-    if _is_out_of_memory(error):
-        hint = "set --memory lower, or raise the limit on memory (`ulimit -v`, or the container's)"
-        return DeviceMemoryError("the host is out of memory", hint)
+    if is_out_of_memory(error):
+        return DeviceMemoryError("the host is out of memory", f"set --memory lower, or {RAISE_THE_LIMIT}")
     if os.environ.get("TILECLI_DEBUG"):
         raise error
     hint = "this is a fault in tilecli or a plugin; TILECLI_DEBUG=1 shows where"
     return TileError(f"unexpected {type(error).__name__}: {error}", hint)
 
 
-def _is_out_of_memory(error: Exception) -> bool:
+def is_out_of_memory(error: Exception) -> bool:
+    """Tells whether an error is one of the forms in which a lack of host memory shows."""
+    # CPython drops a MemoryError if it has no room for the traceback's frames either, and then finds no error set.
+    if isinstance(error, SystemError):
+        return any(words in str(error) for words in ("NULL without setting an exception", "without exception set"))
     # The dynamic loader gives no error number when a library does not fit, only these words.
     cannot_map = "failed to map segment" in str(error) or "cannot map zero-fill pages" in str(error)
     is_unloadable = isinstance(error, ImportError | OSError) and cannot_map

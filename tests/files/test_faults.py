@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from files.disk import assert_same, npy_bytes
+from tilecli.errors import DeviceMemoryError, as_tile_error
 
 # More than the command reads of a pipe before it starts to write.
 X = np.arange(3 << 20, dtype="f4")
@@ -81,7 +82,17 @@ def test_a_header_too_large_for_the_memory_allowed():
     header = b'{"a":[' + b"{}," * 4_000_000 + b"{}]}"
     Path("x.st").write_bytes(len(header).to_bytes(8, "little") + header)
     process = start("mul", "x.st", "2", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (120 << 20,) * 2))
-    assert "x.st: its header of" in finish(process, 2)
+    complaint = finish(process, 2)
+    assert "x.st: its header of" in complaint and "hint: raise the limit on memory" in complaint
+
+
+@pytest.mark.parametrize(
+    "words", ["<function f> returned NULL without setting an exception", "error return without exception set"]
+)
+def test_a_memory_error_that_the_interpreter_dropped(words, monkeypatch):
+    monkeypatch.delenv("TILECLI_DEBUG")
+    assert isinstance(as_tile_error(SystemError(words)), DeviceMemoryError)
+    assert "unexpected SystemError" in str(as_tile_error(SystemError("bad argument to internal function")))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it signals one thread by its number")

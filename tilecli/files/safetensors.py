@@ -11,7 +11,7 @@ from itertools import starmap
 from json.encoder import encode_basestring_ascii
 from typing import Any, NamedTuple
 
-from tilecli.errors import InputError
+from tilecli.errors import RAISE_THE_LIMIT, InputError, is_out_of_memory
 from tilecli.files.layout import DAMAGED, Layout, NamedArray, brief, checked_shape, require_size
 from tilecli.files.sources import ByteSource, Cursor
 from tilecli.files.storage import FileStorage
@@ -60,8 +60,11 @@ class Index:
             self._entries: dict[str, Any] = json.loads(file.read(length).decode(), object_pairs_hook=_without_repeats)
         except (ValueError, RecursionError):
             raise InputError("its header is not JSON with each name once", DAMAGED) from None
-        except MemoryError:
-            raise InputError(f"its header of {length:,} bytes is too large to read in this memory", DAMAGED) from None
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            message = f"its header of {length:,} bytes is too large to read in this memory"
+            raise InputError(message, RAISE_THE_LIMIT) from None
         self.metadata = self._entries.pop(METADATA, None)
         covered = 0
         for begin, end in sorted(starmap(_span, self._entries.items())):
