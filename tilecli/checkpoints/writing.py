@@ -78,8 +78,9 @@ def result_at(spelling: str | None, folder: str, rewrite: Rewrite) -> "Result":
 class Result(ABC):
     """A checkpoint that is about to be written."""
 
-    def __init__(self, path: str, rewrite: Rewrite) -> None:
+    def __init__(self, path: str, form: ArchiveFormat, rewrite: Rewrite) -> None:
         self.path, self._rewrite = path, rewrite
+        self._form: ArchiveFormat = form
         # The original's files that hold its weights in other formats.
         self.left_out: list[str] = []
         # What the tasks of copying count for.
@@ -107,7 +108,8 @@ class Result(ABC):
         inodes = {(status.st_dev, status.st_ino) for each in inputs for status in _statuses_of(each)}
         return any((each.st_dev, each.st_ino) in inodes for each in map(os.stat, filter(os.path.isfile, self.paths())))
 
-    def _tasks(self, shard: Shard, form: ArchiveFormat, views: Mapping[str, View], fill: Filler) -> Iterable[Task]:
+    def _tasks(self, shard: Shard, views: Mapping[str, View], fill: Filler) -> Iterable[Task]:
+        form = self._form
         copied = (each for each in self._rewrite.contents[shard] if isinstance(each, Member))
         pairs = ((each.stored_bytes() if each.shard.form == form else each.view(), views[each.name]) for each in copied)
         return chain(fill(shard, views), copy_tasks(pairs))
@@ -115,8 +117,7 @@ class Result(ABC):
 
 class _ArchiveResult(Result):
     def __init__(self, path: str, form: ArchiveFormat, rewrite: Rewrite) -> None:
-        super().__init__(path, rewrite)
-        self._form: ArchiveFormat = form
+        super().__init__(path, form, rewrite)
         found = [shard.metadata for shard in reversed(rewrite.original.shards) if isinstance(shard.metadata, dict)]
         metadata = {key: value for each in found for key, value in each.items()} if found else None
         if any(each.name.endswith("_scale_inv") for each in self._all()):
@@ -157,7 +158,7 @@ class _ArchiveResult(Result):
             draft.open()
             views = file.lay_out(draft, may_flow=False)
             for shard in self._rewrite.contents:
-                scheduler.run(self._tasks(shard, self._form, views, fill))
+                scheduler.run(self._tasks(shard, views, fill))
             file.finish(draft)
             if inspect:
                 inspect(View.dense(FileStorage(draft.source), dtypes.U8, (draft.source.size(),)))
@@ -168,7 +169,7 @@ class _FolderResult(Result):
     """Its weights are always .safetensors files, as no reader looks in a folder for others."""
 
     def __init__(self, path: str, rewrite: Rewrite) -> None:
-        super().__init__(path, rewrite)
+        super().__init__(path, "safetensors", rewrite)
         original, self._target = rewrite.original, FolderTarget(path)
         self._companions, self.left_out = companions_of(original, path)
         self._sizes = {name: os.path.getsize(os.path.join(original.folder, name)) for name in self._companions}
@@ -176,7 +177,7 @@ class _FolderResult(Result):
         self._names = {shard: _file_name(shard, original) for shard in rewrite.contents}
         with placed(path):
             self._layouts = {
-                shard: Contents("safetensors", [_as_stored(each, "safetensors") for each in contents], shard.metadata)
+                shard: Contents(self._form, [_as_stored(each, self._form) for each in contents], shard.metadata)
                 for shard, contents in rewrite.contents.items()
             }
         if original.is_written:
@@ -192,7 +193,7 @@ class _FolderResult(Result):
     def planned(self) -> Checkpoint:
         checkpoint = Checkpoint(self.path, "folder", self.path, self._rewrite.original.index_name)
         for shard, contents in self._rewrite.contents.items():
-            checkpoint.add(_planned_shard(self._names[shard], "safetensors", contents))
+            checkpoint.add(_planned_shard(self._names[shard], self._form, contents))
         return checkpoint
 
     def _require_replaceable(self) -> None:
@@ -223,7 +224,7 @@ class _FolderResult(Result):
             for shard, name in self._names.items():
                 with draft.new_file(name) as file:
                     views = self._layouts.pop(shard).lay_out(file)
-                    scheduler.run(self._tasks(shard, "safetensors", views, fill))
+                    scheduler.run(self._tasks(shard, views, fill))
                     views.finish()
             copied = (name for name in self._companions if name != CONFIG or config is None)
             scheduler.run(Task(self._sizes[name], partial(self._copy_file, name, draft)) for name in copied)
