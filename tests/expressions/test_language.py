@@ -211,3 +211,12 @@ def test_a_statistic_of_rows_or_columns_is_pointed_to_its_axis(name, hint):
     with pytest.raises(InputError) as refusal:
         tilecli.evaluate(f"{name}(x)", x=np.ones((2, 2)))
     assert hint in refusal.value.hint
+
+
+def test_an_error_shows_its_place_and_a_hint(cli):
+    assert cli.refuses("eval", "e = exp(x - rowmax(x)); e / row_sum(e)", f"x={cli.file(np.ones(2))}") == (
+        "error: expression:1:13: there is no function `rowmax`\n"
+        "  e = exp(x - rowmax(x)); e / row_sum(e)\n"
+        "              ^^^^^^\n"
+        "hint: did you mean `row_max`?\n"
+    )
