@@ -14,7 +14,7 @@ from cupy.cuda import driver, runtime
 
 from tilecli.backend import tape
 from tilecli.backend.gpu import GpuDevice
-from tilecli.backend.protocol import ArrayLibrary, DeviceInfo
+from tilecli.backend.protocol import ArrayLibrary, DeviceInfo, StatusFlag
 from tilecli.errors import DeviceError, DeviceMemoryError
 from tilecli.host import HostBuffer
 from tilecli.system.threads import core_count
@@ -114,6 +114,11 @@ class CudaDevice(GpuDevice):
         from tilecli_cuda.matrix.engine import HopperEngine
 
         return (HopperEngine if self.capability == 90 else CublasEngine)(self)
+
+    def status_flag(self) -> StatusFlag:
+        from tilecli_cuda.status import PinnedStatus
+
+        return PinnedStatus(self)
 
     def array_library(self) -> ArrayLibrary:
         def array_of(view: View) -> Any:

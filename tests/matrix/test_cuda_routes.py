@@ -31,7 +31,8 @@ SPLIT, F64, OZAKI, TILES = "f16 split", "f64 tensor cores", "Ozaki, 14 moduli", 
 def run(nvrtc, monkeypatch, routes):
     """`run(gpu, routine, type, *shapes)` gives the routes taken, and the kernels and their grids as `run.launched`."""
     from tilecli_cuda.device import CudaBuffer, CudaDevice
-    from tilecli_cuda.matrix import cublas_engine, engine, status, tma_pipeline
+    from tilecli_cuda import status
+    from tilecli_cuda.matrix import cublas_engine, engine, tma_pipeline
 
     class StandIn(CudaDevice):
         def __init__(self, capability, has_fast_f64, largest=1 << 40, clusters=66, demand=(), sets_status=None):

@@ -13,6 +13,7 @@ from tilecli.backend import tape
 from tilecli.host import HostBuffer
 from tilecli.system import limits
 from tilecli.views import Shape, View
+from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.kernel import Kernel
 
@@ -132,6 +133,9 @@ class Device(ABC):
         tape.perform(partial(self.clear, nbytes=view.nbytes), view.memory)
         return view
 
+    def status_flag(self) -> "StatusFlag":
+        return StatusFlag(self)
+
     def read_flags(self, flags: View) -> bytes:
         """Returns the bytes of status flags from `zeros`, once all that this thread started has finished."""
         return tape.perform(partial(self._first_bytes, nbytes=flags.nbytes), flags.memory)
@@ -140,6 +144,34 @@ class Device(ABC):
         copy = self.staging(nbytes)
         self.download(buffer, 0, nbytes, copy)
         return bytes(copy.window(0, nbytes))
+
+
+class StatusFlag:
+    """A flag that kernels may set, and seldom do."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._flag: View | None = None
+
+    def arm(self) -> View:
+        """Returns the flag, for a kernel that is about to start."""
+        if self._flag is None:
+            self._flag = self._lowered()
+        return self._flag
+
+    def seal(self) -> None:
+        """Says that no later kernel sets it, so that `is_set` need not wait for those."""
+
+    def is_set(self) -> bool:
+        """Tells whether it was set since the last call. This waits for the device only if it was armed."""
+        flag, self._flag = self._flag, None
+        return flag is not None and self._is_raised(flag)
+
+    def _lowered(self) -> View:
+        return self._device.zeros(dtypes.BOOL, ())
+
+    def _is_raised(self, flag: View) -> bool:
+        return any(self._device.read_flags(flag))
 
 
 class Backend(Protocol):

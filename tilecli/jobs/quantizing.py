@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilecli.backend import slots
+from tilecli.backend.protocol import StatusFlag
 from tilecli.compiler import graph
 from tilecli.compiler.graph import Node
 from tilecli.compiler.overflow import Overflows
@@ -18,7 +19,7 @@ from tilecli.host import HostBuffer
 from tilecli.jobs.requests import Request
 from tilecli.operations import quantization
 from tilecli.operations.schemes import Block, Scheme, as_matrix, bands
-from tilecli.runtime.executor import Executor
+from tilecli.runtime.executor import Elementwise, Executor, kernel_of
 from tilecli.system import clock
 from tilecli.views import View
 from tilecli_kernels import dtypes
@@ -126,11 +127,15 @@ def quantize(
     weight, elements, scales = map(as_matrix, (weight, *members[:2]))
     is_ready = weight.dtype in _READ_AS_THEY_ARE and not (scheme.is_packed and _pairs(weight) is None)
     factor: float | View = g or 1.0
+    fault = executor.device.status_flag()
     if scheme.has_global_scale and g:
         _store(executor, g, members[2])
     elif scheme.has_global_scale:
         factor = members[2].laid_out((), ())
         _run(executor, "g", lambda amax: [quantization.global_scale(amax)], [_absmax(executor, weight)], [factor])
+    if scheme.has_global_scale and not measures:
+        _detect(executor, _is_not_positive, members[2], fault)
+        fault.seal()
     if is_ready and not measures:
         loss = _quantize_band(executor, scheme, weight, elements, scales, factor, measures=False)
     else:
@@ -140,15 +145,16 @@ def quantize(
             if not is_ready:
                 own.copy(band, band := own.temporary(dtypes.F32, band.shape, [weight]))
             loss = loss.plus(_quantize_band(own, scheme, band, targets[0], targets[1], factor, measures=measures))
-    if not math.isfinite(loss.values) or (not measures and _shows_fault(executor, scheme, members)):
+    if not (scheme.has_global_scale or measures):
+        _detect(executor, _is_exponent_too_large if scheme.is_microscaling else _is_scale_too_large, scales, fault)
+    if fault.is_set() or not math.isfinite(loss.values):
         raise _not_finite()
     return loss
 
 
-def _shows_fault(executor: Executor, scheme: Scheme, members: Sequence[View]) -> bool:
-    """Tells from the last member, which is the scales or the global scale, whether some value was not finite."""
-    test = _is_exponent_too_large if scheme.is_microscaling else _is_scale_too_large
-    return executor.map(_is_not_positive if scheme.has_global_scale else test, [members[-1]], [], alarms=1)[0]
+def _detect(executor: Executor, test: Elementwise, scales: View, fault: StatusFlag) -> None:
+    """Sets the flag if some scale shows that a value was not finite."""
+    executor.run(kernel_of(test, [scales], [], alarms=1), [scales], [fault.arm().broadcast(scales.shape)])
 
 
 def _quantize_band(

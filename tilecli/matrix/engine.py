@@ -7,33 +7,7 @@ from tilecli.backend.protocol import Device
 from tilecli.matrix import elements, routes, sweeps
 from tilecli.matrix.problems import LONGEST, Cholesky, Inverse, Product, Solve, diagonal_of
 from tilecli.views import View
-from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
-
-
-class StatusFlag:
-    """A flag on the device that kernels may set."""
-
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self._flag: View | None = None
-
-    def arm(self) -> View:
-        """Returns the flag, for a kernel that is about to start."""
-        if self._flag is None:
-            self._flag = self._lowered()
-        return self._flag
-
-    def is_set(self) -> bool:
-        """Tells whether it was set since the last call. This waits for the device only if it was armed."""
-        flag, self._flag = self._flag, None
-        return flag is not None and self._is_raised(flag)
-
-    def _lowered(self) -> View:
-        return self._device.zeros(dtypes.BOOL, ())
-
-    def _is_raised(self, flag: View) -> bool:
-        return any(self._device.read_flags(flag))
 
 
 class Engine:
@@ -65,7 +39,7 @@ class Engine:
     route = "built-in"
 
     def __init__(self, device: Device) -> None:
-        self.device, self.alarm = device, StatusFlag(device)
+        self.device, self.alarm = device, device.status_flag()
 
     @cached_property
     def notes(self) -> list[routes.Note]:

@@ -11,7 +11,6 @@ from tilecli_cuda.device import CudaDevice
 from tilecli_cuda.matrix.costs import LEAST_RANK_UPDATE
 from tilecli_cuda.matrix.cublas import cublas_of
 from tilecli_cuda.matrix.layouts import count_tiles
-from tilecli_cuda.matrix.status import PinnedStatus
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 
@@ -41,9 +40,6 @@ class CublasEngine(TiledEngine):
     chains = True
     # Whether the result has only the NaNs that it should, but spelt cuBLAS's way.
     misspelt = False
-
-    def __init__(self, device: CudaDevice) -> None:
-        self.device, self.alarm = device, PinnedStatus(device)
 
     def went_wrong(self, result: View) -> bool:
         if self.misspelt and not self.unchecked:  # a scan for NaNs would have to be waited for

@@ -13,9 +13,9 @@ from tilecli_cuda.device import CudaBuffer, CudaDevice
 from tilecli_cuda.matrix import costs, gemm_f64, tma_pipeline
 from tilecli_cuda.matrix.layouts import count_tiles
 from tilecli_cuda.matrix.schedule import Tiling
-from tilecli_cuda.matrix.status import PinnedStatus
 from tilecli_cuda.matrix.tma_pipeline import Operand
 from tilecli_cuda.matrix.workspace import Workspace
+from tilecli_cuda.status import PinnedStatus
 from tilecli_kernels import dtypes
 from tilecli_kernels.geometry import rounded_up
 from tilecli_kernels.gpu.unit import Source
@@ -36,7 +36,7 @@ class _Measured(NamedTuple):
 
 
 def seems_hopeless(device: CudaDevice, product: Product) -> bool:
-    """Tells from a sample whether a product of general factors would be declined, at a tenth of the cost."""
+    """Tells from a sample whether a product would be declined, at a tenth of the cost."""
     a, b, status = product.a, product.b.transposed, PinnedStatus(device, "sample", _VOTES_AGAINST)
     source = ozaki.sample_source(device.target.dialect, product.working, a.view.port, b.view.port)
     arguments = factor_arguments(a) + factor_arguments(b)

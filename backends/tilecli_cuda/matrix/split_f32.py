@@ -12,7 +12,7 @@ from tilecli.views import View
 from tilecli_cuda.device import CudaDevice
 from tilecli_cuda.matrix import tma_pipeline
 from tilecli_cuda.matrix.layouts import has_runs
-from tilecli_cuda.matrix.status import PinnedStatus
+from tilecli_cuda.status import PinnedStatus
 from tilecli_cuda.matrix.tma_pipeline import Operand
 from tilecli_cuda.matrix.workspace import Workspace
 from tilecli_kernels import dtypes

@@ -6,7 +6,7 @@ from functools import partial
 import cupy
 
 from tilecli.backend import tape
-from tilecli.matrix.engine import StatusFlag
+from tilecli.backend.protocol import StatusFlag
 from tilecli.views import View
 from tilecli_cuda.device import CudaBuffer, CudaDevice
 from tilecli_kernels import dtypes
@@ -22,6 +22,8 @@ class PinnedFlag(CudaBuffer):
         memory = cupy.cuda.UnownedMemory(pinned.address, pinned.nbytes, pinned, device.info.number)
         super().__init__(cupy.cuda.MemoryPointer(memory, 0), pinned.nbytes)
         self.votes = pinned.window(0, pinned.nbytes)
+        with device.selected:
+            self.sealed = cupy.cuda.Event(disable_timing=True)
 
 
 def _own_flag(device: CudaDevice, purpose: str) -> PinnedFlag:
@@ -33,8 +35,15 @@ def _own_flag(device: CudaDevice, purpose: str) -> PinnedFlag:
     return flags[key]
 
 
-def _awaited(device: CudaDevice, quorum: int, flag: PinnedFlag) -> bool:
-    device.wait()
+def _seal(device: CudaDevice, flag: PinnedFlag) -> None:
+    device.selected.call(flag.sealed.record)
+
+
+def _awaited(device: CudaDevice, quorum: int, is_sealed: bool, flag: PinnedFlag) -> bool:
+    if is_sealed:
+        device.selected.call(flag.sealed.synchronize)
+    else:
+        device.wait()
     return len(bytes(flag.votes).replace(b"\0", b"")) >= quorum
 
 
@@ -45,13 +54,19 @@ class PinnedStatus(StatusFlag):
     """
 
     _device: CudaDevice
+    _is_sealed = False
 
     def __init__(self, device: CudaDevice, purpose: str = "fault", quorum: int = 1) -> None:
         super().__init__(device)
         self._purpose, self._quorum = purpose, quorum
 
+    def seal(self) -> None:
+        tape.perform(partial(_seal, self._device), self.arm().memory)
+        self._is_sealed = True
+
     def _lowered(self) -> View:
+        self._is_sealed = False
         return View.dense(tape.produce(partial(_own_flag, self._device, self._purpose)), dtypes.BOOL, ())
 
     def _is_raised(self, flag: View) -> bool:
-        return tape.perform(partial(_awaited, self._device, self._quorum), flag.memory)
+        return tape.perform(partial(_awaited, self._device, self._quorum, self._is_sealed), flag.memory)
