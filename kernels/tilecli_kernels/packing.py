@@ -5,7 +5,7 @@ from functools import reduce
 
 from tilecli_kernels import codecs, dtypes
 from tilecli_kernels.arithmetic import float_format
-from tilecli_kernels.ir import I16, I32, Value, at_most, fma, select
+from tilecli_kernels.ir import I16, I32, Value, at_most, fma, routine, select
 
 # A sum with this is rounded to a whole number, which is then in its lowest bits.
 _ROUNDER = 2.0**23
@@ -26,11 +26,16 @@ def _e2m1_magnitude(x: Value) -> Value:
     return reduce(at_most, (line.bits for line in lines))
 
 
+@routine
+def e2m1_pair(low: Value, high: Value) -> Value:
+    """Returns a word whose low byte holds the codes of two values."""
+    signs = ((low.bits >> 28) & 0x08) | ((high.bits >> 24) & 0x80)
+    return (_e2m1_magnitude(low) + (_e2m1_magnitude(high) << 4)) | signs
+
+
 def pack_e2m1(even: Value, odd: Value) -> Value:
     """Rounds and saturates two values, and puts the even one in the low four bits. Neither may be NaN."""
-    low, high = (codecs.to_carrier(x, dtypes.E2M1) for x in (even, odd))
-    signs = ((low.bits >> 28) & 0x08) | ((high.bits >> 24) & 0x80)
-    return (((_e2m1_magnitude(low) + (_e2m1_magnitude(high) << 4)) | signs) & 0xFF).to(even.type)
+    return (e2m1_pair(*(codecs.to_carrier(x, dtypes.E2M1) for x in (even, odd))) & 0xFF).to(even.type)
 
 
 def unpack_e2m1(byte: Value, *, odd: bool) -> Value:

@@ -111,6 +111,18 @@ _GREATER_KEY = """f64 r;
 asm("{.reg .pred p; setp.lt.f64 p, %1, %2; selp.f64 %0, %2, %1, p;}" : "=d"(r) : "d"(a0), "d"(a1));
 return r;"""
 
+# As `packing.e2m1_pair`, in fewer instructions: a saturating fma joins two lines, and a funnel shift takes each sign.
+_E2M1_PAIR = """u32 codes = 0;
+for (int n = 0; n < 2; n++) {
+    const f32 x = n ? a0 : a1, size = fabs(x);
+    f32 above_4;
+    asm("fma.rn.sat.f32 %0, %1, 0f3F000000, 0fC0000000;" : "=f"(above_4) : "f"(size));
+    const i32 below_4 = min((i32)as_uint(fma(size, 2.0f, 0x1p23f)), (i32)as_uint(size + 0x1.000004p23f));
+    asm("shf.l.wrap.b32 %0, %1, %0, 1;" : "+r"(codes) : "r"(as_uint(x)));
+    codes = 8 * codes + min(below_4, (i32)as_uint(above_4 + 0x1.00000cp23f));
+}
+return codes;"""
+
 _UNPACK_F16 = """asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}"
     : "=f"(v[0]), "=f"(v[1]) : "r"(word));"""
 _UNPACK_BF16 = "v[0] = as_float(word << 16); v[1] = as_float(word & 0xffff0000u);"
@@ -154,7 +166,7 @@ return word;"""
 def with_ptx(dialect: Dialect, capability: int) -> Dialect:
     """Returns the dialect with the instructions of an NVIDIA GPU of this compute capability (90 for 9.0)."""
     routines = {**dialect.routines, "fma_to_odd_f32": _FMA_TO_ODD, "short_fma_to_odd_f32": _FMA_TO_ODD}
-    routines["exchange_i32"] = _EXCHANGE
+    routines |= {"exchange_i32": _EXCHANGE, "e2m1_pair_f32": _E2M1_PAIR}
     word_codecs = {}
     if capability >= 80:
         routines |= {**_NAN_PASSING, "search_key_f32": _SEARCH_KEY}

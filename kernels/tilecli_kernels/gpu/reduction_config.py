@@ -110,8 +110,8 @@ def choose_config(
         return ports[n].role == "memory" and (lanes == 1 or contiguous)
 
     widest = lanes = vector_lanes(kernel, full)
-    if not (across or run) and _is_small_block(kernel, full, varies, length, lanes, is_whole):
-        lanes *= 2
+    if not (across or run):
+        lanes = _small_block_lanes(kernel, full, varies, length, lanes, is_whole) or lanes
     reductions = schedule(kernel, varies, caching=False).reductions
     if across and any(each.kind == "sum" and each.type == F64 for each in reductions):
         lanes = min(lanes, _MOST_WIDE_TOTALS)
@@ -185,15 +185,18 @@ def choose_config(
     )
 
 
-def _is_small_block(
+def _small_block_lanes(
     kernel: Kernel, full: list[int], varies: tuple[bool, ...], length: int, lanes: int, is_whole: Callable[..., bool]
-) -> bool:
-    """Tells whether a row is a few vectors that are scaled to a narrower type.
+) -> int | None:
+    """Returns the lanes of a thread's one long vector, if a row is a few vectors that are scaled to a narrower type.
 
-    A thread then takes one vector of twice the size. Its stores stay wide, and fewer threads repeat the row's own work.
+    Its stores then stay wide, and fewer threads repeat the row's own work, which counts most if elements come in pairs.
     """
     narrows = _narrows(kernel, full) and len(schedule(kernel, varies, caching=True).passes) > 1
-    return narrows and length in (2 * lanes, 4 * lanes, 8 * lanes) and all(is_whole(n, 2 * lanes) for n in full)
+    if not narrows or length not in (2 * lanes, 4 * lanes, 8 * lanes):
+        return None
+    longer = min(2 * lanes * kernel.ports[full[0]].dtype.parts, length)
+    return longer if all(is_whole(n, longer) for n in full) else None
 
 
 def _narrows(kernel: Kernel, full: list[int]) -> bool:
