@@ -15,10 +15,10 @@ from tilecli_kernels.ir import Value, fma
 
 
 class FastDivision(NamedTuple):
-    """The fast path of some roots, and the tests that say where it may be wrong."""
+    """The fast forms of some divisions, and the tests that say where they may be wrong."""
 
-    roots: list[Value]
-    # Where this is true, the original roots must be computed instead.
+    quotients: dict[Value, Value]
+    # Where this is true, the divisions themselves must be computed instead.
     is_unsafe: Value
     # This test is quicker, and is true for a zero as well.
     may_be_unsafe: Value
@@ -27,8 +27,9 @@ class FastDivision(NamedTuple):
 
 
 def fast_division(roots: Sequence[Value], uniform: Collection[Value], known: Collection[Value]) -> FastDivision | None:
-    """Returns the roots with each division by a value that a row shares replaced, or None if there is none."""
+    """Finds each division by a value that a row shares, or returns None if the roots have none."""
     replaced, exact_tests, quick_tests, extra = dict[Value, Value](), list[Value](), list[Value](), list[Value]()
+    quotients: dict[Value, Value] = {}
     for value in ir.postorder(roots, lambda each: () if each in uniform or each in known else each.args):
         if value in uniform or value in known:
             replaced[value] = value
@@ -39,12 +40,13 @@ def fast_division(roots: Sequence[Value], uniform: Collection[Value], known: Col
             unusual = ~((bottom >= 2.0**-100) & (bottom <= 2.0**100))
             least = ir.select(unusual, math.nan, ir.at_least(reciprocal * 2.0**-100, 2.0**-124))
             estimate = top * reciprocal
-            replaced[value] = fma(-fma(bottom, estimate, -top), reciprocal, estimate)
+            replaced[value] = quotients[value] = fma(-fma(bottom, estimate, -top), reciprocal, estimate)
             quick_tests.append(~(abs(replaced[value]) >= least))
-            exact_tests.append(unusual | (top.differs(0.0) & quick_tests[-1]))
+            # If it shared the quick test's comparison, the compiler would save each element's outcome for it.
+            exact_tests.append(unusual | (top.differs(0.0) & ~(abs(replaced[value]) > least)))
             extra += [reciprocal, unusual, least]
         else:
             replaced[value] = ir.node(value.op, value.type, tuple(replaced[arg] for arg in value.args), value.attribute)
     if not exact_tests:
         return None
-    return FastDivision([replaced[root] for root in roots], reduce(or_, exact_tests), reduce(or_, quick_tests), extra)
+    return FastDivision(quotients, reduce(or_, exact_tests), reduce(or_, quick_tests), extra)

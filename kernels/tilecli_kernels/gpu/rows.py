@@ -284,19 +284,12 @@ class _RowWriter:
         targets = [f"{self._cached[value]}[n][lane]" for value in row_pass.caches]
         targets += [name for reduction in row_pass.reductions for name in self._variables(reduction, "term")]
         targets += [name for port in row_pass.writes for name in self._targets(port)]
-        plain = unrolled("lane", lanes, self._frame.assign(targets, row_pass.roots(frame.kernel), known))
         if fast:
-            unsafe = ir.node("parameter", ir.BOOL, (), "unsafe")
-            known |= {unsafe: "unsafe"}
-            tried = self._frame.assign([*targets, "unsafe"], [*fast.roots, unsafe | fast.may_be_unsafe], known)
-            closer = [
-                "unsafe = false;",
-                unrolled("lane", lanes, self._frame.assign(["unsafe"], [unsafe | fast.is_unsafe], known)),
-            ]
-            lines += ["bool unsafe = false;", unrolled("lane", lanes, tried)]
-            lines.append(block("if (unsafe)", [*closer, block("if (unsafe)", [plain])]))
-        else:
-            lines.append(plain)
+            quotients = {division: f"quotient{n}[lane]" for n, division in enumerate(fast.quotients)}
+            lines += [f"f32 quotient{n}[{lanes}];" for n in range(len(quotients))]
+            lines += self._divide(fast, [*quotients.values()], lanes, known)
+            known |= quotients
+        lines.append(unrolled("lane", lanes, frame.assign(targets, row_pass.roots(frame.kernel), known)))
         for reduction in row_pass.reductions:
             batch = self._variables(reduction, "batch")
             terms = [
@@ -304,6 +297,18 @@ class _RowWriter:
             ]
             lines.append(unrolled("lane", self._rows, [combine(frame, reduction, batch, [batch, *terms], chained=1)]))
         return [*lines, *(f"if (present) {self._write(port, lanes, self._at(port))}" for port in row_pass.writes)]
+
+    def _divide(self, fast: FastDivision, targets: list[str], lanes: int, known: Names) -> list[str]:
+        """Sets a vector's quotients by the fast forms, and again by plain division if any of them is unsafe."""
+        unsafe = ir.node("parameter", ir.BOOL, (), "unsafe")
+
+        def each_lane(targets: list[str], values: list[Value]) -> str:
+            return unrolled("lane", lanes, self._frame.assign(targets, values, known | {unsafe: "unsafe"}))
+
+        tried = each_lane([*targets, "unsafe"], [*fast.quotients.values(), unsafe | fast.may_be_unsafe])
+        closer = ["unsafe = false;", each_lane(["unsafe"], [unsafe | fast.is_unsafe])]
+        plain = block("if (unsafe)", [each_lane(targets, [*fast.quotients])])
+        return ["bool unsafe = false;", tried, block("if (unsafe)", [*closer, plain])]
 
     def _accumulate(self, reduction: Fold) -> str:
         state, batch = reduction.placeholders("state", len(reduction.start)), reduction.placeholders("batch")
