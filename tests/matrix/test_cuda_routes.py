@@ -30,8 +30,8 @@ SPLIT, F64, OZAKI, TILES = "f16 split", "f64 tensor cores", "Ozaki, 14 moduli", 
 @pytest.fixture
 def run(nvrtc, monkeypatch, routes):
     """`run(gpu, routine, type, *shapes)` gives the routes taken, and the kernels and their grids as `run.launched`."""
-    from tilecli_cuda.device import CudaBuffer, CudaDevice
     from tilecli_cuda import status
+    from tilecli_cuda.device import CudaBuffer, CudaDevice
     from tilecli_cuda.matrix import cublas_engine, engine, tma_pipeline
 
     class StandIn(CudaDevice):
@@ -112,7 +112,11 @@ def run(nvrtc, monkeypatch, routes):
         ((H100, "herk", "c128", (2048, 64)), {F64}),
         ((H100, "cholesky", "f64", LARGE), {F64}),
         ((H100, "cholesky", "f32", (16384, 16384)), {F64, SPLIT}),
-        ((H100, "cholesky", "f32", (999, 20, 20)), {"a thread to each row"}),
+        ((H100, "cholesky", "f32", (999, 12, 12)), {"a thread to each row"}),
+        ((H100, "cholesky", "f32", (999, 20, 20)), {F64}),
+        ((H100, "cholesky", "c64", (999, 100, 100)), {F64}),
+        ((H20, "cholesky", "f32", (999, 20, 20)), {"a thread to each row"}),
+        ((H20, "cholesky", "f32", (999, 100, 100)), {TILES}),
         ((A100, "trmm", "f32", (1024, 1024), (1024, 4096)), {"cuBLAS"}),
         ((A100, "cholesky", "f32", (999, 999)), {TILES}),
         ((A100, "cholesky", "f64", N), {TILES, "cuBLAS"}),

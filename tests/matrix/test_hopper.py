@@ -135,7 +135,8 @@ def test_what_cublas_takes_from_arrays_on_the_device(rng, engine, monkeypatch, n
 
 @pytest.mark.parametrize("name", ["f32", "f64", "c64", "c128"])
 @pytest.mark.parametrize(
-    "shape", [(67, 3, 3), (9, 16, 16), (5, 31, 31), (7, 33, 33), (3, 128, 128), (5, 193, 193), (1100, 1100)]
+    "shape",
+    [(67, 3, 3), (9, 16, 16), (5, 31, 31), (7, 33, 33), (3, 128, 128), (140, 121, 121), (140, 160, 160), (1100, 1100)],
 )
 def test_factors_and_inverses_in_one_launch(rng, engine, routes, name, shape):
     order, x = shape[-1], wide(normal(rng, shape, name))
@@ -154,7 +155,7 @@ def test_factors_and_inverses_in_one_launch(rng, engine, routes, name, shape):
         tilecli.cholesky(a, **CUDA)
 
 
-@pytest.mark.parametrize("order", [20, 100, 300])
+@pytest.mark.parametrize("order", [12, 20, 90, 300])
 def test_a_factor_of_small_integers_is_exact(rng, engine, order):
     low = np.tril(rng.integers(-1, 2, (order, order)), -1) + np.diag(rng.integers(1, 12, order))
     for dtype in ("f4", "f8"):

@@ -146,7 +146,7 @@ class HopperEngine(CublasEngine):
         order, most, self._recurses = problem.out.shape[-1], FACTORED_WHOLE[problem.working], True
         # A batch that fills the device gains from faster products at a lower order than one matrix does.
         brief = order <= 2048 or problem.multiplications <= 2 * most**3 / 6
-        small = factoring.is_small(problem)
+        small = factoring.is_small(self.device, problem)
         if taken := small or (self.device.has_fast_f64 and order <= most and brief):
             self.note("a thread to each row" if small else "f64 tensor cores", problem)
         return taken

@@ -5,7 +5,9 @@ import struct
 from tilecli.matrix.problems import Cholesky, Factor, Inverse, Solve
 from tilecli.matrix.tiled import TiledEngine, factor_arguments, matrix_arguments
 from tilecli.views import View
+from tilecli_cuda.device import CudaDevice
 from tilecli_cuda.matrix import gemm_f64
+from tilecli_cuda.matrix.cublas_engine import CublasEngine
 from tilecli_cuda.matrix.layouts import layout_of
 from tilecli_kernels import dtypes
 from tilecli_kernels.geometry import ceiling_power_of_two
@@ -14,21 +16,21 @@ from tilecli_kernels.matrix.hopper import potrf
 from tilecli_kernels.matrix.hopper.gemm_f64 import Tile, Variant
 from tilecli_kernels.matrix.hopper.potrf import WARP
 
-# The bytes of a row up to which a lane holds it in registers, and up to which a triangle is held in shared memory.
-_ROW_IN_A_LANE, _ROW_IN_A_BLOCK = 256, 1024
+# The bytes of a row up to which a lane holds it in registers.
+_ROW_IN_A_LANE = 256
+# Above this order, fast f64 tensor cores factor faster than lanes do.
+_FACTORED_IN_LANES = 16
+# The order up to which a warp to each matrix beats tiles: in a batch that fills the device, and in any.
+_IN_A_WARP = {dtypes.F32: 160, dtypes.F64: 160, dtypes.C64: 128, dtypes.C128: 64}
+_ALONE_IN_A_WARP = 96
 # Up to this order, small tiles let more matrices hide each other's latency.
 _IN_SMALL_TILES = 256
 
 
-def is_small(problem: Cholesky | Inverse) -> bool:
-    """Tells whether a matrix is done on one multiprocessor, without the f64 tensor cores."""
-    if isinstance(problem, Inverse):
-        return _fits_lanes(problem)
-    return problem.out.shape[-1] <= min(potrf.MEDIUM_ORDER, _ROW_IN_A_BLOCK // problem.working.size)
-
-
-def _fits_lanes(problem: Cholesky | Inverse) -> bool:
-    return problem.out.shape[-1] <= min(WARP, _ROW_IN_A_LANE // problem.working.size)
+def is_small(device: CudaDevice, problem: Cholesky | Inverse) -> bool:
+    """Tells whether a matrix is done in the registers of a few lanes, without the f64 tensor cores."""
+    most = _FACTORED_IN_LANES if isinstance(problem, Cholesky) and device.has_fast_f64 else WARP
+    return problem.out.shape[-1] <= min(most, _ROW_IN_A_LANE // problem.working.size)
 
 
 def _launch(
@@ -47,13 +49,14 @@ def _in_lanes(engine: TiledEngine, problem: Cholesky | Inverse) -> None:
     _launch(engine, problem, source, -(-out.shape[0] * lanes // source.threads))
 
 
-def cholesky(engine: TiledEngine, problem: Cholesky) -> None:
+def cholesky(engine: CublasEngine, problem: Cholesky) -> None:
     a, out, working = problem.a, problem.out, problem.working
     dialect, (batch, order, _) = engine.device.target.dialect, out.shape
-    if _fits_lanes(problem):
+    if is_small(engine.device, problem):
         return _in_lanes(engine, problem)
-    if is_small(problem):
-        return _launch(engine, problem, potrf.medium_source(dialect, working, order, a.port), batch)
+    if order <= _IN_A_WARP[working] and (order <= _ALONE_IN_A_WARP or batch >= engine.device.processors):
+        panels = -(-order // potrf.PANEL)
+        return _launch(engine, problem, potrf.medium_source(dialect, working, panels, a.port), batch)
     small = Tile(32, 32, warps_down=2, warps_across=1, stages=2, resident=48 // max(working.size, 6))
     tile = small if order <= _IN_SMALL_TILES else gemm_f64.fitted((64, 64), working, order)
     variant, tiles = Variant(working, tile, layout_of(out, working.is_complex), layout_of(out)), -(-order // tile.rows)
@@ -61,10 +64,10 @@ def cholesky(engine: TiledEngine, problem: Cholesky) -> None:
     return _launch(engine, problem, potrf.tiled_source(dialect, variant, a.port), grid, counters)
 
 
-def invert(engine: TiledEngine, problem: Inverse) -> None:
+def invert(engine: CublasEngine, problem: Inverse) -> None:
     """Solves for the identity, which makes each column backward stable."""
     problem = problem.as_right()
-    if _fits_lanes(problem):
+    if is_small(engine.device, problem):
         return _in_lanes(engine, problem)
     a, out, working = problem.a, problem.out, problem.working
     batch, order, _ = out.shape

@@ -1,7 +1,7 @@
 """Puts before a matrix kernel's C what depends on the types: numbers, and loads and stores that convert."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from importlib import resources
 from typing import NamedTuple
@@ -33,6 +33,11 @@ class Layout(NamedTuple):
 
     def constants(self, name: str) -> dict[str, object]:
         return {f"{name}_{field.upper()}": value for field, value in self._asdict().items()}
+
+
+def braced(items: Iterable[object]) -> str:
+    """Returns a C initialiser."""
+    return f"{{{', '.join(map(str, items))}}}"
 
 
 @cache

@@ -9,10 +9,10 @@ typedef struct { Matrix a, out; i64 batch; f64 jitter; } Arguments;
 
 // A lane has a row. Returns false if a pivot is not positive.
 DEVICE bool factor(Number* tile) {
-    Number row[SUBGROUP];
-    UNROLL for (int k = 0; k < SUBGROUP; k++) row[k] = tile[MEMBER * LINE + k];
+    Number row[1][SUBGROUP];
+    UNROLL for (int k = 0; k < SUBGROUP; k++) row[0][k] = tile[MEMBER * LINE + k];
     const bool definite = factor_rows(row, SUBGROUP);
-    UNROLL for (int k = 0; k < SUBGROUP; k++) tile[MEMBER * LINE + k] = k <= MEMBER ? row[k] : real_number(0);
+    UNROLL for (int k = 0; k < SUBGROUP; k++) tile[MEMBER * LINE + k] = k <= MEMBER ? row[0][k] : real_number(0);
     return definite;
 }
 

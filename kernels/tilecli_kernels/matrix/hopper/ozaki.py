@@ -2,7 +2,6 @@
 
 import math
 import struct
-from collections.abc import Iterable
 from functools import cache
 
 from tilecli_kernels.dtypes import DType
@@ -10,7 +9,7 @@ from tilecli_kernels.gpu.dialects import Dialect
 from tilecli_kernels.gpu.unit import Source
 from tilecli_kernels.kernel import Port
 from tilecli_kernels.matrix.hopper.tma_pipeline import LARGEST_TILE, Pipeline
-from tilecli_kernels.matrix.template import Template
+from tilecli_kernels.matrix.template import Template, braced
 
 # Coprime. Fourteen give a smaller error than summing in f64 does, and over twenty are slower than that.
 MODULI = 256, 255, 253, 251, 247, 241, 239, 233, 229, 227, 223, 217, 211, 199, 197, 193, 191, 181, 179, 173
@@ -61,15 +60,11 @@ def sure_evenness(working: DType) -> float:
     return (slope + math.sqrt(slope**2 + 8)) / 4
 
 
-def _braced(items: Iterable[object]) -> str:
-    return f"{{{', '.join(map(str, items))}}}"
-
-
 def _modulus(value: int) -> str:
     powers = [sum(pow(2, shift + 8 * n, value) << 8 * n for n in range(4)) for shift in (0, 32, 62)]
     reciprocal = -(-(1 << 31) // value) / (1 << 31)  # rounded up, to 24 bits
     bias = -(_LOW_BIAS + (_HIGH_BIAS << 62)) % value
-    return _braced([_braced(f"{word}u" for word in powers), bias, value, f"{reciprocal.hex()}f"])
+    return braced([braced(f"{word}u" for word in powers), bias, value, f"{reciprocal.hex()}f"])
 
 
 def _digits(number: int, bits: int) -> list[int]:
@@ -80,7 +75,7 @@ def _digits(number: int, bits: int) -> list[int]:
 
 
 def _template(dialect: Dialect, working: DType, **constants: object) -> Template:
-    table = _braced(map(_modulus, MODULI))
+    table = braced(map(_modulus, MODULI))
     return Template(dialect, working, LEAST_MODULI=COUNTS[0], MOST_MODULI=COUNTS[-1], MODULUS_TABLE=table, **constants)
 
 
@@ -121,7 +116,7 @@ _PRODUCT_FILES = "hopper/bands.cu", "hopper/ozaki.cu", "hopper/ozaki_multiply.cu
 def estimate_source(dialect: Dialect, working: DType) -> Source:
     """The kernel takes both factors' `Line`, the workspace and the tiles, then ozaki_multiply.cu's `Arguments`."""
     template = _template(dialect, working, ESTIMATING=True, BLOCK=BLOCK, LEAST_RATIO=f"{2 * _least_ratio(working):e}f")
-    template.macros(LONGEST_TABLE=_braced(f"{longest_line(count):e}f" for count in COUNTS))
+    template.macros(LONGEST_TABLE=braced(f"{longest_line(count):e}f" for count in COUNTS))
     return PIPELINE._replace(factors="e5m2").completed(template, "ozaki_estimate", *_PRODUCT_FILES)
 
 
@@ -139,9 +134,9 @@ def join_source(
     product = math.prod(MODULI[:count])
 
     def long(number: int) -> str:
-        return _braced([_braced(float(digit).hex() for digit in _digits(number, product.bit_length()))])
+        return braced([braced(float(digit).hex() for digit in _digits(number, product.bit_length()))])
 
-    weights = _braced(long(product // value * pow(product // value, -1, value)) for value in MODULI[:count])
+    weights = braced(long(product // value * pow(product // value, -1, value)) for value in MODULI[:count])
     template = _template(dialect, working, THREADS=256, WIDE=2, MODULI=count, LONGEST_LINE=longest_line(count))
     template.macros(DIGITS=len(_digits(0, product.bit_length())), WEIGHT_TABLE=weights, PRODUCT_OF_MODULI=long(product))
     template.reads(dict(zip("ABC", ports, strict=True)))

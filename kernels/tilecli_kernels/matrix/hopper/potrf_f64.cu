@@ -25,13 +25,13 @@ DEVICE void start_sums(Sums& sums, Real* diagonal, const u8* a_base, const Matri
 // that block for itself in half of its lanes, beside 16 other lines in the rest.
 DEVICE void factor_panel(Stage& stage, int first, u8* status) {
     const int lane = THREAD % 32, line = lane < TILE_K ? first + lane : WARP * TILE_K + lane - TILE_K;
-    Number row[TILE_K];
-    UNROLL for (int term = 0; term < TILE_K; term++) row[term] = stage.b.at(line, term);
+    Number row[1][TILE_K];
+    UNROLL for (int term = 0; term < TILE_K; term++) row[0][term] = stage.b.at(line, term);
     __syncthreads();
     if (WARP * TILE_K < first) return;
     if (!factor_rows(row, 32)) *status = 1;
     if ((lane < TILE_K) != (WARP * TILE_K == first)) return;
-    UNROLL for (int term = 0; term < TILE_K; term++) stage.a.at(line, term) = stage.b.at(line, term) = row[term];
+    UNROLL for (int term = 0; term < TILE_K; term++) stage.a.at(line, term) = stage.b.at(line, term) = row[0][term];
 }
 
 // `counters` starts as zeros: the blocks that have started, then the finished columns of each row of tiles.

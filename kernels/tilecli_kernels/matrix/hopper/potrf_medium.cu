@@ -1,152 +1,144 @@
-// The Cholesky factors of a batch of matrices whose lower triangle fits in a thread block's shared memory.
+// The Cholesky factors of a batch of matrices, a warp to each, so that nothing waits at a barrier.
 //
-// A thread has one row, and a warp a slab of 32. They go left-looking through panels of PANEL columns. The rows are
-// padded to whole panels.
+// It goes left-looking through PANELS panels of 8 columns. The f64 tensor cores subtract the earlier columns from a
+// panel, and each lane then finishes some of its rows. Rows past the matrix hold junk, which no other row depends on.
 
 typedef struct { Matrix a, out; i64 batch; f64 jitter; } Arguments;
 
-#define RUN (16 / (int)sizeof(Number))
-// A slab's rows end with its diagonal block, and are an odd number of runs long, so that they fall in different banks.
-#define LINE(slab) (32 * ((slab) + 1) + RUN)
-#define START(slab) (32 * (slab) * (16 * ((slab) + 1) + RUN))
+#define PANEL 8
+// A slab is four blocks of 8 x 8, and so has a row for each lane.
+#define SLABS ((PANELS + 3) / 4)
+// In a tensor core's fragment, a lane has a pair of neighbours from one row of each block.
+#define LANE_ROW (THREAD / 4)
+#define LANE_COLUMN (THREAD % 4 * 2)
 
-struct __align__(16) Run { Number at[RUN]; };
-extern __shared__ Run runs[];
+template <int LENGTH> struct __align__(LENGTH * sizeof(Number) < 16 ? 8 : 16) Run { Number at[LENGTH]; };
+typedef Run<2> Pair;
 
-DEVICE Number* row_at(int row) { return (Number*)runs + START(row / 32) + row % 32 * LINE(row / 32); }
+// A block is swizzled, so that neither a fragment's pairs nor the runs of its rows meet in a bank.
+struct __align__(16) Block {
+    Number elements[PANEL * PANEL];
 
-DEVICE void load_triangle(const u8* base, const Matrix& a, int padded) {
-    const Walk w = tile_walk(a, 32, 32);
-    // The warps take turns at the blocks of 32 x 32.
-    ROLLED for (int slab = 0, block = THREAD / 32;; block += blockDim.x / 32) {
-        while (block > slab) block -= ++slab;
-        if (32 * slab >= padded) return;
-        Number held[32];
-        fetch(held, 32, 32, PORT_A, base, a, 32 * slab, 32 * block);
-        Number* const to = row_at(32 * slab + w.row) + 32 * block + w.column;
-        UNROLL for (int n = 0; n < 32; n++) {
-            if (32 * slab + w.row + n * w.down < padded) to[n * (w.down * LINE(slab) + w.across)] = held[n];
+    __device__ Number& at(int row, int column) {
+        const int first = column / RUN * RUN;
+        return elements[first * PANEL + (row ^ first) * RUN + column % RUN];
+    }
+    __device__ Pair& own_pair() { return (Pair&)at(LANE_ROW, LANE_COLUMN); }
+};
+
+// Where each block of L lies in shared memory, in bytes, by its column and then its row.
+__constant__ u32 places[PANELS][PANELS + 4 * SLABS] = PLACES;
+
+DEVICE Block& block_at(int i, int k) {
+    extern __shared__ __align__(16) u8 memory[];
+    return *(Block*)(memory + places[k][i]);
+}
+
+// Starts the loads of a's panel `j`, as fragments from its diagonal block down.
+DEVICE void fetch_panel(Pair (&held)[SLABS][4], const u8* base, const Matrix& a, int j) {
+    const int last = a.rows - 1, row = min(PANEL * j + LANE_ROW, last), column = min(PANEL * j + LANE_COLUMN, last);
+    const i64 across = column < last ? a.column : 0;
+    i64 at = place(a, row, column);
+    UNROLL for (int slab = 0; slab < SLABS; slab++) {
+        if (j + 4 * slab >= PANELS) break;
+        UNROLL for (int n = 0; n < 4; n++) {
+            held[slab][n] = {get(PORT_A, base, at), get(PORT_A, base, at + across)};
+            if (PANEL * (4 * slab + n + 1) <= last - row) at += PANEL * a.row;
         }
     }
 }
 
-DEVICE void store_block(u8* base, const Matrix& out, int slab, int left) {
-    const Walk w = tile_walk(out, 32, 32);
-    const i64 step = w.down * out.row + w.across * out.column;
-    const int row = 32 * slab + w.row, column = left + w.column;
-    // Of this lane's elements, the first `inside` are in the matrix, and the nth is in L if n * slope <= below.
-    const int inside = max(row, column) < out.rows ? out.rows - (w.down ? row : column) : 0;
-    const int below = row - column, slope = w.across - w.down, stride = w.down * LINE(slab) + w.across;
-    const Number* const from = row_at(row) + column;
-    i64 at = place(out, row, column);
-    _Pragma("unroll 8") for (int n = 0; n < 32; n++, at += step) {
-        if (n < inside) put(base, at, n * slope <= below ? from[n * stride] : real_number(0));
+// Adds two blocks, one above the other, times the conjugate transpose of a third.
+DEVICE void add_blocks(f64 (&sums)[PARTS][4], Pair upper, Pair lower, Pair other) {
+    UNROLL for (int x = 0; x < PARTS; x++) {
+        const auto part = [&](Number value) -> f64 { return part_of(value, x); };
+        const f64 a[4] = {part(upper.at[0]), part(lower.at[0]), part(upper.at[1]), part(lower.at[1])};
+        UNROLL for (int y = 0; y < PARTS; y++) {
+            const auto b = [&](int m) -> f64 { return x < y ? -part_of(other.at[m], y) : part_of(other.at[m], y); };
+            mma(sums[x ^ y], a, b(0), b(1));
+        }
     }
 }
 
-#if TENSOR_CORES
-// Subtracts the earlier columns from the slab's part of the panel, in shared memory.
-DEVICE void update_slab(int slab, int left, int padded) {
-    // Fragments' neighbouring rows are taken four apart, so that they fall in different banks.
-    const int line = THREAD % 32 / 8 + THREAD / 4 % 2 * 4, term = THREAD % 4;
-    const Run* const of_panel = (const Run*)row_at(left + line) + term;
-    Number* rows[4];
-    UNROLL for (int n = 0; n < 4; n++) rows[n] = row_at(min(32 * slab + 8 * n + line, padded - 1));
-    f64 sums[2][4] = {};
-    _Pragma("unroll 2") for (int k = 0; k < left / RUN; k += 4) {
-        const Run b = of_panel[k];
-        UNROLL for (int half = 0; half < 2; half++) {
-            const Run upper = ((const Run*)rows[2 * half])[k + term];
-            const Run lower = ((const Run*)rows[2 * half + 1])[k + term];
-            mma(sums[half], {upper.at[0], lower.at[0], upper.at[1], lower.at[1]}, b.at[0], b.at[1]);
+// Stores the slab of panel `j` that starts at block `top`, as what is `given` less the earlier columns' part.
+DEVICE void update_slab(const Pair (&given)[4], int top, int j) {
+    f64 sums[2][PARTS][4] = {};
+    _Pragma("unroll 2") for (int k = 0; k < j; k++) {
+        const Pair other = block_at(j, k).own_pair();
+        UNROLL for (int n = 0; n < 4; n += 2) {
+            add_blocks(sums[n / 2], block_at(top + n, k).own_pair(), block_at(top + n + 1, k).own_pair(), other);
         }
     }
-    UNROLL for (int n = 0; n < 4; n++) if (32 * slab + 8 * n + line < padded) {
-        UNROLL for (int j = 0; j < 2; j++) rows[n][left + term + 4 * j] -= sums[n / 2][n % 2 * 2 + j];
+    UNROLL for (int n = 0; n < 4; n++) {
+        Pair rest;
+        UNROLL for (int m = 0; m < 2; m++) {
+            const auto part = [&](int x) -> Real { return sums[n / 2][x][n % 2 * 2 + m]; };
+            rest.at[m] = plus(given[n].at[m], negated(number(part(0), part(PARTS - 1))));
+        }
+        if (top + n < PANELS) block_at(top + n, j).own_pair() = rest;
+    }
+}
+
+// Factors panel `j`, which has at most COUNT slabs.
+template <int COUNT> DEVICE void factor_panel(int j) {
+    constexpr int fewer = (COUNT + 1) / 2;
+    if constexpr (COUNT > 1) if (PANELS - j <= 4 * fewer) return factor_panel<fewer>(j);
+    const int first = j + THREAD / PANEL;
+    const auto run = [&](int n, int k) -> Run<RUN>& {
+        return (Run<RUN>&)block_at(first + 4 * n, j).at(THREAD % PANEL, k);
+    };
+    Number rows[COUNT][PANEL];
+    UNROLL for (int n = 0; n < COUNT; n++) UNROLL for (int k = 0; k < PANEL; k += RUN) {
+        const Run<RUN> given = run(n, k);
+        UNROLL for (int m = 0; m < RUN; m++) rows[n][k + m] = given.at[m];
     }
     __syncwarp();
+    factor_rows(rows, 32);
+    UNROLL for (int n = 0; n < COUNT; n++) UNROLL for (int k = 0; k < PANEL; k += RUN) {
+        Run<RUN> done;
+        UNROLL for (int m = 0; m < RUN; m++) done.at[m] = n > 0 || k + m <= THREAD ? rows[n][k + m] : real_number(0);
+        if (first + 4 * n < PANELS) run(n, k) = done;
+    }
 }
-#endif
 
-// A row's part of the panel from column `left`, less what the earlier columns take from it.
-DEVICE void update_panel(Number (&panel)[PANEL], const Number* own, int left, int padded) {
-    UNROLL for (int j = 0; j < PANEL; j++) panel[j] = real_number(0);
-#if TENSOR_CORES
-    update_slab(THREAD / 32, left, padded);
-#else
-    const Number* const diagonal_rows = row_at(left);
-    _Pragma("unroll 2") for (int k = 0; k < left; k += RUN) {
-        const Run known = *(const Run*)(own + k);
-        UNROLL for (int j = 0; j < PANEL; j++) {
-            const Run other = *(const Run*)(diagonal_rows + j * LINE(left / 32) + k);
-            UNROLL for (int n = 0; n < RUN; n++) {
-                panel[j] = fused(negated(known.at[n]), conjugated(other.at[n], true), panel[j]);
-            }
+// Panel `j` completes both 8 rows and 8 columns of the result. This writes whichever of them are contiguous.
+template <bool BY_ROWS> DEVICE void write_lines(u8* base, const Matrix& out, int j) {
+    const i64 between = BY_ROWS ? out.row : out.column, along = BY_ROWS ? out.column : out.row;
+    const int lines = out.rows - PANEL * j, own = THREAD % PANEL;
+    UNROLL for (int slab = 0; slab < SLABS; slab++) {
+        const int other = 4 * slab + THREAD / PANEL, i = BY_ROWS ? j : other, k = BY_ROWS ? other : j;
+        Number values[PANEL] = {};
+        if (k <= i) UNROLL for (int n = 0; n < PANEL; n++) {
+            values[n] = BY_ROWS ? block_at(i, k).at(n, own) : block_at(i, k).at(own, n);
+        }
+        u8* to = base + (out.start + PANEL * j * between + (32 * slab + THREAD) * along) * sizeof(Number);
+        UNROLL for (int n = 0; n < PANEL; n++, to += between * sizeof(Number)) {
+            SETTLE(to);
+            if (n < lines && 32 * slab + THREAD < out.rows) *(Number*)to = values[n];
         }
     }
-#endif
-    UNROLL for (int j = 0; j < PANEL; j += RUN) {
-        const Run given = *(const Run*)(own + left + j);
-        UNROLL for (int n = 0; n < RUN; n++) panel[j + n] = plus(given.at[n], panel[j + n]);
-    }
 }
 
-// Each thread factors the diagonal block for itself, which is quicker than waiting for others, and finishes its own
-// row beside it. Returns false if a pivot is not positive, which leaves a NaN.
-DEVICE bool factor_panel(Number (&panel)[PANEL], const Run* diagonal_block, int left) {
-    Number block[PANEL][PANEL];
-    UNROLL for (int i = 0; i < PANEL; i++) UNROLL for (int j = 0; j <= i; j += RUN) {
-        const Run given = diagonal_block[(i * PANEL + j) / RUN];
-        UNROLL for (int n = 0; n < RUN; n++) block[i][j + n] = given.at[n];
-    }
-    Real root = 0;
-    UNROLL for (int k = 0; k < PANEL; k++) {
-        const Real square = real_part(block[k][k]), inverse = rsqrt(square);
-        root = root_of(square, inverse);
-        UNROLL for (int i = k + 1; i < PANEL; i++) block[i][k] = divided(block[i][k], root, inverse);
-        panel[k] = THREAD == left + k ? real_number(root) : divided(panel[k], root, inverse);
-        UNROLL for (int j = k + 1; j < PANEL; j++) {
-            const Number factor = negated(conjugated(block[j][k], true));
-            UNROLL for (int i = j; i < PANEL; i++) block[i][j] = fused(block[i][k], factor, block[i][j]);
-            panel[j] = fused(panel[k], factor, panel[j]);
+KERNEL(BOUNDS) void potrf_medium(const u8* a_base, u8* out_base, u8* status, u32*, const Arguments p) {
+    const Matrix a = in_batch(p.a, GROUP), out = in_batch(p.out, GROUP);
+    Pair held[SLABS][4];
+    fetch_panel(held, a_base, a, 0);
+    ROLLED for (int j = 0; j < PANELS; j++) {
+        UNROLL for (int m = 0; m < 2; m++) if (LANE_COLUMN + m == LANE_ROW) {
+            held[0][0].at[m] = real_number(real_part(held[0][0].at[m]) + (Real)p.jitter);
         }
-    }
-    return root > 0;
-}
-
-DEVICE void store_panel(const Number (&panel)[PANEL], Number* to) {
-    UNROLL for (int j = 0; j < PANEL; j += RUN) {
-        Run finished;
-        UNROLL for (int n = 0; n < RUN; n++) finished.at[n] = panel[j + n];
-        *(Run*)(to + j) = finished;
-    }
-}
-
-KERNEL(THREADS) void potrf_medium(const u8* a_base, u8* out_base, u8* status, u32*, const Arguments p) {
-    SHARED Run diagonal_block[PANEL * PANEL / RUN];
-    const int order = p.a.rows, padded = (order + PANEL - 1) / PANEL * PANEL, slab = THREAD / 32;
-    load_triangle(a_base, in_batch(p.a, GROUP), padded);
-    BARRIER();
-    // Spare lanes run with their warp, so they read the last row.
-    const bool has_row = THREAD < padded;
-    Number* const own = row_at(min(THREAD, padded - 1));
-    if (has_row) own[THREAD] = real_number(THREAD < order ? real_part(own[THREAD]) + (Real)p.jitter : 1);
-    BARRIER();
-    const Matrix out = in_batch(p.out, GROUP);
-    int stored = 0;
-    ROLLED for (int left = 0; left < order; left += PANEL) {
-        Number panel[PANEL];
-        if (slab >= left / 32) update_panel(panel, own, left, padded);
-        if (THREAD / PANEL == left / PANEL) store_panel(panel, (Number*)diagonal_block + THREAD % PANEL * PANEL);
-        BARRIER();
-        if (slab >= left / 32) {
-            if (!factor_panel(panel, diagonal_block, left)) *status = 1;
-            if (has_row && THREAD >= left) store_panel(panel, own + left);
-        } else if (stored < order) {  // a finished slab is written while the others work
-            store_block(out_base, out, slab, stored);
-            stored += 32;
+        UNROLL for (int slab = 0; slab < SLABS; slab++) {
+            if (j + 4 * slab < PANELS) update_slab(held[slab], j + 4 * slab, j);
         }
-        BARRIER();
+        fetch_panel(held, a_base, a, j + 1);
+        __syncwarp();
+        factor_panel<SLABS>(j);
+        __syncwarp();
+        if (runs_by_rows(out)) write_lines<true>(out_base, out, j);
+        else write_lines<false>(out_base, out, j);
+        __syncwarp();
     }
-    ROLLED for (; stored < order; stored += 32) store_block(out_base, out, slab, stored);
+    // A pivot that is not positive leaves a NaN, which spreads to the last one.
+    const int last = (a.rows - 1) % PANEL;
+    if (!(real_part(block_at(PANELS - 1, PANELS - 1).at(last, last)) > 0)) *status = 1;
 }
