@@ -80,6 +80,15 @@ def test_a_sample_turns_away_only_data_that_need_too_many_moduli(engine, routes,
     assert [taken.split(",")[0] for taken in routes()] == [route]
 
 
+@pytest.mark.parametrize(("kind", "route"), [("hessian", "Ozaki"), ("grid", "Ozaki"), ("narrow_kernel", "f64")])
+def test_a_triangle_is_sampled_too(engine, routes, monkeypatch, kind, route):
+    import cupy
+
+    monkeypatch.setattr(engine.ozaki.costs, "best_moduli", lambda *_: engine.ozaki.costs.Choice(20, True))
+    tilecli.trmm(*family(kind, cupy, 8192, "f8"), uplo="lower")
+    assert [taken.startswith(route) for taken in routes()] == [True]
+
+
 @BOTH
 def test_every_routine(rng, moduli, name):
     checks = [

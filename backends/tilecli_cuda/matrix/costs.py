@@ -99,12 +99,13 @@ def repays_estimate(work: Work, fast_f64: bool) -> bool:
 def longest_sampled_line(work: Work) -> float:
     """Returns the length in units that a sample may need on a GPU with fast f64, or 0 if all lines must be even.
 
-    A block needs the longest of thousands of elements, so the samples get one modulus fewer than would pay.
+    A block needs the longest of thousands of elements, so the samples get only half of the extra moduli that would pay.
     """
     if not repays_estimate(work, fast_f64=True):
         return 0.0
     left = work.in_f64(fast_f64=True) - work.to_estimate()
-    return ozaki.longest_line(max(count for count in ozaki.COUNTS if work.by_moduli(count) < left) - 1)
+    paying = [count for count in ozaki.COUNTS if work.by_moduli(count) < left]
+    return ozaki.longest_line(paying[len(paying) // 2])
 
 
 class Choice(NamedTuple):

@@ -75,8 +75,8 @@ class HopperEngine(CublasEngine):
 
     def _multiply_ozaki(self, product: Product) -> None:
         product = product.as_lower()
-        # Elsewhere, f64 is either far slower or well ahead of cuBLAS's routine, so a vain try matters less.
-        if product.a.form == "general" and self.device.has_fast_f64 and not self._recurses:
+        # Where f64 is slow, or within a recursion, a vain try matters less.
+        if self.device.has_fast_f64 and not self._recurses:
             self._ozaki_declined = ozaki.seems_hopeless(self.device, product)
         for index in range(product.out.shape[0]):
             single = product.over(*(view[slice(index, index + 1), ALL, ALL] for view in product.views))

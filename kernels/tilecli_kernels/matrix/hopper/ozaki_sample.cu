@@ -10,8 +10,10 @@ typedef struct { Matrix a, b; f64 longest; } Arguments;
 
 struct Sample { Totals a, b; f64 g; };
 
+// Each place stands for an equal share of the work, most of which lies in a triangle's last rows.
 DEVICE int sampled_row(Matrix m, int place) {
-    const int middle = (2 * place + 1) * (i64)m.rows / (2 * PLACES);
+    const f32 share = (place + 0.5f) / PLACES;
+    const int middle = (m.reach <= 0 ? sqrt(share) : share) * m.rows;
     return min(middle / NEIGHBOURS * NEIGHBOURS + (int)GROUP % NEIGHBOURS, m.rows - 1);
 }
 
