@@ -34,12 +34,16 @@ def factor_arguments(factor: Factor) -> bytes:
     return MATRIX.pack(view.offset, *view.strides, *view.shape[1:], reach, factor.diagonal == "unit", factor.conjugated)
 
 
+def upper_of(product: Product) -> str:
+    """Returns what a kernel writes above the result's diagonal, as one of `UPPERS`."""
+    return product.upper if product.upper != "kept" else "zeros" if product.c is None else "addend"
+
+
 def epilogue_arguments(product: Product) -> bytes:
     """Packs the kernels' `Epilogue`."""
-    upper = product.upper if product.upper != "kept" else "zeros" if product.c is None else "addend"
     alpha, beta = product.alpha, product.beta
     scalars = alpha.real, alpha.imag, beta.real, beta.imag
-    return EPILOGUE[product.working.is_wide].pack(UPPERS[upper], product.hermitian, beta != 0, *scalars)
+    return EPILOGUE[product.working.is_wide].pack(UPPERS[upper_of(product)], product.hermitian, beta != 0, *scalars)
 
 
 def product_arguments(product: Product) -> bytes:

@@ -11,10 +11,11 @@ from tilecli.matrix.tiled import factor_arguments, product_arguments
 from tilecli.views import View
 from tilecli_cuda.device import CudaDevice
 from tilecli_cuda.matrix import tma_pipeline
+from tilecli_cuda.matrix.gemm_f16 import epilogue_of
 from tilecli_cuda.matrix.layouts import has_runs
-from tilecli_cuda.status import PinnedStatus
 from tilecli_cuda.matrix.tma_pipeline import Operand
 from tilecli_cuda.matrix.workspace import Workspace
+from tilecli_cuda.status import PinnedStatus
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.geometry import rounded_up
@@ -89,7 +90,7 @@ def multiply(device: CudaDevice, engine: Engine, product: Product, *, waits: boo
     flags, marked = [workspace.zeros(device), engine.alarm.arm()], PinnedStatus(device, "marked")
     doubts = device.empty(dtypes.U8, (2 * tiles * shape.rows // 16, MOST_DOUBTS, DOUBT_BYTES))
     views = product.a.view, product.b.view, c, out, *flags, marked.arm(), doubts
-    ports = product.a.view.port, product.b.view.port, c.port
+    ports = product.a.view.port, product.b.view.port
 
     def multiply_in(slices: DType) -> None:
         operands = [
@@ -97,11 +98,11 @@ def multiply(device: CudaDevice, engine: Engine, product: Product, *, waits: boo
             for index, (factor, survey) in enumerate(zip(factors, surveys, strict=True))
         ]
         pipeline = shape._replace(factors=slices.name, slices=SLICES[slices])
-        source = product_source(device.target.dialect, working, pipeline, ports, out.dtype, product.saturate)
+        source = product_source(device.target.dialect, working, pipeline, *ports, epilogue_of(product))
         tma_pipeline.launching(device, source, tiling, out.shape[0], (operands[0], operands[-1]), views, arguments)()
 
     def redo_dot_products() -> None:
-        source = dots_source(device.target.dialect, working, *ports[:2], out.dtype, product.saturate)
+        source = dots_source(device.target.dialect, working, *ports, out.dtype, product.saturate)
         buffers = [view.memory for view in (product.a.view, product.b.view, out, flags[0], doubts)]
         device.launch(source, 4 * device.processors, buffers, arguments)
 

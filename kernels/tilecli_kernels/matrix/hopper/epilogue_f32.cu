@@ -40,6 +40,7 @@ DEVICE void write_runs(
 DEVICE void write_piece(
     Number* piece, const u8* c_base, u8* out_base, Matrix c, Matrix out, Epilogue f, bool aligned, int top, int left
 ) {
+    f.upper = UPPER, f.adds = ADDS;
     const int lane = THREAD % 32;
     const bool whole = top + 16 <= out.rows && left + PIECE <= (f.upper == PRODUCT ? out.columns : top);
     if (whole && aligned && !f.adds && f.upper != ADDEND) {
@@ -104,7 +105,7 @@ template <bool ALL, typename Arguments, typename Review> DEVICE void write_sums(
     if (ALL) UNROLL for (int turn = 0; turn < PIECES; turn++) stage_piece(piece_of(turn), sums, turn);
     constexpr int at_once = ALL ? PIECES : 1;
     _Pragma("unroll at_once") for (int turn = 0; turn < PIECES; turn++, left += PIECE) {
-        if (top >= out.rows || left >= out.columns || (p.epilogue.upper != PRODUCT && left >= top + 16)) break;
+        if (top >= out.rows || left >= out.columns || (UPPER != PRODUCT && left >= top + 16)) break;
         Number* const piece = piece_of(turn);
         if (!ALL) stage_piece(piece, sums, turn);
         const bool wanted = review(piece, turn, left);

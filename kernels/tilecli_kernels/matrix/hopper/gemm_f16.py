@@ -1,6 +1,7 @@
 """The product of 16-bit factors on Hopper's tensor cores."""
 
 from functools import cache
+from typing import NamedTuple
 
 from tilecli_kernels import dtypes
 from tilecli_kernels.dtypes import DType
@@ -15,36 +16,41 @@ EPILOGUE_BYTES = 8 * 16 * 34 * 4
 _EPILOGUE_FILES = "hopper/epilogue_f32.cu", "hopper/epilogue_f16.cu"
 
 
-def epilogue_template(
-    dialect: Dialect, working: DType, columns: int, ports: tuple[Port, Port, Port], out: DType, saturate: bool
-) -> Template:
-    """Returns a template with what epilogue_f32.cu needs. The ports are those of a, b and c."""
-    run = min(VECTOR_BYTES // out.size, columns // 2)
-    template = Template(dialect, working, COLUMNS=columns, RUN=run)
-    template.reads(dict(zip("ABC", ports, strict=True)))
-    template.writes(out, saturate=saturate, run=run)
-    return template
+class Epilogue(NamedTuple):
+    """What epilogue_f32.cu is compiled for. With all its cases in one kernel, compiling would take twice as long."""
+
+    c: Port
+    out: DType
+    saturate: bool
+    adds: bool
+    # One of `UPPERS`.
+    upper: str
+
+    def template(self, dialect: Dialect, working: DType, columns: int, a: Port, b: Port) -> Template:
+        run = min(VECTOR_BYTES // self.out.size, columns // 2)
+        template = Template(dialect, working, COLUMNS=columns, RUN=run, ADDS=self.adds, UPPER=self.upper.upper())
+        template.reads({"A": a, "B": b, "C": self.c})
+        template.writes(self.out, saturate=self.saturate, run=run)
+        return template
 
 
-def _template(dialect: Dialect, factors: DType, columns: int, c: Port, out: DType, saturate: bool) -> Template:
-    template = epilogue_template(dialect, dtypes.F32, columns, (Port(factors), Port(factors), c), out, saturate)
+def _template(dialect: Dialect, factors: DType, columns: int, epilogue: Epilogue) -> Template:
+    template = epilogue.template(dialect, dtypes.F32, columns, Port(factors), Port(factors))
     template.macros(ONE=hex(factors.bias << factors.fraction_bits))
     return template
 
 
 @cache
-def product_source(dialect: Dialect, pipeline: Pipeline, c: Port, out: DType, saturate: bool) -> Source:
+def product_source(dialect: Dialect, pipeline: Pipeline, epilogue: Epilogue) -> Source:
     """The kernel takes a, b, c, out and the tiles, then gemm_f16.cu's `Arguments`."""
-    template = _template(dialect, dtypes.BY_NAME[pipeline.factors], pipeline.columns, c, out, saturate)
+    template = _template(dialect, dtypes.BY_NAME[pipeline.factors], pipeline.columns, epilogue)
     return pipeline.completed(template, "gemm_f16", *_EPILOGUE_FILES, "hopper/gemm_f16.cu", own_bytes=EPILOGUE_BYTES)
 
 
 @cache
-def small_source(
-    dialect: Dialect, factors: DType, side: int, a: Layout, b: Layout, c: Port, out: DType, saturate: bool
-) -> Source:
+def small_source(dialect: Dialect, factors: DType, side: int, a: Layout, b: Layout, epilogue: Epilogue) -> Source:
     """The kernel takes a, b, c and out, then gemm_f16_small.cu's `Arguments`. A block has 64 / `side` tiles."""
-    template = _template(dialect, factors, side, c, out, saturate)
+    template = _template(dialect, factors, side, epilogue)
     template.macros(SIDE=side, THREADS=128, RESIDENT_BLOCKS=6, FACTORS=f'"{factors.name}"')
     template.macros(**a.constants("A"), **b.constants("B"))
     return template.completed("gemm_f16_small", 128, *_EPILOGUE_FILES, "hopper/gemm_f16_small.cu")

@@ -75,7 +75,7 @@ void gemm_f16_small(
     const u32 strips = (p.out.columns + SIDE - 1) / SIDE, blocks = (p.out.rows + SIDE - 1) / SIDE;
     const u32 tile = GROUP * (THREADS / SUBGROUP) + THREAD / SUBGROUP, index = tile / strips / blocks;
     const int top = tile / strips % blocks * SIDE, left = tile % strips * SIDE, own = MEMBER / 32 * 16;
-    if (tile >= p.tiles || (p.epilogue.upper != PRODUCT && left > top)) return;
+    if (tile >= p.tiles || (UPPER != PRODUCT && left > top)) return;
     const Matrix a = in_batch(p.a, index), b = in_batch(p.b, index);
     const Matrix b_lines = {b.start, b.batch, b.column, b.row, b.columns, b.rows};
     Room& room = rooms[THREAD / SUBGROUP];

@@ -8,7 +8,7 @@ from tilecli_kernels.dtypes import DType
 from tilecli_kernels.gpu.dialects import Dialect
 from tilecli_kernels.gpu.unit import Source
 from tilecli_kernels.kernel import Port
-from tilecli_kernels.matrix.hopper.gemm_f16 import EPILOGUE_BYTES, epilogue_template
+from tilecli_kernels.matrix.hopper.gemm_f16 import EPILOGUE_BYTES, Epilogue
 from tilecli_kernels.matrix.hopper.tma_pipeline import THREADS, Pipeline
 from tilecli_kernels.matrix.template import Template
 
@@ -39,11 +39,11 @@ def split_source(dialect: Dialect, working: DType, port: Port, slice_type: DType
 
 @cache
 def product_source(
-    dialect: Dialect, working: DType, pipeline: Pipeline, ports: tuple[Port, Port, Port], out: DType, saturate: bool
+    dialect: Dialect, working: DType, pipeline: Pipeline, a: Port, b: Port, epilogue: Epilogue
 ) -> Source:
     """The kernel takes a, b, c, out, the workspace, two flags, the doubts and the tiles, then an `Arguments`."""
-    template = epilogue_template(dialect, working, pipeline.columns, ports, out, saturate)
-    template.macros(SLICES=pipeline.slices, THREADS=THREADS, MOST_DOUBTS=MOST_DOUBTS, C_BYTES=ports[2].dtype.size)
+    template = epilogue.template(dialect, working, pipeline.columns, a, b)
+    template.macros(SLICES=pipeline.slices, THREADS=THREADS, MOST_DOUBTS=MOST_DOUBTS, C_BYTES=epilogue.c.dtype.size)
     files = "epilogue_f32.cu", "split_f32_factors.cu", "split_f32_review.cu", "split_f32_gemm.cu"
     paths = *_COMMON_FILES, *(f"hopper/{name}" for name in files)
     return pipeline.completed(template, "gemm_split_f32", *paths, own_bytes=EPILOGUE_BYTES)

@@ -7,6 +7,8 @@ typedef struct { Feed feed; Product product; } Arguments;
 
 // With more dot products than this to a thread block, the bf16 product would have been quicker.
 #define MANY_DOT_PRODUCTS 24
+// So many in one piece seldom come alone.
+#define MANY_IN_A_PIECE 4
 
 struct Scheduler {
     const Product& p;
@@ -61,7 +63,7 @@ DEVICE void prefetch(const Factors& f, const u8* c_base, const Product& p, int i
     const int lane = THREAD % 32;
     asm volatile("prefetch.global.L1 [%0];" :: "l"(f.columns + left + lane * 4 % (COLUMNS / PARTS)));
     asm volatile("prefetch.global.L1 [%0];" :: "l"(f.rows + top + lane % 4 * 4));
-    if (!p.epilogue.adds) return;
+    if (!ADDS) return;
     const Matrix c = in_batch(p.c, index);
     const bool by_rows = runs_by_rows(c);
     UNROLL for (int n = lane; n < 128; n += 32) {
@@ -119,10 +121,10 @@ PIPELINE_KERNEL void gemm_split_f32(
         u32 unwritten = 0, reviewed = 0, listed = 0;
         const auto review = [&](Number* piece, int number, int left) {
             if (!(wanted >> number & 1)) return false;
-            const u32 doubtful = review_piece(piece, factors, top, left, p.epilogue.upper != PRODUCT, status);
+            const u32 doubtful = review_piece(piece, factors, top, left, UPPER != PRODUCT, status);
             const u32 count = __reduce_add_sync(~0u, __popc(doubtful));
             reviewed += min(p.out.rows - top, 16) * min(p.out.columns - left, PIECE);
-            if (listed + count > MOST_DOUBTS) {
+            if (listed + count > MOST_DOUBTS || (SLICES == 2 && count > (unwritten ? 0 : MANY_IN_A_PIECE))) {
                 unwritten |= 1 << number;
                 return false;
             }

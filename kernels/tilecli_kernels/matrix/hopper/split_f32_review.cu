@@ -97,8 +97,7 @@ DEVICE void list_doubts(
     const int lane = THREAD % 32, column = left + lane % PIECE;
     for (; doubtful; doubtful &= doubtful - 1) {
         const int row = top + lane / PIECE + (__ffs(doubtful) - 1) * PARTS;
-        const Number addend =
-            p.epilogue.adds ? get(PORT_C, c_base, place(in_batch(p.c, index), row, column)) : Number();
+        const Number addend = ADDS ? get(PORT_C, c_base, place(in_batch(p.c, index), row, column)) : Number();
         doubts[atomicAdd(&control.by_dot_products, 1ull)] = {index, row, column, 0, addend};
     }
 }
