@@ -20,7 +20,7 @@ _BUILT_INS = [
     "uint atomic_max(volatile __global uint*, uint)",
     "float vload_half(size_t, const __private half*)",
     "void vstore_half_rte(float, size_t, __private half*)",
-    *(f"{t} {name}({t})" for t in _FLOATS for name in ("fabs", "sqrt")),
+    *(f"{t} {name}({t})" for t in _FLOATS for name in ("fabs", "sqrt", "rsqrt")),
     *(f"{t} fma({t}, {t}, {t})" for t in _FLOATS),
     *(f"{t} {name}({t}, {t})" for t in _FLOATS for name in ("fmin", "fmax")),
     *(f"{t} {name}({t}, {t})" for t in (*_FLOATS, *_INTEGERS) for name in ("min", "max")),

@@ -16,24 +16,34 @@ DEVICE void add_jitter(Number* held, Matrix b, int diagonal, Real jitter) {
     }
 }
 
-// Subtracts a row from the later ones. It is itself left unscaled, as other threads are reading it.
-DEVICE void eliminate(LOCAL Number* x_tile, int first, int step) {
-    LOCAL const Number* const row = x_tile + step * B_LINE;
-    const Number scale = real_number(1 / sqrt(real_part(row[first + step])));
-    EACH_ELEMENT if (i > step) {
-        const Number factor = negated(conjugated(scaled(scale, row[first + i]), 1));
-        x_tile[i * B_LINE + j] = fused(factor, scaled(scale, row[j]), x_tile[i * B_LINE + j]);
+// Factors the rows in `x_tile`, which meet the diagonal from column `first`, and gives `a_tile` the same as columns of
+// conj(L11). A thread keeps one column in its registers. Returns its pivot, or 1 if it has none.
+DEVICE Real factor_rows(LOCAL Number* x_tile, LOCAL Number* a_tile, int first) {
+    Number x[TILE_K];
+    Real pivot = 1;
+    if (THREAD < COLUMNS) UNROLL for (int i = 0; i < TILE_K; i++) x[i] = x_tile[i * B_LINE + THREAD];
+    UNROLL for (int step = 0; step < TILE_K; step++) {
+        LOCAL Number* const row = x_tile + step * B_LINE;
+        if (THREAD < COLUMNS) {
+            const Number scale = real_number(rsqrt(real_part(row[first + step])));
+            if (THREAD == first + step) pivot = real_part(x[step]);
+            x[step] = scaled(scale, x[step]);
+            UNROLL for (int i = 0; i < TILE_K; i++) {
+                if (i > step) x[i] = fused(negated(conjugated(scaled(scale, row[first + i]), 1)), x[step], x[i]);
+                if (i == step + 1) row[B_LINE + THREAD] = x[i];
+            }
+        }
+        BARRIER();
     }
-}
-
-// Divides each row by its pivot's root, and gives `a_tile` the same as columns of conj(L11).
-DEVICE void scale_rows(LOCAL Number* x_tile, LOCAL Number* a_tile, LOCAL const Real* roots, int first) {
-    EACH_ELEMENT {
-        const Number below = scaled(real_number(1 / roots[i]), x_tile[i * B_LINE + j]);
-        const Number value = j > first + i ? below : real_number(j == first + i ? roots[i] : 0);
-        x_tile[i * B_LINE + j] = value;
-        a_tile[j * A_LINE + i] = conjugated(value, 1);
+    if (THREAD < COLUMNS) {
+        const Real root = sqrt(pivot);
+        UNROLL for (int i = 0; i < TILE_K; i++) {
+            const Number value = THREAD > first + i ? x[i] : real_number(THREAD == first + i ? root : 0);
+            x_tile[i * B_LINE + THREAD] = value;
+            a_tile[THREAD * A_LINE + i] = conjugated(value, 1);
+        }
     }
+    return pivot;
 }
 
 // `counters` starts as zeros: the thread blocks that have started, then the finished rows of each strip of columns.
@@ -43,7 +53,6 @@ KERNEL(BOUNDS) void cholesky_panel(
     SHARED Number a_tile[A_SIZE] __attribute__((aligned(16)));
     SHARED Number x_tile[B_SIZE] __attribute__((aligned(16)));
     SHARED Number reciprocals[TILE_K] __attribute__((aligned(16)));
-    SHARED Real roots[TILE_K];
     SHARED u32 ticket;
     if (THREAD == 0) ticket = atomic_inc((GLOBAL u32*)counters);
     BARRIER();
@@ -95,19 +104,13 @@ KERNEL(BOUNDS) void cholesky_panel(
         subtract_sums(sums, real_number(1), x_tile, first);
         if (!on_diagonal) stash(a_held, ROWS, TILE_K, l11, a_tile, A_LINE);
         BARRIER();
-        ROLLED for (int step = 0; step < on_diagonal * (TILE_K - 1); step++) {
-            eliminate(x_tile, first, step);
+        if (on_diagonal) {
+            if (!(factor_rows(x_tile, a_tile, first) > 0) && left + THREAD < bottom) *status = 1;
+        } else {
+            if (THREAD < TILE_K) reciprocals[THREAD] = reciprocal(triangle[THREAD * (A_LINE + 1)]);
             BARRIER();
+            if (THREAD < COLUMNS) substitute(triangle, reciprocals, x_tile + THREAD, status);
         }
-        if (THREAD < TILE_K && on_diagonal) {
-            roots[THREAD] = sqrt(real_part(x_tile[THREAD * (B_LINE + 1) + first]));
-            if (k + THREAD < bottom && !(roots[THREAD] > 0)) *status = 1;
-        } else if (THREAD < TILE_K) {
-            reciprocals[THREAD] = reciprocal(triangle[THREAD * (A_LINE + 1)]);
-        }
-        BARRIER();
-        if (on_diagonal) scale_rows(x_tile, a_tile, roots, first);
-        else if (THREAD < COLUMNS) substitute(triangle, reciprocals, x_tile + THREAD, status);
         BARRIER();
         write_solved(x_tile, x_base, x, k, left);
         GLOBAL_BARRIER();
