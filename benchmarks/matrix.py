@@ -303,7 +303,8 @@ def _from_files(routine, name, order, *peers):
             "x.npy",
             "--backend",
         ]
-        special = {"first": ["env", f"XDG_CACHE_HOME={folder}/cache", *command, "cuda"]}
+        caches = [f"{name}={folder}/cache" for name in ("XDG_CACHE_HOME", "CUDA_CACHE_PATH")]  # NVRTC has its own
+        special = {"first": ["env", *caches, *command, "cuda"]}
         commands = [special.get(p) or ([*command, p] if p.isalpha() else python(p)) for p in ("cuda", *peers)]
 
         def remove_results():
