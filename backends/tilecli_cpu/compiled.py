@@ -1,7 +1,7 @@
 """Decides which problems suit the compiled matrix loops, and launches them."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from tilecli.backend import tape
@@ -10,9 +10,10 @@ from tilecli.matrix import elements, split_k
 from tilecli.matrix.blocks import has_type
 from tilecli.matrix.problems import Cholesky, Factor, Inverse, Product, Solve, is_same, reversed_along, runs_by_rows
 from tilecli.views import View
-from tilecli_cpu import small_gemm, small_potrf, small_trtri, symv
+from tilecli_cpu import lauum, panels, potrf, small_gemm, symv, trtri
 from tilecli_cpu.microkernel import PARTIAL_SUM, Tile, layout
-from tilecli_kernels.llvm.builder import CACHE_LINE
+from tilecli_kernels import dtypes
+from tilecli_kernels.llvm.builder import CACHE_LINE, Processor
 
 if TYPE_CHECKING:
     from tilecli_cpu.device import CpuDevice
@@ -23,6 +24,10 @@ _SMALL, _THIN = 128, 48
 _CACHED_BYTES = 1 << 19
 # BLAS's products with one vector run along the sums, which is faster from this length.
 _VECTOR_K = 12
+# A larger matrix is not read from a cache, so copying it is faster than reading it across its rows.
+_STRIDED_BYTES = 32 << 20
+# Each panel of a Cholesky factor waits for the last, so a matrix keeps one thread busy for so many of its rows.
+_ORDER_FOR_A_THREAD = 160
 
 
 def launch(
@@ -148,8 +153,8 @@ def _in_tiles(device: "CpuDevice", product: Product, *, solves: bool) -> None:
     variant = small_gemm.Variant(working, tile, product.a.form, product.a.diagonal, is_long, solves)
     panel = max(_CACHED_BYTES // (2 * k * working.size * tile.columns), 1) * tile.columns
     # Where two panels share the columns of a vector, both write the same values there.
-    panels = out.shape[0] * -(-n // panel)
-    units = panels if solves else panels * -(-m // tile.rows)
+    count = out.shape[0] * -(-n // panel)
+    units = count if solves else count * -(-m // tile.rows)
     nbytes = (a.size + out.size + out.size * k // 16) * working.size
     source, numbers = small_gemm.source(device.jit.processor, variant), [m, n, k, panel, product.alpha.real]
     launch(device, source, units, nbytes, small_gemm.ARGUMENTS, [a, b, out], [], numbers)
@@ -157,29 +162,56 @@ def _in_tiles(device: "CpuDevice", product: Product, *, solves: bool) -> None:
 
 def invert(device: "CpuDevice", problem: Inverse) -> None:
     """Inverts real triangles into an out with contiguous rows, or columns if `left`. It does not test the pivots."""
-    working, vector_bytes = problem.working, device.jit.vector_bytes
-    if not has_type(problem.a.view, working):
-        problem = problem._replace(a=elements.converted(device, problem.a, working))
+    if not has_type(problem.a.view, problem.working):
+        problem = problem._replace(a=elements.converted(device, problem.a, problem.working))
+    if problem.out.shape[-1] ** 2 * problem.working.size > _STRIDED_BYTES:
+        a = problem.a.view
+        a = _with_dense_rows(device, a.transposed).transposed if problem.left else _with_dense_rows(device, a)
+        problem = problem.over(a, problem.out)
     a, out = problem.as_right().views
-    out = reversed_along(out, -1) if problem.left else out
-    (batch, order, _), tile = out.shape, small_trtri.tile_for(vector_bytes // working.size, vector_bytes)
-    variant = small_gemm.Variant(working, tile, "triangular", "non-unit", order > PARTIAL_SUM, solves=True)
-    source, units = small_trtri.source(device.jit.processor, variant, problem.left), batch * (order // tile.columns)
-    numbers = [order, order, order, tile.columns, 1]
-    launch(device, source, units, out.nbytes * (4 + order // 64), small_gemm.ARGUMENTS, [a, out, out], [], numbers)
+    _in_panels(device, trtri.source, problem.left, a, reversed_along(out, -1) if problem.left else out)
+
+
+def gram(device: "CpuDevice", x: View, out: View) -> None:
+    """Sets the lower triangle of an out with contiguous rows or columns to X' X, for real lower triangles X."""
+    upper = not _has_dense_rows(out)
+    _in_panels(device, lauum.source, upper, x.transposed, out.transposed if upper else out)
+
+
+def _shares(device: "CpuDevice", count: int) -> tuple[int, int]:
+    """Divides pieces of work among units, which each need a buffer. Returns the units, and the pieces of one."""
+    share = -(-count // (4 * device.workers))
+    return -(-count // share), share
+
+
+def _in_panels(
+    device: "CpuDevice", source: Callable[[Processor, small_gemm.Variant, bool], str], flipped: bool, a: View, out: View
+) -> None:
+    (batch, order, _), working, vector_bytes = out.shape, out.dtype, device.jit.vector_bytes
+    is_long = order > PARTIAL_SUM
+    tile = panels.tile_for(vector_bytes // working.size, vector_bytes, is_long)
+    variant = small_gemm.Variant(working, tile, "triangular", "non-unit", is_long, solves=False)
+    count = batch * (order // tile.columns)
+    units, share = _shares(device, count)
+    batches, nbytes = [a, device.empty(working, (units, order + 1, tile.columns)), out], out.nbytes * (4 + order // 64)
+    numbers = [order, order, order, tile.columns, 1, count, share]
+    launch(
+        device, source(device.jit.processor, variant, flipped), units, nbytes, panels.ARGUMENTS, batches, [], numbers
+    )
 
 
 def cholesky(device: "CpuDevice", problem: Cholesky, status: View) -> None:
-    """Factors real matrices, each on one thread, into an out with contiguous rows or columns."""
+    """Factors real matrices into an out with contiguous rows or columns. Threads share each, if they are few."""
     a, out, working, jitter = problem
     if not has_type(a, working) or 1 not in a.strides[1:]:
         elements.copy(device, a, out)
         a = out
-    (batch, order, _), tile = out.shape, small_potrf.tile_for(working, device.jit.vector_bytes)
-    share = -(-batch // (4 * device.workers))
-    units, each = -(-batch // share), small_potrf.buffer_elements(tile, order)
-    room = device.empty(working, (units * each + CACHE_LINE,))
-    variant = small_potrf.Variant(working, tile, _has_dense_rows(a), _has_dense_rows(out))
-    source, nbytes = small_potrf.source(device.jit.processor, variant), out.nbytes * (4 + order // 64)
-    numbers = [batch, order, share, each * working.size, jitter]
-    launch(device, source, units, nbytes, small_potrf.ARGUMENTS, [a, out], [room, status], numbers)
+    (batch, order, _), tile = out.shape, potrf.tile_for(working, device.jit.vector_bytes)
+    (groups, share), each = _shares(device, batch), potrf.buffer_elements(tile, order)
+    team = max(min(device.workers // batch, order // _ORDER_FOR_A_THREAD), 1)
+    room = device.empty(working, (groups * each + CACHE_LINE,))
+    buffers = [room, device.zeros(dtypes.U8, (groups, potrf.COUNTER_BYTES)), status]
+    variant = potrf.Variant(working, tile, _has_dense_rows(a), _has_dense_rows(out))
+    source, nbytes = potrf.source(device.jit.processor, variant), out.nbytes * (4 + order // 64)
+    numbers = [batch, order, share, team, each * working.size, jitter]
+    launch(device, source, groups * team, nbytes, potrf.ARGUMENTS, [a, out], buffers, numbers)

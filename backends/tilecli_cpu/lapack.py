@@ -1,4 +1,4 @@
-"""The CPU's Cholesky factors and triangular inverses: LAPACK, or compiled loops for the smaller matrices."""
+"""The CPU's Cholesky factors and triangular inverses: compiled loops, or LAPACK for complex or very large matrices."""
 
 from typing import TYPE_CHECKING, Literal
 
@@ -16,11 +16,12 @@ if TYPE_CHECKING:
 _LOOPED_ORDERS = {"cholesky": 128, "inverse": 64}
 # Up to this order it takes any batch, as loading LAPACK would take far longer than the work.
 _ALWAYS_LOOPED = 32
-# Register tiles beat that loop above the first order, and LAPACK up to the second. They give a matrix only one thread,
-# so they stop at half of it if most cores would idle.
-_TILED_IN_BATCHES, _TILED_ORDER = 60, 1024
-# They invert from this order, which fills the widest of them, and share one matrix among the threads.
+# Register tiles beat that loop above this order.
+_TILED_IN_BATCHES = 60
+# They invert from this order, which fills the widest of them.
 _LEAST_TILED_INVERSE = 48
+# They beat LAPACK up to these orders, by the bytes of a vector. A narrower tile reads the matrix more often.
+_TILED_ORDERS = {32: 1024, 64: 4096}
 
 
 def _triangle(view: View) -> column_major.Stored | None:
@@ -34,7 +35,7 @@ class LapackEngine(Engine):
 
     def take_cholesky(self, problem: Cholesky) -> bool:
         a, out, _, jitter = problem
-        if self._suits_tiles(out):
+        if self._factors_in_tiles(out):
             self.note("register tiles", problem)
             compiled.cholesky(self.device, problem, self.alarm.arm())
             return True
@@ -60,7 +61,7 @@ class LapackEngine(Engine):
             room = room.transposed if problem.left else room
             stored = _triangle(room)
             assert stored, "a fresh matrix is dense"
-        if _LEAST_TILED_INVERSE <= out.shape[-1] <= _TILED_ORDER and not out.dtype.is_complex:
+        if self._may_tile(out, _LEAST_TILED_INVERSE):
             self.note("register tiles", problem)
             compiled.invert(self.device, problem._replace(out=room))
         else:
@@ -74,21 +75,26 @@ class LapackEngine(Engine):
         return True
 
     def take_gram(self, product: Product) -> bool:
-        """Products in its place would go to both copies of BLAS, whose idle threads slow each other severalfold."""
+        """It follows the inverse's route, as the idle threads of one pool slow those of another severalfold."""
         out = product.out
         if self.careful or not (stored := _triangle(out)):
             return False
-        elements.copy_lower(self.device, product.b.view, out)
-        self.note("LAPACK", product)
-        libraries.lapack("lauum", stored)
+        if self._may_tile(out, _LEAST_TILED_INVERSE):
+            self.note("register tiles", product)
+            compiled.gram(self.device, product.b.view, out)
+        else:
+            elements.copy_lower(self.device, product.b.view, out)
+            self.note("LAPACK", product)
+            libraries.lapack("lauum", stored)
         self.unchecked = True
         return True
 
-    def _suits_tiles(self, out: View) -> bool:
-        batch, order, _ = out.shape
-        least = _TILED_IN_BATCHES if 2 * batch >= interleaved.lanes(out.dtype) else _ALWAYS_LOOPED
-        most = _TILED_ORDER if 2 * batch >= self.device.workers else _TILED_ORDER // 2
-        return least < order <= most and not out.dtype.is_complex and 1 in out.strides[1:]
+    def _may_tile(self, out: View, least: int) -> bool:
+        return least <= out.shape[-1] <= _TILED_ORDERS[self.device.jit.vector_bytes] and not out.dtype.is_complex
+
+    def _factors_in_tiles(self, out: View) -> bool:
+        looped = _TILED_IN_BATCHES if 2 * out.shape[0] >= interleaved.lanes(out.dtype) else _ALWAYS_LOOPED
+        return self._may_tile(out, looped + 1) and 1 in out.strides[1:]
 
     def _loop(self, name: Literal["cholesky", "inverse"], problem: Cholesky | Inverse, jitter: float = 0) -> bool:
         """Runs the compiled loop, if it suits the batch."""

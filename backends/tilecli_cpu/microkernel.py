@@ -1,12 +1,13 @@
 """What the compiled matrix loops share: strided batches, and a tile of sums that stays in vector registers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from tilecli.views import View
 from tilecli_kernels import codecs
 from tilecli_kernels.dtypes import DType
-from tilecli_kernels.llvm.builder import Builder, Processor, scalar_type, vector_type
+from tilecli_kernels.llvm.builder import CACHE_LINE, Builder, Processor, scalar_type, vector_type
 
 # Longer sums are made in parts of this length, as BLAS makes them, so that their error grows slowly.
 PARTIAL_SUM = 256
@@ -68,6 +69,23 @@ class MatrixLoop(Builder):
 
     def pointer(self, address: str) -> str:
         return self.emit(f"inttoptr i64 {address} to ptr")
+
+    def aligned(self, address: str) -> str:
+        """Returns a pointer to the first whole cache line from this address on."""
+        return self.pointer(self.index("and", self.index("add", address, CACHE_LINE - 1), -CACHE_LINE))
+
+    @contextmanager
+    def polling(self, instruction: str, limit: str) -> Iterator[str]:
+        """Yields the index of `while ((i = instruction) < limit)`."""
+        label = f"poll{len(self._lines)}"
+        self.do(f"br label %{label}")
+        self._begin(label)
+        seen = self.emit(instruction)
+        self.do(f"br i1 {self.index('icmp slt', seen, limit)}, label %{label}.body, label %{label}.end")
+        self._begin(f"{label}.body")
+        yield seen
+        self.do(f"br label %{label}")
+        self._begin(f"{label}.end")
 
     def moved(self, pointer: str, count: str | int, stride: str | int) -> str:
         """Returns a pointer that lies `count` strides of so many bytes further on."""

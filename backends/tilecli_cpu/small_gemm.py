@@ -6,7 +6,7 @@ last row, and moves its last vector back.
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -42,7 +42,9 @@ def _even_share(total: int, most: int) -> int:
     return -(-total // -(-total // most))
 
 
-class _Product(MatrixLoop):
+class TiledProduct(MatrixLoop):
+    """A product, a register tile of sums at a time."""
+
     def __init__(self, processor: Processor, variant: Variant) -> None:
         super().__init__(processor, variant.working, variant.tile.lanes)
         self.variant, self.tile = variant, variant.tile
@@ -64,7 +66,7 @@ class _Product(MatrixLoop):
                 columns = self._clamped(first, self.tile.vectors, self.lanes, self.n)
                 sums = iter(self._tile(a, rows, self._starts(b, columns)))
                 for i in rows:
-                    self._write(out, i, columns, [self._scaled(next(sums)) for _ in columns])
+                    self._write(out, columns, i, [self._scaled(next(sums)) for _ in columns])
 
     def _panel(self, panel: str) -> tuple[str, str, str, str, str]:
         """Returns the matrices a, b and out that a panel belongs to, and the start and the end of its columns."""
@@ -84,7 +86,7 @@ class _Product(MatrixLoop):
         last = self.index("sub", extent, step)
         return [self.index("smin", self.index("add", first, n * step), last) for n in range(count)]
 
-    def _write(self, out: str, i: str, columns: list[str], vectors: list[str]) -> None:
+    def _write(self, out: str, columns: list[str], i: str, vectors: list[str]) -> None:
         value, line = ir.node("parameter", self.real, (), 0), self.moved(out, i, self.out.row)
         bits = codecs.encode(value, self.variant.working)
         for j, vector in zip(columns, vectors, strict=True):
@@ -131,7 +133,7 @@ class _Product(MatrixLoop):
         return self.emit(f"select i1 {condition}, {self.vector} {chosen}, {self.vector} {other}")
 
 
-class Substitution(_Product):
+class Substitution(TiledProduct):
     """Forward substitution, a register tile of unknowns at a time."""
 
     def run(self) -> None:
@@ -140,16 +142,16 @@ class Substitution(_Product):
             a, b, x, left, right = self._panel(panel)
             with self.loop(0, self.m, self.tile.rows) as top, self.loop(left, right, self.tile.columns) as first:
                 columns = self._clamped(first, self.tile.vectors, self.lanes, self.n)
-                self._solve(a, partial(self._given, b, columns), x, "0", top, columns)
+                known = partial(self._row, self._starts(x, columns), self.out.row)
+                self._solve(a, partial(self._given, b, columns), known, "0", top, partial(self._write, x, columns))
 
     def _given(self, b: str, columns: list[str], i: str) -> list[str]:
         return [*map(self._scaled, self._row(self._starts(b, columns), self.b.row, i))]
 
-    def _solve(self, a: str, b: Row, x: str, start: str, top: str, columns: list[str]) -> None:
-        """Solves for the tile at row `top`. The unknowns above row `start` are zero."""
+    def _solve(self, a: str, b: Row, known: Row, start: str, top: str, keep: Callable[[str, list[str]], None]) -> None:
+        """Solves for the tile at row `top`, and hands each row to `keep`. The unknowns above row `start` are zero."""
         rows, count = self._clamped(top, self.tile.rows, 1, self.m), self.tile.vectors
-        lines, known = [self.moved(a, i, self.a.row) for i in rows], self._starts(x, columns)
-        sums = self._span(start, top, lines, self.a.column, partial(self._row, known, self.out.row), self.zeros)
+        sums = self._span(start, top, [self.moved(a, i, self.a.row) for i in rows], self.a.column, known, self.zeros)
         for r, i in enumerate(rows):
             pairs = zip(b(i), sums[r * count :], strict=False)
             solved = [self.emit(f"fsub {self.vector} {given}, {total}") for given, total in pairs]
@@ -157,7 +159,7 @@ class Substitution(_Product):
                 pivot = self._element(a, i, i)
                 solved = [self.emit(f"fdiv {self.vector} {each}, {pivot}") for each in solved]
             with self.when(self.index("icmp slt", self.index("add", top, r), self.m)):
-                self._write(x, i, columns, solved)
+                keep(i, solved)
             for below in range(r + 1, len(rows)):
                 factor, own = self._element(a, rows[below], i), slice(below * count, (below + 1) * count)
                 sums[own] = [self.multiply_add(factor, y, total) for y, total in zip(solved, sums[own], strict=True)]
@@ -166,6 +168,6 @@ class Substitution(_Product):
 @cache
 def source(processor: Processor, variant: Variant) -> str:
     """Returns the LLVM IR of out = alpha a b, or of a out = alpha b. The rows of b and out must be contiguous."""
-    loop = (Substitution if variant.solves else _Product)(processor, variant)
+    loop = (Substitution if variant.solves else TiledProduct)(processor, variant)
     loop.run()
     return loop.finish()

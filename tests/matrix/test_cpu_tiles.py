@@ -7,6 +7,7 @@ import tilecli
 from matrix_support import check_gemm, check_poisoned_row, check_rank_update, check_symm, check_trmm, check_trsm
 from support import TYPES, assert_same
 from tilecli.errors import InputError
+from tilecli_cpu.thread_pool import ThreadPool
 
 
 @pytest.fixture(params=[("f32", 32), ("f64", 64)], ids=str)
@@ -128,7 +129,7 @@ def _triangle_with_whole_inverse(rng, shape, dtype):
     return (a + 0).astype(dtype), (inverse + 0).astype(dtype)
 
 
-@pytest.mark.parametrize("order", [48, 49, 71, 96, 143, 600])
+@pytest.mark.parametrize("order", [48, 49, 71, 96, 143, 257, 600])
 @pytest.mark.parametrize("layout", ["C", "F"])
 def test_inverses_at_the_edges_of_tiles(rng, name, order, layout):
     pair = _triangle_with_whole_inverse(rng, (2, order, order), TYPES[name])
@@ -137,6 +138,39 @@ def test_inverses_at_the_edges_of_tiles(rng, name, order, layout):
             assert_same(tilecli.inverse(np.asarray(a, order=layout), backend="cpu") + 0, inverse)
     above = np.triu(tilecli.inverse(np.asarray(pair[0][0], order=layout), backend="cpu"), 1)
     assert not np.signbit(above).any()
+
+
+@pytest.mark.parametrize("order", [129, 257, 320, 399, 1025])
+def test_inverses_from_factors_at_the_edges_of_tiles(rng, name, order):
+    x, low = _triangle_with_whole_inverse(rng, (2, order, order), TYPES[name])
+    want = x.swapaxes(1, 2) @ x + 0
+    assert_same(tilecli.inverse(low, factor=True, backend="cpu") + 0, want)
+    assert_same(tilecli.inverse(low[1].T, factor=True, backend="cpu") + 0, want[1])
+
+
+def test_a_large_triangle_is_inverted_across_its_rows(needs, monkeypatch, rng):
+    monkeypatch.setattr(needs("cpu").jit, "vector_bytes", 64)
+    low, want = _triangle_with_whole_inverse(rng, (2049, 2049), "f8")
+    assert np.array_equal(tilecli.inverse(np.asfortranarray(low), backend="cpu"), want)
+    assert np.array_equal(tilecli.inverse(np.ascontiguousarray(low.T), backend="cpu"), want.T)
+    assert np.array_equal(tilecli.inverse(low.T, backend="cpu"), want.T)
+
+
+@pytest.mark.parametrize("workers", [1, 2, 7])
+def test_threads_share_a_cholesky_factor(needs, monkeypatch, rng, name, workers):
+    """Whole numbers have exact sums, so a panel that is read before it is finished shows."""
+    device = needs("cpu")
+    monkeypatch.setattr(device, "workers", workers)
+    monkeypatch.setattr(device, "threads", ThreadPool(device.jit, workers))
+    order = 500 + workers  # a call of a known shape would replay the launches of another count of threads
+    low = (np.tril(rng.integers(-2, 3, (2, order, order)), -1) + np.eye(order)).astype(TYPES[name])
+    a = low @ low.swapaxes(1, 2)
+    for _ in range(3):
+        assert_same(tilecli.cholesky(a, backend="cpu") + 0, low)
+        assert_same(tilecli.cholesky(a[1], backend="cpu") + 0, low[1])
+    a[1, 333, 333] -= 1
+    with pytest.raises(InputError, match="pivot 333 "):
+        tilecli.cholesky(a[1], backend="cpu")
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])

@@ -1,4 +1,4 @@
-"""A compiled Cholesky factorization of real matrices of moderate order, where LAPACK's calls of BLAS are too short.
+"""A compiled Cholesky factorization of real matrices, which is faster than LAPACK's up to a few thousand rows.
 
 It computes U = L' a panel of columns at a time, left-looking, in a packed buffer. Each register tile subtracts the
 rows above it, and is then solved against its diagonal block. What lies below U's diagonal or past its edge is not used.
@@ -12,9 +12,11 @@ from tilecli_cpu.microkernel import ZERO, Matrices, MatrixLoop, Tile
 from tilecli_kernels.dtypes import DType
 from tilecli_kernels.llvm.builder import CACHE_LINE, Processor, vector_type
 
-# The address and strides of a and out; the addresses of the buffers and the status flag; the batch; the order; the
-# matrices of a unit; the bytes of its buffer; and the jitter.
-ARGUMENTS = struct.Struct("14qd")
+# The address and strides of a and out; the addresses of the buffers, the counters and the status flag; the batch; the
+# order; the matrices of a group; the units that share them; the bytes of the group's buffer; and the jitter.
+ARGUMENTS = struct.Struct("16qd")
+# A group counts its panels that are taken and those that are finished, from zero and in a cache line of its own.
+COUNTER_BYTES = CACHE_LINE
 
 
 class Variant(NamedTuple):
@@ -31,7 +33,7 @@ def tile_for(working: DType, vector_bytes: int) -> Tile:
 
 
 def buffer_elements(tile: Tile, order: int) -> int:
-    """Returns the size of a unit's buffer, which holds the pivots' reciprocals and then the panels."""
+    """Returns the size of a group's buffer, which holds the pivots' reciprocals and then the panels."""
     panels = -(-order // tile.columns)
     return panels * tile.columns + tile.columns**2 * panels * (panels + 1) // 2
 
@@ -41,24 +43,41 @@ class _Factorization(MatrixLoop):
         super().__init__(processor, variant.working, variant.tile.lanes)
         self.variant, self.tile, self.size = variant, variant.tile, variant.working.size
         self.a, self.out = self.matrices(), self.matrices()
-        self.buffers = self.index("and", self.index("add", self.argument(), CACHE_LINE - 1), -CACHE_LINE)
-        self.status, self.count, self.order, self.share, self.buffer_bytes = (self.argument() for _ in range(5))
+        self.buffers, self.counters = self.aligned(self.argument()), self.pointer(self.argument())
+        self.status, self.count, self.order, self.share, self.team = (self.argument() for _ in range(5))
+        self.buffer_bytes = self.argument()
         self.jitter = self.emit(f"extractelement {self.vector} {self.number()}, i32 0")
 
     def unit(self, unit: str) -> None:
-        width, first = self.tile.columns, self.index("mul", unit, self.share)
-        self.reciprocals = self.moved(self.pointer(self.buffers), unit, self.buffer_bytes)
-        self.panels = self.moved(self.reciprocals, self.pieces(self.order, width), width * self.size)
-        stop = self.index("smin", self.index("add", first, self.share), self.count)
-        with self.loop(first, stop) as number, self.loop(0, self.order, width) as left:
+        """Takes its group's panels in order, so it only ever waits for a thread that is at work."""
+        width, group = self.tile.columns, self.index("udiv", unit, self.team)
+        first, panels = self.index("mul", group, self.share), self.pieces(self.order, width)
+        self.reciprocals = self.moved(self.buffers, group, self.buffer_bytes)
+        self.panels = self.moved(self.reciprocals, panels, width * self.size)
+        taken = self.moved(self.counters, group, COUNTER_BYTES)
+        finished, matrices = (
+            self.moved(taken, 1, 8),
+            self.index("smin", self.share, self.index("sub", self.count, first)),
+        )
+        with self.polling(f"atomicrmw add ptr {taken}, i64 1 monotonic", self.index("mul", matrices, panels)) as turn:
+            number, panel = self.index("add", first, self.index("udiv", turn, panels)), self.index("urem", turn, panels)
+            left = self.index("mul", panel, width)
             end = self.index("smin", self.index("add", left, width), self.order)
             a, out = self.matrix(self.a, number), self.matrix(self.out, number)
             self._gather(a, out, left, end)
             with self.loop(0, left, self.tile.rows) as top:
+                self._await(finished, self.index("udiv", top, width))
                 self._solve(top, left, on_diagonal=False)
             with self.loop(left, end, self.tile.rows) as top:
                 self._solve(top, left, on_diagonal=True)
+            self.do(f"store atomic i64 {self.index('add', turn, 1)}, ptr {finished} release, align 8")
             self._scatter(out, left, end)
+
+    def _await(self, finished: str, panel: str) -> None:
+        """Waits for a panel. Units share a group only if it has one matrix, so its turn is its number."""
+        with self.polling(f"load atomic i64, ptr {finished} acquire, align 8", self.index("add", panel, 1)):
+            self._declarations["declare i32 @sched_yield()"] = None
+            self.emit("call i32 @sched_yield()")
 
     def _column(self, j: str) -> str:
         """Returns a pointer to U[0, j]. Panel p has p + 1 square blocks."""
@@ -82,11 +101,20 @@ class _Factorization(MatrixLoop):
         height, count = self.tile.rows, self.tile.vectors
         factor, panel = self._column(top), self._column(left)
 
+        # The tiles that read one panel each prefetch a share of the next.
+        after = self.index("add", self.index("and", top, -self.tile.columns), self.tile.columns)
+        passed = self.index("mul", self.index("and", top, self.tile.columns - 1), after)
+        ahead = self.moved(self._column(after), passed, self.size)
+
         def column(k: str) -> list[str]:
             return [self.moved(self._down(factor, k), r, self.size) for r in range(height)]
 
+        def row_of_panel(k: str) -> list[str]:
+            self.prefetch(self.moved(ahead, k, height * self.size))
+            return self._vectors(self._down(panel, k))
+
         zeros = [ZERO] * (height * count)
-        sums = self.long_outer_products("0", top, column, lambda k: self._vectors(self._down(panel, k)), zeros)
+        sums = self.long_outer_products("0", top, column, row_of_panel, zeros)
         for r in range(height):
             i = self.index("add", top, r)
             row, reciprocal, beside = self._down(panel, i), self.moved(self.reciprocals, i, self.size), column(i)
@@ -177,7 +205,7 @@ class _Factorization(MatrixLoop):
 
 @cache
 def source(processor: Processor, variant: Variant) -> str:
-    """Returns the LLVM IR of a loop whose units each factor a share of the batch. It serves every order."""
+    """Returns the LLVM IR of a loop whose groups of units each factor a share of the batch. It serves every order."""
     loop = _Factorization(processor, variant)
     with loop.loop("%begin", "%end") as unit:
         loop.unit(unit)
