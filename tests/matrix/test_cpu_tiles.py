@@ -201,6 +201,8 @@ def test_a_check_of_structure_by_blocks_misses_no_element(order):
         assert_same(tilecli.trmm(a, b, backend="cpu"), a @ b)
         with pytest.raises(InputError, match="not symmetric"):
             tilecli.symm(a, b, backend="cpu")
+        nearly = a + np.float32(1 + 2**-23) * (a.T - np.eye(order, dtype="f4"))
+        np.testing.assert_allclose(tilecli.symm(nearly, b, backend="cpu"), nearly @ b, rtol=1e-6)
         a[(-1, 1) if i < j else (1, -1)] = 1
         with pytest.raises(InputError, match="not triangular"):
             tilecli.trmm(a, b, backend="cpu")

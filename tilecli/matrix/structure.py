@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import cache
+from itertools import dropwhile
 from typing import NoReturn
 
 from tilecli.errors import InputError
@@ -34,9 +35,13 @@ def _is_nonzero(x: Number) -> list[Value]:
     return [~is_zero(x)[0]]
 
 
+def _is_cheap_to_read(executor: Executor, a: View) -> bool:
+    """On a GPU, or in a file, further launches, shorter reads and second passes cost more than they save."""
+    return not executor.device.info.is_gpu and executor.holds(a)
+
+
 def _pays_to_halve(executor: Executor, a: View) -> bool:
-    """On a GPU, or in a file, the further launches or the shorter reads would cost more than half a pass saves."""
-    return a.shape[-1] > _READ_WHOLE and not executor.device.info.is_gpu and executor.holds(a)
+    return a.shape[-1] > _READ_WHOLE and _is_cheap_to_read(executor, a)
 
 
 def _halved(a: View) -> tuple[View, View]:
@@ -96,6 +101,15 @@ def _larger(x: Number, y: Number) -> list[Value]:
 
 
 @cache
+def _unequal(hermitian: bool) -> Function:
+    def unequal(x: Number, image: Number) -> list[Value]:
+        equal = [p.equals(q) for p, q in zip(parts(x), parts(conjugated(image, hermitian)), strict=True)]
+        return [~(equal[0] & equal[-1])]
+
+    return unequal
+
+
+@cache
 def _differing(hermitian: bool, scaled: bool) -> Function:
     def differs(x: Number, image: Number, depth: Value, *rest: Value) -> list[Value]:
         allowed = rest[-2] * _larger(x, image)[0]
@@ -131,7 +145,13 @@ def require_symmetric(executor: Executor, a: View, hermitian: bool, name: str, p
         places = places if on_diagonal else places.laid_out(block.shape, (0,) * len(block.shape), 1)
         return executor.map(_differing(hermitian, False), [block, image, places], [], scalars, alarms=1)[0]
 
-    if not any(differs(*each) for each in _triangle_in_blocks(executor, a)):
+    def is_exact(each: tuple[View, View, bool]) -> bool:
+        return not executor.map(_unequal(hermitian), each[:2], [], alarms=1)[0]
+
+    blocks = _triangle_in_blocks(executor, a)
+    if _is_cheap_to_read(executor, a):  # most matrices are exactly symmetric, which takes half as long to see
+        blocks = dropwhile(is_exact, blocks)
+    if not any(differs(*each) for each in blocks):
         return
     peaks = _column_peaks(executor, a)
     if executor.map(_differing(hermitian, True), [*inputs, peaks, peaks.transposed], [], scalars, alarms=1)[0]:
