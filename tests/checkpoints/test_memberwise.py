@@ -68,6 +68,14 @@ def test_members_of_one_element_are_not_reduced_together(cli):
     assert read("b.npz") == {"a": 0, "b": 0}
 
 
+@pytest.mark.parametrize("skipped", ["", "b", "d"])
+def test_neighbours_are_computed_together_around_a_member_that_is_copied(cli, rng, skipped):
+    members = {name: rng.standard_normal((3, n + 1), "f4") for n, name in enumerate("abcd")}
+    write_shard("a.safetensors", members)
+    cli.run("mul", "a.safetensors", 2, *["--exclude", skipped] * bool(skipped), "-o", "b.safetensors")
+    assert_members("b.safetensors", members, lambda name, x: 2 * x, set(members) - {skipped})
+
+
 def test_members_that_are_not_selected_keep_their_bits(cli):
     odd = np.uint32([0x7FA00001, 0xFFC12345]).view("f4")
     members = {"w": np.float32([1, 2]), "nan": odd, "label": np.array(["run"]), "table": np.ones(2, "f4,i4")}

@@ -1,7 +1,7 @@
 """Lays many members end to end as one vector, so that elementwise work on them is one pass and not one each."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from math import prod
@@ -61,6 +61,17 @@ def joined(views: Iterable[View]) -> View:
     if len(vectors) == 1:
         return vectors[0]
     return View.dense(_Joined(vectors), vectors[0].dtype, (sum(vector.size for vector in vectors),))
+
+
+def joined_in_order(views: Mapping[str, View], names: Sequence[str], size: int) -> View:
+    """Does as `joined` for arrays that lie in this order, and have `size` elements in all.
+
+    If the first and the last leave just enough room between them, no other's view is made.
+    """
+    first, last = views[names[0]], views[names[-1]]
+    if continues(first.laid_out((size - last.size,), (1,)), last):
+        return joined([first.laid_out((size,), (1,))])
+    return joined(views[name] for name in names)
 
 
 class _Joined(Storage):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tilecli.checkpoints.joining import joined, vectors_of
+from tilecli.checkpoints.joining import joined, joined_in_order, vectors_of
 from tilecli.checkpoints.reading import Shard, verify_checksums
 from tilecli.checkpoints.tasks import Progress, Scheduler, Task
 from tilecli.declaration.command import Command
@@ -95,7 +95,8 @@ class _Filler:
     def _compute_joined(self, names: Sequence[str], targets: Mapping[str, View], progress: Progress) -> bool:
         """Returns False if a vector is not computed as its parts are: on one element, a sum is elementwise too."""
         columns = [vectors_of(map(each.members.__getitem__, names)) for each in self._job.checkpoints]
-        request, target = self._job.request([*map(joined, columns)]), joined(targets[name] for name in names)
+        vectors = [*map(joined, columns)]
+        request, target = self._job.request(vectors), joined_in_order(targets, names, vectors[0].size)
         if not is_elementwise(request) or (request.root.dtype, request.root.shape) != (target.dtype, target.shape):
             return False
         self._execute(request, target, progress)
