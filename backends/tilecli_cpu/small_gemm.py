@@ -32,10 +32,11 @@ class Variant(NamedTuple):
 
 def tile_for(rows: int, columns: int, lanes: int, vector_bytes: int) -> Tile:
     """Returns a tile that fits the registers, and divides the result with little left over."""
-    most_vectors, most_sums = (5, 24) if vector_bytes == 64 else (2, 12)
     lanes = min(lanes, columns) if columns <= lanes // 2 or columns >= lanes else lanes // 2
-    vectors = _even_share(-(-columns // lanes), most_vectors)
-    return Tile(_even_share(rows, min(most_sums // vectors, 8)), vectors, lanes)
+    vectors = _even_share(-(-columns // lanes), 5 if vector_bytes == 64 else 2)
+    # LLVM loads a whole column of a and row of b first, so those need some of the 32 registers too.
+    most_rows = (32 - vectors) // (vectors + 1) if vector_bytes == 64 else 12 // vectors
+    return Tile(_even_share(rows, min(most_rows, 8)), vectors, lanes)
 
 
 def _even_share(total: int, most: int) -> int:
