@@ -195,9 +195,8 @@ def _in_panels(
     units, share = _shares(device, count)
     batches, nbytes = [a, device.empty(working, (units, order + 1, tile.columns)), out], out.nbytes * (4 + order // 64)
     numbers = [order, order, order, tile.columns, 1, count, share]
-    launch(
-        device, source(device.jit.processor, variant, flipped), units, nbytes, panels.ARGUMENTS, batches, [], numbers
-    )
+    text = source(device.jit.processor, variant, flipped)
+    launch(device, text, units, nbytes, panels.ARGUMENTS, batches, [], numbers)
 
 
 def cholesky(device: "CpuDevice", problem: Cholesky, status: View) -> None:

@@ -55,10 +55,8 @@ class _Factorization(MatrixLoop):
         self.reciprocals = self.moved(self.buffers, group, self.buffer_bytes)
         self.panels = self.moved(self.reciprocals, panels, width * self.size)
         taken = self.moved(self.counters, group, COUNTER_BYTES)
-        finished, matrices = (
-            self.moved(taken, 1, 8),
-            self.index("smin", self.share, self.index("sub", self.count, first)),
-        )
+        finished = self.moved(taken, 1, 8)
+        matrices = self.index("smin", self.share, self.index("sub", self.count, first))
         with self.polling(f"atomicrmw add ptr {taken}, i64 1 monotonic", self.index("mul", matrices, panels)) as turn:
             number, panel = self.index("add", first, self.index("udiv", turn, panels)), self.index("urem", turn, panels)
             left = self.index("mul", panel, width)
@@ -100,7 +98,6 @@ class _Factorization(MatrixLoop):
         """Finishes the tile whose first element is U[top, left]."""
         height, count = self.tile.rows, self.tile.vectors
         factor, panel = self._column(top), self._column(left)
-
         # The tiles that read one panel each prefetch a share of the next.
         after = self.index("add", self.index("and", top, -self.tile.columns), self.tile.columns)
         passed = self.index("mul", self.index("and", top, self.tile.columns - 1), after)
