@@ -94,9 +94,7 @@ def test_a_driver_that_cannot_compile_is_not_used(cli, claim, monkeypatch):
 def test_a_driver_that_computes_other_than_it_claims_is_not_used(cli, claim, monkeypatch, right, wrong, cause):
     claim(type=cl.device_type.GPU)
     program = compiler._program
-    monkeypatch.setattr(
-        compiler, "_program", lambda context, text, options: program(context, text.replace(right, wrong), options)
-    )
+    monkeypatch.setattr(compiler, "_program", lambda context, text: program(context, text.replace(right, wrong)))
     assert_refused_and_passed_over(cli, cause)
 
 

@@ -50,8 +50,6 @@ class Source(NamedTuple):
     threads: int
     # The bytes of `extern __shared__` memory that it uses; CUDA only.
     dynamic_shared: int = 0
-    # The threads that a multiprocessor should hold at once, which OpenCL C has no way to say.
-    resident_threads: int = 0
 
 
 def c_type(type: Type) -> str:

@@ -37,9 +37,6 @@ class Tile(NamedTuple):
         sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "TILE_K": self.tile_k, "TALL": _TALL, "WIDE": self.wide}
         return Template(dialect, working, THREADS=self.threads, RESIDENT_THREADS=self.resident, **sizes, **constants)
 
-    def completed(self, template: Template, name: str, *files: str) -> Source:
-        return template.completed(name, self.threads, *files)._replace(resident_threads=self.resident)
-
 
 def choose_tile(working: DType, rows: int, columns: int, max_threads: int, few: bool = False) -> Tile:
     """Returns the largest tile that the matrix fills, unless such tiles would be too `few` for the device.
@@ -65,14 +62,14 @@ def multiply_source(
     template = tile.template(dialect, working)
     template.reads(dict(zip("ABC", ports, strict=True)))
     template.writes(out, saturate=saturate)
-    return tile.completed(template, "multiply_tiles", "tiles.cu", "portable/sums.cu", "portable/multiply.cu")
+    return template.completed("multiply_tiles", tile.threads, "tiles.cu", "portable/sums.cu", "portable/multiply.cu")
 
 
 @cache
 def solve_source(dialect: Dialect, working: DType, tile: Tile, a: Port, b: Port, chained: bool) -> Source:
     """The kernel takes a, b, x, the status and the counters, then three `MATRIX`, an `EPILOGUE` and the chains."""
     template = _substituting(dialect, working, tile, {"A": a, "B": b}, CHAINED=chained)
-    return tile.completed(template, "solve_tiles", *_SUBSTITUTING, "portable/solve.cu")
+    return template.completed("solve_tiles", tile.threads, *_SUBSTITUTING, "portable/solve.cu")
 
 
 def panel_tile(working: DType) -> Tile:
@@ -85,7 +82,7 @@ def panel_source(dialect: Dialect, working: DType, a: Port) -> Source:
     """The kernel takes a, out, the status and the counters, then three `MATRIX`, the batch and the jitter."""
     tile = panel_tile(working)
     template = _substituting(dialect, working, tile, {"B": a})
-    return tile.completed(template, "cholesky_panel", *_SUBSTITUTING, "portable/cholesky_panel.cu")
+    return template.completed("cholesky_panel", tile.threads, *_SUBSTITUTING, "portable/cholesky_panel.cu")
 
 
 def _substituting(
