@@ -7,7 +7,7 @@ import struct
 
 from tilecli.matrix import blocks, elements
 from tilecli.matrix.engine import Engine
-from tilecli.matrix.problems import ALL, Factor, Product, diagonal_of
+from tilecli.matrix.problems import ALL, Cholesky, Factor, Product, diagonal_of
 from tilecli.matrix.tiled import TiledEngine, epilogue_arguments, matrix_arguments
 from tilecli.views import View
 from tilecli_kernels import arithmetic, ir
@@ -29,6 +29,8 @@ LEAST_K = 128
 LONG_SUM = 4096
 LEAST_SLICE = 256
 ADDED_AT_ONCE = 32
+# Up to this order, a Cholesky factor is best made as one panel, whose products overlap its chain of diagonal blocks.
+LAST_PANEL = 4352
 
 
 def engine_for(device: OpenClDevice) -> Engine:
@@ -44,7 +46,7 @@ class PackedEngine(TiledEngine):
 
     def __init__(self, device: OpenClDevice) -> None:
         super().__init__(device)
-        self.chains = device.capability is not None
+        self.chains, self.tensor_cores = device.capability is not None, device.capability == 90
 
     def take_product(self, product: Product) -> bool:
         blocking = packed.blocking_for(product.working, self.device.capability)
@@ -60,6 +62,10 @@ class PackedEngine(TiledEngine):
         else:
             self._multiply_packed(product, blocking)
         return True
+
+    def take_cholesky(self, problem: Cholesky) -> bool:
+        is_last_panel = problem.multiplications <= LAST_PANEL**3 / 6
+        return super().take_cholesky(problem) or (is_last_panel and self.take_cholesky_panel(problem))
 
     def _repays_packing(self, product: Product, blocking: Blocking) -> bool:
         (rows, columns, k), triangular = product.extents, product.a.form == "triangular"

@@ -5,7 +5,7 @@ import pyopencl as cl
 import pytest
 
 import tilecli
-from matrix_support import check_gemm, check_rank_update, check_symm, check_trmm, check_trsm, triangular
+from matrix_support import check_gemm, check_rank_update, check_symm, check_trmm, check_trsm, skip_on_pocl, triangular
 from support import normal
 from tilecli_opencl import engine
 
@@ -87,6 +87,15 @@ def test_the_other_routines(packed, rng):
     check_rank_update(rng, "f32", 261, 19, **ON)
     check_rank_update(rng, "f32", 131, 19, paired=True, uplo="upper", beta=2, **ON)
     check_rank_update(rng, "c64", 131, 19, hermitian=True, **ON)
+
+
+@pytest.mark.parametrize("name", ["f64", "c128"])
+@pytest.mark.parametrize(("order", "columns"), [(13, 37), (31, 37), (63, 11), (64, 70), (203, 37), (601, 17001)])
+def test_wide_solves_in_each_tile(needs, rng, name, order, columns):
+    """On Hopper, these tiles use the tensor cores."""
+    needs("opencl")
+    skip_on_pocl("opencl")
+    check_trsm(rng, name, order, columns, trans="c", **ON)
 
 
 @pytest.mark.parametrize("order", [3, 67])

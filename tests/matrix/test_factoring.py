@@ -96,6 +96,15 @@ def test_the_edges_of_a_gpus_leaves(backend, rng, name):
         assert_all_three(rng, shape, name, backend=backend)
 
 
+@pytest.mark.parametrize("name", ["f32", "c128"])
+def test_opencl_factors_narrow_panels_and_then_the_rest_at_once(needs, monkeypatch, rng, name):
+    needs("opencl")
+    skip_on_pocl("opencl")
+    monkeypatch.setattr("tilecli_opencl.engine.LAST_PANEL", 1100)
+    a = definite(rng, (2100, 2100), name)
+    assert_factors(tilecli.cholesky(a, backend="opencl"), a)
+
+
 @pytest.mark.parametrize(("name", "order"), [("f32", 211), ("c128", 97)])
 def test_a_factor_in_chained_panels(chained, rng, name, order):
     a = definite(rng, (2, order, order), name)

@@ -83,6 +83,8 @@ class TiledEngine(Engine):
     gram_leaf = 1024
     # Whether thread blocks see each other's writes while they run, as NVIDIA's do.
     chains = False
+    # Whether the portable solves may use Hopper's f64 tensor cores.
+    tensor_cores = False
 
     def is_small(self, problem: Product | Solve) -> bool:
         """Tells whether a thread to each column beats a tile. The column must fit in its registers."""
@@ -141,12 +143,13 @@ class TiledEngine(Engine):
         if not self.chains:
             return False
         (a, out), working = problem.views, problem.working
-        (batch, rows, width), side = out.shape, tiles.panel_tile(working).rows
+        tile = self._substituting(tiles.panel_tile(working), working)
+        (batch, rows, width), side = out.shape, tile.rows
         l11, strips = Factor(out[:width, ALL], form="triangular").conjugate, batch * -(-rows // side)
         arguments = _pivot_arguments(l11) + matrix_arguments(a.transposed) + matrix_arguments(out.transposed)
         arguments += _batch_arguments(working, batch, problem.jitter)
         views = a, out, self.alarm.arm(), self.device.zeros(dtypes.I32, (1 + strips,))
-        source = tiles.panel_source(self.device.target.dialect, working, a.port)
+        source = tiles.panel_source(self.device.target.dialect, working, tile, a.port)
         self.note("portable tiles", problem)
         self.device.launch(source, strips * -(-width // side), [view.memory for view in views], arguments)
         return True
@@ -191,6 +194,11 @@ class TiledEngine(Engine):
     def tile(self, working: DType, rows: int, columns: int, few: bool = False) -> tiles.Tile:
         return tiles.choose_tile(working, rows, columns, self.device.target.max_threads, few)
 
+    def _substituting(self, tile: tiles.Tile, working: DType) -> tiles.Tile:
+        """Returns the tile as a solve uses it. The tensor cores give a thread its columns in pairs."""
+        tensor_cores = self.tensor_cores and working.is_wide and tile.wide > 1
+        return tile._replace(tile_k=tiles.SOLVED_AT_ONCE, tensor_cores=tensor_cores)
+
     def multiply_tiles(self, product: Product) -> None:
         """Computes any product whose `a` is general or triangular, in one launch."""
         product = product.as_lower()
@@ -214,9 +222,7 @@ class TiledEngine(Engine):
         """
         a, b, x, working, alpha, _ = problem.as_lower()
         batch, rows, columns = x.shape
-        tile = self.tile(working, rows, min(columns, 32) if rows > 64 else columns)._replace(
-            tile_k=tiles.SOLVED_AT_ONCE
-        )
+        tile = self._substituting(self.tile(working, rows, min(columns, 32) if rows > 64 else columns), working)
         grid = chains = batch * -(-columns // tile.columns)
         counters = status = self.alarm.arm()
         if chained:

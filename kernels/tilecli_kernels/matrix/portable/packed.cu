@@ -67,25 +67,6 @@ DEVICE void add_line(Number* sums, LOCAL const VECTOR* tile, int k, int first, i
 }
 
 #if TENSOR_CORES
-// Adds four terms for each of 2 x 2 sums of every thread in a warp. They are IEEE's fused products, as in add_line.
-#define MMA(sum, a0, a1, b) asm volatile( \
-    "mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};" \
-    : "+d"(sum(0)), "+d"(sum(1)), "+d"(sum(WIDE)), "+d"(sum(WIDE + 1)) : "d"(a0), "d"(a1), "d"(b))
-#define WHOLE(n) sums[n]
-#define REAL(n) sums[n].re
-#define IMAGINARY(n) sums[n].im
-
-DEVICE void add_block(Number* sums, Number a0, Number a1, Number b) {
-#if PARTS == 1
-    MMA(WHOLE, a0, a1, b);
-#else
-    MMA(REAL, a0.re, a1.re, b.re);
-    MMA(IMAGINARY, a0.re, a1.re, b.im);
-    MMA(REAL, a0.im, a1.im, -b.im);
-    MMA(IMAGINARY, a0.im, a1.im, b.re);
-#endif
-}
-
 // A thread supplies one line in four: its own rows of a, and of b one in each pair of another thread's columns.
 DEVICE void add_lines(Number* sums, LOCAL const VECTOR* tile) {
     const int column = (OWN_ACROSS / 4 * 4 + THREAD % 32 / 8) * LANES + NTH(THREAD / 4 % 2, ACROSS);
@@ -96,7 +77,7 @@ DEVICE void add_lines(Number* sums, LOCAL const VECTOR* tile) {
         EACH(n, TALL / LANES) a[n].whole = tile[A_AT(k, OWN_DOWN + n * DOWN)];
         EACH(j, WIDE / 2) b[j] = ((LOCAL const Number*)(tile + B_AT(k, 0)))[column + NTH(2 * j, ACROSS)];
         EACH(i, TALL / 2) EACH(j, WIDE / 2) {
-            add_block(sums + 2 * i * WIDE + 2 * j, LANE(a, 2 * i), LANE(a, 2 * i + 1), b[j]);
+            add_block(sums + 2 * i * WIDE + 2 * j, WIDE, 1, LANE(a, 2 * i), LANE(a, 2 * i + 1), b[j]);
         }
     }
 }

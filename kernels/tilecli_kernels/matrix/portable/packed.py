@@ -55,4 +55,4 @@ def multiply_source(dialect: Dialect, working: DType, blocking: Blocking) -> Sou
     vector = "double2" if working.is_wide else "float4"
     template = Template(dialect, working, THREADS=blocking.threads, VECTOR=vector, **sizes)
     template.writes(working)
-    return template.completed("multiply_packed", blocking.threads, "portable/packed.cu")
+    return template.completed("multiply_packed", blocking.threads, "portable/mma.cu", "portable/packed.cu")

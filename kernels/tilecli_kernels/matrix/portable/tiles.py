@@ -16,7 +16,7 @@ COLUMN_BYTES = 128
 _STEP = 8
 # One warp runs the substitution, unrolled; a longer one waits on the instruction cache.
 SOLVED_AT_ONCE = 16
-_SUBSTITUTING = "tiles.cu", "portable/sums.cu", "substitution.cu", "portable/chains.cu"
+_SUBSTITUTING = "tiles.cu", "portable/mma.cu", "portable/sums.cu", "substitution.cu", "portable/chains.cu"
 
 
 class Tile(NamedTuple):
@@ -28,6 +28,8 @@ class Tile(NamedTuple):
     wide: int
     # The threads that a multiprocessor should hold at once.
     resident: int = 512
+    # Whether Hopper's f64 tensor cores form the sums, which only solves and Cholesky panels can have.
+    tensor_cores: bool = False
 
     @property
     def threads(self) -> int:
@@ -35,7 +37,8 @@ class Tile(NamedTuple):
 
     def template(self, dialect: Dialect, working: DType, **constants: object) -> Template:
         sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "TILE_K": self.tile_k, "TALL": _TALL, "WIDE": self.wide}
-        return Template(dialect, working, THREADS=self.threads, RESIDENT_THREADS=self.resident, **sizes, **constants)
+        sizes |= {"THREADS": self.threads, "RESIDENT_THREADS": self.resident}
+        return Template(dialect, working, TENSOR_CORES=self.tensor_cores, **sizes, **constants)
 
 
 def choose_tile(working: DType, rows: int, columns: int, max_threads: int, few: bool = False) -> Tile:
@@ -78,9 +81,8 @@ def panel_tile(working: DType) -> Tile:
 
 
 @cache
-def panel_source(dialect: Dialect, working: DType, a: Port) -> Source:
+def panel_source(dialect: Dialect, working: DType, tile: Tile, a: Port) -> Source:
     """The kernel takes a, out, the status and the counters, then three `MATRIX`, the batch and the jitter."""
-    tile = panel_tile(working)
     template = _substituting(dialect, working, tile, {"B": a})
     return template.completed("cholesky_panel", tile.threads, *_SUBSTITUTING, "portable/cholesky_panel.cu")
 
