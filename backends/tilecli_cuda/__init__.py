@@ -13,6 +13,8 @@ from tilecli.errors import DeviceError
 PROTOCOL_VERSION = 1
 LIBRARIES = ("cupy",)
 VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
+# All kernels go on one stream, and the driver's seven further work queues only slow its start and its exit.
+COMMAND_ENVIRONMENT = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
 
 _INSTALL = 'in the tilecli checkout, run `pip install ".[cuda]"` for CUDA 12 or `pip install ".[cuda13]"` for CUDA 13'
 

@@ -72,6 +72,15 @@ def test_an_installed_package_runs_a_command(installed_example, tmp_path):
     assert_same(np.load(tmp_path / "z.npy"), 2 * X)
 
 
+def test_a_backends_environment_is_only_a_default_and_only_for_the_command(install, monkeypatch):
+    declared = "import os; COMMAND_ENVIRONMENT = {'TOY_A': '1', 'TOY_B': '1'}"
+    install(WORKING.replace('"toy"', "'toy ' + os.getenv('TOY_A', '-') + os.getenv('TOY_B')") + declared)
+    monkeypatch.setenv("TOY_B", "2")
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    assert b"toy 12" in subprocess.check_output([sys.executable, "-m", "tilecli", "backends"], env=environment)
+    assert registry.choose("toy").device.info.name == "toy -2"
+
+
 @pytest.mark.parametrize("name", TYPES)
 def test_the_example_gives_the_same_bytes(example, rng, name):
     a, b, c = (any_bits(rng, (9, 31), name) for _ in range(3))

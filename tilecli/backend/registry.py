@@ -31,6 +31,8 @@ _imported: list[Backend] = []
 _opening = threading.RLock()
 # Each backend whose driver would not work in a forked child, with the process that started the driver.
 _driver_owners: dict[str, int] = {}
+# The console script sets this. A Python caller's own work shares the drivers, so their settings must stay as they are.
+owns_process = False
 
 
 class Choice(NamedTuple):
@@ -112,6 +114,9 @@ def _backend(name: str) -> Backend:
     if backend.PROTOCOL_VERSION != PROTOCOL_VERSION:
         message = f"it speaks protocol {backend.PROTOCOL_VERSION}, and this tilecli speaks {PROTOCOL_VERSION}"
         raise DeviceError(message, "upgrade the older of the two")
+    if owns_process:
+        for variable, value in getattr(backend, "COMMAND_ENVIRONMENT", {}).items():
+            os.environ.setdefault(variable, value)
     _imported.append(backend)
     return backend
 

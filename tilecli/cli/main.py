@@ -48,7 +48,7 @@ def console() -> None:
             signal.signal(ending, handler)
     sys.unraisablehook = handler.retry_if_dropped
     libraries.obey_limits()
-    code = main(sys.argv[1:])
+    code = main(sys.argv[1:], owns_process=True)
     for ending in (*ENDING_SIGNALS, signal.SIGALRM):  # the outcome is settled
         signal.signal(ending, signal.SIG_IGN)
     terminal.flush()
@@ -56,11 +56,13 @@ def console() -> None:
     sys.exit(code)
 
 
-def main(words: Sequence[str]) -> int:
+def main(words: Sequence[str], *, owns_process: bool = False) -> int:
     """Runs one command line, and returns its exit code. A well-formed job does not wait for Typer to be imported."""
     try:
+        from tilecli.backend import registry
         from tilecli.cli import invocation, running
 
+        registry.owns_process = owns_process
         if job := invocation.well_formed(words):
             return running.run(job)
         from tilecli.cli import typer_app

@@ -18,6 +18,8 @@ Progress = Callable[[float], None]
 
 # With these and the interpreter, a job on the CPU stays under 400 MiB on any number of cores.
 _MOST_IN_CHUNKS = 96 << 20
+# A plain transfer gains nothing from more, and a GPU's staging buffers take time to pin.
+_MOST_IN_TRANSFER = 32 << 20
 _HOST_BAND, _MOST_BESIDE_BAND = 268 << 20, 26 << 20
 _GPU_BAND = 1 << 30
 # Below this, a thread spends more time in Python than in moving bytes, so fewer threads get larger chunks.
@@ -127,7 +129,7 @@ class Transfer:
 
     def __init__(self, device: Device, largest: View, room: int) -> None:
         self._device, self._order = device, tuple(largest.storage_order)
-        ordered = largest.rearranged(self._order)
+        ordered, room = largest.rearranged(self._order), min(room, _MOST_IN_TRANSFER)
         # As if it had no gaps, so that each chunk is one run on the device.
         self._extents, count = _cut(device, ordered.shape, [Traffic(ordered.packed(None), chunks.READ)], room)
         nbytes = math.prod(self._extents) * largest.dtype.size
