@@ -10,6 +10,8 @@ import pytest
 import tilecli
 from support import NARROW, TYPES, any_bits, assert_same, normal
 from tilecli.reference import formats, fused, operators
+from tilecli.reference.workspace import Workspace
+from tilecli.runtime.executor import Executor
 from tilecli_kernels import dtypes
 from tilecli_kernels.operators import OPERATORS
 
@@ -73,3 +75,12 @@ def test_a_matrix_check_reports_the_error_found(cli, rng):
     beyond = abs(got - exact) - abs(np.spacing(got)) / 2
     error = (beyond / (abs(exact) + np.sqrt(wide**2 @ wide**2))).max() / 2**-23
     assert check["error"] == pytest.approx(error, rel=1e-3) and check["limit"] == 16
+
+
+def test_more_cores_do_not_cut_a_small_budget_into_smaller_boxes(needs, monkeypatch):
+    def box(cores, memory):
+        monkeypatch.setattr("tilecli.system.threads.core_count", lambda: cores)
+        return Workspace(Executor(needs("cpu"), memory), for_matrices=True).elements(100)
+
+    assert box(16, 4 << 20) == box(1, 4 << 20)
+    assert box(16, 32 << 20) == box(1, 8 << 20)

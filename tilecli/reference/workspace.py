@@ -22,6 +22,8 @@ _DEFAULT_BUDGET, _MATRIX_BUDGET = 1 << 28, 1 << 30
 # Fewer elements, and Python's own time for each call shows; more, and temporaries leave the cache.
 _ELEMENTS_IN_A_BOX = 1 << 18
 _LEAST_ELEMENTS = 1 << 10
+# With a smaller share of the budget, a thread's boxes are so small that it mostly waits for the GIL.
+_LEAST_FOR_A_THREAD = 8 << 20
 
 
 def distinct(view: View) -> View:
@@ -94,7 +96,7 @@ class Workspace:
         self.budget = min(
             executor.memory or (_MATRIX_BUDGET if for_matrices else _DEFAULT_BUDGET), limits.memory_budget()
         )
-        self.workers = threads.core_count()
+        self.workers = max(min(threads.core_count(), self.budget // _LEAST_FOR_A_THREAD), 1)
         self._kept = 0
         self._copies: dict[View, View] = {}
         # Once a block this large has been freed, glibc keeps smaller ones for reuse. Faulting each temporary's pages in
