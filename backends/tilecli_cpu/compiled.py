@@ -184,19 +184,25 @@ def _shares(device: "CpuDevice", count: int) -> tuple[int, int]:
     return -(-count // share), share
 
 
+def _cubic_work(out: View) -> int:
+    """Returns the bytes that could be moved in the time that it takes to factor or invert into out."""
+    return out.nbytes * (4 + out.shape[-1] // 64)
+
+
 def _in_panels(
     device: "CpuDevice", source: Callable[[Processor, small_gemm.Variant, bool], str], flipped: bool, a: View, out: View
 ) -> None:
+    """Launches trtri or lauum. `flipped` is its source's last argument."""
     (batch, order, _), working, vector_bytes = out.shape, out.dtype, device.jit.vector_bytes
     is_long = order > PARTIAL_SUM
     tile = panels.tile_for(vector_bytes // working.size, vector_bytes, is_long)
     variant = small_gemm.Variant(working, tile, "triangular", "non-unit", is_long, solves=False)
     count = batch * (order // tile.columns)
     units, share = _shares(device, count)
-    batches, nbytes = [a, device.empty(working, (units, order + 1, tile.columns)), out], out.nbytes * (4 + order // 64)
+    batches = [a, device.empty(working, (units, *panels.buffer_shape(tile, order))), out]
     numbers = [order, order, order, tile.columns, 1, count, share]
     text = source(device.jit.processor, variant, flipped)
-    launch(device, text, units, nbytes, panels.ARGUMENTS, batches, [], numbers)
+    launch(device, text, units, _cubic_work(out), panels.ARGUMENTS, batches, [], numbers)
 
 
 def cholesky(device: "CpuDevice", problem: Cholesky, status: View) -> None:
@@ -208,9 +214,10 @@ def cholesky(device: "CpuDevice", problem: Cholesky, status: View) -> None:
     (batch, order, _), tile = out.shape, potrf.tile_for(working, device.jit.vector_bytes)
     (groups, share), each = _shares(device, batch), potrf.buffer_elements(tile, order)
     team = max(min(device.workers // batch, order // _ORDER_FOR_A_THREAD), 1)
+    assert team == 1 or share == 1, "the threads of a team wait for the panels of one matrix"
     room = device.empty(working, (groups * each + CACHE_LINE,))
     buffers = [room, device.zeros(dtypes.U8, (groups, potrf.COUNTER_BYTES)), status]
     variant = potrf.Variant(working, tile, _has_dense_rows(a), _has_dense_rows(out))
-    source, nbytes = potrf.source(device.jit.processor, variant), out.nbytes * (4 + order // 64)
+    source = potrf.source(device.jit.processor, variant)
     numbers = [batch, order, share, team, each * working.size, jitter]
-    launch(device, source, groups * team, nbytes, potrf.ARGUMENTS, [a, out], buffers, numbers)
+    launch(device, source, groups * team, _cubic_work(out), potrf.ARGUMENTS, [a, out], buffers, numbers)

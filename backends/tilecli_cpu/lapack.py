@@ -18,7 +18,7 @@ _LOOPED_ORDERS = {"cholesky": 128, "inverse": 64}
 _ALWAYS_LOOPED = 32
 # Register tiles beat that loop above this order.
 _TILED_IN_BATCHES = 60
-# They invert from this order, which fills the widest tile that short sums get.
+# An inverse must fill a tile, and the widest that short sums get has this many columns.
 _LEAST_TILED_INVERSE = 48
 # They beat LAPACK up to these orders, by the bytes of a vector. A narrower tile reads the matrix more often.
 _TILED_ORDERS = {32: 1024, 64: 4096}

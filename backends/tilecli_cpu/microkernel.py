@@ -98,6 +98,10 @@ class MatrixLoop(Builder):
         self._declarations["declare ptr @memset(ptr, i32, i64)"] = None
         self.emit(f"call ptr @memset(ptr {pointer}, i32 0, i64 {nbytes})")
 
+    def yield_core(self) -> None:
+        self._declarations["declare i32 @sched_yield()"] = None
+        self.emit("call i32 @sched_yield()")
+
     def broadcast(self, pointer: str) -> str:
         return self.splat(self.load(pointer, 0, self.real, 1), self.real, self.lanes)
 

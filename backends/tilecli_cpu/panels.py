@@ -20,15 +20,20 @@ def tile_for(lanes: int, vector_bytes: int, is_long: bool) -> Tile:
     return Tile(4, 5, lanes) if is_long else Tile(7, 3, lanes)
 
 
-class PanelLoop(TiledProduct):
+def buffer_shape(tile: Tile, order: int) -> tuple[int, int]:
     """A buffer has a row for each of the matrix's, and one to spare for its alignment."""
+    return order + 1, tile.columns
+
+
+class PanelLoop(TiledProduct):
+    """A loop over a batch's panels, in which a subclass says how to `fill` one."""
 
     def __init__(self, processor: Processor, variant: Variant) -> None:
         super().__init__(processor, variant)
         self.count, self.share = self.argument(), self.argument()
 
     def run(self) -> None:
-        """The pool starts with the last units, so those get the first panels, which are the longest.
+        """The pool starts with the last units, so those get the first panels, which are the longest in trtri.
 
         The tile at the edge overlaps its neighbour and sums in other parts, so they count as one panel.
         """

@@ -74,8 +74,7 @@ class _Factorization(MatrixLoop):
     def _await(self, finished: str, panel: str) -> None:
         """Waits for a panel. Units share a group only if it has one matrix, so its turn is its number."""
         with self.polling(f"load atomic i64, ptr {finished} acquire, align 8", self.index("add", panel, 1)):
-            self._declarations["declare i32 @sched_yield()"] = None
-            self.emit("call i32 @sched_yield()")
+            self.yield_core()
 
     def _column(self, j: str) -> str:
         """Returns a pointer to U[0, j]. Panel p has p + 1 square blocks."""

@@ -40,7 +40,8 @@ class Contents(Mapping[str, View]):
         if form == "safetensors":
             from tilecli.files import safetensors
 
-            self._arrays.sort(key=_width, reverse=True)  # with the widest elements first, every member is aligned
+            # With the widest elements first, every member is aligned. `joined_in_order` needs the order kept otherwise.
+            self._arrays.sort(key=_width, reverse=True)
             entries = [
                 safetensors.Entry(*array) if isinstance(array, Verbatim) else safetensors.entry_for(array)
                 for array in self._arrays
