@@ -35,6 +35,10 @@ for name in ("bf16", "f32", "f64", "c64"):
             routine(a, b, uplo="lower")
         tilecli.syrk(b)
         tilecli.inverse(tilecli.cholesky(a, uplo="lower", jitter=3))
+    for order in (17, 61, 139):
+        tilecli.cholesky(resident((133, order, order), name), uplo="lower", jitter=3)
+for scheme in ("fp8-block", "mxfp4", "nvfp4"):
+    tilecli.dequantize(tilecli.quantize(resident((131, 352), "bf16"), scheme=scheme))
 for name in ("f32", "c64"):
     a, b = resident((2101, 2099), name), resident((2099, 2203), name)
     a[5:1000:300, ::2] *= 2.0**-40

@@ -140,7 +140,8 @@ def test_what_cublas_takes_from_arrays_on_the_device(rng, engine, monkeypatch, n
 )
 def test_factors_and_inverses_in_one_launch(rng, engine, routes, name, shape):
     order, x = shape[-1], wide(normal(rng, shape, name))
-    a = (x @ flipped(x, True) / order + np.eye(order)).astype(TYPES[name])
+    half = x @ flipped(x, True) / (2 * order)  # BLAS may round its two triangles differently
+    a = (half + flipped(half, True) + np.eye(order)).astype(TYPES[name])
     for uplo in ("lower", "upper"):
         got = tilecli.cholesky(poisoned(a, triangle(order, uplo)), uplo=uplo, jitter=0.5, **CUDA)
         low = wide(got if uplo == "lower" else flipped(got, True))
