@@ -72,17 +72,26 @@ def cuda_copy_rate():
     return 2 * source.nbytes / cuda_seconds(lambda: target.data.copy_from_device_async(source.data, source.nbytes))
 
 
-def process(words, folder=None, repeats=5, before=None):
-    """The median seconds and the peak MiB of a whole process, after one warm-up. `before` runs untimed each time."""
+def processes(commands, folder=None, repeats=5, before=None):
+    """The median seconds and the peak MiB of each whole process, after one warm-up. `before` runs untimed each time.
+
+    The commands take turns, so that a machine whose speed drifts slows them alike.
+    """
     environment = {name: value for name, value in os.environ.items() if name not in _HANDICAPS}
-    samples = []
-    for _ in range(repeats + 1):
+
+    def once(words):
         if before:
             before()
         command = [sys.executable, "-S", "-c", _MEASURE, *map(str, words)]
-        samples.append([*map(float, subprocess.check_output(command, cwd=folder, env=environment).split())])
-    counted = samples[1:] or samples  # without repeats, the warm-up itself
-    return statistics.median(seconds for seconds, _ in counted), max(peak for _, peak in counted)
+        return [*map(float, subprocess.check_output(command, cwd=folder, env=environment).split())]
+
+    rounds = [[once(words) for words in commands] for _ in range(repeats + 1)]
+    counted = zip(*(rounds[1:] or rounds), strict=True)  # without repeats, the warm-up itself
+    return [(statistics.median(seconds for seconds, _ in runs), max(peak for _, peak in runs)) for runs in counted]
+
+
+def process(words, folder=None, repeats=5, before=None):
+    return processes([words], folder, repeats, before)[0]
 
 
 def python(script):

@@ -11,7 +11,7 @@ import numpy as np
 import scipy.linalg
 
 import tilecli
-from measure import cuda_seconds, has_backend, heading, host_seconds, process, python, report, run_sections
+from measure import cuda_seconds, has_backend, heading, host_seconds, processes, python, report, run_sections
 from tilecli.declaration.parameter_types import Named
 
 # No case should be more than 1.25x behind its peer.
@@ -180,10 +180,10 @@ def _from_files(door, order, copies, cases=CASES, backends=("cpu",), library="nu
             arrays = _named(case, order)
             for name, array in arrays.items():
                 np.save(f"{folder}/{name}.npy", array)
-            timed = partial(process, folder=folder, repeats=1, before=partial(_clear, folder))
-            theirs = timed(_peer_script(case, copies, library))[0]
-            for backend in backends:
-                ours = timed([*_command(case, copies, folder), "--backend", backend])[0]
+            commands = [[*_command(case, copies, folder), "--backend", backend] for backend in backends]
+            peer = _peer_script(case, copies, library)
+            (theirs, _), *results = processes([peer, *commands], folder, 3, partial(_clear, folder))
+            for backend, (ours, _) in zip(backends, results, strict=True):
                 _row(door, case, f"{_size(arrays.values())}, {backend}", ours, f"{library} script", theirs)
 
 
