@@ -31,7 +31,7 @@ TEXT = (
 WEIGHT = "model.layers.3.mlp.up_proj.weight"
 SMALL = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
 LLAMA = SMALL | {"vocab_size": 256, "num_key_value_heads": 2, "head_dim": 32, "pad_token_id": 0}
-MOE = LLAMA | {"moe_intermediate_size": 128, "num_experts_per_tok": 2}
+MOE = LLAMA | {"num_experts_per_tok": 2}
 SEEING = {"text_config": LLAMA, "vision_config": SMALL | {"image_size": 28, "patch_size": 14}}
 T5 = {"d_model": 128, "d_ff": 256, "d_kv": 32, "num_layers": 2, "num_heads": 4, "vocab_size": 256}
 CAUSAL, MASKED = transformers.AutoModelForCausalLM, transformers.AutoModelForMaskedLM
@@ -44,7 +44,10 @@ ARCHITECTURES = {
     "gpt2": (CAUSAL, {"n_embd": 128, "n_layer": 2, "n_head": 4, "vocab_size": 256}),
     "mamba": (CAUSAL, {"hidden_size": 128, "num_hidden_layers": 2, "vocab_size": 256}),
     "mixtral": (CAUSAL, MOE | {"num_local_experts": 4}),
-    "qwen2_moe": (CAUSAL, MOE | {"num_experts": 4, "shared_expert_intermediate_size": 128}),
+    "qwen2_moe": (
+        CAUSAL,
+        MOE | {"num_experts": 4, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128},
+    ),
     "phimoe": (CAUSAL, MOE | {"num_local_experts": 4}),
     "gpt_oss": (CAUSAL, MOE | {"num_local_experts": 4}),
     "granitemoe": (CAUSAL, MOE | {"num_local_experts": 4}),
